@@ -1,0 +1,19 @@
+"""Teach a language model new tasks without forgetting the old ones and without keeping the old data."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that commands which need no model never pay for torch.
+_HOMES = {
+    "Learner": "everlearn.learner",
+    "InputError": "everlearn.errors",
+    "ForgettingError": "everlearn.errors",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'everlearn' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,63 @@
+"""Flags that several commands share. Those of a dataclass come from its fields, so each is defined once."""
+
+import argparse
+from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from everlearn.config import RECIPES, Hardware, Settings, value_type
+from everlearn.errors import InputError
+
+
+def add_fields(parser: argparse.ArgumentParser, cls: type, title: str) -> None:
+    """A flag for each field of a dataclass made with `config.option`."""
+    group, hints = parser.add_argument_group(title), get_type_hints(cls)
+    for field in fields(cls):
+        flag, kind = f"--{field.name.replace('_', '-')}", value_type(hints[field.name])
+        text = field.metadata["help"]
+        if kind is bool:
+            group.add_argument(flag, action="store_true", default=None, help=text)
+            continue
+        shown = "|".join(get_args(kind)) if get_origin(kind) is Literal else {int: "N", float: "X"}.get(kind)
+        default = "" if field.default is None else f" (default: {field.default})"
+        group.add_argument(flag, metavar=shown, help=text + default)
+
+
+def given(args: argparse.Namespace, cls: type) -> dict[str, Any]:
+    """The values of `cls`'s flags that the user typed, still unchecked."""
+    values = {field.name: getattr(args, field.name, None) for field in fields(cls)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_folder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="the learner's folder")
+
+
+def add_hardware(parser: argparse.ArgumentParser) -> None:
+    add_fields(parser, Hardware, "hardware")
+
+
+def add_training(parser: argparse.ArgumentParser) -> None:
+    """What `learn`, `run` and `compare` share."""
+    parser.add_argument("--model", help="a Hugging Face model's name, or its folder")
+    parser.add_argument("--method", help="see `everlearn methods`")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="see `everlearn methods METHOD`"
+    )
+    parser.add_argument("--recipe", metavar="|".join(RECIPES), help="start from a paper's training recipe")
+    parser.add_argument("--four-bit", action="store_true", help="hold the base model in 4 bits (NF4)")
+    parser.add_argument("--track", metavar="tensorboard|wandb|mlflow", help="send training metrics there")
+    add_fields(parser, Settings, "training")
+    add_hardware(parser)
+
+
+def method_options(args: argparse.Namespace) -> dict[str, str]:
+    for pair in args.set:
+        if "=" not in pair:
+            raise InputError(
+                f"--set takes KEY=VALUE, not {pair!r}. `everlearn methods METHOD` lists the keys."
+            )
+    return dict(pair.split("=", 1) for pair in args.set)

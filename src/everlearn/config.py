@@ -1,0 +1,116 @@
+"""Training settings, hardware choices and published recipes, and the checking of all typed options."""
+
+import math
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from everlearn.errors import InputError, unknown
+
+T = TypeVar("T")
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def option(default: T, help: str, *, low: float | None = None, high: float | None = None) -> T:
+    """A dataclass field with its help text and its inclusive range: the one definition of a flag or `--set` key."""
+    return field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How one task is trained, whatever the method."""
+
+    seed: int = option(0, "seeds the initial weights and the order of the rows", low=0)
+    epochs: int | None = option(None, "passes over a task (default: by its size, or the stream's)", low=1)
+    lr: float | None = option(None, "learning rate (default: the method's, for this model)", low=1e-12)
+    batch_size: int = option(8, "rows in an optimizer step, over all processes", low=1)
+    max_length: int = option(512, "tokens of a prompt; a longer one loses the end of its text", low=8)
+    train_size: int | None = option(None, "use at most this many training rows a task", low=1)
+    test_size: int | None = option(None, "use at most this many test rows a task", low=1)
+    schedule: Literal["constant", "linear"] = option("constant", "learning rate over a task's steps")
+    weight_decay: float = option(0.0, "AdamW's weight decay", low=0)
+    model_dropout: bool = option(False, "leave the base model's own dropout on in training")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Where and how the model runs. A learner does not keep these: they may differ on every call."""
+
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
+    precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto takes bf16 where the device has it")
+    micro_tokens: int | None = option(None, "tokens in one forward pass (default: by device)", low=1)
+    checkpointing: bool = option(False, "recompute activations in the backward pass, to save memory")
+    shard: bool = option(False, "under torchrun, split the frozen model over the processes (FSDP2)")
+    trust_remote_code: bool = option(False, "let the model run Python code of its own")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A paper's training recipe. Its options apply to the methods that have them."""
+
+    settings: dict[str, Any]
+    options: dict[str, Any]
+
+
+_PUBLISHED = {"schedule": "constant", "model_dropout": True}
+RECIPES = {
+    "o-lora": Recipe(
+        _PUBLISHED | {"lr": 1e-3, "batch_size": 64, "epochs": 1},
+        {"targets": "qv", "scale": 4.0, "dropout": 0.1},
+    ),
+    "cp-rank": Recipe(
+        _PUBLISHED | {"lr": 1e-3, "batch_size": 32, "epochs": 1},
+        {"targets": "qv", "scale": 4.0, "dropout": 0.1},
+    ),
+    # Its epochs are the streams' own: one, or TRACE's.
+    "sparta": Recipe(
+        _PUBLISHED | {"lr": 1e-4, "batch_size": 16},
+        {"targets": "all", "scale": 2.0, "dropout": 0.1},
+    ),
+}
+
+
+def build(cls: type[T], values: Mapping[str, Any], kind: str = "option") -> T:
+    """An instance of the dataclass `cls` from a user's values, which may be text. Each is checked."""
+    declared = {declared.name: declared for declared in fields(cls)}  # type: ignore[arg-type]
+    hints = get_type_hints(cls)
+    checked = {}
+    for key, given in values.items():
+        name = str(key).replace("-", "_")
+        if name not in declared:
+            raise unknown(kind, str(key), declared)
+        value = checked[name] = _convert(f"{kind} {name}", given, hints[name])
+        low, high = declared[name].metadata.get("low"), declared[name].metadata.get("high")
+        if value is not None and low is not None and value < low:
+            raise InputError(f"The {kind} {name} must be at least {low:g}, not {given}.")
+        if value is not None and high is not None and value > high:
+            raise InputError(f"The {kind} {name} must be at most {high:g}, not {given}.")
+    return cls(**checked)
+
+
+def value_type(hint: Any) -> Any:
+    """`X` of `X | None`."""
+    optional = get_origin(hint) in (Union, types.UnionType)
+    return next(arg for arg in get_args(hint) if arg is not type(None)) if optional else hint
+
+
+def _convert(what: str, given: Any, hint: Any) -> Any:
+    wanted, text = value_type(hint), str(given).strip()
+    if wanted is not hint and text.lower() in ("none", "null", "auto"):
+        return None
+    if get_origin(wanted) is Literal:
+        if text not in get_args(wanted):
+            raise unknown(f"value of the {what}:", text, get_args(wanted))
+        return text
+    try:
+        value = _TRUTH[text.lower()] if wanted is bool else wanted(text)
+        if wanted is float and not math.isfinite(value):
+            raise ValueError(text)
+    except (KeyError, ValueError):
+        expected = {bool: "true or false", int: "a whole number"}.get(wanted, "a number")
+        raise InputError(f"The {what} must be {expected}, not {text!r}.") from None
+    return value

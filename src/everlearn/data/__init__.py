@@ -1,0 +1,1 @@
+"""Examples and tasks, and the readers that make them. Nothing here imports torch."""

@@ -1,0 +1,98 @@
+"""What everything else works on: examples, and tasks made of them."""
+
+import hashlib
+import json
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One input and its answer. The prompt is `prefix + text + suffix`, and only `text` is ever shortened."""
+
+    text: str
+    answer: str = ""
+    prefix: str = ""
+    suffix: str = ""
+    history: tuple[tuple[str, str], ...] = ()
+    """The (role, content) turns of a chat that come before the prompt."""
+
+    @property
+    def prompt(self) -> str:
+        return self.prefix + self.text + self.suffix
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec:
+    """How a task is asked and scored. It holds no example, so a learner may keep it."""
+
+    name: str
+    metric: str = "exact_match"
+    labels: tuple[str, ...] | None = None
+    """The set that answers are chosen from. None leaves them free, as the benchmarks do."""
+    instruction: str | None = None
+    """Put before every input by the learner, once it knows the input's task."""
+    prefix: str = ""
+    suffix: str = ""
+    """A benchmark's prompt around the text. Its examples already carry both, as part of the input."""
+    max_new_tokens: int | None = None
+    """None follows the longest training answer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    spec: TaskSpec
+    train: Sequence[Example]
+    test: Sequence[Example]
+    settings: dict[str, object] = field(default_factory=dict)
+    """Training settings that its stream gives it, such as epochs. The user's own take precedence."""
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+def digest(examples: Iterable[Example]) -> str:
+    """SHA-256 of the examples as read, so it is the same for any file format that holds them."""
+    hasher = hashlib.sha256()
+    for example in examples:
+        hasher.update(json.dumps([example.history, example.prompt, example.answer]).encode() + b"\n")
+    return hasher.hexdigest()
+
+
+def hold_out(examples: Sequence[Example], count: int, seed: int = 0) -> tuple[list[Example], list[Example]]:
+    """Split into (the rest, about `count` held out).
+
+    Repeats of a prompt stay on one side, and where answers recur each keeps its share and a row in the rest.
+    """
+    repeats = defaultdict(list)
+    for index, example in enumerate(examples):
+        repeats[example.history, example.prompt].append(index)
+    groups = list(repeats.values())
+    random.Random(seed).shuffle(groups)
+    by_answer = defaultdict(list)
+    for group in groups:
+        by_answer[examples[group[0]].answer].append(group)
+    if 2 * len(by_answer) <= len(groups):
+        spaced = [(k / len(same), same[k]) for same in by_answer.values() for k in range(1, len(same))]
+        groups = [group for _, group in sorted(spaced, key=lambda pair: pair[0])]
+    else:
+        groups = groups[1:]
+    held: set[int] = set()
+    for group in groups:
+        if len(held) >= count:
+            break
+        held.update(group)
+    rest = [example for index, example in enumerate(examples) if index not in held]
+    return rest, [examples[index] for index in sorted(held)]
+
+
+def sample(examples: Sequence[Example], count: int | None, seed: int = 0) -> list[Example]:
+    """At most `count` examples in their own order. A smaller sample lies within a larger one."""
+    if count is None or count >= len(examples):
+        return list(examples)
+    order = list(range(len(examples)))
+    random.Random(seed).shuffle(order)
+    return [examples[index] for index in sorted(order[:count])]

@@ -1,0 +1,44 @@
+"""The failures that reach a user as one message, and the exit status of each."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class EverlearnError(Exception):
+    """A failure whose message says all that a user needs, so it is shown without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(EverlearnError, ValueError):
+    """The caller's input is at fault. Nothing was changed."""
+
+    exit_status = 2
+
+
+class ForgettingError(EverlearnError):
+    """The forgetting gate refused a stage. The learner is as it was."""
+
+    exit_status = 3
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
+    """The error for a name that is not among `valid`, with the nearest one that is."""
+    by_lowercase = {candidate.lower(): candidate for candidate in valid}
+    nearest = get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+    choices = f" Choose from: {', '.join(by_lowercase.values())}." if by_lowercase else " There are none."
+    return InputError(f"Unknown {kind} {name!r}.{hint}{choices}")
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or name the command that installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs the {module.split('.')[0]} package. "
+            f'In a clone of everlearn, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,1 @@
+"""Scores of single answers, and summaries of score matrices."""

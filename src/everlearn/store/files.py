@@ -1,0 +1,84 @@
+"""Writes that either happen whole or not at all, and reads that name what is damaged."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from everlearn.errors import InputError
+
+TEMPORARY = ".tmp-"
+
+
+def slug(name: str) -> str:
+    """A file name for `name` that is safe on every system, and its own even where case is ignored."""
+    safe = re.sub(r"[^a-z0-9_-]+", "-", name.lower()).strip("-")[:48]
+    return name if safe == name else f"{safe or 'task'}.{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def damaged(path: Path, problem: str) -> InputError:
+    return InputError(
+        f"{path} is damaged: {problem}. Restore it from a copy, or roll back to a stage before it."
+    )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path for a file or folder, which takes the name `path` once the block has filled it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{TEMPORARY}{os.getpid()}-{path.name}")
+    try:
+        yield temporary
+        for written in [*temporary.rglob("*"), temporary]:
+            _sync(written)
+        temporary.replace(path)
+        _sync(path.parent)
+    finally:
+        delete(temporary)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder so that a reader finds it whole or not at all."""
+    if path.exists():
+        delete(path.replace(path.with_name(f"{TEMPORARY}{os.getpid()}-gone-{path.name}")))
+
+
+def delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        raise damaged(path, "it is missing") from None
+    except ValueError:
+        raise damaged(path, "it is not valid JSON") from None
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

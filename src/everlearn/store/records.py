@@ -1,0 +1,110 @@
+"""The JSON records of a learner's folder. docs/format.md describes them for other programs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from everlearn.data.task import TaskSpec
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """learner.json"""
+
+    format: int = FORMAT
+    model: str
+    revision: str | None
+    fingerprint: str
+    """Of the base model's weights, so that no other model is ever taken for it."""
+    four_bit: bool
+    method: str
+    options: dict[str, Any]
+    """Every option of the method, so that a later change of a default leaves this learner alone."""
+    settings: dict[str, Any]
+    """Those that the user gave at creation: the defaults of each task."""
+    needs_task_id: bool
+    keeps_examples: bool
+    run: dict[str, Any] | None = None
+    """For a learner made by `run`: its `stream`, `tasks` in order, `task_names`, `dev` and data `sha256`."""
+    forgotten: list[int] = field(default_factory=list)
+    """Numbers of the stages that `forget` removed. Any other gap is damage."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TestSource:
+    """How to find a task's test rows again while the user keeps their file."""
+
+    __test__ = False  # pytest would take it for a test class
+
+    path: str
+    """Relative to the learner's folder."""
+    reading: dict[str, Any]
+    held_out: int | None
+    """How many rows were held out of this file, if it is the training file."""
+    size: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskRecord:
+    spec: TaskSpec
+    train_rows: int
+    train_sha256: str
+    test_rows: int
+    test_sha256: str
+    test_source: TestSource | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    steps: int = 0
+    tokens: int = 0
+    """Real tokens trained on, over all epochs."""
+    flops: float = 0.0
+    seconds: float = 0.0
+    trainable_parameters: int = 0
+    model_parameters: int = 0
+    device: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """stages/NNN-name/stage.json"""
+
+    number: int
+    tasks: list[TaskRecord]
+    """One, except under joint training."""
+    settings: dict[str, Any]
+    cost: Cost
+    losses: list[dict[str, float]]
+    """At most 200 points, each the mean since the last: `step`, `loss`, `penalty` and `grad_norm`."""
+    details: dict[str, Any]
+    """The method's own, such as CP-Rank's ranks."""
+    keeps: list[str]
+    """In words, what this stage retains of the data."""
+    files: dict[str, str] = field(default_factory=dict)
+    """SHA-256 of every other file in the stage's folder."""
+
+    @property
+    def names(self) -> list[str]:
+        return [task.spec.name for task in self.tasks]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """scores/NNN/name.json: one task after one stage. Stage 0 is the untouched base model."""
+
+    task: str
+    metric: str
+    score: float
+    row_scores: list[float]
+    """0 to 100 for each test row, in the order that `test_sha256` fixes."""
+    test_sha256: str
+    routes: list[str | None] | None = None
+    """Where a router sent each row; None in the list is the base model."""
+    estimated: bool = False
+    """Worked out from kept router features, because the test rows are gone."""
+    ms_per_row: float | None = None
+    """None where answers were reused from the stage before."""
+    predictions: list[str] | None = None
+    """Only on request."""
