@@ -18,6 +18,8 @@ class Example:
     suffix: str = ""
     history: tuple[tuple[str, str], ...] = ()
     """The (role, content) turns of a chat that come before the prompt."""
+    keep_end: bool = False
+    """Shorten `text` from its start, as for code that is to be continued."""
 
     @property
     def prompt(self) -> str:
