@@ -1,0 +1,42 @@
+"""`everlearn streams`: the built-in streams, or one stream's tasks and their licences."""
+
+import argparse
+import json
+from typing import Any
+
+from everlearn.cli.flags import add_json
+from everlearn.terminal import table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "stream", nargs="?", metavar="STREAM", help="show the tasks of this stream, or of this YAML file"
+    )
+    add_json(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    from everlearn.data.stream import BUILT_IN, load_stream
+
+    if args.stream is None:
+        streams = [_describe(load_stream(name)) for name in BUILT_IN]
+        rows = [[each["name"], str(len(each["tasks"])), each["description"]] for each in streams]
+        print(json.dumps(streams) if args.json else table([["stream", "tasks", "description"], *rows]))
+        return
+    stream = _describe(load_stream(args.stream))
+    rows = [["-" if value is None else str(value) for value in task.values()] for task in stream["tasks"]]
+    print(json.dumps(stream) if args.json else table([list(stream["tasks"][0]), *rows]))
+
+
+def _describe(stream: Any) -> dict[str, Any]:
+    tasks = [
+        {
+            "name": entry.name,
+            "metric": entry.metric or getattr(entry.benchmark, "metric", None),
+            "epochs": entry.limits.epochs or getattr(entry.benchmark, "epochs", None),
+            "licence": getattr(entry.benchmark, "licence", None),
+            "source": entry.benchmark.makers if entry.benchmark else str(entry.train.resolve()),
+        }
+        for entry in stream.entries
+    ]
+    return {"name": stream.name, "description": stream.description, "tasks": tasks}

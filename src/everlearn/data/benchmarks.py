@@ -1,0 +1,114 @@
+"""The published tasks: where each lies in a data folder, whose it is, and how it is asked and scored."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+NO_LICENCE = "none found"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    layout: Literal["classification", "trace", "gsm8k", "math"]
+    folder: str
+    makers: str
+    licence: str
+    metric: str
+    epochs: int = 1
+    max_length: int = 512
+    max_new_tokens: int = 50
+    question: str | None = None
+    """Classification: what comes before the options. Without one the prompt lists no options."""
+    opening: str = ""
+    closing: str = ""
+    """TRACE: the text of a finished prompt lies between these. With neither, it is code to be continued."""
+    half: int | None = None
+    """Train on this half of the training file, 0 or 1."""
+
+
+_QUESTIONS = {
+    "TC": "What is the topic of the following paragraph?",
+    "SC": "What is the sentiment of the following paragraph?",
+    "NLI": 'What is the logical relationship between the "sentence 1" and the "sentence 2"?',
+    "QQP": 'Whether the "first sentence" and the "second sentence" have the same meaning?',
+    "BoolQA": "According to the following passage, is the question true or false?",
+    "MultiRC": "According to the following passage and question, is the candidate answer true or false?",
+    "WiC": "Given a word and two sentences, whether the word is used with the same sense in both sentence?",
+    "COPA": None,
+}
+
+
+def _classification(folder: str, makers: str, licence: str = NO_LICENCE) -> Benchmark:
+    return Benchmark(
+        layout="classification",
+        folder=f"CL_Benchmark/{folder}",
+        makers=makers,
+        licence=licence,
+        metric="exact_match",
+        question=_QUESTIONS[folder.partition("/")[0]],
+    )
+
+
+def _trace(
+    folder: str, makers: str, licence: str, metric: str, epochs: int, opening: str = "", closing: str = ""
+) -> Benchmark:
+    return Benchmark(
+        layout="trace",
+        folder=f"TRACE/{folder}",
+        makers=makers,
+        licence=licence,
+        metric=metric,
+        epochs=epochs,
+        max_length=1024,
+        # TRACE allows 512 throughout, but a letter or a number that runs to 50 tokens is already wrong.
+        max_new_tokens=50 if metric == "accuracy" else 512,
+        opening=opening,
+        closing=closing,
+    )
+
+
+def _with_halves(name: Literal["gsm8k", "math"], folder: str, makers: str) -> dict[str, Benchmark]:
+    whole = Benchmark(
+        layout=name, folder=folder, makers=makers, licence="MIT", metric=name, max_new_tokens=512
+    )
+    return {name: whole, f"{name}-a": replace(whole, half=0), f"{name}-b": replace(whole, half=1)}
+
+
+_NUMGLUE = ("Mishra et al. 2022", "ODC-By", "accuracy", 5, "\nQuestion:\n", "\nAnswer:")
+
+# fmt: off
+BENCHMARKS = {
+    "dbpedia": _classification("TC/dbpedia", "DBpedia; Zhang et al. 2015", "CC BY-SA 3.0 and GFDL"),
+    "yahoo": _classification("TC/yahoo", "Yahoo; Zhang et al. 2015"),
+    "agnews": _classification("TC/agnews", "Gulli; Zhang et al. 2015"),
+    "amazon": _classification("SC/amazon", "McAuley, Leskovec 2013; Zhang et al. 2015"),
+    "yelp": _classification("SC/yelp", "Yelp; Zhang et al. 2015", "Yelp data set agreement"),
+    "imdb": _classification("SC/IMDB", "Maas et al. 2011"),
+    "sst-2": _classification("SC/SST-2", "Socher et al. 2013"),
+    "mnli": _classification("NLI/MNLI", "Williams et al. 2018", "by genre: OANC, CC BY 3.0, CC BY-SA 3.0"),
+    "cb": _classification("NLI/CB", "de Marneffe et al. 2019"),
+    "rte": _classification("NLI/RTE", "Dagan et al. 2006 and later challenges"),
+    "qqp": _classification("QQP/QQP", "Quora"),
+    "boolqa": _classification("BoolQA/BoolQA", "Clark et al. 2019", "CC BY-SA 3.0"),
+    "multirc": _classification("MultiRC/MultiRC", "Khashabi et al. 2018"),
+    "wic": _classification("WiC/WiC", "Pilehvar, Camacho-Collados 2019"),
+    "copa": _classification("COPA/COPA", "Roemmele et al. 2011"),
+    "c-stance": _trace("C-STANCE", "Zhao et al. 2023", NO_LICENCE, "accuracy", 5, "\n文本：\n", "\n对象：\n"),
+    "fomc": _trace("FOMC", "Shah et al. 2023", "CC BY-NC 4.0", "accuracy", 3, "\nText:\n", "\nStance:"),
+    "meetingbank": _trace(
+        "MeetingBank", "Hu et al. 2023", "CC BY-NC-ND 4.0", "rouge_l", 7,
+        "\nMeeting transcripts:\n", "\nSummary:",
+    ),
+    "py150": _trace("Py150", "Raychev et al. 2016; Lu et al. 2021", NO_LICENCE, "edit_similarity", 5),
+    "scienceqa": _trace(
+        "ScienceQA", "Lu et al. 2022", "CC BY-NC-SA 4.0", "first_character", 3,
+        "\n\nQuestion:\n", "\n\nChoices:\n",
+    ),
+    "numglue-cm": _trace("NumGLUE-cm", *_NUMGLUE),
+    "numglue-ds": _trace("NumGLUE-ds", *_NUMGLUE),
+    "20minuten": _trace(
+        "20Minuten", "Rios et al. 2021", NO_LICENCE, "sari", 7, "\n\nParagraph:\n", "\n\nSimplification:"
+    ),
+    **_with_halves("gsm8k", "math/gsm8k", "Cobbe et al. 2021"),
+    **_with_halves("math", "math/MATH", "Hendrycks et al. 2021"),
+}
+# fmt: on

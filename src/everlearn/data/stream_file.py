@@ -1,0 +1,145 @@
+"""A stream's YAML file, read and checked. The built-in streams are files of the same kind."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from everlearn.config import build, option
+from everlearn.data.benchmarks import BENCHMARKS, Benchmark
+from everlearn.data.own import check_name
+from everlearn.data.reading import Reading
+from everlearn.errors import InputError, unknown
+from everlearn.metrics.answers import METRICS
+
+_FOLDER = Path(__file__).with_name("streams")
+BUILT_IN = (
+    *("standard-1", "standard-2", "standard-3", "long-4", "long-5", "long-6"),
+    *("trace", "math-1", "math-2", "demo"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    epochs: int | None = option(None, "passes over the task", low=1)
+    max_length: int | None = option(None, "tokens of a prompt", low=8)
+    max_new_tokens: int | None = option(None, "tokens of a generated answer", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One task of a stream: either a benchmark, or the user's files."""
+
+    name: str
+    benchmark: Benchmark | None = None
+    train: Path | None = None
+    test: Path | None = None
+    instruction: str | None = None
+    metric: str | None = None
+    reading: Reading = field(default_factory=Reading)
+    limits: Limits = Limits()
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    description: str
+    entries: tuple[Entry, ...]
+
+
+_LIMIT_KEYS = [limit.name for limit in fields(Limits)]
+_READING_KEYS = [choice.name for choice in fields(Reading)]
+_OWN_KEYS = ["train", "test", "instruction", *_READING_KEYS]
+
+
+class _Loader(yaml.BaseLoader):
+    """Keeps every value as typed, so a task may be called `no` or `2024.10`, and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            keys = [key.value for key, _ in node.value]
+            raise InputError(
+                f"The key {max(keys, key=keys.count)!r} is repeated in the block at line "
+                f"{node.start_mark.line + 1}. Each task starts with a dash."
+            )
+        return mapping
+
+
+def load_stream(name_or_path: str | os.PathLike[str]) -> Stream:
+    """A built-in stream by its name, or the one in a YAML file. No data is read yet."""
+    given = os.fspath(name_or_path)
+    path = _FOLDER / f"{given}.yaml" if given in BUILT_IN else Path(given).expanduser()
+    if not path.is_file():
+        if path.suffix or len(path.parts) > 1:
+            raise InputError(f"There is no stream file {path}. `everlearn streams` lists the built-in ones.")
+        raise InputError(f"{unknown('stream', given, BUILT_IN)} Or give the path of a YAML file.")
+    try:
+        return _stream(yaml.load(path.read_bytes(), _Loader), path)
+    except yaml.MarkedYAMLError as error:
+        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path} is not valid YAML{where}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not a text file. A stream is a YAML file, saved as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _stream(document: Any, path: Path) -> Stream:
+    if isinstance(document, dict):
+        _check_keys(document, ["name", "description", "tasks"])
+    if not isinstance(document, dict) or not isinstance(document.get("tasks"), list) or not document["tasks"]:
+        raise InputError("A stream is a YAML file with a list under `tasks`, such as `- train: billing.csv`.")
+    entries: dict[str, Entry] = {}
+    for number, values in enumerate(document["tasks"], 1):
+        try:
+            entry = _entry(values, path.parent)
+        except InputError as error:
+            raise InputError(f"task {number}: {error}") from None
+        if entry.name in entries:
+            raise InputError(f"Two tasks are called {entry.name!r}. Give one another `name`.")
+        entries[entry.name] = entry
+    return Stream(document.get("name", path.stem), document.get("description", ""), tuple(entries.values()))
+
+
+def _entry(values: Any, folder: Path) -> Entry:
+    if not isinstance(values, dict):
+        raise InputError(f"Write `- benchmark: NAME` or `- train: FILE`, not {values!r}.")
+    _check_keys(values, ["name", "benchmark", "metric", *_LIMIT_KEYS, *_OWN_KEYS])
+    benchmark, metric = values.get("benchmark"), values.get("metric")
+    if benchmark is None and "train" not in values:
+        raise InputError("Give either `benchmark: NAME` or `train: FILE`.")
+    if benchmark is not None and benchmark not in BENCHMARKS:
+        raise unknown("benchmark", benchmark, BENCHMARKS)
+    if benchmark is not None and (own := [key for key in values if key in _OWN_KEYS]):
+        raise InputError(f"A benchmark brings its own files and prompt. Remove `{own[0]}` or `benchmark`.")
+    if metric is not None and metric not in METRICS:
+        raise unknown("metric", metric, METRICS)
+    name = values.get("name") or benchmark or Path(values["train"]).stem
+    check_name(name)
+    files = {key: folder / Path(values[key]).expanduser() for key in ("train", "test") if key in values}
+    return Entry(
+        name=name,
+        benchmark=BENCHMARKS[benchmark] if benchmark else None,
+        train=files.get("train"),
+        test=files.get("test"),
+        instruction=values.get("instruction"),
+        metric=metric,
+        reading=build(Reading, {key: values[key] for key in _READING_KEYS if key in values}, "key"),
+        limits=build(Limits, {key: values[key] for key in _LIMIT_KEYS if key in values}, "key"),
+    )
+
+
+def _check_keys(values: dict[str, Any], known: Iterable[str]) -> None:
+    for key, value in values.items():
+        if key not in known:
+            raise unknown("key", key, known)
+        if value == "":
+            raise InputError(f"The key {key} has no value. Give it one, or remove it.")
+        if key != "tasks" and not isinstance(value, str):
+            raise InputError(f"The key {key} takes one value. Put quotes around text that has brackets.")
