@@ -1,0 +1,101 @@
+"""Parquet files and Hugging Face data sets, which both hold Arrow tables."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from everlearn.data.records import choose_split
+from everlearn.data.table import MAX_BYTES, MAX_CELLS, MAX_ROWS, Reading, Table, within
+from everlearn.errors import InputError, require
+
+# Small, because repeated values are stored once and only show their size as they are unpacked.
+_BATCH_ROWS = 256
+
+
+def read_parquet(data: bytes) -> Table:
+    pyarrow = require("pyarrow", "files", "Reading Parquet")
+    parquet = require("pyarrow.parquet", "files", "Reading Parquet")
+    try:
+        file = parquet.ParquetFile(pyarrow.BufferReader(data))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        within(sum(group.total_byte_size for group in groups), MAX_BYTES, "bytes once unpacked")
+        batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+        schema = file.schema_arrow
+        table = _from_batches(schema.names, file.metadata.num_rows, batches, _class_names(schema.metadata))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        raise InputError(f"The Parquet file is damaged or cut short. Write it again. ({error})") from None
+    table.how["format"] = "Parquet"
+    return table
+
+
+def _class_names(metadata: Mapping[bytes, bytes] | None) -> dict[str, list[str]]:
+    """The names of the ClassLabel columns, where the datasets library wrote the file."""
+    try:
+        features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
+    except (KeyError, TypeError, ValueError):
+        return {}
+    return {
+        column: feature["names"]
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and "names" in feature
+    }
+
+
+def read_hub(address: str, reading: Reading) -> Table:
+    """`address` is NAME or NAME:CONFIG."""
+    datasets = require("datasets", "files", "Reading a Hugging Face data set")
+    name, _, config = address.partition(":")
+    if not name:
+        raise InputError("Name a data set after hf:, as in hf:fancyzhx/ag_news or hf:nyu-mll/glue:sst2.")
+    try:
+        loaded = datasets.load_dataset(name, config or None)
+    except Exception as error:  # the network, the hub and each file format raise kinds of their own
+        raise InputError(f"The data set could not be loaded: {error}") from error
+    return from_dataset(loaded, reading)
+
+
+def read_saved(folder: Path, reading: Reading) -> Table:
+    if not any((folder / name).is_file() for name in ("state.json", "dataset_dict.json")):
+        raise InputError("It is a folder, and not one that save_to_disk wrote. Name a file in it.")
+    datasets = require("datasets", "files", "Reading a saved data set")
+    try:
+        loaded = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError, TypeError, IndexError) as error:
+        raise InputError(f"The saved data set is damaged. Save it again. ({error})") from error
+    return from_dataset(loaded, reading)
+
+
+def from_dataset(dataset: Any, reading: Reading) -> Table:
+    """A `datasets.Dataset`, or one split of a `DatasetDict`."""
+    how = {"format": "Hugging Face data set"}
+    notes: list[str] = []
+    if isinstance(dataset, Mapping):
+        how["split"] = choose_split([str(name) for name in dataset], reading.split, notes)
+        dataset = dataset[how["split"]]
+    if not hasattr(dataset, "num_rows"):
+        raise InputError("A streamed data set has no known end. Pass list(dataset.take(N)) instead.")
+    classes = {name: kind.names for name, kind in dataset.features.items() if hasattr(kind, "int2str")}
+    batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
+    table = _from_batches(dataset.column_names, dataset.num_rows, batches, classes)
+    table.how, table.notes = how, notes
+    return table
+
+
+def _from_batches(names: list[str], count: int, batches: Iterable[Any], classes: dict[str, Any]) -> Table:
+    within(count, MAX_ROWS, "rows")
+    within(count * len(names), MAX_CELLS, "cells")
+    table, size = Table(columns=list(names), rows=[]), 0
+    for batch in batches:
+        columns = []
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if hasattr(column.type, "index_type"):  # a category, whose size counts each text only once
+                column = column.cast(column.type.value_type)
+            within(size := size + column.nbytes, MAX_BYTES, "bytes once unpacked")
+            cells = column.to_pylist()
+            if name in classes:  # -1 marks a row with no label
+                by_number = dict(enumerate(classes[name])) | {-1: None}
+                cells = [by_number.get(cell, cell) for cell in cells]
+            columns.append(cells)
+        table.rows.extend(enumerate(zip(*columns, strict=True), len(table.rows) + 1))
+    return table

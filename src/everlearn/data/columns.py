@@ -1,0 +1,168 @@
+"""Finding a table's header, and the columns that hold its inputs and answers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from everlearn.data.table import Reading, Row, Table, as_text, is_empty, numbered, quoted
+from everlearn.errors import InputError
+
+HEADER_SEARCH = 50
+"""The header is among this many first rows."""
+
+CHAT_NAMES = ("messages", "conversations", "conversation", "chat")
+TEXT_NAMES = (
+    *("text", "input", "prompt", "question", "instruction", "sentence", "utterance", "query", "message"),
+    *("body", "content", "description", "review", "comment", "ticket", "tweet", "document", "article"),
+    *("problem", "inputs", "input_text", "source_text", "ticket_text", "review_text", *CHAT_NAMES),
+)
+LABEL_NAMES = (
+    *("label", "labels", "class", "category", "intent", "sentiment", "topic", "tag"),
+    *("label_text", "label_name"),
+)
+ANSWER_NAMES = (
+    *LABEL_NAMES,
+    *("answer", "output", "completion", "response", "target", "reply", "summary", "solution"),
+    *("targets", "output_text", "target_text"),
+)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Positions in a row."""
+
+    text: int
+    answer: int | None = None
+    instruction: int | None = None
+
+
+def plain(name: Any) -> str:
+    """A column's name without its case, spacing and punctuation."""
+    return "_".join(re.findall(r"[^\W_]+", str(name)[:200].casefold()))
+
+
+def find_header(rows: Sequence[Row], reading: Reading) -> tuple[int, int]:
+    """The header's position, and how many of the input and answer columns it names: 0, 1 or 2."""
+    wanted = [
+        {plain(given)} if given and not given.isdecimal() else set(usual)
+        for given, usual in ((reading.text_column, TEXT_NAMES), (reading.answer_column, ANSWER_NAMES))
+    ]
+    top = [[cell for cell in cells if not is_empty(cell)] for _, cells in rows[:HEADER_SEARCH]]
+    named = [sum(not names.isdisjoint(map(plain, cells)) for names in wanted) for cells in top]
+    if 2 in named:
+        return named.index(2), 2
+    # One usual name may be a label that happens to be "question", so only a title may stand above it.
+    for index, cells in enumerate(top):
+        if named[index] and (all(len(above) < len(cells) for above in top[:index]) or not top[index - 1]):
+            return index, 1
+    widths = [min(len(cells), 2) for cells in top]
+    return (widths.index(max(widths)) if top else 0), 0
+
+
+def with_header(rows: list[Row], reading: Reading, unit: str) -> Table:
+    """The table in a grid of cells: what lies under its header, down to the last row that holds anything."""
+    while rows and all(map(is_empty, rows[-1][1])):
+        rows.pop()
+    if reading.no_header or not rows:
+        width = max((filled_width(cells) for _, cells in rows[:HEADER_SEARCH]), default=0)
+        return Table(columns=[f"column {n + 1}" for n in range(width)], rows=rows, unit=unit)
+    start, named = find_header(rows, reading)
+    number, header = rows[start]
+    names = [as_text(cell) for cell in header[: filled_width(header)]]
+    table = Table(columns=[name or f"column {n + 1}" for n, name in enumerate(names)], rows=[], unit=unit)
+    if title := [above for above, cells in rows[:start] if not all(map(is_empty, cells))]:
+        table.notes.append(f"Passed over {numbered(unit, title)}, above the header.")
+    if not named and (reading.text_column or "").isdecimal():
+        table.notes.append(f"Took {unit} {number} as the header. If it is data, give --no-header.")
+    repeats = []
+    for row in rows[start + 1 :]:
+        cells = row[1]
+        # Files joined end to end repeat their header, each perhaps with its byte-order mark.
+        if len(header) > 1 and cells[1:] == header[1:] and plain(cells[0]) == plain(header[0]):
+            repeats.append(row[0])
+        else:
+            table.rows.append(row)
+    if repeats:
+        table.notes.append(f"Passed over {numbered(unit, repeats)}: the header again.")
+    return table
+
+
+def filled_width(cells: Sequence[Any]) -> int:
+    width = len(cells)
+    while width and is_empty(cells[width - 1]):
+        width -= 1
+    return width
+
+
+def choose(table: Table, reading: Reading, need_answers: bool) -> Columns:
+    names = [plain(name) for name in table.columns]
+    text = _given(table, reading.text_column, "--text-column")
+    answer = _given(table, reading.answer_column, "--answer-column")
+    if text is not None and text == answer:
+        raise InputError("--text-column and --answer-column name the same column. Choose two.")
+    if names == [f"column_{n + 1}" for n in range(len(names))]:
+        return _by_position(len(names), text, answer, need_answers)
+    instruction = None
+    if text is None:
+        texts = [n for n, name in enumerate(names) if name in TEXT_NAMES and n != answer]
+        inputs = [n for n, name in enumerate(names) if name in ("input", "context") and n != answer]
+        if chats := [n for n in texts if _holds_chats(table, n)]:
+            texts = chats
+        elif "instruction" in names and inputs:
+            texts, instruction = inputs, names.index("instruction")
+        text = _only(table, texts, "input", "--text-column")
+    if answer is None and not _holds_chats(table, text):
+        answers = [n for n, name in enumerate(names) if name in ANSWER_NAMES and n != text]
+        if need_answers or len(answers) == 1:
+            answer = _only(table, answers, "answer", "--answer-column")
+    return Columns(text, answer, instruction)
+
+
+def is_chat(name: str, cell: Any) -> bool:
+    """Whether a cell holds turns: as a list, or as JSON text in a column that is named for chats."""
+    if isinstance(cell, str):
+        return cell.lstrip().startswith("[") and plain(name) in CHAT_NAMES and "{" in cell[:20]
+    return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
+
+
+def _holds_chats(table: Table, column: int) -> bool:
+    name = table.columns[column]
+    return plain(name) in CHAT_NAMES and any(
+        column < len(cells) and is_chat(name, cells[column]) for _, cells in table.rows
+    )
+
+
+def _given(table: Table, name: str | None, flag: str) -> int | None:
+    if name is None:
+        return None
+    exact = [n for n, column in enumerate(table.columns) if column == name]
+    if found := exact or [n for n, column in enumerate(table.columns) if plain(column) == plain(name)]:
+        return _only(table, found, f"column {name!r}", flag)
+    if name.isdecimal() and 1 <= int(name) <= len(table.columns):
+        return int(name) - 1
+    raise InputError(f"It has no column {name!r} for {flag}. Its columns are {quoted(table.columns)}.")
+
+
+def _only(table: Table, candidates: list[int], role: str, flag: str) -> int:
+    if len(candidates) > 1:
+        listed = " or ".join(f"{table.columns[n]!r} (column {n + 1})" for n in candidates[:12])
+        raise InputError(f"The {role} could be {listed}. Choose one with {flag}, by name or number.")
+    if not candidates:
+        raise InputError(
+            f"No column has a usual name for the {role}, such as {'text' if role == 'input' else 'label'!r}. "
+            f"Its columns are {quoted(table.columns)}. Name one with {flag}."
+            + (" If those are data and the file has no header, give --no-header." * (table.unit != "record"))
+        )
+    return candidates[0]
+
+
+def _by_position(width: int, text: int | None, answer: int | None, need_answers: bool) -> Columns:
+    free = [n for n in range(width) if n not in (text, answer)]
+    if width <= 2:
+        text = free.pop(0) if text is None and free else text
+        answer = free.pop(0) if answer is None and free else answer
+    if text is None or (answer is None and need_answers):
+        way_out = "Give --text-column and --answer-column as numbers." if width > 2 else "Two are needed."
+        raise InputError(f"It has {width} column{'s' * (width != 1)} and no header. {way_out}")
+    return Columns(text, answer)

@@ -1,0 +1,135 @@
+"""CSV, TSV and their kin."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from everlearn.data.columns import HEADER_SEARCH, filled_width, find_header, with_header
+from everlearn.data.table import MAX_CELLS, MAX_FIELD, MAX_ROWS, Reading, Row, Table, numbered, within
+from everlearn.errors import InputError
+
+SEPARATOR_NAMES = {"\t": "tab", " ": "space"}
+_SPELLINGS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
+_USUAL = "\t,;|"
+_RARE = ":^~#\x1f\x01 "
+_EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n', re.IGNORECASE)
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_SAMPLE = 200_000
+
+
+def read_delimited(text: str, reading: Reading) -> Table:
+    hint = _EXCEL_HINT.match(text)
+    if hint:
+        text = text[hint.end() - 1 :]  # its line end stays, so that lines keep their numbers
+    # The csv module's own limit is the whole process's, and lower than ours.
+    limit_before = csv.field_size_limit(MAX_FIELD)
+    try:
+        given = reading.separator if reading.separator is not None else hint and hint[1]
+        separator = _detect(text[:_SAMPLE], reading) if given is None else _checked(given)
+        within(text.count(separator), MAX_CELLS, "cells")
+        rows, notes = _parse(text, separator)
+    finally:
+        csv.field_size_limit(limit_before)
+    table = with_header(rows, reading, "line")
+    table.how = {
+        "format": "TSV" if separator == "\t" else "CSV",
+        "separator": SEPARATOR_NAMES.get(separator, separator),
+    }
+    table.notes += notes
+    if len(table.columns) > 1:  # with one column, an empty line is a row whose cell is empty
+        table.rows = [row for row in table.rows if len(row[1]) > 1 or any(row[1])]
+    return table
+
+
+def check_widths(table: Table) -> None:
+    """Refuse rows that are wider than the header, as their cells may lie under the wrong names."""
+    width = len(table.columns)
+    if wide := [number for number, cells in table.rows if len(cells) > width and filled_width(cells) > width]:
+        raise InputError(
+            f"There are more cells than its {width} column{'s' * (width > 1)} on {numbered('line', wide)}. "
+            f"Put double quotes around a text that holds the separator ({table.how['separator']}), "
+            "or give each column a name."
+        )
+    if short := [number for number, cells in table.rows if 0 < len(cells) < width]:
+        table.notes.append(
+            f"There are fewer cells than columns on {numbered('line', short)}. "
+            "A text with a line break needs double quotes around it."
+        )
+
+
+def swallowed_rows(table: Table, column: int, labels: set[str]) -> list[int]:
+    """Rows whose text has lines that look like rows: two stray quotes make valid CSV of all between them."""
+    separator = _checked(table.how["separator"])
+
+    def looks_like_rows(text: str) -> bool:
+        lines = [line.split(separator) for line in text.split("\n")]
+        return any(cells[-1].strip() in labels for cells in lines[:-1] if len(cells) > 1) or any(
+            cells[0].strip() in labels for cells in lines[1:] if len(cells) > 1
+        )
+
+    return [
+        number
+        for number, cells in table.rows
+        if column < len(cells) and "\n" in cells[column] and looks_like_rows(cells[column])
+    ]
+
+
+def _checked(given: str) -> str:
+    separator = _SPELLINGS.get(given.lower(), given)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise InputError(f"The separator must be one character, or the word tab or space, not {given!r}.")
+    return separator
+
+
+def _detect(sample: str, reading: Reading) -> str:
+    """The separator that reveals a header, and otherwise the one that splits the most rows alike."""
+
+    def merit(separator: str) -> tuple[int, int]:
+        rows: list[Row] = []
+        with suppress(InputError):
+            rows.extend(islice(_rows(sample, separator, strict=False), HEADER_SEARCH))
+        named = 0 if reading.no_header else find_header(rows, reading)[1]
+        if separator in _RARE:  # common in prose too, so the header must name both columns
+            return (2, -1) if named == 2 else (-1, 0)
+        widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
+        return named, max(widths.values(), default=0)
+
+    return max((one for one in _USUAL + _RARE if one == "," or one in sample), key=merit)
+
+
+def _parse(text: str, separator: str) -> tuple[list[Row], list[str]]:
+    if separator == "\t" and '"' in text:
+        # Many programs write TSV with no quoting, where a text may begin with a quotation mark.
+        bare = list(_rows(text, separator, quoting=csv.QUOTE_NONE))
+        widths = {len(cells) for _, cells in bare if cells}
+        if len(widths) == 1 and widths != {1}:
+            with suppress(InputError):
+                if len(rows := list(_rows(text, separator, strict=True))) == len(bare):
+                    return rows, []
+            return bare, ["Kept double quotes as part of the text, as they do not enclose whole cells."]
+    return list(_rows(text, separator, strict=True)), []
+
+
+def _rows(text: str, separator: str, **dialect: Any) -> Iterator[Row]:
+    lines = (line[0] for line in _LINE.finditer(text))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
+    start = 1
+    try:
+        for count, cells in enumerate(reader):
+            within(count, MAX_ROWS, "rows")
+            yield start, cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"Line {start} has a field longer than the limit of {MAX_FIELD:,} characters. "
+                "Shorten it, or close its double quote if that was left open."
+            ) from None
+        raise InputError(
+            f"A double quote on line {start} is not closed at the end of its cell, so the rows after it "
+            'cannot be told apart. Close it, and write a quote inside a quoted text twice: "a ""b"" c".'
+        ) from None

@@ -1,0 +1,177 @@
+"""Examples from files as people have them. Every form of the same data reads the same, or says why not."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from everlearn.data.chat import example_from_messages
+from everlearn.data.columns import LABEL_NAMES, Columns, choose, is_chat, plain
+from everlearn.data.decoding import decode, read_bytes
+from everlearn.data.delimited import check_widths, swallowed_rows
+from everlearn.data.labels import are_labels, respell
+from everlearn.data.records import parse_json
+from everlearn.data.sources import read_table
+from everlearn.data.table import MAX_ROWS, Reading, Table, as_text, is_empty, numbered, quoted, within
+from everlearn.data.task import Example
+from everlearn.errors import InputError
+
+__all__ = ["Dataset", "Reading", "example_from_messages", "read_examples", "read_records"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    examples: list[Example]
+    skipped: int
+    """Rows left out for lack of an input or an answer. Blank rows do not count."""
+    labels: dict[str, int] | None
+    """The rows of each label, sorted by label. None where the answers are free text."""
+    notes: list[str]
+    """Each guess made and each row left out, for the caller to show. They quote no row."""
+    how: dict[str, str]
+    """The format, encoding, separator, sheet, split and columns, as far as they apply."""
+
+
+def read_examples(source: Any, reading: Reading = Reading(), *, need_answers: bool = True) -> Dataset:  # noqa: B008
+    """Read a path, `hf:NAME[:CONFIG]`, a list of dicts or Examples, a DataFrame or a `datasets.Dataset`.
+
+    Without `need_answers` no row is left out, so that predictions line up with the rows.
+    """
+    with _naming(source):
+        if isinstance(source, list | tuple) and source and all(isinstance(one, Example) for one in source):
+            table = Table(columns=[], rows=[], unit="example", how={"format": "examples"})
+            return _dataset(table, None, dict(enumerate(source, 1)), reading, need_answers)
+        table = read_table(source, reading, need_answers)
+        if not table.rows or not table.columns:
+            raise InputError("It has no rows of data." + " There is only a header." * bool(table.columns))
+        columns = choose(table, reading, need_answers)
+        if "separator" in table.how:
+            check_widths(table)
+        _describe(table, columns, reading)
+        return _dataset(table, columns, _examples(table, columns, need_answers), reading, need_answers)
+
+
+def read_records(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The objects in a JSON list or a JSON Lines file, with their keys and values as written."""
+    with _naming(path):
+        values, unit = parse_json(decode(read_bytes(Path(path)), None, [])[0]), "Line"
+        if len(values) == 1 and isinstance(values[0][1], list):
+            values, unit = list(enumerate(values[0][1], 1)), "Record"
+        within(len(values), MAX_ROWS, "rows")
+        for number, value in values:
+            if not isinstance(value, dict):
+                raise InputError(f"{unit} {number} is not a JSON object. Mend it.")
+        return [value for _, value in values]
+
+
+@contextmanager
+def _naming(source: Any) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        name = source if isinstance(source, str | os.PathLike) else "The data"
+        raise InputError(f"{name}: {error}") from error.__cause__
+
+
+def _describe(table: Table, columns: Columns, reading: Reading) -> None:
+    used = {role: place for role, place in vars(columns).items() if place is not None}
+    table.how |= {f"{role} column": table.columns[place] for role, place in used.items()}
+    if unused := [name for place, name in enumerate(table.columns) if place not in used.values()]:
+        table.notes.append(f"Columns not used: {quoted(unused)}.")
+    for name in ("sheet", "split"):
+        if getattr(reading, name) is not None and name not in table.how:
+            table.notes.append(f"Read all of it: it has no {name}s for --{name} to choose from.")
+
+
+def _examples(table: Table, columns: Columns, need_answers: bool) -> dict[int, Example]:
+    """An example for each row, by its number."""
+    examples, blank = {}, []
+    for number, cells in table.rows:
+        if need_answers and all(map(is_empty, cells)):
+            blank.append(number)
+            continue
+        try:
+            examples[number] = _example(cells, columns, table.columns[columns.text])
+        except InputError as error:
+            raise InputError(f"{table.unit.capitalize()} {number}: {error}") from None
+    if blank:
+        table.notes.append(f"Passed over blank {numbered(table.unit, blank)}.")
+    return examples
+
+
+def _example(cells: Sequence[Any], columns: Columns, text_name: str) -> Example:
+    text, answer, instruction = (
+        cells[place] if place is not None and place < len(cells) else None
+        for place in (columns.text, columns.answer, columns.instruction)
+    )
+    if is_chat(text_name, text):
+        turns = list(parse_json(text)[0][1] if isinstance(text, str) else text)
+        if is_chat("", answer):
+            turns.extend(answer)
+        elif answer := as_text(answer):
+            turns.append({"role": "assistant", "content": answer})
+        return example_from_messages(turns, need_answer=False) if turns else Example("")
+    text, answer, instruction = as_text(text), as_text(answer), as_text(instruction)
+    if text and instruction:
+        return Example(text, answer, prefix=instruction + "\n\n")
+    return Example(text or instruction, answer)
+
+
+def _dataset(
+    table: Table, columns: Columns | None, examples: dict[int, Example], reading: Reading, need_answers: bool
+) -> Dataset:
+    lacking = defaultdict(list)
+    for number, example in examples.items():
+        if not example.prompt or (need_answers and not example.answer):
+            lacking["no answer" if example.prompt else "no input"].append(number)
+    skipped, labels = 0, None
+    for what, numbers in lacking.items():
+        table.notes.append(
+            f"{'Skipped' if need_answers else 'Kept'} {numbered(table.unit, numbers)}: {what}."
+        )
+    if need_answers:
+        for number in (number for numbers in lacking.values() for number in numbers):
+            del examples[number]
+            skipped += 1
+        if not examples:
+            raise InputError(
+                " ".join(["No row has both an input and an answer.", *table.notes])
+                + " Fill them in, or choose other columns with --text-column and --answer-column."
+            )
+        labels = _settle_labels(table, columns, examples, reading)
+    return Dataset(
+        examples=list(examples.values()), skipped=skipped, labels=labels, notes=table.notes, how=table.how
+    )
+
+
+def _settle_labels(
+    table: Table, columns: Columns | None, examples: dict[int, Example], reading: Reading
+) -> dict[str, int] | None:
+    """The label set, if there is one. `examples` is changed to use its spellings."""
+    answers = Counter(example.answer for example in examples.values())
+    named = plain(table.how.get("answer column", "")) in LABEL_NAMES
+    closed = are_labels(answers, named) if reading.answers == "auto" else reading.answers == "labels"
+    if reading.answers == "auto" and closed != named:
+        table.notes.append(
+            "Took the answers as labels, being short and recurring. If not, give --answers text."
+            if closed
+            else "Took the answers as free text, being long or varied. If not, give --answers labels."
+        )
+    if not closed:
+        return None
+    spellings = respell(answers, reading, table.notes)
+    for number, example in examples.items():
+        if example.answer in spellings:
+            examples[number] = replace(example, answer=spellings[example.answer])
+    counts = Counter(example.answer for example in examples.values())
+    if lone := [number for number, example in examples.items() if counts[example.answer] == 1]:
+        table.notes.append(f"No other row shares the label of {numbered(table.unit, lone)}.")
+    if columns and "separator" in table.how and (merged := swallowed_rows(table, columns.text, set(counts))):
+        table.notes.append(
+            f"The quoted text on {numbered('line', merged)} runs over lines that look like rows. "
+            "If they are, close its double quote."
+        )
+    return dict(sorted(counts.items()))

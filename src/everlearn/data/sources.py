@@ -1,0 +1,88 @@
+"""Which reader a source needs. A file is known by its content first and by its name second."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from everlearn.data.arrow import from_dataset, read_hub, read_parquet, read_saved
+from everlearn.data.decoding import decode, read_bytes
+from everlearn.data.delimited import read_delimited
+from everlearn.data.records import from_items, from_object, read_json
+from everlearn.data.table import MAX_CELLS, MAX_ROWS, Reading, Table, within
+from everlearn.data.workbook import read_workbook
+from everlearn.errors import InputError
+
+_OTHER_FORMATS = {
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "It is compressed. Unpack it first.",
+    rb"\xd0\xcf\x11\xe0": "It is an old xls workbook, or one with a password. Save it as plain xlsx or CSV.",
+    rb"%PDF-": "It is a PDF document. Export the data as CSV, JSON Lines, Parquet or xlsx.",
+    rb"\x80[\x02-\x05]": "It is a pickle, which could run code. Save the data as JSON Lines or Parquet.",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "It is a web page or XML. Get the data as CSV or JSON Lines.",
+    rb"version https://git-lfs": "It is a Git LFS pointer. Fetch the data with `git lfs pull`.",
+}
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+def read_table(source: Any, reading: Reading, need_answers: bool) -> Table:
+    if isinstance(source, str) and source.startswith("hf:"):
+        return read_hub(source.removeprefix("hf:"), reading)
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own fails on "~$book.xlsx"
+        is_folder = os.path.isdir(path)  # noqa: PTH112 - Path's own fails on a name that is too long
+        return read_saved(path, reading) if is_folder else _read_file(path, reading, need_answers)
+    if hasattr(source, "with_format"):
+        return from_dataset(source, reading)
+    if hasattr(source, "itertuples"):
+        return _from_frame(source)
+    if isinstance(source, bytes) or not isinstance(source, Iterable) or hasattr(source, "read"):
+        raise InputError(
+            f"Cannot read data from a value of type {type(source).__name__}. "
+            "Pass a path, a list of dicts, a pandas DataFrame or a datasets.Dataset."
+        )
+    if isinstance(source, Mapping):
+        table = from_object(source, reading)
+    else:
+        table = from_items(enumerate(source, 1), reading, "record")
+    table.how["format"] = "records"
+    return table
+
+
+def _read_file(path: Path, reading: Reading, need_answers: bool) -> Table:
+    data, suffix = read_bytes(path), path.suffix.lower()
+    if data.startswith(b"PAR1"):
+        return read_parquet(data)
+    if data.startswith(b"PK\x03\x04"):
+        return read_workbook(data, reading)
+    for start, message in _OTHER_FORMATS.items():
+        if re.match(start, data[:200]):
+            raise InputError(message)
+    notes: list[str] = []
+    text, encoding = decode(data, reading.encoding, notes)
+    del data
+    has_columns = need_answers or reading.separator or reading.text_column
+    if suffix == ".txt" and not has_columns:
+        table = _from_lines(text)
+    elif suffix in (".json", ".jsonl", ".ndjson") or (_LOOKS_LIKE_JSON.match(text) and not reading.separator):
+        table = read_json(text, reading)
+    else:
+        table = read_delimited(text, reading)
+    table.how["encoding"] = encoding
+    table.notes[:0] = notes
+    return table
+
+
+def _from_lines(text: str) -> Table:
+    within(text.count("\n"), MAX_ROWS, "rows")
+    lines = text.removesuffix("\n").split("\n") if text else []
+    rows = [(number, [line]) for number, line in enumerate(lines, 1)]
+    return Table(columns=["text"], rows=list(rows), unit="line", how={"format": "one input a line"})
+
+
+def _from_frame(frame: Any) -> Table:
+    within(len(frame), MAX_ROWS, "rows")
+    within(frame.size, MAX_CELLS, "cells")
+    cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
+    names = [str(name) for name in frame.columns]
+    return Table(columns=names, rows=list(enumerate(cells, 1)), how={"format": "DataFrame"})
