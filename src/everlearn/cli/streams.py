@@ -2,10 +2,14 @@
 
 import argparse
 import json
-from typing import Any
+from os.path import normpath
+from typing import TYPE_CHECKING, Any
 
 from everlearn.cli.flags import add_json
 from everlearn.terminal import table
+
+if TYPE_CHECKING:
+    from everlearn.data.stream import Stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,14 +32,14 @@ def main(args: argparse.Namespace) -> None:
     print(json.dumps(stream) if args.json else table([list(stream["tasks"][0]), *rows]))
 
 
-def _describe(stream: Any) -> dict[str, Any]:
+def _describe(stream: "Stream") -> dict[str, Any]:
     tasks = [
         {
             "name": entry.name,
             "metric": entry.metric or getattr(entry.benchmark, "metric", None),
             "epochs": entry.limits.epochs or getattr(entry.benchmark, "epochs", None),
             "licence": getattr(entry.benchmark, "licence", None),
-            "source": entry.benchmark.makers if entry.benchmark else str(entry.train.resolve()),
+            "source": entry.benchmark.makers if entry.benchmark else normpath(str(entry.train)),
         }
         for entry in stream.entries
     ]

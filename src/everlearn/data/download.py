@@ -1,4 +1,4 @@
-"""The benchmarks' files: found in a data folder, or fetched from pinned addresses into a cache laid out alike."""
+"""The benchmarks' files: found in a data folder, or downloaded into a cache that is laid out alike."""
 
 import hashlib
 import json
@@ -47,7 +47,7 @@ def cache_folder() -> Path:
 
 
 def locate(benchmarks: Sequence[Benchmark], splits: Sequence[str], data: Path | None) -> Path:
-    """The folder that holds these benchmarks' files: `data` as it is, or else the cache, once it is filled."""
+    """The folder that holds these benchmarks' files: `data` as it is, or else the cache, once filled."""
     root = cache_folder() if data is None else data
     if data is not None and not data.is_dir():
         raise InputError(f"The data folder {data} does not exist, or is not a folder. Check --data.")

@@ -48,6 +48,7 @@ def frame(benchmark: Benchmark, examples: Sequence[Example]) -> tuple[str, str]:
     if benchmark.layout != "trace":
         return examples[0].prefix, examples[0].suffix
     # A suffix may hold a row's own choices or target, of which a learner must keep nothing: take the cue.
+    examples = [example for example in examples if example.suffix]
     cues = [re.search(r"\n*[^\n]*\Z", example.suffix) for example in examples]
     backwards = commonprefix([cue[0][::-1] for cue in cues if cue])
     return commonprefix([example.prefix for example in examples]), backwards[::-1]
@@ -75,15 +76,13 @@ def _classification(benchmark: Benchmark, path: Path, task_names: bool) -> list[
 
 
 def _trace(benchmark: Benchmark, prompt: str, answer: str) -> Example:
-    if not benchmark.opening:
+    """Split a finished prompt. Where no cue is found, shortening takes the text's start, as TRACE does."""
+    if not benchmark.opening or benchmark.opening not in prompt:
         return Example(prompt, answer, keep_end=True)
     instruction, opening, rest = prompt.partition(benchmark.opening)
     text, closing, cue = rest.rpartition(benchmark.closing)
     if not closing:
-        raise InputError(
-            f"A prompt in {benchmark.folder} lacks {benchmark.opening!r} or {benchmark.closing!r}: "
-            f"{prompt[:60]!r}. Use TRACE's standard edition, or give the files as `train` and `test`."
-        )
+        return Example(rest, answer, instruction + opening, keep_end=True)
     return Example(text, answer, instruction + opening, closing + cue)
 
 
@@ -105,7 +104,7 @@ def _problem(question: str, solution: str) -> Example:
 
 def _note_left_out(path: Path, count: int, reason: str) -> None:
     if count:
-        log.warning("%s: left out %d rows %s.", path, count, reason)
+        log.warning("%s: left out %d %s %s.", path, count, "row" if count == 1 else "rows", reason)
 
 
 def _rows(path: Path, text_key: str, answer_key: str) -> list[tuple[str, str]]:

@@ -64,7 +64,7 @@ def own_task(
 
 
 def reread_test(source: Any, reading: Reading, *, held_out: bool, test_size: int | None) -> list[Example]:
-    """The test rows that `own_task` gave, from its test source or, if they were `held_out`, its training one."""
+    """The test rows that `own_task` gave. `source` is its test, or its train if they were `held_out`."""
     rows = read_examples(source, reading).examples
     return sample(hold_out(rows, held_out_count(len(rows)))[1] if held_out else rows, test_size)
 

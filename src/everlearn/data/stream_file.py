@@ -1,7 +1,6 @@
 """A stream's YAML file, read and checked. The built-in streams are files of the same kind."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -35,8 +34,8 @@ class Entry:
 
     name: str
     benchmark: Benchmark | None = None
-    train: Path | None = None
-    test: Path | None = None
+    train: str | None = None
+    test: str | None = None
     instruction: str | None = None
     metric: str | None = None
     reading: Reading = field(default_factory=Reading)
@@ -72,7 +71,7 @@ class _Loader(yaml.BaseLoader):
 def load_stream(name_or_path: str | os.PathLike[str]) -> Stream:
     """A built-in stream by its name, or the one in a YAML file. No data is read yet."""
     given = os.fspath(name_or_path)
-    path = _FOLDER / f"{given}.yaml" if given in BUILT_IN else Path(given).expanduser()
+    path = _FOLDER / f"{given}.yaml" if given in BUILT_IN else Path(given)
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise InputError(f"There is no stream file {path}. `everlearn streams` lists the built-in ones.")
@@ -122,7 +121,7 @@ def _entry(values: Any, folder: Path) -> Entry:
         raise unknown("metric", metric, METRICS)
     name = values.get("name") or benchmark or Path(values["train"]).stem
     check_name(name)
-    files = {key: folder / Path(values[key]).expanduser() for key in ("train", "test") if key in values}
+    files = {key: _source(values[key], folder) for key in ("train", "test") if key in values}
     return Entry(
         name=name,
         benchmark=BENCHMARKS[benchmark] if benchmark else None,
@@ -135,7 +134,11 @@ def _entry(values: Any, folder: Path) -> Entry:
     )
 
 
-def _check_keys(values: dict[str, Any], known: Iterable[str]) -> None:
+def _source(given: str, folder: Path) -> str:
+    return given if given.startswith(("hf:", "~/")) else str(folder / given)
+
+
+def _check_keys(values: dict[str, Any], known: list[str]) -> None:
     for key, value in values.items():
         if key not in known:
             raise unknown("key", key, known)

@@ -76,7 +76,7 @@ def _f1(precision: float, recall: float) -> float:
 
 
 def _words(text: str) -> list[str]:
-    """Lower-case runs of letters, marks and digits in any script; single characters where it has no spaces."""
+    """Lower-case runs of letters, marks and digits; single characters in scripts that have no spaces."""
     folded = unicodedata.normalize("NFKC", text).casefold()
     return _WORD.findall("".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in folded))
 
