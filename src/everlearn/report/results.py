@@ -1,0 +1,101 @@
+"""The results file: runs in JSON, small enough to commit, from which any report can be made again."""
+
+import base64
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from everlearn.config import value_type
+from everlearn.errors import InputError
+from everlearn.report.runs import Run
+
+_KEY, _FORMAT = "everlearn_results", 1
+_FULL_MARKS = 10_000
+
+
+def dump(runs: Sequence[Run]) -> str:
+    """One run on each line, so that a change to one shows as that in version control."""
+    lines = []
+    for run in runs:
+        record = asdict(run)
+        for task in record["tasks"]:
+            task["row_scores"] = task["row_scores"] and pack(task["row_scores"])
+        lines.append(json.dumps(record, separators=(",", ":"), allow_nan=False))
+    return f'{{"{_KEY}": {_FORMAT}, "runs": [\n' + ",\n".join(lines) + "\n]}\n"
+
+
+def is_results_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _KEY.encode() in file.read(64)
+
+
+def load(path: Path) -> list[Run]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        version = int(content[_KEY])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{path} is not a results file. Give a learner's folder, a comparison's folder, "
+            "or a file written by `everlearn report --out FILE.json`."
+        ) from None
+    if version > _FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this everlearn reads up to {_FORMAT}. Upgrade it."
+        )
+    try:
+        return [_run(record) for record in content["runs"]]
+    except (ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:
+        raise InputError(
+            f"{path} is damaged: a field is missing or wrong ({error}). Write it again from the runs."
+        ) from None
+
+
+def pack(rows: Sequence[int]) -> str:
+    """A bit for each row where all are right or wrong, and otherwise two bytes; then deflated."""
+    values = np.array(rows, dtype="<u2")
+    binary = np.isin(values, (0, _FULL_MARKS)).all()
+    raw = (np.packbits(values > 0) if binary else values).tobytes()
+    return ("bits:" if binary else "u16:") + base64.b64encode(zlib.compress(raw, 9)).decode()
+
+
+def unpack(text: str, count: int) -> list[int]:
+    kind, encoded = text.split(":")
+    size = {"bits": (count + 7) // 8, "u16": 2 * count}[kind]
+    raw = zlib.decompressobj().decompress(base64.b64decode(encoded), max(size, 0) + 1)
+    if len(raw) != size:
+        raise ValueError("row_scores")
+    if kind == "u16":
+        return np.frombuffer(raw, dtype="<u2").tolist()
+    return (np.unpackbits(np.frombuffer(raw, dtype=np.uint8), count=count).astype(int) * _FULL_MARKS).tolist()
+
+
+def _run(record: dict[str, Any]) -> Run:
+    for task in record["tasks"]:
+        task["row_scores"] = task["row_scores"] and unpack(task["row_scores"], task["test_rows"])
+    run: Run = _typed(record, Run, "run")
+    learned = {name for stage in run.stages for name in stage.tasks}
+    widths = {len(row) for stage in run.stages for row in (stage.scores, stage.estimated)}
+    if not learned or sorted(learned) != sorted(run.names) or widths != {len(run.tasks)}:
+        raise ValueError("the stages do not match the tasks")
+    return run
+
+
+def _typed(value: Any, hint: Any, name: str) -> Any:
+    """`value` as the type `hint`. Anything else is a TypeError that names the field."""
+    wanted = value_type(hint)
+    if value is None and wanted is not hint:
+        return None
+    if isinstance(wanted, type) and is_dataclass(wanted):
+        return wanted(**{key: _typed(value[key], kind, key) for key, kind in get_type_hints(wanted).items()})
+    if not isinstance(value, (int, float) if wanted is float else get_origin(wanted) or wanted):
+        raise TypeError(name)
+    if wanted is float and not abs(value) < 1e300:
+        raise TypeError(name)
+    if get_origin(wanted) is list and name != "row_scores":  # those come from `unpack`, and are many
+        return [_typed(item, get_args(wanted)[0], name) for item in value]
+    return value
