@@ -1,6 +1,6 @@
 """Chat records: OpenAI's role and content, and ShareGPT's from and value."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from everlearn.data.table import as_text, quoted
@@ -34,10 +34,10 @@ def _turn(message: Any, number: int) -> tuple[str, str]:
         raise InputError(f"Message {number} needs a role and a content (or from and value).")
     if role.strip().lower() not in _ROLES:
         raise InputError(f"Message {number} has the role {quoted([role])}. Use system, user or assistant.")
-    if fields.get("tool_calls"):
+    if isinstance(calls := fields.get("tool_calls"), Sized) and len(calls):
         raise InputError(f"Message {number} calls a tool, and only text is supported. Remove the call.")
-    content = fields.get("value") if fields.get("content") is None else fields["content"]
-    if isinstance(content, list):
+    content: Any = fields.get("value") if fields.get("content") is None else fields["content"]
+    if isinstance(content, list) or getattr(content, "ndim", 0) == 1:  # pandas holds lists as arrays
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
             raise InputError(f"Message {number} has a part that is not text, such as an image. Remove it.")
         content = "\n".join(part["text"] for part in content)

@@ -1,7 +1,7 @@
 """Finding a table's header, and the columns that hold its inputs and answers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,7 +123,8 @@ def is_chat(name: str, cell: Any) -> bool:
     """Whether a cell holds turns: as a list, or as JSON text in a column that is named for chats."""
     if isinstance(cell, str):
         return cell.lstrip().startswith("[") and plain(name) in CHAT_NAMES and "{" in cell[:20]
-    return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
+    is_list = isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
+    return is_list and (len(cell) == 0 or isinstance(cell[0], Mapping))
 
 
 def _holds_chats(table: Table, column: int) -> bool:

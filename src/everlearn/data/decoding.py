@@ -59,6 +59,14 @@ def decode(data: bytes, encoding: str | None, notes: list[str]) -> tuple[str, st
     return text, encoding
 
 
+def without_fence(text: str) -> str:
+    """What lies in a Markdown code block that is the whole text, as when pasted from a chat."""
+    opening = re.match(r"```\w*(?=\n)", text)
+    if opening and (body := text.rstrip()).endswith("\n```"):
+        return body[opening.end() : -3]  # its first line end stays, so that lines keep their numbers
+    return text
+
+
 def _detect(data: bytes, notes: list[str]) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):

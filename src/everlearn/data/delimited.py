@@ -31,6 +31,8 @@ def read_delimited(text: str, reading: Reading) -> Table:
         given = reading.separator if reading.separator is not None else hint and hint[1]
         separator = _detect(text[:_SAMPLE], reading) if given is None else _checked(given)
         within(text.count(separator), MAX_CELLS, "cells")
+        if text.count("\n") > MAX_ROWS:  # counting rows is much quicker than keeping them
+            within(sum(1 for _ in islice(_rows(text, separator), MAX_ROWS + 2)) - 1, MAX_ROWS, "rows")
         rows, notes = _parse(text, separator)
     finally:
         csv.field_size_limit(limit_before)
@@ -88,15 +90,18 @@ def _checked(given: str) -> str:
 def _detect(sample: str, reading: Reading) -> str:
     """The separator that reveals a header, and otherwise the one that splits the most rows alike."""
 
-    def merit(separator: str) -> tuple[int, int]:
+    def merit(separator: str) -> tuple[int, bool, int]:
         rows: list[Row] = []
         with suppress(InputError):
             rows.extend(islice(_rows(sample, separator, strict=False), HEADER_SEARCH))
-        named = 0 if reading.no_header else find_header(rows, reading)[1]
-        if separator in _RARE:  # common in prose too, so the header must name both columns
-            return (2, -1) if named == 2 else (-1, 0)
-        widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-        return named, max(widths.values(), default=0)
+        start, named = (0, 0) if reading.no_header else find_header(rows, reading)
+        widths = Counter(len(cells) for _, cells in rows[start:] if cells)
+        if separator in _RARE and not (named == 2 and len(widths) == 1):  # these are common in prose too
+            return -1, False, 0
+        if named:
+            width = len(rows[start][1])
+            return named, width > 1, widths[width]
+        return 0, True, max((count for width, count in widths.items() if width > 1), default=0)
 
     return max((one for one in _USUAL + _RARE if one == "," or one in sample), key=merit)
 
@@ -104,6 +109,7 @@ def _detect(sample: str, reading: Reading) -> str:
 def _parse(text: str, separator: str) -> tuple[list[Row], list[str]]:
     if separator == "\t" and '"' in text:
         # Many programs write TSV with no quoting, where a text may begin with a quotation mark.
+        # Where every line is then a whole row, that is likelier than a quoted cell that holds such lines.
         bare = list(_rows(text, separator, quoting=csv.QUOTE_NONE))
         widths = {len(cells) for _, cells in bare if cells}
         if len(widths) == 1 and widths != {1}:
@@ -119,8 +125,7 @@ def _rows(text: str, separator: str, **dialect: Any) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
     start = 1
     try:
-        for count, cells in enumerate(reader):
-            within(count, MAX_ROWS, "rows")
+        for cells in reader:
             yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:

@@ -3,10 +3,10 @@
 import re
 from collections import Counter, defaultdict
 
-from everlearn.data.table import Reading, quoted
+from everlearn.data.table import Reading, normalized, quoted
 from everlearn.errors import InputError
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?([eE]\+0+)?")
 
 
 def are_labels(answers: Counter[str], named_as_labels: bool) -> bool:
@@ -32,9 +32,10 @@ def respell(answers: Counter[str], reading: Reading, notes: list[str]) -> dict[s
     if all(label.lower() in ("true", "false") for label in answers):
         spelled, how = {label: label.lower() for label in answers}, "true and false in lower case"
     elif all(map(_WHOLE_NUMBER.fullmatch, answers)):
-        spelled, how = {label: label.partition(".")[0] for label in answers}, "whole numbers with no .0"
+        spelled = {label: _WHOLE_NUMBER.sub(r"\1", label) for label in answers}
+        how = "whole numbers with no .0"
     else:
-        spelled, how = _merge_case(answers, reading), "each in its commonest case"
+        spelled, how = _merge_case(answers, reading), "look-alikes as the commonest of them"
     changed = {label: spelling for label, spelling in spelled.items() if label != spelling}
     if changed:
         notes.append(f"Respelled the labels: {how}. To leave them as written, give --label-case keep.")
@@ -47,12 +48,13 @@ def _merge_case(answers: Counter[str], reading: Reading) -> dict[str, str]:
         alike[_folded(label)].append(label)
     clashes = [labels for labels in alike.values() if len(labels) > 1]
     if clashes and reading.label_case == "refuse":
+        listed = "; ".join(map(quoted, clashes[:5]))
         raise InputError(
-            f"Some labels differ only in case or spacing: {'; '.join(map(quoted, clashes[:5]))}. "
+            f"Some labels differ only in case, spacing or a full stop: {listed}. "
             "Give --label-case merge to make them one, or --label-case keep if they mean different things."
         )
     return {label: labels[0] for labels in clashes for label in labels}
 
 
 def _folded(label: str) -> str:
-    return " ".join(label.casefold().split())
+    return " ".join(normalized("NFKC", label).casefold().removesuffix(".").split())

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ from everlearn.data.delimited import check_widths, swallowed_rows
 from everlearn.data.labels import are_labels, respell
 from everlearn.data.records import parse_json
 from everlearn.data.sources import read_table
-from everlearn.data.table import MAX_ROWS, Reading, Table, as_text, is_empty, numbered, quoted, within
+from everlearn.data.table import MAX_ROWS, Reading, Table, as_text, is_empty, numbered, quoted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
 __all__ = ["Dataset", "Reading", "example_from_messages", "read_examples", "read_records"]
+
+# A workbook holds these as cells with no value, and a CSV file saved from it spells them out.
+_FORMULA_ERRORS = {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,8 @@ def read_examples(source: Any, reading: Reading = Reading(), *, need_answers: bo
     Without `need_answers` no row is left out, so that predictions line up with the rows.
     """
     with _naming(source):
+        if isinstance(source, Iterator) and not hasattr(source, "read"):
+            source = list(islice(source, MAX_ROWS + 1))
         if isinstance(source, list | tuple) and source and all(isinstance(one, Example) for one in source):
             table = Table(columns=[], rows=[], unit="example", how={"format": "examples"})
             return _dataset(table, None, dict(enumerate(source, 1)), reading, need_answers)
@@ -60,7 +66,6 @@ def read_records(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
         values, unit = parse_json(decode(read_bytes(Path(path)), None, [])[0]), "Line"
         if len(values) == 1 and isinstance(values[0][1], list):
             values, unit = list(enumerate(values[0][1], 1)), "Record"
-        within(len(values), MAX_ROWS, "rows")
         for number, value in values:
             if not isinstance(value, dict):
                 raise InputError(f"{unit} {number} is not a JSON object. Mend it.")
@@ -79,8 +84,11 @@ def _naming(source: Any) -> Iterator[None]:
 def _describe(table: Table, columns: Columns, reading: Reading) -> None:
     used = {role: place for role, place in vars(columns).items() if place is not None}
     table.how |= {f"{role} column": table.columns[place] for role, place in used.items()}
-    if unused := [name for place, name in enumerate(table.columns) if place not in used.values()]:
-        table.notes.append(f"Columns not used: {quoted(unused)}.")
+    if unused := [place for place in range(len(table.columns)) if place not in used.values()]:
+        # With columns chosen by number, what was taken for their names may be a row's text.
+        by_number = (reading.text_column or "").isdecimal()
+        names = quoted(str(place + 1) if by_number else table.columns[place] for place in unused)
+        table.notes.append(f"Columns not used: {names}.")
     for name in ("sheet", "split"):
         if getattr(reading, name) is not None and name not in table.how:
             table.notes.append(f"Read all of it: it has no {name}s for --{name} to choose from.")
@@ -103,10 +111,7 @@ def _examples(table: Table, columns: Columns, need_answers: bool) -> dict[int, E
 
 
 def _example(cells: Sequence[Any], columns: Columns, text_name: str) -> Example:
-    text, answer, instruction = (
-        cells[place] if place is not None and place < len(cells) else None
-        for place in (columns.text, columns.answer, columns.instruction)
-    )
+    text, answer = _cell(cells, columns.text), _cell(cells, columns.answer)
     if is_chat(text_name, text):
         turns = list(parse_json(text)[0][1] if isinstance(text, str) else text)
         if is_chat("", answer):
@@ -114,10 +119,18 @@ def _example(cells: Sequence[Any], columns: Columns, text_name: str) -> Example:
         elif answer := as_text(answer):
             turns.append({"role": "assistant", "content": answer})
         return example_from_messages(turns, need_answer=False) if turns else Example("")
-    text, answer, instruction = as_text(text), as_text(answer), as_text(instruction)
+    text, answer, instruction = _value(text), _value(answer), _value(_cell(cells, columns.instruction))
     if text and instruction:
         return Example(text, answer, prefix=instruction + "\n\n")
     return Example(text or instruction, answer)
+
+
+def _cell(cells: Sequence[Any], place: int | None) -> Any:
+    return cells[place] if place is not None and place < len(cells) else ""
+
+
+def _value(cell: Any) -> str:
+    return "" if (text := as_text(cell)) in _FORMULA_ERRORS else text
 
 
 def _dataset(

@@ -26,6 +26,7 @@ _TOO_DEEP = f"It is nested more than {MAX_DEPTH} levels deep, which is the limit
 
 def parse_json(text: str) -> list[tuple[int, Any]]:
     """Each top-level value with the line it starts on: one for JSON, and one a line for JSON Lines."""
+    within(text.count("\n{"), MAX_ROWS, "rows")  # quick, before any is parsed
     decoder = json.JSONDecoder(object_pairs_hook=_object)
     values: list[tuple[int, Any]] = []
     line, start, end = 1, 0, 0
@@ -33,13 +34,13 @@ def parse_json(text: str) -> list[tuple[int, Any]]:
         line, start = line + text.count("\n", start, following), following
         try:
             value, end = decoder.raw_decode(text, start)
+            within(len(value) if isinstance(value, list) else 1, MAX_ROWS, "rows")
             _check_limits(value)
         except json.JSONDecodeError as error:
-            cause = "it ends too soon" if error.pos >= len(text.rstrip()) else error.msg.removesuffix(" at")
             begun = f", in the value that starts on line {line}" * (line != error.lineno and bool(values))
             raise InputError(
                 f"It is not valid JSON at line {error.lineno}, column {error.colno}{begun}: "
-                f"{cause[0].lower()}{cause[1:]}. Mend it there."
+                f"{_cause(error)}. Mend it there."
             ) from None
         except RecursionError:
             raise InputError(f"Line {line}: {_TOO_DEEP}") from None
@@ -50,6 +51,19 @@ def parse_json(text: str) -> list[tuple[int, Any]]:
         values.append((line, value))
         within(len(values), MAX_ROWS, "rows")
     return values
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not after:
+        return "it ends too soon"
+    if before.endswith(",") and after[0] in "]}":
+        return "a comma comes before a closing bracket"
+    if after.startswith(("//", "/*", "#")):
+        return "JSON allows no comments"
+    if after[0] in "'“":
+        return "JSON needs straight double quotes"
+    return error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -103,7 +117,8 @@ def from_object(value: Mapping[Any, Any], reading: Reading) -> Table:
         names = [str(name) for name in value["columns"]]
         return Table(columns=names, rows=list(enumerate(value["data"], 1)), unit="record")
     if lists and not any(plain(key) in CHAT_NAMES and key not in lists for key in known):
-        key = choose_split(list(lists), reading.split, notes := [])
+        notes: list[str] = []
+        key = choose_split(list(lists), reading.split, notes)
         table = from_items(enumerate(lists[key], 1), reading, "record")
         table.how["split"], table.notes = key, notes + table.notes
         return table

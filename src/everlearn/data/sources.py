@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.data.arrow import from_dataset, read_hub, read_parquet, read_saved
-from everlearn.data.decoding import decode, read_bytes
+from everlearn.data.decoding import decode, read_bytes, without_fence
 from everlearn.data.delimited import read_delimited
 from everlearn.data.records import from_items, from_object, read_json
 from everlearn.data.table import MAX_CELLS, MAX_ROWS, Reading, Table, within
@@ -61,13 +61,14 @@ def _read_file(path: Path, reading: Reading, need_answers: bool) -> Table:
     notes: list[str] = []
     text, encoding = decode(data, reading.encoding, notes)
     del data
+    unfenced = without_fence(text)
     has_columns = need_answers or reading.separator or reading.text_column
     if suffix == ".txt" and not has_columns:
         table = _from_lines(text)
-    elif suffix in (".json", ".jsonl", ".ndjson") or (_LOOKS_LIKE_JSON.match(text) and not reading.separator):
-        table = read_json(text, reading)
+    elif suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(unfenced):
+        table = read_json(unfenced, reading)
     else:
-        table = read_delimited(text, reading)
+        table = read_delimited(unfenced, reading)
     table.how["encoding"] = encoding
     table.notes[:0] = notes
     return table

@@ -21,6 +21,7 @@ Row = tuple[int, Sequence[Any]]
 """A row's number as its owner would count it, and its cells."""
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_PILED_MARKS = re.compile(r"[^\w\s\x00-\x7f]{64}")
 _INVISIBLE = "\ufeff\u200b"
 _LISTED_RANGES = 50
 
@@ -71,8 +72,14 @@ def as_text(cell: Any) -> str:
     if found := _NOT_TEXT.search(cell):
         what = "a NUL character" if found[0] == "\0" else "half of a character (a lone surrogate)"
         raise InputError(f"The text is damaged: it holds {what}, U+{ord(found[0]):04X}. Remove it.")
-    text = unicodedata.normalize("NFC", unix_lines(cell))
+    text = normalized("NFC", unix_lines(cell)).replace("\xa0", " ").replace("\u202f", " ")
     return text.strip().strip(_INVISIBLE).strip()
+
+
+def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """Text with a pile of accents on one letter stays as it is, as sorting them takes quadratic time."""
+    piled = len(text) > 1000 and not text.isascii() and _PILED_MARKS.search(text)
+    return text if piled else unicodedata.normalize(form, text)
 
 
 def _spell(cell: Any) -> str:

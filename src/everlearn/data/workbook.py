@@ -10,7 +10,7 @@ from everlearn.data.columns import HEADER_SEARCH, filled_width, find_header, wit
 from everlearn.data.table import MAX_BYTES, MAX_CELLS, Reading, Row, Table, quoted, within
 from everlearn.errors import InputError, require, unknown
 
-_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^<>]*?\br="([A-Z]{1,3})(\d{1,10})"[^<>]*(?<!/)>')
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^<>]*?\br="([A-Z]{1,3})(\d{1,10})"[^<>]*(?<!/)>(?!\s*</)')
 _SHARED_TEXT_USE = re.compile(rb'\bt="s"[^<>]*>\s*<(?:\w+:)?v>(\d{1,10})<')
 _SHARED_TEXT_END = re.compile(rb"</(?:\w+:)?si>")
 
