@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from everlearn.data.table import Reading, normalized, quoted
 from everlearn.errors import InputError
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?([eE]\+0+)?")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?([eE]\+0+)?", re.ASCII)
 
 
 def are_labels(answers: Counter[str], named_as_labels: bool) -> bool:

@@ -1,5 +1,6 @@
 """Examples from files as people have them. Every form of the same data reads the same, or says why not."""
 
+import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,10 @@ class Dataset:
     """Each guess made and each row left out, for the caller to show. They quote no row."""
     how: dict[str, str]
     """The format, encoding, separator, sheet, split and columns, as far as they apply."""
+
+    def warn(self) -> None:
+        for note in self.notes:
+            logging.getLogger(__name__).warning("%s", note)
 
 
 def read_examples(source: Any, reading: Reading = Reading(), *, need_answers: bool = True) -> Dataset:  # noqa: B008
