@@ -130,6 +130,7 @@ def read_run(folder: Folder) -> Run | None:
     scores = [folder.scores(stage.number) for stage in stages]
     base, planned = folder.scores(0), header.run or {}
     cell = files.read_json(folder.path / CELL) if (folder.path / CELL).is_file() else {}
+    anchor = {"anchor": planned["anchor"][:8]} if planned.get("anchor") else {}  # the file's hash
     return Run(
         label=cell.get("label"),
         method=header.method,
@@ -140,7 +141,7 @@ def read_run(folder: Folder) -> Run | None:
         four_bit=header.four_bit,
         dev=bool(planned.get("dev")),
         task_names=planned.get("task_names"),
-        options={key: _without_path(value) for key, value in header.options.items()},
+        options={key: _without_path(value) for key, value in header.options.items()} | anchor,
         settings=_settings(stages),
         trials=cell.get("trials", 0),
         tuned=cell.get("tuned", {}),

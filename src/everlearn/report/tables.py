@@ -50,7 +50,8 @@ def scores(group: Group) -> Table:
             row.append(_difference(group, entry))
     for row, entry in zip(rows, group.entries, strict=True):
         trials = [count(entry.first.trials, "trial")] if entry.first.trials else []
-        row += [str(len(entry.runs)), ", ".join(entry.help + trials) or MISSING]
+        anchor = ["anchor text"] if entry.first.options.get("anchor") else []
+        row += [str(len(entry.runs)), ", ".join(entry.help + anchor + trials) or MISSING]
     return Table("Scores", [*header, "Runs", "Given"], rows, notes, text_columns=1)
 
 
