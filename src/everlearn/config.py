@@ -27,6 +27,7 @@ class Settings:
     seed: int = option(0, "seeds the initial weights and the order of the rows", low=0)
     epochs: int | None = option(None, "passes over a task (default: by its size, or the stream's)", low=1)
     lr: float | None = option(None, "learning rate (default: the method's, for this model)", low=1e-12)
+    lr_scale: float = option(1.0, "multiplies the learning rate", low=1e-12)
     batch_size: int = option(8, "rows in an optimizer step, over all processes", low=1)
     max_length: int = option(512, "tokens of a prompt; a longer one loses the end of its text", low=8)
     train_size: int | None = option(None, "use at most this many training rows a task", low=1)

@@ -2,9 +2,10 @@
 
 import argparse
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from everlearn.config import RECIPES, Hardware, Settings, value_type
+from everlearn.config import RECIPES, Hardware, Settings, build, value_type
 from everlearn.errors import InputError
 
 
@@ -40,6 +41,10 @@ def add_hardware(parser: argparse.ArgumentParser) -> None:
     add_fields(parser, Hardware, "hardware")
 
 
+def hardware(args: argparse.Namespace) -> Hardware:
+    return build(Hardware, given(args, Hardware), "setting")
+
+
 def add_training(parser: argparse.ArgumentParser) -> None:
     """What `learn`, `run` and `compare` share."""
     parser.add_argument("--model", help="a Hugging Face model's name, or its folder")
@@ -48,6 +53,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
         "--set", action="append", default=[], metavar="KEY=VALUE", help="see `everlearn methods METHOD`"
     )
     parser.add_argument("--recipe", metavar="|".join(RECIPES), help="start from a paper's training recipe")
+    parser.add_argument("--anchor", type=Path, metavar="FILE", help="anchored: general text to stay true to")
     parser.add_argument("--four-bit", action="store_true", help="hold the base model in 4 bits (NF4)")
     parser.add_argument("--track", metavar="tensorboard|wandb|mlflow", help="send training metrics there")
     add_fields(parser, Settings, "training")

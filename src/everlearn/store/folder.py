@@ -1,7 +1,7 @@
 """The layout of a learner's folder. One writer at a time; readers never wait."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,6 +42,7 @@ class Folder:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the writer's lock, which dies with its process, and clear what a killed writer left."""
+        made = [place for place in (self.path, *self.path.parents) if not place.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / _LOCK)
         try:
@@ -56,6 +57,11 @@ class Folder:
             yield
         finally:
             lock.release()
+            if not self.exists():  # refused before it began, so leave no trace
+                with suppress(OSError):
+                    (self.path / _LOCK).unlink(missing_ok=True)
+                    for place in made:
+                        place.rmdir()
 
     def header(self) -> Header:
         if not self.exists():

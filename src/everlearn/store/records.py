@@ -23,6 +23,7 @@ class Header:
     """Every option of the method, so that a later change of a default leaves this learner alone."""
     settings: dict[str, Any]
     """Those that the user gave at creation: the defaults of each task."""
+    recipe: str | None = None
     needs_task_id: bool
     keeps_examples: bool
     run: dict[str, Any] | None = None
@@ -40,8 +41,8 @@ class TestSource:
     path: str
     """Relative to the learner's folder."""
     reading: dict[str, Any]
-    held_out: int | None
-    """How many rows were held out of this file, if it is the training file."""
+    held_out: bool
+    """Whether this is the training file, and the test rows were held out of it."""
     size: int | None
 
 
@@ -75,9 +76,11 @@ class Stage:
     tasks: list[TaskRecord]
     """One, except under joint training."""
     settings: dict[str, Any]
+    identity: str = ""
+    """A hash of all that decided its training, by which a repeated command is known."""
     cost: Cost
     losses: list[dict[str, float]]
-    """At most 200 points, each the mean since the last: `step`, `loss`, `penalty` and `grad_norm`."""
+    """At most 200 points, each the mean since the last: `step`, `loss`, `penalty` and the gradients' norms."""
     details: dict[str, Any]
     """The method's own, such as CP-Rank's ranks."""
     keeps: list[str]

@@ -1,0 +1,137 @@
+"""Choosing a device and a precision, and loading a model by name or folder."""
+
+import hashlib
+import logging
+import os
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+
+from everlearn.config import Hardware
+from everlearn.errors import InputError, require, unknown
+
+log = logging.getLogger(__name__)
+
+_WELL_KNOWN = (
+    "google-t5/t5-small",
+    "google-t5/t5-base",
+    "google-t5/t5-large",
+    "google/flan-t5-small",
+    "google/flan-t5-base",
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
+
+
+def choose_device(name: str) -> torch.device:
+    present = ["cpu"]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    if torch.cuda.is_available():
+        present += [f"cuda:{index}" for index in range(torch.cuda.device_count())] + ["cuda"]
+    name = present[-1] if name == "auto" else name
+    if name not in present:
+        raise unknown("device on this machine:", name, ["auto", *present])
+    if name == "cuda":
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device(name)
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """There is no fp16: T5 overflows in it."""
+    if precision == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        precision = "bf16" if native else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def load(
+    name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, four_bit: bool
+) -> tuple[Any, Any]:
+    """The frozen model, on the CPU unless it is quantised, and its tokenizer."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    source = {"revision": revision, "trust_remote_code": hardware.trust_remote_code}
+    extra: dict[str, Any] = {}
+    if four_bit:
+        require("bitsandbytes", "4bit", "A 4-bit base model")
+        extra["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+        extra["device_map"] = {"": choose_device(hardware.device)}
+    log.info("Loading %s", name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
+        model, report = _auto_class(name, config).from_pretrained(
+            name, dtype=dtype, use_safetensors=True, output_loading_info=True, **source, **extra
+        )
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise _explain(name, error) from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"The model {name} has no weights for {missing[0]}. Choose a complete language model."
+        )
+    if not tokenizer.encode("a b", add_special_tokens=False):
+        raise InputError(f"The model {name} has no tokenizer. Save one into its folder.")
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False  # or a later tie_weights() destroys Flan-T5's own head
+    return model.requires_grad_(False).eval(), tokenizer
+
+
+def _auto_class(name: str, config: Any) -> Any:
+    """Encoder-decoder comes first, because BART is in the causal table too."""
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    if any(kind.endswith(("MaskedLM", "Classification")) for kind in config.architectures or ()):
+        raise InputError(f"The model {name} cannot write text. Choose one like T5, Llama, Qwen or GPT-2.")
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _explain(name: str, error: Exception) -> InputError:
+    reason = str(error).strip().split("\n")[0]
+    if "trust_remote_code" in str(error):
+        return InputError(
+            f"The model {name} runs Python code of its own. To allow it, pass --trust-remote-code."
+        )
+    if Path(name).is_dir():
+        return InputError(f"{name} is not a text model's folder with safetensors weights: {reason}")
+    by_short_name = {known.split("/")[1].lower(): known for known in _WELL_KNOWN if known != name}
+    nearest = (
+        [] if name in _WELL_KNOWN else get_close_matches(name.split("/")[-1].lower(), by_short_name, 1, 0.7)
+    )
+    hint = f" Did you mean {by_short_name[nearest[0]]!r}?" if nearest else ""
+    return InputError(
+        f"The model {name!r} is not a folder, and could not be loaded from the Hugging Face hub.{hint} "
+        f"Check its name, your connection, and `hf auth login` if it is gated. ({reason[:160]})"
+    )
+
+
+def fingerprint(model: Any) -> str:
+    """A hash of a few values of every weight, the same in fp32 and bf16. Quantised weights are left out."""
+    samples = []
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            flat = weight.detach().flatten()
+            samples.append(flat[:: max(1, len(flat) // 61)].bfloat16().float().cpu().numpy().tobytes())
+    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()
+
+
+def commit(name: str, revision: str | None) -> str | None:
+    """The hub commit that was loaded, which a learner pins."""
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(cached).parent.name if isinstance(cached, str) else revision

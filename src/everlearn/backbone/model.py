@@ -1,0 +1,230 @@
+"""The frozen model, and the few things that every method asks of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from everlearn import world
+from everlearn.backbone import batching, layers, loading
+from everlearn.backbone.layers import Layer
+from everlearn.backbone.tokens import Row, Tokens, shared_length
+from everlearn.config import Hardware
+from everlearn.errors import InputError
+
+T = TypeVar("T")
+_WORTH_SHARING = 64  # tokens saved, below which a pass of its own for the prefix costs more than it saves
+
+
+class Backbone:
+    def __init__(
+        self,
+        name: str,
+        hardware: Hardware,
+        *,
+        revision: str | None = None,
+        four_bit: bool = False,
+        full_precision: bool = False,
+    ) -> None:
+        """`full_precision` holds the weights in float32 whatever the arithmetic, as training them needs."""
+        self.device = loading.choose_device(hardware.device)
+        self.dtype = loading.choose_dtype(hardware.precision, self.device)
+        stored = torch.float32 if full_precision else self.dtype
+        self.model, tokenizer = loading.load(name, revision, hardware, stored, four_bit)
+        self.revision = None if Path(name).is_dir() else loading.commit(name, revision)
+        self.fingerprint = loading.fingerprint(self.model)
+        self.four_bit = four_bit
+        self.tokens = Tokens(tokenizer, self.model)
+        self.encoder_decoder: bool = self.model.config.is_encoder_decoder
+        self.stacks = layers.find_stacks(self.model)
+        self.all_layers = layers.find_layers(self.model, self.stacks)
+        self.embedding: Any = self.stacks[0].module.get_input_embeddings()
+        """Of the prompt's tokens."""
+        self.width: int = self.embedding.weight.shape[1]
+        self.depth = len(self.stacks[0].blocks)
+        self.parameter_count: int = self.model.num_parameters()
+        text_config = self.model.config.get_text_config()
+        self.positions: int | None = getattr(text_config, "max_position_embeddings", None)
+        """How long a sequence may be. T5 has no limit."""
+        self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
+        self.checkpointing = hardware.checkpointing
+        self.sharded = hardware.shard and world.size() > 1
+        self.shortcuts = not self.sharded
+        """Whether a batch's rows may share their prefix, and leave it when finished. A method that holds
+        state for each row of a batch turns this off."""
+        self._plain_cache = all(
+            type(part) is DynamicLayer for part in DynamicCache(config=text_config).layers
+        )
+        self._adapting = True
+        self._watching = False
+        self._real: dict[bool, Tensor] = {}  # masks of real tokens, by Layer.reads_encoder
+        self._place()
+
+    def _default_micro_tokens(self) -> int:
+        if self.device.type != "cuda":
+            return 1024
+        # Activations grow with depth × width: 1,024 tokens for a 7B model, and more for smaller ones.
+        return max(1024, min(16384, 2**27 // (self.depth * self.width)))
+
+    def _place(self) -> None:
+        if self.checkpointing:
+            self.model.activation_checkpointing_enable()
+        if self.sharded:
+            if self.four_bit:
+                raise InputError("--shard cannot split a 4-bit model. Leave out one of the two.")
+            from torch.distributed.fsdp import fully_shard
+
+            mesh = torch.distributed.init_device_mesh(self.device.type, (world.size(),))
+            for stack in self.stacks:
+                for block in stack.blocks:
+                    fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        if not self.four_bit:
+            self.model.to(self.device)
+
+    def layers(self, targets: str) -> list[Layer]:
+        """`qv` for the query and value projections, or `all` for every linear layer in the blocks."""
+        return layers.select(self.all_layers, targets)
+
+    def attach(self, layer: Layer, adapter: nn.Module) -> None:
+        """From now on the layer gives `adapter(input, output)`. The model's own keys stay as they are."""
+        layer.module.register_forward_hook(
+            lambda _, inputs, output: adapter(inputs[0], output) if self._adapting else None
+        )
+
+    @contextmanager
+    def unadapted(self) -> Iterator[None]:
+        before, self._adapting = self._adapting, False
+        try:
+            yield
+        finally:
+            self._adapting = before
+
+    @contextmanager
+    def watching(
+        self, watched: Sequence[Layer], see: Callable[[Layer, Tensor, Tensor], None]
+    ) -> Iterator[None]:
+        """While `logits` runs, show `see` each layer's inputs and outputs at real tokens, as (tokens, size)."""
+
+        def hook(layer: Layer) -> Callable[..., None]:
+            def show(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+                real = self._real[layer.reads_encoder].flatten()
+                with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                    see(layer, inputs[0].flatten(0, -2)[real].float(), output.flatten(0, -2)[real].float())
+
+            return show
+
+        handles = [layer.module.register_forward_hook(hook(layer)) for layer in watched]
+        before, self._watching = self._watching, True
+        try:
+            yield
+        finally:
+            self._watching = before
+            for handle in handles:
+                handle.remove()
+
+    def set_training(self, training: bool, dropout: bool = False) -> None:
+        self.model.train(training and dropout)
+        # A block checkpoints only in training mode. Its own flag does not reach the dropout inside it.
+        for stack in self.stacks if self.checkpointing else ():
+            for block in stack.blocks:
+                block.training = training
+
+    def batches(self, rows: Sequence[Row], *, training: bool = False) -> list[list[int]]:
+        """Indices of rows of like length. Without gradients, a pass has room for more."""
+        budget = self.micro_tokens * (1 if training else 4)
+        overhead = budget // 2 if self.device.type == "cuda" else budget // 16
+        return batching.cut([len(row.prompt) + len(row.answer) for row in rows], budget, overhead)
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's part of some work without gradients. A sharded model needs all in step on all of it."""
+        return items if self.sharded else items[world.rank() :: world.size()]
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Sum what each process gathered from its `share`."""
+        (world.agree if self.sharded else world.add_up)(tensors)
+
+    def cross_entropy(self, rows: Sequence[Row]) -> Tensor:
+        """Summed over the rows' answer tokens."""
+        return nn.functional.cross_entropy(self.logits(rows), self.targets(rows), reduction="sum")
+
+    def targets(self, rows: Sequence[Row]) -> Tensor:
+        return torch.tensor([token for row in rows for token in row.answer], device=self.device)
+
+    def logits(self, rows: Sequence[Row]) -> Tensor:
+        """(answer tokens, vocabulary) in float32, row after row. No other position is projected."""
+        if self.encoder_decoder:
+            start = self.model.generation_config.decoder_start_token_id
+            ids, mask = self.pad([row.prompt for row in rows])
+            shifted, wanted = self.pad([(start, *row.answer[:-1]) for row in rows])
+            self._real = {True: mask, False: wanted}
+            inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
+            return self.forward(wanted, **inputs, use_cache=False).logits[0].float()
+        shared, cache = self.run_shared_prefix(rows)
+        # Padding is on the right, where causal attention never looks, so it needs no mask.
+        ids, mask = self.pad([(row.prompt + row.answer[:-1])[shared:] for row in rows])
+        first = torch.tensor([len(row.prompt) - 1 - shared for row in rows], device=self.device)
+        wanted = mask & (torch.arange(ids.shape[1], device=self.device) >= first[:, None])
+        self._real = {False: mask}
+        return self.forward(wanted, input_ids=ids, cache=cache, use_cache=shared > 0).logits[0].float()
+
+    def forward(self, wanted: Any, **inputs: Any) -> Any:
+        """The model's output, with logits of shape (1, kept, vocabulary) for the positions `hidden[wanted]`."""
+        head = self.model.get_output_embeddings()
+        handle = head.register_forward_pre_hook(lambda _, hidden: hidden[0][wanted][None])
+        try:
+            with self.autocast():
+                return self.model(**inputs)
+        finally:
+            handle.remove()
+
+    def run_shared_prefix(self, rows: Sequence[Row]) -> tuple[int, Any]:
+        """Run a decoder once on the tokens that open all the rows. Gives their count, and a cache for the batch."""
+        shared = shared_length([row.prompt[:-1] for row in rows])
+        recomputing = self.checkpointing and torch.is_grad_enabled()
+        exact = (
+            self.shortcuts
+            and self._plain_cache
+            and not (recomputing or self._watching or self.model.training)
+        )
+        if not exact or shared * (len(rows) - 1) < _WORTH_SHARING:
+            return 0, None
+        ids = torch.tensor([rows[0].prompt[:shared]], device=self.device)
+        with self.autocast():
+            cache = self.stacks[0].module(input_ids=ids, use_cache=True).cache
+        cache.batch_repeat_interleave(len(rows))
+        return shared, cache
+
+    @torch.no_grad()
+    def early_states(self, rows: Sequence[Row], blocks: int) -> tuple[Tensor, Tensor]:
+        """The unadapted model's normalised states of each query after its first blocks, and their mask."""
+        stack = self.stacks[0]
+        ids, mask = self.pad([row.query for row in rows])
+        whole = stack.blocks
+        setattr(stack.module, stack.attribute, whole[:blocks])
+        try:
+            with self.unadapted(), self.autocast():
+                states = stack.module(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+        finally:
+            setattr(stack.module, stack.attribute, whole)
+        return states.float(), mask
+
+    def pad(self, sequences: Sequence[tuple[int, ...]], *, left: bool = False) -> tuple[Tensor, Tensor]:
+        return batching.pad(sequences, self.tokens.pad, self.device, left=left)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Only float32 weights need it: adapters cast their own factors to the type of their input."""
+        mixed = self.dtype != self.embedding.weight.dtype
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed)
+
+    def flops(self, rows: Sequence[Row], *, trains_weights: bool) -> float:
+        """Of a training pass, by the linear layers and the head on real tokens: 2 a weight, each way."""
+        prompts, answers = sum(len(row.prompt) for row in rows), sum(len(row.answer) for row in rows)
+        tokens = {True: prompts, False: answers if self.encoder_decoder else prompts + answers - len(rows)}
+        products = sum(layer.d_in * layer.d_out * tokens[layer.reads_encoder] for layer in self.all_layers)
+        products += answers * self.model.get_output_embeddings().weight.numel()
+        return (6.0 if trains_weights else 4.0) * products

@@ -1,0 +1,84 @@
+import argparse
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from everlearn.cli import flags
+from everlearn.cli.show import show_status
+from everlearn.config import Settings, build
+from everlearn.data.reading import Reading
+from everlearn.errors import InputError
+from everlearn.store.folder import Folder
+
+if TYPE_CHECKING:
+    from everlearn.learner.workbench import Workbench
+
+_PASSED_ON = (
+    "test",
+    "instruction",
+    "metric",
+    "max_forget",
+    "keep_test",
+    "save_predictions",
+    "adopt",
+    "anchor",
+    "track",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_folder(parser)
+    parser.add_argument("file", metavar="FILE", help="the task's rows; see `everlearn check`")
+    parser.add_argument(
+        "--name", required=True, metavar="TASK", help="a new name, or an old one to learn again"
+    )
+    parser.add_argument(
+        "--test", metavar="FILE", help="rows to score on (default: some are held out of FILE)"
+    )
+    parser.add_argument("--instruction", metavar="TEXT", help="put before each of this task's inputs")
+    parser.add_argument("--metric", help="default: accuracy for labels, text_overlap for free text")
+    parser.add_argument("--max-forget", type=float, metavar="POINTS", help="refuse to cost an old task more")
+    parser.add_argument("--keep-test", action="store_true", help="store the test rows' text in the learner")
+    parser.add_argument("--save-predictions", action="store_true", help="store the answers to the test rows")
+    parser.add_argument("--adopt", metavar="ADAPTER", help="take this PEFT LoRA as the first task, untrained")
+    flags.add_json(parser)
+    flags.add_training(parser)
+    flags.add_fields(parser, Reading, "reading files")
+
+
+def main(args: argparse.Namespace) -> None:
+    build(Settings, flags.given(args, Settings), "setting")
+    if not Folder(args.folder).exists() and args.model is None:
+        raise InputError(
+            f"{args.folder} is not a learner yet. To make one, give --model, such as google/flan-t5-small."
+        )
+    from everlearn.learner import Learner
+
+    keywords = {name: getattr(args, name) for name in _PASSED_ON}
+    keywords |= flags.given(args, Settings) | flags.given(args, Reading)
+    show_status(Learner(_workbench(args)).learn(args.file, args.name, **keywords), args.json)
+
+
+def _workbench(args: argparse.Namespace) -> "Workbench":
+    from everlearn.learner.api import DEFAULT_METHOD
+    from everlearn.learner.workbench import Workbench, model_name, resolve
+
+    hardware, options = flags.hardware(args), flags.method_options(args)
+    if not Folder(args.folder).exists():
+        made = {"model": args.model, "recipe": args.recipe, "four_bit": args.four_bit}
+        method = args.method or DEFAULT_METHOD
+        return Workbench.new(args.folder, hardware, method=method, options=options, settings={}, **made)
+    bench = Workbench.open(args.folder, hardware)
+    header = bench.header
+    if args.method:
+        resolve(args.method, {}, args.recipe)
+    asked = {"model": args.model and model_name(args.model), "method": args.method, "recipe": args.recipe}
+    asked = {name: value for name, value in (asked | {"four_bit": args.four_bit}).items() if value}
+    asked |= asdict(resolve(header.method, header.options | options, None)[1])
+    fixed = asdict(header) | header.options
+    for name, value in asked.items():
+        if fixed.get(name, value) != value:
+            raise InputError(
+                f"{args.folder} was made with {name} {fixed[name]}, which cannot change to {value}. "
+                "Leave the flag out, or use a new folder."
+            )
+    return bench

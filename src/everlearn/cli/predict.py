@@ -1,0 +1,50 @@
+import argparse
+import sys
+from typing import Any
+
+from everlearn.cli import flags
+from everlearn.cli.show import show
+from everlearn.config import Hardware, build
+from everlearn.data.decoding import decode
+from everlearn.data.reading import Reading, read_examples
+from everlearn.errors import InputError
+from everlearn.store.folder import Folder
+from everlearn.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_folder(parser)
+    parser.add_argument("text", nargs="?", metavar="TEXT", help="default: each line of standard input")
+    parser.add_argument("--input", metavar="FILE", help="a data file, or a .txt file with an input a line")
+    parser.add_argument("--task", help="tell the learner whose inputs these are")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: by the training answers")
+    flags.add_json(parser)
+    flags.add_hardware(parser)
+    flags.add_fields(parser, Reading, "reading files")
+
+
+def main(args: argparse.Namespace) -> None:
+    Folder(args.folder).header()
+    inputs = _inputs(args)
+    from everlearn.learner import Learner
+
+    learner = Learner.open(args.folder, **flags.given(args, Hardware))
+    for answer in learner.predict(inputs, task=args.task, max_new_tokens=args.max_new_tokens):
+        show(answer, args.json, printable(answer["prediction"]))
+
+
+def _inputs(args: argparse.Namespace) -> list[Any]:
+    if args.text is not None and args.input is not None:
+        raise InputError("Give a text or --input, not both.")
+    if args.text not in (None, "-"):
+        return [args.text]
+    if args.input not in (None, "-"):
+        dataset = read_examples(
+            args.input, build(Reading, flags.given(args, Reading), "setting"), need_answers=False
+        )
+        dataset.warn()
+        return dataset.examples
+    if sys.stdin.isatty():
+        raise InputError("There is nothing to answer. Give a text, --input FILE, or lines on standard input.")
+    piped = sys.stdin.buffer.read()
+    return decode(piped, args.encoding, [])[0].removesuffix("\n").split("\n") if piped else []

@@ -1,0 +1,52 @@
+import argparse
+from pathlib import Path
+from typing import Any
+
+from everlearn.cli import flags
+from everlearn.cli.show import show_status
+from everlearn.config import Settings
+from everlearn.errors import InputError
+
+
+def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
+    """What `run` and `compare` share."""
+    parser.add_argument(
+        "--data", type=Path, metavar="DIR", help="the benchmarks' files (default: download them)"
+    )
+    parser.add_argument(
+        "--task-names",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="open each benchmark prompt with its task's name, as the papers do (default: on)",
+    )
+    parser.add_argument("--dev", action="store_true", help="score on rows held out of train, for tuning")
+    parser.add_argument(
+        "--forward-transfer", action="store_true", help="also score each task before learning it"
+    )
+
+
+def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
+    """All of a `Plan` but its stream and method."""
+    names = ("model", "recipe", "four_bit", "data", "task_names", "dev", "anchor", "forward_transfer")
+    fields = {name: getattr(args, name) for name in names}
+    return fields | {"options": flags.method_options(args), "settings": flags.given(args, Settings)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "stream", metavar="STREAM", help="see `everlearn streams`, or a YAML file of your own"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the learner's folder")
+    add_stream_arguments(parser)
+    flags.add_json(parser)
+    flags.add_training(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    if args.model is None:
+        raise InputError("A run needs --model, such as google-t5/t5-small.")
+    from everlearn.learner.api import DEFAULT_METHOD
+    from everlearn.streams.run import Plan, run_stream
+
+    plan = Plan(stream=args.stream, method=args.method or DEFAULT_METHOD, **plan_fields(args))
+    show_status(run_stream(plan, args.out, flags.hardware(args), track=args.track), args.json)

@@ -1,0 +1,74 @@
+"""Printing a learner's status."""
+
+import json
+from typing import Any
+
+from everlearn import world
+from everlearn.terminal import printable, table
+
+_SUMMARY = {"fp": "FP", "ap": "AP", "forget": "Forget", "bwt": "BWT", "fwt": "FWT"}
+
+
+def show(result: Any, as_json: bool, text: str) -> None:
+    if world.rank() == 0:
+        print(json.dumps(result) if as_json else text)
+
+
+def show_status(status: dict[str, Any], as_json: bool, *, full: bool = False) -> None:
+    lines = [printable(f"{status['method']} on {status['model']}"), "", matrix_text(status)]
+    if full and status["stages"]:
+        lines += ["", _stages_text(status), "", f"{status['bytes'] / 1e6:.1f} MB on disk. Kept of the data:"]
+        lines += [f"  - {kept}" for kept in status["keeps"]]
+    show(status, as_json, "\n".join(lines))
+
+
+def matrix_text(status: dict[str, Any]) -> str:
+    if not status["stages"]:
+        return "No task has been learned yet."
+    rows, learned = [["after", *status["tasks"]]], set()
+    for stage, scores, estimates in zip(status["stages"], status["matrix"], status["estimates"], strict=True):
+        learned.update(stage["tasks"])
+        cells = [
+            f"{score:.1f}"
+            if score is not None
+            else f"~{guess:.1f}"
+            if guess is not None
+            else "?" * (task in learned)
+            for task, score, guess in zip(status["tasks"], scores, estimates, strict=True)
+        ]
+        rows.append([_name(stage), *cells])
+    lines = [table(rows, numbers=True), ""]
+    lines.append(
+        "   ".join(f"{name} {status[key]:.1f}" for key, name in _SUMMARY.items() if status[key] is not None)
+    )
+    marks = {cell[:1] for row in rows[1:] for cell in row[1:]}
+    lines += ["~ estimated from kept router features, because the test rows are gone"] * ("~" in marks)
+    lines += ["? not measured: the test rows are gone, or scoring was interrupted"] * ("?" in marks)
+    if suites := sorted({suite for found in status["general"]["stages"] for suite in found}):
+        named = [("base model", status["general"]["base"])]
+        named += zip(map(_name, status["stages"]), status["general"]["stages"], strict=True)
+        body = [
+            [name, *(f"{found[s]['score']:.1f}" if s in found else "" for s in suites)]
+            for name, found in named
+        ]
+        lines += ["", table([["general ability", *suites], *body], numbers=True)]
+    return "\n".join(lines).rstrip()
+
+
+def _name(stage: dict[str, Any]) -> str:
+    return stage["tasks"][0] if len(stage["tasks"]) == 1 else "all tasks"
+
+
+def _stages_text(status: dict[str, Any]) -> str:
+    rows = [["stage", "train rows", "test rows", "epochs", "steps", "seconds"]]
+    for stage in status["stages"]:
+        counts = [
+            stage["train_rows"],
+            stage["test_rows"],
+            stage["settings"]["epochs"],
+            stage["cost"]["steps"],
+        ]
+        rows.append(
+            [f"{stage['number']:03d} {_name(stage)}", *map(str, counts), f"{stage['cost']['seconds']:.0f}"]
+        )
+    return table(rows, numbers=True)

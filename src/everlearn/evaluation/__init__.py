@@ -1,0 +1,1 @@
+"""Answering inputs, and scoring the answers."""

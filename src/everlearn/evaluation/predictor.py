@@ -1,0 +1,182 @@
+"""A method with its tasks, ready to answer. Scoring, `predict` and the server all go through it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from everlearn import world
+from everlearn.adapters import grouped
+from everlearn.backbone import Row
+from everlearn.backbone.generation import Decoding, Generated, LabelTree, Listener, generate
+from everlearn.data.task import Example, TaskSpec
+from everlearn.errors import InputError, unknown
+from everlearn.methods.base import Method
+from everlearn.terminal import progress
+
+log = logging.getLogger(__name__)
+
+DEFAULT_NEW_TOKENS = 128
+DEFAULT_MAX_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Request:
+    row: Row
+    decoding: Decoding
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    task: str | None
+    confidence: float | None
+    tokens: int
+    ended: bool
+
+
+class Predictor:
+    def __init__(self, method: Method) -> None:
+        self.method, self.backbone, self.tokens = method, method.backbone, method.backbone.tokens
+        self.specs: dict[str, TaskSpec] = {}
+        self.max_lengths: dict[str, int] = {}
+        self._trees: dict[tuple[str, ...], LabelTree] = {}
+
+    def know(self, spec: TaskSpec, max_length: int) -> None:
+        self.specs[spec.name], self.max_lengths[spec.name] = spec, max_length
+
+    def check_task(self, task: str | None) -> None:
+        if task is not None and task not in self.specs:
+            raise unknown("task", task, self.specs)
+        if task is None and self.method.needs_task_id:
+            raise InputError(
+                f"This method must be told the task. Give --task with one of: {', '.join(self.specs)}."
+            )
+
+    def prompt_limit(self, max_length: int, new_tokens: int) -> int:
+        """`max_length`, or less where the model's positions would not also hold the answer."""
+        if (positions := self.backbone.positions) is None:
+            return max_length
+        answer = 0 if self.backbone.encoder_decoder else min(new_tokens, positions // 2)
+        return min(max_length, positions - answer - self.method.added_tokens)
+
+    def requests(
+        self,
+        examples: Sequence[Example],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        scoring: str | None = None,
+        routes: Sequence[str | None] | None = None,
+    ) -> list[Request]:
+        """Encode and route. `task` tells the learner whose inputs these are.
+
+        `scoring` tells it nothing: the inputs are only put as a caller of that task would put them, with
+        its instruction and limits. `routes` spares the router's work where its result is already known.
+        """
+        self.check_task(task)
+        asked = task or scoring
+        specs = [self.specs[asked]] if asked else list(self.specs.values())
+        most = (
+            max_new_tokens
+            or max((spec.max_new_tokens or 0 for spec in specs), default=0)
+            or DEFAULT_NEW_TOKENS
+        )
+        longest = max((self.max_lengths[spec.name] for spec in specs), default=DEFAULT_MAX_LENGTH)
+        limit = self.prompt_limit(longest, most)
+        if task:
+            examples = [_framed(example, self.specs[task]) for example in examples]
+        if task or not self.method.router:
+            instruction, candidates = self._without_router(task, scoring)
+            decoding = Decoding(max_new_tokens=most, labels=self._labels(candidates))
+            route = task if self.method.routes or self.method.needs_task_id else None
+            rows = [self.tokens.encode(example, limit, instruction) for example in examples]
+            return [Request(replace(row, task=route), decoding) for row in rows]
+        rows = [self.tokens.encode(example, limit) for example in examples]
+        if routes is None:
+            routes = self.method.router.route(self.method.router.features(rows))
+        decodings: dict[str | None, Decoding] = {
+            name: Decoding(max_new_tokens=most, labels=self._labels([spec]))
+            for name, spec in self.specs.items()
+        }
+        stranger_tokens = most if asked or max_new_tokens else max(most, DEFAULT_NEW_TOKENS)
+        decodings[None] = Decoding(max_new_tokens=stranger_tokens)
+        requests = []
+        for example, row, route in zip(examples, rows, routes, strict=True):
+            if route and self.specs[route].instruction:
+                row = self.tokens.encode(example, limit, self.specs[route].instruction)
+            requests.append(Request(replace(row, task=route), decodings[route]))
+        return requests
+
+    def _without_router(self, task: str | None, scoring: str | None) -> tuple[str | None, list[TaskSpec]]:
+        """The instruction to use, and the tasks whose labels may answer."""
+        if task:
+            return self.specs[task].instruction, [self.specs[task]]
+        instructions = {spec.instruction for spec in self.specs.values()}
+        if scoring:
+            instructions = {self.specs[scoring].instruction}
+        if len(instructions) > 1:
+            log.warning("The tasks have different instructions, and none was added. To add one, give --task.")
+            return None, list(self.specs.values())
+        instruction = next(iter(instructions), None)
+        return instruction, [spec for spec in self.specs.values() if spec.instruction == instruction]
+
+    def _labels(self, specs: Sequence[TaskSpec]) -> LabelTree | None:
+        if not specs or not all(spec.labels for spec in specs):
+            return None
+        labels = tuple(dict.fromkeys(label for spec in specs for label in spec.labels or ()))
+        if labels not in self._trees:
+            self._trees[labels] = LabelTree.of(labels, self.tokens)
+        return self._trees[labels]
+
+    def answer(
+        self, requests: Sequence[Request], listen: Listener | None = None, description: str = "answering"
+    ) -> list[Answer]:
+        """In the order of the requests. All processes call this together, and each gets every answer."""
+        batches = [
+            [same_route[place] for place in batch]
+            for same_route in grouped(range(len(requests)), lambda index: requests[index].row.task)
+            for batch in self.backbone.batches([requests[index].row for index in same_route])
+        ]
+        mine, found = self.backbone.share(batches), []
+        with progress(description, sum(map(len, mine)), "row") as bar:
+            for batch in mine:
+                generated = self._generate([requests[index] for index in batch], batch, listen)
+                for index, one in zip(batch, generated, strict=True):
+                    text = self.tokens.decode(one.tokens).strip() if one.label is None else one.label
+                    found.append(
+                        [index, text, requests[index].row.task, one.confidence, len(one.tokens), one.ended]
+                    )
+                bar.update(len(batch))
+        answers = {index: Answer(*fields) for part in world.gather(found) for index, *fields in part}
+        return [answers[index] for index in range(len(requests))]
+
+    def _generate(
+        self, requests: list[Request], indices: list[int], listen: Listener | None
+    ) -> list[Generated]:
+        with torch.no_grad():
+            rows = self.method.condition([request.row for request in requests])
+        relay = (lambda place, so_far: listen(indices[place], so_far)) if listen else None
+        return generate(self.backbone, rows, [request.decoding for request in requests], relay)
+
+
+def warn_of_shortened(rows: Sequence[Row], what: str) -> None:
+    if count := sum(row.shortened for row in rows):
+        log.warning(
+            "%d of %d %s were too long, and their text was shortened. See --max-length.",
+            count,
+            len(rows),
+            what,
+        )
+
+
+def _framed(example: Example, spec: TaskSpec) -> Example:
+    """A bare text in its benchmark's prompt. A text that is already such a prompt stays as it is."""
+    if (
+        example.prefix
+        or example.suffix
+        or (example.text.startswith(spec.prefix) and example.text.endswith(spec.suffix))
+    ):
+        return example
+    return replace(example, prefix=spec.prefix, suffix=spec.suffix)

@@ -1,0 +1,117 @@
+"""All that one stage is given, and turning it into rows and settings before any training starts."""
+
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from everlearn.adapters import Factors
+from everlearn.backbone import Row
+from everlearn.backbone.generation import LabelTree
+from everlearn.config import RECIPES, Settings, build
+from everlearn.data.task import Example, Task, TaskSpec, digest
+from everlearn.evaluation.predictor import Predictor, warn_of_shortened
+from everlearn.store.records import Header, TaskRecord, TestSource
+
+log = logging.getLogger(__name__)
+
+MOST_ANSWER_TOKENS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lesson:
+    tasks: Sequence[Task]
+    """One, except under joint training."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    test_source: TestSource | None = None
+    max_forget: float | None = None
+    keep_test: bool = False
+    save_predictions: bool = False
+    adopt: Mapping[str, Factors] | None = None
+    anchor: Sequence[Example] = ()
+    track: str | None = None
+
+    def settings_of(self, task: Task, header: Header) -> Settings:
+        recipe = RECIPES[header.recipe].settings if header.recipe else {}
+        settings = build(Settings, {**recipe, **task.settings, **header.settings, **self.settings}, "setting")
+        return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))
+
+    def identity(self, header: Header) -> str:
+        parts: list[Any] = [digest(self.anchor), self.keep_test]
+        for task in self.tasks:
+            parts += [
+                asdict(task.spec),
+                digest(task.train),
+                digest(task.test),
+                asdict(self.settings_of(task, header)),
+            ]
+        parts += [
+            [name, float(A.sum()), float(B.sum())] for name, (A, B) in sorted((self.adopt or {}).items())
+        ]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def default_epochs(rows: int) -> int:
+    """10 up to 175 rows, 4 at 1,000, and 1 from about 7,000: steps grow with the square root of the rows."""
+    return max(1, min(10, round(math.sqrt(16_000 / rows))))
+
+
+def prepare(
+    predictor: Predictor, task: Task, settings: Settings, source: TestSource | None
+) -> tuple[TaskRecord, list[Row]]:
+    """The task's record and training rows. It warns of all that the model will not see or cannot write."""
+    tokens, spec = predictor.tokens, task.spec
+    answers = {example.answer: tokens.answer(example.answer) for example in task.train}
+    before = predictor.specs.get(spec.name)
+    if before:  # learned again: it keeps its instruction and can still give its earlier answers
+        labels = tuple(sorted({*before.labels, *spec.labels})) if before.labels and spec.labels else None
+        spec = replace(spec, labels=labels, instruction=spec.instruction or before.instruction)
+    if spec.max_new_tokens is None:
+        longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
+        spec = replace(
+            spec,
+            max_new_tokens=min(longest, MOST_ANSWER_TOKENS, (predictor.backbone.positions or 10**9) // 2),
+        )
+    if spec.labels:
+        others = (
+            [] if predictor.method.isolated else [other.labels or () for other in predictor.specs.values()]
+        )
+        LabelTree.of(sorted({*spec.labels}.union(*others)), tokens)
+    elif lost := sum(tokens.decode(answers[row.answer]).strip() != row.answer.strip() for row in task.train):
+        log.warning(
+            "This model cannot write %d of the %d answers of %s exactly. T5 has no newline, brace, backslash, "
+            "'<' or Chinese; a decoder such as SmolLM2 has.",
+            *(lost, len(task.train), spec.name),
+        )
+    rows = encode(predictor, spec, task.train, settings.max_length)
+    warn_of_shortened(rows, f"training rows of {spec.name}")
+    if cut := sum(row.answer[-1] != tokens.end for row in rows):
+        log.warning("%d answers of %s were too long, and lost their end.", cut, spec.name)
+    predictor.know(spec, settings.max_length)
+    predictor.requests(task.test, spec.name)  # a test row that cannot be encoded should cost no training
+    record = TaskRecord(
+        spec=spec,
+        train_rows=len(task.train),
+        train_sha256=digest(task.train),
+        test_rows=len(task.test),
+        test_sha256=digest(task.test),
+        test_source=source,
+    )
+    return record, rows
+
+
+def encode(predictor: Predictor, spec: TaskSpec, examples: Sequence[Example], max_length: int) -> list[Row]:
+    tokens, positions = predictor.tokens, predictor.backbone.positions
+    most = min(spec.max_new_tokens or MOST_ANSWER_TOKENS, (positions or 10**9) // 2)
+    limit = predictor.prompt_limit(max_length, most)
+    return [
+        replace(
+            tokens.encode(example, limit, spec.instruction),
+            answer=tokens.answer(example.answer)[:most],
+            task=spec.name,
+        )
+        for example in examples
+    ]

@@ -1,0 +1,80 @@
+"""The table of methods. Each is imported when it is first used."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from everlearn.config import build
+from everlearn.errors import InputError, unknown
+from everlearn.methods.base import Method
+
+ENTRY_POINTS = "everlearn.methods"
+
+_BUILT_IN = {
+    "routed": "routed:Routed",
+    "anchored": "anchored:Anchored",
+    "sparta": "sparta:Sparta",
+    "cp-rank": "cp_rank:CpRank",
+    "seq-lora": "lora:SeqLora",
+    "inc-lora": "lora:IncLora",
+    "o-lora": "o_lora:OLora",
+    "sapt": "sapt:Sapt",
+    "l2p": "l2p:L2p",
+    "lfpt5": "lfpt5:Lfpt5",
+    "prog-prompt": "prog_prompt:ProgPrompt",
+    "seq-ft": "seq_ft:SeqFt",
+    "ewc": "ewc:Ewc",
+    "lwf": "lwf:Lwf",
+    "per-task": "bounds:PerTask",
+    "mtl": "bounds:Mtl",
+}
+
+PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
+    "replay": ("seq-ft", {"replay": 0.02}),
+    "lora-replay": ("seq-lora", {"replay": 0.02}),
+    "sparta-replay": ("sparta", {"replay": 0.02}),
+    "o-lora-migu": ("o-lora", {"migu": 0.7}),
+    "cp-rank-no-op": ("cp-rank", {"penalty": 0.0}),
+}
+
+
+def names() -> list[str]:
+    return list(dict.fromkeys([*_BUILT_IN, *PRESETS, *sorted(entry_points(group=ENTRY_POINTS).names)]))
+
+
+def resolve(
+    name: str, options: Mapping[str, Any] | None = None, recipe: Mapping[str, Any] | None = None
+) -> tuple[type[Method], Any]:
+    """A method's class and its checked options. Those of a `recipe` apply only where the method has them."""
+    if name not in names():
+        raise unknown("method", name, names())
+    base, preset = PRESETS.get(name, (name, {}))
+    cls = _load(base)
+    own = {field.name for field in fields(cls.Options)}
+    published = {key: value for key, value in (recipe or {}).items() if key in own}
+    checked = build(cls.Options, {**published, **preset, **(options or {})}, f"{name} option")
+    if checked.replay and (cls.isolated or cls.joint):
+        raise InputError(
+            f"No task of {name} can disturb another, so replay would only store text. Leave it out."
+        )
+    if checked.migu and cls.trained_maps is Method.trained_maps:
+        raise InputError(
+            f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method."
+        )
+    return cls, checked
+
+
+def _load(name: str) -> type[Method]:
+    if name in _BUILT_IN:
+        return EntryPoint(name, f"{__name__}.{_BUILT_IN[name]}", ENTRY_POINTS).load()
+    entry = entry_points(group=ENTRY_POINTS)[name]
+    try:
+        cls = entry.load()
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"The method {name} ({entry.value}) did not load: {error}. Reinstall its package."
+        ) from error
+    if not (isinstance(cls, type) and issubclass(cls, Method)):
+        raise InputError(f"The method {name} ({entry.value}) must be a subclass of everlearn.Method.")
+    return cls

@@ -1,0 +1,142 @@
+"""The interface between a method and the one training loop. docs/extending.md walks through it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from everlearn.adapters import Factors
+from everlearn.backbone import Backbone, Layer, Row
+from everlearn.config import option
+from everlearn.errors import InputError
+from everlearn.routing import Router
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What any method can be given. A method's own options extend these."""
+
+    replay: float = option(0.0, "share of each task's rows to store and mix into later tasks", low=0, high=1)
+    migu: float = option(
+        0.0, "share of each trained map's rows that MIGU masks at each step", low=0, high=0.99
+    )
+
+
+class TrainedMap(NamedTuple):
+    """What is trained at one layer: `up` has a row for each of its outputs, and `down` is a LoRA's A."""
+
+    layer: Layer
+    up: nn.Parameter
+    down: nn.Parameter | None = None
+
+
+class Method(nn.Module):
+    """A way to learn tasks in turn. Override only the hooks that it needs.
+
+    A stage saves `state()`: what that task trained or measured. Loading calls `add_task` and `restore` for
+    each stage in order, so whatever `add_task` freezes or derives needs no saving of its own.
+    """
+
+    Options: ClassVar[type[Options]] = Options
+    needs_task_id: ClassVar[bool] = False
+    mergeable: ClassVar[bool] = False
+    """Its result is one set of weights, whatever the input."""
+    routes: ClassVar[bool] = False
+    """It has a `router`, and tasks so separate that any one can be forgotten."""
+    isolated: ClassVar[bool] = False
+    """Learning a task never changes the answers that are given under another task."""
+    joint: ClassVar[bool] = False
+    """`run` gives it a whole stream as one stage."""
+    search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr": (1.0, 0.3, 3.0)}
+    """Values for `compare` to try, the default first. Those of `lr` are multiples of `learning_rate()`."""
+
+    def __init__(self, backbone: Backbone, options: Any) -> None:
+        super().__init__()
+        self.backbone, self.options = backbone, options
+        self.tasks: list[str] = []
+        """Every stage's task so far, the one being added included. A task learned twice is there twice."""
+        self.router: Router | None = None
+        """At inference, it finds the task of each row whose caller named none."""
+        self.added_tokens = 0
+        """The most that `condition` adds to a prompt."""
+
+    @classmethod
+    def trains_weights(cls, options: Any) -> bool:
+        """Whether it changes the base model's own weights, which must then be float32 and whole."""
+        return False
+
+    def learning_rate(self) -> float:
+        """The default. On decoders it falls with the width, to the papers' 1e-4 or so at 7B."""
+        return 1e-3 if self.backbone.encoder_decoder else 1e-3 * min(1.0, 512 / self.backbone.width)
+
+    def add_task(self) -> None:
+        """Allocate and freeze for `self.tasks[-1]`. It sees no data, and torch's generator is seeded."""
+
+    def examples(self, rows: list[Row]) -> list[Row]:
+        """What to train on. It runs again, under the same seed, when a task is resumed."""
+        return rows
+
+    def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Get ready for a batch, in training and inference alike, and give the rows to run.
+
+        What it sets must stay until the next call: checkpointing runs the layers again in the backward pass.
+        """
+        return rows
+
+    def loss(self, rows: Sequence[Row]) -> Tensor:
+        """Of a micro-batch, summed over its answer tokens."""
+        return self.backbone.cross_entropy(self.condition(rows))
+
+    def penalty(self) -> Tensor | None:
+        """Added once a step to the mean loss. It sees no data."""
+        return None
+
+    def after_step(self, step: int, steps: int) -> None:
+        """After the optimizer's step number `step`, from 1. Torch's generator is the same on all processes."""
+
+    def end_task(self, rows: list[Row]) -> None:
+        """After training, without dropout or gradients, with the task's rows for the last time."""
+
+    def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
+        """The low-rank update of each layer: the whole of it, or the one that serves `task`."""
+        raise InputError("This method's update is not a low-rank change of the weights.")
+
+    def trained_maps(self) -> list[TrainedMap]:
+        """The linear maps being trained, for MIGU."""
+        return []
+
+    def adopt(self, update: Mapping[str, Factors]) -> None:
+        """Take an existing LoRA, by layer name, in place of training the newest task."""
+        raise InputError(
+            "This method cannot adopt a LoRA. Choose one built on LoRA, such as routed or anchored."
+        )
+
+    def protect(self, rows: list[Row]) -> None:
+        """Before training: keep the model's present behaviour on these rows of general text."""
+        raise InputError("Only the method anchored takes --anchor. Leave it out, or use --method anchored.")
+
+    def details(self) -> dict[str, Any]:
+        """Facts about the newest task for its stage's record, as JSON."""
+        return {}
+
+    def trainable_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
+
+    def keeps(self) -> list[str]:
+        """In words, what it retains of the data besides trained weights."""
+        return []
+
+    def state(self) -> dict[str, Tensor]:
+        """The trainable parameters and the persistent buffers."""
+        persistent = self.state_dict(keep_vars=True)
+        buffers = {name: buffer for name, buffer in self.named_buffers() if name in persistent}
+        return {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad} | buffers
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        """Take back what `state` gave. Shapes may differ from those of `add_task`, as statistics' do."""
+        own = self.state()
+        if differing := sorted(own.keys() ^ saved.keys()):
+            raise KeyError(differing[0])
+        for name, tensor in own.items():
+            tensor.data = saved[name].to(tensor.device, tensor.dtype, copy=True)

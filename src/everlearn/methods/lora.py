@@ -1,0 +1,87 @@
+"""Plain LoRA, trained on and on (seq-lora) or anew for each task (inc-lora). Most other methods build on these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import nn
+
+from everlearn.adapters import Factors, Lora
+from everlearn.backbone import Backbone, Layer
+from everlearn.config import option
+from everlearn.errors import InputError
+from everlearn.methods.base import Method, Options, TrainedMap
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterOptions(Options):
+    targets: Literal["qv", "all"] = option(
+        "qv", "adapt the query and value projections, or all linear layers"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions(AdapterOptions):
+    rank: int = option(8, "of each task's update", low=1, high=4096)
+    scale: float = option(4.0, "multiplies B·A; PEFT's alpha over rank", low=1e-6)
+    dropout: float = option(0.0, "on the adapter's input", low=0, high=0.99)
+
+
+class LoraMethod(Method):
+    """A LoRA on each target layer. Each task freezes the one before and trains its own on top."""
+
+    Options: ClassVar[type[Options]] = LoraOptions
+    mergeable = True
+
+    def __init__(self, backbone: Backbone, options: Any) -> None:
+        super().__init__(backbone, options)
+        self.loras = [self.new_lora(layer).to(backbone.device) for layer in backbone.layers(options.targets)]
+        self.layers = nn.ModuleList(self.loras)
+        for lora in self.loras:
+            backbone.attach(lora.layer, lora)
+
+    def new_lora(self, layer: Layer) -> Lora:
+        return Lora(layer, self.options.scale, self.options.dropout)
+
+    def add_task(self) -> None:
+        for lora in self.loras:
+            if len(self.tasks) > 1:
+                lora.freeze()
+            lora.renew(self.options.rank)
+
+    def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
+        return {lora.layer: lora.total() for lora in self.loras}
+
+    def trained_maps(self) -> list[TrainedMap]:
+        return [TrainedMap(lora.layer, lora.B, lora.A) for lora in self.loras]
+
+    def adopt(self, update: Mapping[str, Factors]) -> None:
+        if outside := sorted(update.keys() - {lora.layer.name for lora in self.loras}):
+            raise InputError(
+                f"The adapter changes {outside[0]}, which this learner does not adapt. "
+                "Check that it was made for this model; if so, use --set targets=all."
+            )
+        rank = max(len(factors.A) for factors in update.values())
+        for lora in self.loras:
+            lora.renew(rank)  # layers and ranks that the adapter lacks add nothing, and can be trained later
+            if factors := update.get(lora.layer.name):
+                if (factors.A.shape[1], len(factors.B)) != (lora.layer.d_in, lora.layer.d_out):
+                    raise InputError(
+                        f"The adapter's {lora.layer.name} has another size: it is for another model."
+                    )
+                with torch.no_grad():
+                    lora.A[: len(factors.A)] = factors.A
+                    lora.B[:, : len(factors.A)] = factors.B / lora.scale
+
+
+class IncLora(LoraMethod):
+    """A new LoRA for each task, on top of the frozen earlier ones."""
+
+
+class SeqLora(LoraMethod):
+    """One LoRA, trained on each task in turn."""
+
+    def add_task(self) -> None:
+        if len(self.tasks) == 1:
+            super().add_task()

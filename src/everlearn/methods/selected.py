@@ -1,0 +1,45 @@
+"""The base of methods that keep each task's LoRA apart and choose among them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from everlearn.adapters import Factors, SelectedLora, Selection
+from everlearn.backbone import Backbone, Layer, Row
+from everlearn.errors import InputError
+from everlearn.methods.lora import LoraMethod
+
+
+class TaskLoras(LoraMethod):
+    """Each row gets the LoRA of its own task, and a row with no task gets the base model."""
+
+    mergeable = False
+    loras: list[Any]
+
+    def __init__(self, backbone: Backbone, options: Any) -> None:
+        self.selection = Selection()
+        super().__init__(backbone, options)
+
+    def new_lora(self, layer: Layer) -> SelectedLora:
+        return SelectedLora(layer, self.options.scale, self.options.dropout, self.selection)
+
+    def add_task(self) -> None:
+        for lora in self.loras:
+            lora.begin(self.tasks[-1], self.options.rank)
+
+    def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
+        routes = dict.fromkeys(row.task for row in rows)
+        self.selection.tasks = tasks = [task for task in routes if task is not None]
+        self.selection.weights = None
+        if len(routes) > 1:
+            chosen = [[float(row.task == task) for task in tasks] for row in rows]
+            self.selection.weights = torch.tensor(chosen, device=self.backbone.device)
+        return rows
+
+    def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
+        if task is None:
+            raise InputError(
+                "This method has an adapter for each task, not one for all. Name a task with --task."
+            )
+        return {lora.layer: Factors(*(factor.detach() for factor in lora.of(task))) for lora in self.loras}

@@ -1,0 +1,168 @@
+"""SPARTA: a low-rank and a high-rank branch, gated token by token from components that each task adds to.
+
+docs/methods.md lists the readings taken where the paper is silent, and how its published code differs.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from everlearn.adapters import Factors, add_product, grouped, project
+from everlearn.backbone import Backbone, Layer
+from everlearn.config import option
+from everlearn.errors import InputError
+from everlearn.methods.base import Method, TrainedMap
+from everlearn.methods.lora import AdapterOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpartaOptions(AdapterOptions):
+    low_rank: int = option(2, "of the shared branch; 0 turns it off", low=0, high=4096)
+    high_rank: int = option(8, "of the specific branch; 0 turns it off", low=0, high=4096)
+    router: Literal["attention", "constant", "none"] = option(
+        "attention", "the gate follows the token, is learned but constant, or is 1"
+    )
+    gate: Literal["centred", "plain"] = option("centred", "λ = 1 + √d·Σαv, or √d·Σαv")
+    components: int | None = option(
+        None, "added by each task (default: a quarter of the blocks, at least 2)", low=1
+    )
+    orthogonality: float = option(10.0, "β, on Eq. 4", low=0)
+    restore: float = option(
+        1e-3, "p: chance that an entry returns to its value at the task's start", low=0, high=1
+    )
+    restore_every: int = option(200, "steps between restorations", low=1)
+
+    def __post_init__(self) -> None:
+        if not self.low_rank and not self.high_rank:
+            raise InputError("SPARTA needs a branch: set low_rank or high_rank above 0.")
+
+
+class Components(nn.Module):
+    """Vectors as rows. The newest task's are trained, and the earlier ones are frozen."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.earlier = torch.empty(0, size)
+        self.newest = nn.Parameter(torch.empty(0, size))
+
+    def forward(self) -> Tensor:
+        return torch.cat([self.earlier, self.newest])
+
+    def grow(self, count: int) -> None:
+        """Freeze what there is, and add unit vectors that are orthogonal to it while there is room."""
+        self.earlier = torch.cat([self.earlier.to(self.newest), self.newest.detach()])
+        known, size = self.earlier.shape
+        new = nn.functional.normalize(torch.randn(count, size), dim=1)
+        # Trained vectors are only nearly orthogonal, so Gram-Schmidt against them would not do.
+        orthogonal = torch.linalg.qr(torch.cat([self.earlier.cpu(), new]).T).Q.T[known:]
+        new[: len(orthogonal)] = orthogonal
+        self.newest = nn.Parameter(new.to(self.newest))
+
+
+class Branch(nn.Module):
+    def __init__(self, layer: Layer, rank: int, gated: bool) -> None:
+        super().__init__()
+        self.A = nn.Parameter(torch.zeros(rank, layer.d_in))
+        self.B = nn.Parameter(torch.zeros(layer.d_out, rank))
+        self.values = Components(layer.d_out) if gated else None
+
+
+class GatedBranches(nn.Module):
+    """Eq. 1 for one layer. Each token is routed by itself, so this is causal and blind to padding."""
+
+    def __init__(self, layer: Layer, options: SpartaOptions) -> None:
+        super().__init__()
+        self.layer, self.centre = layer, float(options.gate == "centred")
+        ranks = {"low": options.low_rank, "high": options.high_rank}
+        self.branches: Any = nn.ModuleDict(
+            {name: Branch(layer, rank, options.router != "none") for name, rank in ranks.items() if rank}
+        )
+        attends = options.router == "attention"
+        self.keys = Components(layer.d_in) if attends else None
+        self.filters = Components(layer.d_in) if attends else None
+
+    def weights(self, x: Tensor) -> Tensor | None:
+        """Eq. 2's α, (..., components), with the cosine for Sim and τ = 1/√d_in. None stands for uniform."""
+        if self.keys is None or self.filters is None:
+            return None
+        x, filters = x.float(), self.filters()
+        directions = filters * nn.functional.normalize(self.keys(), dim=1) * math.sqrt(self.layer.d_in)
+        # cos(x ⊙ a, k) as two products: the (tokens, components, d_in) tensor is never built.
+        return (project(x, directions) * torch.rsqrt(project(x * x, filters * filters) + 1e-12)).softmax(
+            dim=-1
+        )
+
+    def add(self, branch: Branch, x: Tensor, weights: Tensor | None, output: Tensor) -> Tensor:
+        """output + λ ⊙ (B·A·x) for one branch."""
+        hidden = project(x, branch.A)
+        if branch.values is None:
+            return add_product(output, hidden, branch.B)
+        # Eq. 3. Eq. 4 holds each v at unit length, so √d_out brings its entries to about 1.
+        gates = self.centre + math.sqrt(self.layer.d_out) * branch.values()
+        if weights is None:
+            return add_product(output, hidden, gates.mean(dim=0)[:, None] * branch.B)
+        return torch.addcmul(output, weights.to(x.dtype) @ gates.to(x.dtype), project(hidden, branch.B))
+
+    def forward(self, x: Tensor, output: Tensor) -> Tensor:
+        weights = self.weights(x)
+        for branch in self.branches.values():
+            output = self.add(branch, x, weights, output)
+        return output
+
+
+class Sparta(Method):
+    """Two LoRA branches for the whole stream, gated for each token by components that freeze with their task."""
+
+    Options = SpartaOptions
+    search = {"lr": (1.0, 0.3, 3.0), "orthogonality": (10.0, 1.0, 100.0)}
+
+    def __init__(self, backbone: Backbone, options: Any) -> None:
+        super().__init__(backbone, options)
+        self.adapters = [GatedBranches(layer, options) for layer in backbone.layers(options.targets)]
+        self.layers = nn.ModuleList(self.adapters).to(backbone.device)
+        for adapter in self.adapters:
+            backbone.attach(adapter.layer, adapter)
+        self.banks = [module for module in self.modules() if isinstance(module, Components)]
+
+    def add_task(self) -> None:
+        if len(self.tasks) == 1:
+            for branch in (module for module in self.modules() if isinstance(module, Branch)):
+                branch.A.copy_(torch.randn(branch.A.shape) / len(branch.A) ** 2)
+        for bank in self.banks:
+            bank.grow(self.options.components or max(2, self.backbone.depth // 4))
+        self.start = [parameter.detach().clone() for parameter in self.parameters()]
+
+    def penalty(self) -> Tensor | None:
+        """β times Eq. 4, summed over a router's matrices and averaged over the routers."""
+        if not self.options.orthogonality or not self.banks:
+            return None
+        terms = []
+        for banks in grouped(self.banks, lambda bank: bank.newest.shape):
+            parts = [
+                torch.stack([bank.earlier for bank in banks]),
+                torch.stack([bank.newest for bank in banks]),
+            ]
+            vectors = torch.cat(parts, dim=1)  # (banks, components, size)
+            identity = torch.eye(vectors.shape[1], device=vectors.device)
+            terms.append((vectors @ vectors.mT - identity).square().sum())
+        return self.options.orthogonality * torch.stack(terms).sum() / len(self.adapters)
+
+    def after_step(self, step: int, steps: int) -> None:
+        """Eq. 5."""
+        if self.options.restore and step % self.options.restore_every == 0 and step < steps:
+            for parameter, start in zip(self.parameters(), self.start, strict=True):
+                returns = (torch.rand(parameter.shape) < self.options.restore).to(parameter.device)
+                parameter.copy_(torch.where(returns, start, parameter))
+
+    def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
+        raise InputError("SPARTA's gate depends on each token, so no fixed change of the weights equals it.")
+
+    def trained_maps(self) -> list[TrainedMap]:
+        return [
+            TrainedMap(adapter.layer, branch.B, branch.A)
+            for adapter in self.adapters
+            for branch in adapter.branches.values()
+        ]

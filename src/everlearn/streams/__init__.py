@@ -1,0 +1,1 @@
+"""Learning whole streams: one run, or a grid of them."""

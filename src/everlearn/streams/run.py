@@ -1,0 +1,191 @@
+"""A run: a loop of `learn` calls over a stream."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from everlearn import world
+from everlearn.config import Hardware, Settings, build
+from everlearn.data.stream import load_stream, load_tasks
+from everlearn.data.task import Task, digest
+from everlearn.errors import InputError
+from everlearn.evaluation.predictor import Predictor
+from everlearn.evaluation.scoring import score_task
+from everlearn.learner import Learner
+from everlearn.learner.lesson import Lesson
+from everlearn.learner.scores import write_score
+from everlearn.learner.workbench import Workbench, model_name, resolve
+from everlearn.store import files
+from everlearn.store.folder import Folder
+from everlearn.store.records import Header, Score, Stage
+from everlearn.training.tracking import check_tracker
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    stream: str
+    model: str
+    method: str
+    options: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    recipe: str | None = None
+    four_bit: bool = False
+    data: Path | None = None
+    task_names: bool = True
+    dev: bool = False
+    anchor: Path | None = None
+    forward_transfer: bool = False
+    suite: tuple[str, ...] = ()
+    suite_data: Path | None = None
+    suite_size: int | None = None
+
+
+def check_plan(plan: Plan) -> None:
+    """Check every name and option, without reading data or loading a model."""
+    load_stream(plan.stream)
+    kind, _ = resolve(plan.method, plan.options, plan.recipe)
+    build(Settings, plan.settings, "setting")
+    if plan.forward_transfer and kind.joint:
+        raise InputError(
+            f"{plan.method} learns all tasks at once, so it has no forward transfer. Leave it out."
+        )
+
+
+def run_stream(
+    plan: Plan,
+    out: Path,
+    hardware: Hardware = Hardware(),  # noqa: B008
+    *,
+    track: str | None = None,
+    base_scores: Path | None = None,
+) -> dict[str, Any]:
+    """Learn the stream in `out`, from wherever an earlier call left off, and give the learner's status.
+
+    `base_scores` is a folder in which several runs share the untouched model's scores.
+    """
+    check_plan(plan)
+    check_tracker(track)
+    stream, settings = load_stream(plan.stream), build(Settings, plan.settings, "setting")
+    if not Folder(out).exists():
+        Folder(out).check_free()
+    sizes = {"train_size": settings.train_size, "test_size": settings.test_size}
+    tasks = load_tasks(stream, data=plan.data, task_names=plan.task_names, dev=plan.dev, **sizes)
+    content = [[asdict(task.spec), task.settings, digest(task.train), digest(task.test)] for task in tasks]
+    run = {
+        "stream": stream.name,
+        "tasks": [task.name for task in tasks],
+        "task_names": plan.task_names,
+        "dev": plan.dev,
+        "anchor": files.sha256_of(plan.anchor) if plan.anchor and plan.anchor.is_file() else None,
+        "sha256": _hash(content),
+    }
+    bench = _open_or_create(plan, out, hardware, run)
+    lessons = (
+        [tasks] if resolve(plan.method, plan.options, plan.recipe)[0].joint else [[task] for task in tasks]
+    )
+    learner = Learner(bench)
+    with bench.writing():
+        bench.tests |= {digest(task.test): task.test for task in tasks}
+        done = [stage.names for stage in bench.stages()]
+        if done != [[task.name for task in lesson] for lesson in lessons[: len(done)]]:
+            raise InputError(
+                f"{out} has been taught or has forgotten tasks since its run. Choose another --out."
+            )
+        if not done:
+            _check_tasks(bench, tasks)
+        for index in range(max(0, len(done) - 1), len(lessons)):  # the last one done may lack scores
+            learner.learn(
+                lessons[index], lessons[index][0].name, anchor=None if index else plan.anchor, track=track
+            )
+        if plan.forward_transfer:
+            _score_before_learning(bench, tasks, base_scores)
+    return learner.status()
+
+
+def _open_or_create(plan: Plan, out: Path, hardware: Hardware, run: dict[str, Any]) -> Workbench:
+    if not Folder(out).exists():
+        made = {
+            key: getattr(plan, key)
+            for key in ("model", "method", "options", "settings", "recipe", "four_bit")
+        }
+        return Workbench.new(out, hardware, run=run, **made)
+    bench = Workbench.open(out, hardware)
+    if bench.header.run is None:
+        raise InputError(f"{out} holds a learner that no run made. Choose another --out.")
+    wanted = replace(
+        bench.header,
+        model=model_name(plan.model),
+        method=plan.method,
+        options=asdict(resolve(plan.method, plan.options, plan.recipe)[1]),
+        settings=plan.settings,
+        recipe=plan.recipe,
+        four_bit=plan.four_bit,
+        run=run,
+    )
+    theirs, ours = _facts(bench.header), _facts(wanted)
+    for name, value in ours.items():
+        if theirs.get(name, value) != value:
+            difference = (
+                "its rows differ" if name == "sha256" else f"its {name} is {theirs[name]}, not {value}"
+            )
+            raise InputError(
+                f"{out} holds a different run: {difference}. Repeat its command, or choose another --out."
+            )
+    return bench
+
+
+def _facts(header: Header) -> dict[str, Any]:
+    named = {name: getattr(header, name) for name in ("model", "method", "recipe", "four_bit")}
+    return named | asdict(build(Settings, header.settings)) | header.options | (header.run or {})
+
+
+def _check_tasks(bench: Workbench, tasks: Sequence[Task]) -> None:
+    """An instruction or label that the model cannot take should fail now, not after the tasks before it."""
+    predictor = Predictor(bench.predictor().method)
+    for task in tasks:
+        settings = Lesson(tasks=[task]).settings_of(task, bench.header)
+        predictor.know(task.spec, settings.max_length)
+        predictor.requests(task.train[:1], task.name)
+
+
+def _score_before_learning(bench: Workbench, tasks: Sequence[Task], shared: Path | None) -> None:
+    """For forward transfer: each task on the base model, and on the stage before the one that learned it."""
+    stages, base = bench.stages(), None
+    for stage, task in zip(stages, tasks, strict=True):
+        if task.name in bench.folder.scores(0):
+            continue
+        record, max_length = stage.tasks[0], stage.settings["max_length"]
+        key = [bench.header.fingerprint, asdict(record.spec), record.test_sha256, max_length]
+        cached = shared and shared / f"{_hash(key)}.json"
+        if cached and cached.exists():
+            score = Score(**files.read_json(cached))
+        else:
+            base = base or bench.base()
+            base.specs.clear()
+            base.know(record.spec, max_length)
+            score = score_task(base, task.name, task.test)
+            if cached and world.rank() == 0:
+                files.write_json(cached, asdict(score))
+        write_score(bench, 0, score)
+    del base
+    for index, task in enumerate(tasks[1:], 1):
+        if task.name not in bench.folder.scores(stages[index - 1].number):
+            predictor = bench.predictor(stages[:index])
+            write_score(bench, stages[index - 1].number, _score_unseen(predictor, stages[index], task))
+
+
+def _score_unseen(predictor: Predictor, stage: Stage, task: Task) -> Score:
+    """A method that must be told a task is told the newest that it has."""
+    ahead, spec = Predictor(predictor.method), stage.tasks[0].spec
+    for name, known in predictor.specs.items():
+        ahead.know(known, predictor.max_lengths[name])
+    name = predictor.method.tasks[-1] if predictor.method.needs_task_id else task.name
+    ahead.know(replace(spec, name=name), stage.settings["max_length"])
+    return replace(score_task(ahead, name, task.test), task=task.name)
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The one training loop, and what it can add to any method."""

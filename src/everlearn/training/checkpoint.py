@@ -1,0 +1,88 @@
+"""The state in the middle of a task, as one file that is replaced whole."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from everlearn.methods.base import Method
+from everlearn.store import files
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0
+    log: list[dict[str, float]] = field(default_factory=list)
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file(
+            {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, metadata
+        )
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(f"Could not write {path}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    identity: str
+    """A hash of all that decides the task's training. A checkpoint of any other is not resumed."""
+
+    def save(self, method: Method, optimizer: torch.optim.Optimizer | None, progress: Progress) -> None:
+        """After the last step there is no need of the optimizer."""
+        tensors = {f"method/{name}": tensor for name, tensor in method.state().items()}
+        for index, state in optimizer.state_dict()["state"].items() if optimizer else ():
+            tensors |= {f"optimizer/{index}/{name}": tensor for name, tensor in state.items()}
+        record = json.dumps(asdict(progress))
+        metadata = {"identity": self.identity, "progress": record, "sha256": _digest(tensors, record)}
+        with files.replacing(self.path) as temporary:
+            save_tensors(tensors, temporary, metadata)
+
+    def load(self, method: Method, optimizer: torch.optim.Optimizer) -> Progress:
+        if not self.path.exists():
+            return Progress()
+        try:
+            with safe_open(self.path, "pt") as file:
+                metadata = file.metadata()
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            whole = metadata["sha256"] == _digest(tensors, metadata["progress"])
+        except (SafetensorError, KeyError, TypeError):
+            whole = False
+        if not whole or metadata.get("identity") != self.identity:
+            why = "is from other data or settings" if whole else "is damaged"
+            log.warning("%s %s, so this task starts from its beginning.", self.path, why)
+            return Progress()
+        own: dict[str, Tensor] = {}
+        moments: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            owner, name = key.split("/", 1)
+            if owner == "method":
+                own[name] = tensor
+            else:
+                index, name = name.split("/")
+                moments.setdefault(int(index), {})[name] = tensor
+        method.restore(own)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        progress = Progress(**json.loads(metadata["progress"]))
+        log.info("Resuming after step %d.", progress.step)
+        return progress
+
+
+def _digest(tensors: Mapping[str, Tensor], record: str) -> str:
+    hasher = hashlib.sha256(record.encode())
+    for name in sorted(tensors):
+        hasher.update(name.encode())
+        hasher.update(tensors[name].detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

@@ -1,0 +1,71 @@
+"""One step's gradient. It is the same however the rows are cut into micro-batches or dealt to processes."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from everlearn import world
+from everlearn.backbone import Row
+from everlearn.errors import EverlearnError
+from everlearn.methods.base import Method
+from everlearn.training.migu import Migu
+
+log = logging.getLogger(__name__)
+
+
+def compute_gradient(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) -> dict[str, Tensor]:
+    """Set each parameter's `grad` for the mean loss over the rows' answer tokens, plus the penalty."""
+    backbone = method.backbone
+    while True:
+        try:
+            return _attempt(method, parameters, rows)
+        except torch.OutOfMemoryError:
+            longest = max(len(row.prompt) + len(row.answer) for row in rows)
+            # The other processes of a sharded model would wait for ever in the pass that failed here.
+            if backbone.sharded or backbone.micro_tokens <= longest:
+                raise EverlearnError(
+                    "The device is out of memory. Use --checkpointing, --four-bit, or a smaller --max-length "
+                    "or --micro-tokens. The last good stage is unchanged."
+                ) from None
+            backbone.micro_tokens = min(backbone.micro_tokens, longest * len(rows)) // 2
+            log.warning("Out of memory: going on with micro-batches of %d tokens.", backbone.micro_tokens)
+
+
+def _attempt(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) -> dict[str, Tensor]:
+    for parameter in parameters:
+        parameter.grad = None
+    migu = Migu(method) if method.options.migu and len(method.tasks) > 1 else None
+    loss, penalty, penalty_norm = torch.zeros(3, device=method.backbone.device)
+    if (term := method.penalty()) is not None:
+        # Every process adds its share, so that after the sum all hold the very same gradient.
+        (term / world.size()).backward()
+        penalty = term.detach()
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        penalty_norm = torch.nn.utils.get_total_norm(grads) * world.size()
+    answer_tokens = sum(len(row.answer) for row in rows)
+    for batch, real in _micro_batches(method, rows):
+        with migu.watching() if migu and real else nullcontext():
+            part = method.loss(batch) * (real / answer_tokens)
+        part.backward()
+        loss = loss + part.detach()
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    world.add_up([loss, *(parameter.grad for parameter in parameters)])
+    if migu:
+        migu.mask_gradients()
+    return {"loss": loss, "penalty": penalty, "penalty_grad_norm": penalty_norm}
+
+
+def _micro_batches(method: Method, rows: Sequence[Row]) -> list[tuple[list[Row], bool]]:
+    """This process's batches, each with whether it counts. A sharded model runs as many on every process."""
+    backbone = method.backbone
+    by_length = sorted(rows, key=lambda row: len(row.prompt) + len(row.answer))
+    mine = by_length[world.rank() :: world.size()]
+    batches = [([mine[index] for index in batch], True) for batch in backbone.batches(mine, training=True)]
+    if backbone.sharded:
+        batches += [(by_length[:1], False)] * (max(world.gather(len(batches))) - len(batches))
+    return batches

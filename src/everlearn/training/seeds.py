@@ -1,0 +1,22 @@
+"""Randomness as a function of names and step numbers, so that resuming needs no saved random state."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def seed_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+@contextmanager
+def seeded(device: torch.device, *parts: object) -> Iterator[None]:
+    """Seed torch's generators for a block, and leave the caller's as they were."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        torch.default_generator.manual_seed(seed_of(*parts))
+        if accelerators:
+            torch.get_device_module(device).manual_seed(seed_of(*parts))
+        yield

@@ -1,0 +1,42 @@
+import functools
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the benchmark samples are not beside this checkout")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny random model of a kind: t5, llama, gpt2, llava or another model type."""
+    import tiny
+    import torch
+
+    torch.set_num_threads(1)  # more only slow down tensors this small
+    return functools.cache(lambda kind: tiny.save_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(params=["t5", "llama"])
+def model(request, tiny_model):
+    """An encoder-decoder, and a decoder with a chat template."""
+    return tiny_model(request.param)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives its exit status, output and errors."""
+    from everlearn.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
