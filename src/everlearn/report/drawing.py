@@ -91,7 +91,7 @@ class Axis:
 
     @classmethod
     def around(cls, values: list[float], start: float, end: float, least: float = 4) -> "Axis":
-        """An axis with round ticks that holds `values` and is at least `least` long."""
+        """An axis with round ticks that holds `values`. They are at least a fifth of `least` apart."""
         low, high = min(values), max(values)
         wanted = max(high - low, least) / 5
         power = 10 ** math.floor(math.log10(wanted))

@@ -94,7 +94,7 @@ def _paint(axes: Any, shape: Shape, layer: int) -> None:
     style: dict[str, Any] = {"zorder": layer, "color": shape.colour}
     if isinstance(shape, Line):
         xs, ys = [x for x, _ in shape.points], [y for _, y in shape.points]
-        dashes = (0, (3 / shape.width,) * 2) if shape.dashed else "-"
+        dashes: Any = (0, (3 / shape.width,) * 2) if shape.dashed else "-"
         axes.add_artist(
             Line2D(xs, ys, linewidth=shape.width, linestyle=dashes, solid_capstyle="butt", **style)
         )

@@ -24,6 +24,8 @@ from everlearn.report.words import points
 _ROW = 21
 _MOST_NAMED = 8
 """With more methods than this, points carry their rank instead of their name."""
+_LEAST_SPAN = 5
+"""Points along an axis, so that a tenth of a point never looks like a gulf."""
 _HELPED = "*"
 
 Rectangle = tuple[float, float, float, float]  # left, top, right, bottom
@@ -49,6 +51,7 @@ def ranking(group: Group) -> Panel | None:
     top, bottom = 50, 50 + row * len(finals)
     runs = {entry: [run.summary()["fp"] or 0 for run in entry.runs] for entry in finals}
     values = [*(fp for fps in runs.values() for fp in fps), *(e.mean("ap") or fp for e, fp in finals.items())]
+    values.append(max(0, max(values) - _LEAST_SPAN))
     x = Axis.around(values, max(map(text_width, labels)) + 14, WIDTH - 46)
     helped = any(entry.help for entry in finals)
     panel = Panel("The final and the learned score of each method", bottom + 24 + 18 * helped)
@@ -89,8 +92,9 @@ def trade_off(group: Group, height: float) -> Panel | None:
     ]
     if len(found) < 2:
         return None
-    x = _padded([learned for _, _, learned, _ in found], 44, WIDTH - 12)
-    y = _padded([0, *(forgot for *_, forgot in found)], height - 42, 47)
+    scores = [learned for _, _, learned, _ in found]
+    x = _padded([*scores, max(0, max(scores) - _LEAST_SPAN)], 44, WIDTH - 12)
+    y = _padded([0, _LEAST_SPAN, *(forgot for *_, forgot in found)], height - 42, 47)
     numbered = len(group.entries) > _MOST_NAMED
     panel = Panel("Each method's learned score against how much it forgot", height)
     panel.add(Text(0, 10, "Learning against forgetting", size=13, bold=True))
@@ -107,15 +111,19 @@ def trade_off(group: Group, height: float) -> Panel | None:
     panel.add(Text(8, (y.start + y.end) / 2, "Forgot", "middle", colour=MUTED, angle=90))
     spots = [(x(learned), y(forgot)) for *_, learned, forgot in found]
     taken = [(left - 5, top - 5, left + 5, top + 5) for left, top in spots]
+    taken.append((x.start, y(0), x.end, y(0)))  # the line of no forgetting would strike a label through
+    labels: list[Rectangle] = []
     for (rank, entry, *_), spot in zip(found, spots, strict=True):
         label = "~" * entry.estimated + (
             f"{rank}{_HELPED * bool(entry.help)}" if numbered else _name(entry, 130, 10)
         )
-        box = _free_place(spot, text_width(label, 10) + 2, taken, (x.start, y.end - 6, WIDTH, y.start))
-        taken.append(box)
-        nearest = min(max(spot[0], box[0]), box[2]), min(max(spot[1], box[1]), box[3])
-        if math.dist(spot, nearest) > 8:
-            panel.add(Line([spot, nearest], MUTED, 0.6))
+        box = _free_place(
+            spot, text_width(label, 10) + 2, taken, labels, (x.start, y.end - 6, WIDTH, y.start)
+        )
+        labels.append(box)
+        if leader := _leader(spot, box):
+            panel.add(Line([spot, leader[-1][:2]], MUTED, 0.6))
+        taken += [box, *leader]
         panel.add(Text((box[0] + box[2]) / 2, (box[1] + box[3]) / 2, label, "middle", 10, INK))
     panel.add(*(Dot(*spot, 3.4) for spot in spots))
     return panel
@@ -126,8 +134,25 @@ def _padded(values: list[float], start: float, end: float) -> Axis:
     return Axis.around([*values, max(values) + 0.04 * (max(values) - min(values))], start, end)
 
 
-def _free_place(spot: Point, width: float, taken: list[Rectangle], frame: Rectangle) -> Rectangle:
-    """The box nearest to `spot` that lies in `frame` and covers nothing, or failing that the least."""
+def _leader(spot: Point, box: Rectangle) -> list[Rectangle]:
+    """Points along the line from `spot` to its label, as empty rectangles. A close label needs no line."""
+    end = min(max(spot[0], box[0]), box[2]), min(max(spot[1], box[1]), box[3])
+    steps = int(math.dist(spot, end) / 4) if math.dist(spot, end) > 8 else 0
+    along = (
+        (spot[0] + (end[0] - spot[0]) * k / steps, spot[1] + (end[1] - spot[1]) * k / steps)
+        for k in range(1, steps + 1)
+    )
+    return [(*point, *point) for point in along]
+
+
+def _overlap(one: Rectangle, other: Rectangle) -> bool:
+    return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
+
+
+def _free_place(
+    spot: Point, width: float, taken: list[Rectangle], labels: list[Rectangle], frame: Rectangle
+) -> Rectangle:
+    """The box nearest to `spot` that lies in `frame`, covers nothing and has a clear line, if any."""
 
     def candidate(distance: float, angle: float) -> Rectangle:
         across, up = math.cos(math.radians(angle)), math.sin(math.radians(angle))
@@ -135,12 +160,14 @@ def _free_place(spot: Point, width: float, taken: list[Rectangle], frame: Rectan
         centre, middle = spot[0] + distance * across + side * width / 2, spot[1] - (distance + 6) * up
         return centre - width / 2, middle - 6, centre + width / 2, middle + 6
 
-    def trouble(box: Rectangle) -> float:
-        outside = box[0] < frame[0] or box[1] < frame[1] or box[2] > frame[2] or box[3] > frame[3]
-        return len(taken) * outside + sum(
-            box[0] < other[2] and other[0] < box[2] and box[1] < other[3] and other[1] < box[3]
-            for other in taken
+    def trouble(box: Rectangle) -> tuple[bool, bool, bool, bool]:
+        return (
+            box[0] < frame[0] or box[1] < frame[1] or box[2] > frame[2] or box[3] > frame[3],
+            any(_overlap(box, label) for label in labels),
+            any(_overlap(box, other) for other in taken),
+            any(_overlap(point, label) for point in _leader(spot, box) for label in labels),
         )
 
-    angles = (0, 180, 90, 270, 45, 135, 315, 225, 20, 160, 70, 110)
-    return min((candidate(distance, angle) for distance in range(6, 110, 8) for angle in angles), key=trouble)
+    angles = (0, 180, 90, 270, 45, 135, 315, 225, 20, 160, 70, 110, 200, 340)
+    boxes = [candidate(distance, angle) for distance in range(6, 110, 8) for angle in angles]
+    return next((box for box in boxes if not any(trouble(box))), None) or min(boxes, key=trouble)

@@ -82,12 +82,13 @@ def _panels(panels: Iterable[Panel], kind: str = "panels") -> str:
 
 
 def _charts(group: Group, chart: details.Chart, heading: str, guide: str) -> str:
-    folds = []
+    folds: list[str] = []
     for order in group.orders:
         if panels := details.panels(chart, group, order):
             shown = not folds and len(panels) <= _OPEN_PANELS
             summary = f"<summary>{_text(order)}: {words.count(len(panels), 'method')}</summary>"
-            folds.append(f"<details{' open' * shown}>{summary}{_panels(panels)}</details>")
+            fold = f"<details{' open' * shown}>{summary}{_panels(panels)}</details>"
+            folds.append(_panels(panels) if shown and len(group.orders) == 1 else fold)
     return f"<section><h2>{heading}</h2>{_notes([guide])}{''.join(folds)}</section>" if folds else ""
 
 

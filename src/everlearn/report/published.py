@@ -42,7 +42,7 @@ def published(group: Group) -> Published | None:
     figures = {entry: [fp(source, entry) for source in sources] for entry in entries}
     sizes = record["rows_a_task"][benchmark]
     notes = [
-        f"The papers train other models under other recipes, on data sets of {sizes} rows a task. "
+        f"The papers train these models under their own recipes, on data sets of {sizes} rows a task. "
         "Their figures are context, not a like-for-like comparison.",
         "Where a paper reports each order, this is the mean of the orders run here; otherwise of all.",
         *([record["cautions"][benchmark]] if benchmark in record["cautions"] else []),

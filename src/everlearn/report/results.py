@@ -96,6 +96,6 @@ def _typed(value: Any, hint: Any, name: str) -> Any:
         raise TypeError(name)
     if wanted is float and not abs(value) < 1e300:
         raise TypeError(name)
-    if get_origin(wanted) is list and name != "row_scores":  # those come from `unpack`, and are many
+    if isinstance(value, list) and name != "row_scores":  # those come from `unpack`, and are many
         return [_typed(item, get_args(wanted)[0], name) for item in value]
     return value

@@ -141,7 +141,7 @@ def given(group: Group) -> Table:
         "Tuning chose",
         "Settings and options",
     ]
-    notes = [f"All methods had {_listed(shared)}."] if _listed(shared) != MISSING else []
+    notes = [f"Shared settings: {_listed(shared)}."] if _listed(shared) != MISSING else []
     if group.first.task_names is not None:
         notes.append(
             "Task names were on: where the stream's prompts name their task, every method can read it there."

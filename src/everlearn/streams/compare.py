@@ -24,7 +24,8 @@ from everlearn.training.tracking import check_tracker
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_DIVERGED = "is not finite at step"  # in the training loop's error
+_DIVERGED = "is not finite at step"
+"""In the training loop's error. A trial that ends so is spent, not failed: it has ruled its values out."""
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,8 @@ class _Worker:
         except EverlearnError as error:
             if not trial or _DIVERGED not in str(error):
                 raise
-            log.warning("Spent: %s. %s", cell, error)  # finding that a value diverges is what a trial is for
+            # As text, because a log record that held the error would hold the model with it.
+            log.warning("Spent: %s. %s", cell, str(error))
             fp = None
         return {"label": cell.label, "trials": len(cell.trials), "tuned": {} if trial else values, "fp": fp}
 
