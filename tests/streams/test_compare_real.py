@@ -43,7 +43,7 @@ def test_a_tuned_comparison_from_grid_to_page(tiny_model, cli, tmp_path, monkeyp
     runs = {run.label: run for run in find_runs(["out"])}
     assert runs.keys() == {"seq-lora", "both branches"}
     assert runs["seq-lora"].tuned == {"lr_scale": 2, "weight_decay": 0}
-    assert runs["seq-lora"].settings["lr_scale"] == 2
+    assert runs["seq-lora"].settings["lr"] == 2e-3  # twice the default
     assert len(list(Path("out/base-scores").iterdir())) == 2
     assert all(run.dev for run in find_runs(["out/tuning"]))
 
