@@ -18,7 +18,12 @@ pytestmark = pytest.mark.parametrize("name", methods.names())
 
 def quick(name):
     """Options that make a method's rare events happen within a few steps."""
-    return {"sparta": {"restore_every": 2, "restore": 0.2}, "cp-rank": {"threshold": 1.0}}.get(name, {})
+    return {
+        "sparta": {"restore_every": 2, "restore": 0.2},
+        "cp-rank": {"threshold": 1.0},
+        "lfpt5": {"length": 8},
+        "sapt": {"samples": 0.3, "sample_tokens": 12},
+    }.get(name, {})
 
 
 def create(path, model, name, **settings):

@@ -1,0 +1,51 @@
+"""Learning without forgetting (Li and Hoiem 2016), as distillation of the answer tokens' distributions."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, kl_div
+
+from everlearn.backbone import Backbone, Row
+from everlearn.config import option
+from everlearn.methods.base import Options
+from everlearn.methods.seq_ft import SeqFt
+
+
+@dataclass(frozen=True, kw_only=True)
+class LwfOptions(Options):
+    penalty: float = option(1.0, "weight of the divergence from the teacher", low=0)
+    temperature: float = option(2.0, "softens the teacher's and the student's distributions", low=0.01)
+
+
+class Lwf(SeqFt):
+    """Full fine-tuning that keeps its outputs on the new rows near those it gave before the task."""
+
+    Options = LwfOptions
+    search = {"lr": (1.0, 0.3, 3.0), "penalty": (1.0, 0.3, 3.0)}
+    teacher: Backbone | None = None
+
+    def examples(self, rows: list[Row]) -> list[Row]:
+        # Here and not in `add_task`, so that a learner that only answers holds no second model.
+        if len(self.tasks) > 1:
+            tokens = self.backbone.tokens
+            self.teacher = copy.deepcopy(self.backbone, {id(tokens): tokens})
+            self.teacher.set_training(False)
+        return rows
+
+    def loss(self, rows: Sequence[Row]) -> Tensor:
+        if self.teacher is None:
+            return super().loss(rows)
+        temperature = self.options.temperature
+        with torch.no_grad():
+            before = (self.teacher.logits(rows) / temperature).log_softmax(dim=1)
+        logits = self.backbone.logits(rows)
+        now = (logits / temperature).log_softmax(dim=1)
+        divergence = kl_div(now, before, reduction="sum", log_target=True)  # KL(teacher ‖ student)
+        own = cross_entropy(logits, self.backbone.targets(rows), reduction="sum")
+        return own + self.options.penalty * temperature**2 * divergence
+
+    def end_task(self, rows: list[Row]) -> None:
+        self.teacher = None

@@ -1,0 +1,34 @@
+"""The base of methods that leave the model frozen and train vectors to put before its input."""
+
+from typing import Any
+
+from torch import Tensor
+
+from everlearn.adapters import Factors
+from everlearn.backbone import Backbone, Layer
+from everlearn.errors import InputError
+from everlearn.methods.base import Method
+from everlearn.prompts import SoftPrompts
+
+
+class PromptMethod(Method):
+    def __init__(self, backbone: Backbone, options: Any) -> None:
+        super().__init__(backbone, options)
+        self.soft = SoftPrompts(backbone, self.vectors)
+
+    def vectors(self) -> Tensor:
+        """(virtual tokens, width): what the numbers given to `soft.prepend` stand for."""
+        raise NotImplementedError
+
+    def reserve(self, count: int) -> None:
+        self.soft.check_room(count)
+        self.added_tokens = count
+
+    def learning_rate(self) -> float:
+        return self.soft.learning_rate()
+
+    def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
+        raise InputError(
+            "This method trains soft prompts and changes no weight, so it has no low-rank update. "
+            "Use it through predict or serve, or choose a LoRA method."
+        )

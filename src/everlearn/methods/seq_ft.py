@@ -1,0 +1,45 @@
+"""Full fine-tuning. EWC, LwF and the bounds build on it."""
+
+from typing import Any
+
+from torch import nn
+
+from everlearn.adapters import Factors
+from everlearn.backbone import Backbone, Layer
+from everlearn.errors import InputError
+from everlearn.methods.base import Method, TrainedMap
+
+
+class SeqFt(Method):
+    """All the model's weights, trained on each task in turn."""
+
+    mergeable = True
+    search = {"lr": (1.0, 0.3, 3.0)}
+
+    def __init__(self, backbone: Backbone, options: Any) -> None:
+        super().__init__(backbone, options)
+        self.model = backbone.model
+        # The text stacks and the head. A vision tower sees no input here, so it stays frozen.
+        for part in (*(stack.module for stack in backbone.stacks), self.model.get_output_embeddings()):
+            part.requires_grad_(True)
+
+    @classmethod
+    def trains_weights(cls, options: Any) -> bool:
+        return True
+
+    def learning_rate(self) -> float:
+        """A decoder's weights are far smaller than T5's. The rate falls with the width, to 1e-5 at 7B."""
+        return 1e-4 if self.backbone.encoder_decoder else 5e-5 * min(1.0, 800 / self.backbone.width)
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """Those that train, by name. Tied weights are there once."""
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def trained_maps(self) -> list[TrainedMap]:
+        return [TrainedMap(layer, layer.module.weight) for layer in self.backbone.all_layers]
+
+    def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
+        raise InputError(
+            "This method changes all the model's weights, so its update has no low-rank form. "
+            "Export the whole model, or choose a LoRA method."
+        )
