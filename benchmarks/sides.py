@@ -1,0 +1,125 @@
+"""The two sides of the speed benchmark: everlearn, and Transformers' Trainer with a PEFT LoRA."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import peft
+import torch
+import transformers
+
+from everlearn import methods
+from everlearn.backbone import Backbone, Row
+from everlearn.config import Hardware, Settings
+from everlearn.data.task import Example, Task
+from everlearn.evaluation.predictor import Predictor
+from everlearn.learner.lesson import encode
+from everlearn.learner.workbench import add_task
+from everlearn.training.loop import plan_steps, train
+
+BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50
+
+
+class Ours:
+    def __init__(self, model: str, method: str = "seq-lora", hardware: Hardware | None = None) -> None:
+        kind, options = methods.resolve(method)
+        self.method = kind(Backbone(model, hardware or Hardware()), options).eval()
+        self.predictor = Predictor(self.method)
+
+    def rows(self, task: Task, examples: Sequence[Example]) -> list[Row]:
+        return encode(self.predictor, task.spec, examples, MAX_LENGTH)
+
+    def learn(self, task: Task, name: str, count: int, steps: int, lr: float = 1e-3) -> None:
+        """A short stage, to have earlier tasks behind the one that is timed."""
+        rows = [replace(row, task=name) for row in self.rows(task, task.train[:count])]
+        add_task(self.method, name, 0)
+        train(self.method, plan_steps(rows, steps, 8)[:steps], Settings(lr=lr))
+        with torch.no_grad():
+            self.method.end_task(rows)
+        self.predictor.know(replace(task.spec, name=name), MAX_LENGTH)
+
+    def train(self, task: Task) -> float:
+        rows = [replace(row, task=self.method.tasks[-1]) for row in self.rows(task, task.train)]
+        steps = [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
+        return train(self.method, steps, Settings(lr=1e-5)).seconds
+
+    def answer(self, task: Task) -> list[str]:
+        requests = self.predictor.requests(task.test, max_new_tokens=NEW_TOKENS)
+        return [answer.text for answer in self.predictor.answer(requests)]
+
+
+class Stock:
+    """It is given our token ids, so that both sides do the same work and neither is timed tokenising."""
+
+    def __init__(self, name: str, dropout: bool) -> None:
+        config = transformers.AutoConfig.from_pretrained(name)
+        self.seq2seq = config.is_encoder_decoder
+        auto = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
+        off = {"dropout_rate": 0.0} if self.seq2seq and not dropout else {}
+        lora = peft.LoraConfig(
+            task_type="SEQ_2_SEQ_LM" if self.seq2seq else "CAUSAL_LM",
+            r=8,
+            lora_alpha=32,
+            lora_dropout=0.1 * dropout,
+        )
+        self.model = peft.get_peft_model(auto.from_pretrained(name, dtype=torch.float32, **off), lora)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def train(self, rows: Sequence[Row]) -> float:
+        data = [
+            {"input_ids": [*row.prompt], "labels": [*row.answer]}
+            if self.seq2seq
+            else {"input_ids": [*row.prompt, *row.answer], "labels": [-100] * len(row.prompt) + [*row.answer]}
+            for row in rows
+        ]
+        clock = _Clock()
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = transformers.TrainingArguments(
+                folder,
+                per_device_train_batch_size=8,
+                gradient_accumulation_steps=BATCH // 8,
+                num_train_epochs=1,
+                learning_rate=1e-5,
+                save_strategy="no",
+                logging_strategy="no",
+                report_to=[],
+                disable_tqdm=True,
+                dataloader_pin_memory=False,
+            )
+            collator = transformers.DataCollatorForSeq2Seq(self.tokenizer)
+            trainer = transformers.Trainer(self.model, arguments, collator, data, callbacks=[clock])
+            trainer.remove_callback(transformers.PrinterCallback)
+            trainer.train()
+        return clock.last - clock.first
+
+    def copy_adapter(self, ours: Ours) -> None:
+        """So that both sides write the same answers."""
+        layers = dict(self.model.base_model.model.named_modules())
+        for layer, (A, B) in ours.method.deltas().items():
+            layers[layer.name].lora_A["default"].weight.data = A.clone()
+            layers[layer.name].lora_B["default"].weight.data = B / 4
+
+    @torch.no_grad()
+    def answer(self, rows: Sequence[Row]) -> list[str]:
+        self.model.eval()
+        self.tokenizer.padding_side, texts = "right" if self.seq2seq else "left", []
+        for start in range(0, len(rows), BATCH):
+            prompts = {"input_ids": [[*row.prompt] for row in rows[start : start + BATCH]]}
+            batch = self.tokenizer.pad(prompts, return_tensors="pt").to(self.model.device)
+            ids = self.model.generate(**batch, max_new_tokens=NEW_TOKENS, do_sample=False)
+            new = ids if self.seq2seq else ids[:, batch["input_ids"].shape[1] :]
+            texts += [text.strip() for text in self.tokenizer.batch_decode(new, skip_special_tokens=True)]
+        return texts
+
+
+class _Clock(transformers.TrainerCallback):
+    """From the first step's start to the last one's end, which leaves out the Trainer's set-up."""
+
+    first = last = 0.0
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self.first = self.first or time.perf_counter()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.last = time.perf_counter()

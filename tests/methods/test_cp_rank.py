@@ -1,0 +1,79 @@
+"""CP-Rank's similarity, penalty and growth, against the paper's SVD forms."""
+
+import pytest
+import tiny
+import torch
+
+from everlearn.learner.workbench import add_task
+from everlearn.methods.cp_rank import basis, overlap, similarity
+
+
+def top_vectors(B, A):
+    return torch.linalg.svd(B @ A)[0][:, : len(A)]
+
+
+@pytest.mark.parametrize("ranks", [(1, 8, 3), (5, 2, 5), (8, 8, 1)])
+def test_the_svd_and_the_cheap_forms_agree_to_nine_digits(ranks):
+    torch.manual_seed(0)
+    new, *old = [(torch.randn(40, r).double(), torch.randn(r, 30).double()) for r in ranks]
+    squares = [(top_vectors(*new).T @ top_vectors(*task)).square().sum() for task in old]
+    padded = torch.nn.functional.pad(new[0], (0, 4))
+    found = overlap(padded, torch.cat([basis(B) for B, _ in old], dim=1))
+    torch.testing.assert_close(found, sum(squares), rtol=1e-9, atol=0)
+    for (B, A), square in zip(old, squares, strict=True):
+        torch.testing.assert_close(
+            similarity(basis(padded), basis(B)), square / min(ranks[0], len(A)), rtol=1e-9, atol=0
+        )
+
+
+def test_the_penalty_and_its_gradient_are_zero_at_the_start():
+    B = torch.zeros(20, 4, requires_grad=True)
+    penalty = overlap(B, basis(torch.randn(20, 8)))
+    penalty.backward()
+    assert penalty == 0 and not B.grad.any()
+
+
+def test_the_methods_penalty_is_equation_8(tiny_model):
+    method, history = tiny.method_on(tiny_model("llama"), "cp-rank", rank=3, threshold=1.0, penalty=0.3), []
+    for task in tiny.TASKS:
+        tiny.teach(method, task)
+        history.append([top_vectors(lora.own().B.double(), lora.own().A.double()) for lora in method.loras])
+    expected = sum(
+        (U.T @ V).square().sum() for old in history[:2] for U, V in zip(history[2], old, strict=True)
+    )
+    assert method.penalty().item() == pytest.approx(0.3 * expected.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [
+        ({"threshold": 1.0, "interval": 3}, [1, 2, 3, 4, 5]),
+        ({"threshold": 1.0, "interval": 3, "growth": "double", "max_rank": 10}, [1, 2, 4, 8, 10]),
+        ({"threshold": 0.0, "interval": 3}, [1, 1, 1, 1, 1]),
+        ({"threshold": 1.0}, [1, 2, 3, 4, 5, 6, 7]),
+    ],
+)
+def test_ranks_grow_by_the_rule_and_unused_ones_stay_zero(tiny_model, options, ranks):
+    method = tiny.method_on(tiny_model("t5"), "cp-rank", rank=5, **options)
+    tiny.teach(method, "fruit")
+    assert set(method.ranks()) == {5}
+    tiny.teach(method, "beasts", epochs=6, weight_decay=0.1)
+    assert method.history[:, 1].tolist() == ranks
+    assert method.history[:, 0].tolist() == list(range(0, 13, options.get("interval", 2)))
+    for lora in method.loras:
+        assert lora.B.any(dim=0).tolist() == [index < ranks[-1] for index in range(len(lora.A))]
+
+
+@torch.no_grad()
+def test_each_layer_grows_by_its_own_similarity(tiny_model):
+    method = tiny.method_on(tiny_model("llama"), "cp-rank-no-op", rank=2, interval=2)
+    add_task(method, "fruit", 0)
+    for lora in method.loras:
+        lora.B[:2] = torch.eye(2)
+    add_task(method, "beasts", 0)
+    alike, unlike, half, _untrained = method.loras
+    alike.B[0, 0] = unlike.B[5, 0] = 1.0
+    half.B[0, 0], half.B[5, 0] = 0.9, 1.0  # φ = 0.81 / 1.81, just under 0.5
+    method.after_step(1, 10)
+    assert method.ranks() == [1, 2, 2, 1]
+    assert method.penalty() is None
