@@ -1,26 +1,54 @@
 import argparse
+from pathlib import Path
 
 from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware
 from everlearn.data.reading import Reading
+from everlearn.errors import InputError
 from everlearn.store.folder import Folder
+from everlearn.terminal import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
-    parser.add_argument("file", metavar="FILE", help="labelled rows")
+    parser.add_argument("file", nargs="?", metavar="FILE", help="labelled rows")
     parser.add_argument("--task", help="tell the learner whose rows these are")
     parser.add_argument("--metric", help="default: the task's")
     flags.add_json(parser)
+    general = parser.add_argument_group("general ability, in place of FILE")
+    general.add_argument(
+        "--suite", metavar="NAME,...", help="mmlu, bbh, gsm8k, agieval, or any task of lm-evaluation-harness"
+    )
+    general.add_argument("--data", type=Path, metavar="DIR", help="the suites' files (default: the hub's)")
+    general.add_argument("--size", type=int, metavar="N", help="rows of each suite (default: all)")
     flags.add_hardware(parser)
     flags.add_fields(parser, Reading, "reading files")
 
 
 def main(args: argparse.Namespace) -> None:
     Folder(args.folder).header()
+    _check(args)
     from everlearn.learner import Learner
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
-    result = learner.evaluate(args.file, task=args.task, metric=args.metric, **flags.given(args, Reading))
-    show(result, args.json, f"{result['metric']} {result['score']:.1f} on {result['rows']} rows")
+    if args.suite is None:
+        result = learner.evaluate(args.file, task=args.task, metric=args.metric, **flags.given(args, Reading))
+        show(result, args.json, f"{result['metric']} {result['score']:.1f} on {result['rows']} rows")
+        return
+    results = learner.evaluate_suite(args.suite, data=args.data, size=args.size)
+    rows = [["suite", "metric", "rows", "base model", "learner", "change"]]
+    for name, one in results.items():
+        scores = [f"{one['base']:.1f}", f"{one['score']:.1f}", f"{one['score'] - one['base']:+.1f}"]
+        rows.append([name, one["metric"], str(one["rows"]), *scores])
+    show(results, args.json, table(rows, numbers=True))
+
+
+def _check(args: argparse.Namespace) -> None:
+    if (args.file is None) == (args.suite is None):
+        raise InputError("Give either a FILE of labelled rows, or --suite for general ability.")
+    of_file = ["task", "metric", *flags.given(args, Reading)]
+    for name in of_file if args.file is None else ["data", "size"]:
+        if getattr(args, name) is not None:
+            partner = "a FILE" if args.file is None else "--suite"
+            raise InputError(f"--{name.replace('_', '-')} goes only with {partner}. Leave it out.")

@@ -23,12 +23,18 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--forward-transfer", action="store_true", help="also score each task before learning it"
     )
+    parser.add_argument("--suite", metavar="NAME,...", help="also score general ability, as `evaluate` does")
+    parser.add_argument(
+        "--suite-data", type=Path, metavar="DIR", help="the suites' files (default: in --data, or the hub's)"
+    )
+    parser.add_argument("--suite-size", type=int, metavar="N", help="rows of each suite (default: all)")
 
 
 def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
     """All of a `Plan` but its stream and method."""
     names = ("model", "recipe", "four_bit", "data", "task_names", "dev", "anchor", "forward_transfer")
-    fields = {name: getattr(args, name) for name in names}
+    fields = {name: getattr(args, name) for name in (*names, "suite_data", "suite_size")}
+    fields["suite"] = tuple(name.strip() for name in (args.suite or "").split(",") if name.strip())
     return fields | {"options": flags.method_options(args), "settings": flags.given(args, Settings)}
 
 
@@ -38,6 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the learner's folder")
     add_stream_arguments(parser)
+    parser.add_argument(
+        "--suite-when", choices=("stage", "end"), default="stage", help="after each stage, or only the last"
+    )
     flags.add_json(parser)
     flags.add_training(parser)
 
@@ -48,5 +57,6 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.learner.api import DEFAULT_METHOD
     from everlearn.streams.run import Plan, run_stream
 
-    plan = Plan(stream=args.stream, method=args.method or DEFAULT_METHOD, **plan_fields(args))
+    method = args.method or DEFAULT_METHOD
+    plan = Plan(stream=args.stream, method=method, suite_when=args.suite_when, **plan_fields(args))
     show_status(run_stream(plan, args.out, flags.hardware(args), track=args.track), args.json)

@@ -4,8 +4,9 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from everlearn import world
 from everlearn.config import Hardware, Settings, build
@@ -14,6 +15,8 @@ from everlearn.data.task import Task, digest
 from everlearn.errors import InputError
 from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.scoring import score_task
+from everlearn.evaluation.suite import Suite, check_suites, holds
+from everlearn.evaluation.suite_scores import measure
 from everlearn.learner import Learner
 from everlearn.learner.lesson import Lesson
 from everlearn.learner.scores import write_score
@@ -41,6 +44,7 @@ class Plan:
     suite: tuple[str, ...] = ()
     suite_data: Path | None = None
     suite_size: int | None = None
+    suite_when: Literal["stage", "end"] = "stage"
 
 
 def check_plan(plan: Plan) -> None:
@@ -48,6 +52,10 @@ def check_plan(plan: Plan) -> None:
     load_stream(plan.stream)
     kind, _ = resolve(plan.method, plan.options, plan.recipe)
     build(Settings, plan.settings, "setting")
+    if not plan.suite and (plan.suite_data or plan.suite_size is not None or plan.suite_when != "stage"):
+        raise InputError("No suite is named to score. Add --suite, such as --suite mmlu,gsm8k.")
+    for name in plan.suite:
+        check_suites([name], _suite_data(plan, name), plan.suite_size)
     if plan.forward_transfer and kind.joint:
         raise InputError(
             f"{plan.method} learns all tasks at once, so it has no forward transfer. Leave it out."
@@ -82,6 +90,7 @@ def run_stream(
         "anchor": files.sha256_of(plan.anchor) if plan.anchor and plan.anchor.is_file() else None,
         "sha256": _hash(content),
     }
+    suites = [Suite(name, _suite_data(plan, name), plan.suite_size) for name in plan.suite]
     bench = _open_or_create(plan, out, hardware, run)
     lessons = (
         [tasks] if resolve(plan.method, plan.options, plan.recipe)[0].joint else [[task] for task in tasks]
@@ -100,6 +109,8 @@ def run_stream(
             learner.learn(
                 lessons[index], lessons[index][0].name, anchor=None if index else plan.anchor, track=track
             )
+            if suites and (plan.suite_when == "stage" or index == len(lessons) - 1):
+                _score_general(bench, suites, base_scores, every_stage=plan.suite_when == "stage")
         if plan.forward_transfer:
             _score_before_learning(bench, tasks, base_scores)
     return learner.status()
@@ -149,6 +160,18 @@ def _check_tasks(bench: Workbench, tasks: Sequence[Task]) -> None:
         settings = Lesson(tasks=[task]).settings_of(task, bench.header)
         predictor.know(task.spec, settings.max_length)
         predictor.requests(task.train[:1], task.name)
+
+
+def _suite_data(plan: Plan, name: str) -> Path | None:
+    """A suite that lies beside the benchmarks' files is read from there."""
+    return plan.suite_data or (plan.data if holds(plan.data, name) else None)
+
+
+def _score_general(bench: Workbench, suites: list[Suite], shared: Path | None, every_stage: bool) -> None:
+    stages = bench.stages()
+    measure(suites, bench.folder, 0, bench.base, shared)
+    for count in range(1 if every_stage else len(stages), len(stages) + 1):
+        measure(suites, bench.folder, stages[count - 1].number, partial(bench.predictor, stages[:count]))
 
 
 def _score_before_learning(bench: Workbench, tasks: Sequence[Task], shared: Path | None) -> None:
