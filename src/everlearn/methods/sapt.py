@@ -54,10 +54,11 @@ class Sapt(TaskLoras):
         super().__init__(backbone, options)
         backbone.shortcuts = False
         self.writing = Selection()
-        self.generators: Any = nn.ModuleList(
+        generators = [
             SelectedLora(lora.layer, options.scale, options.dropout, self.writing) for lora in self.loras
-        ).to(backbone.device)
-        for generator in self.generators:
+        ]
+        self.generators: Any = nn.ModuleList(generators).to(backbone.device)
+        for generator in generators:
             backbone.attach(generator.layer, generator)
         self.cue = backbone.tokens.encode(Example(CUE), _NO_LIMIT)
         self.limit = min(options.sample_tokens, (backbone.positions or _NO_LIMIT) // 2)
