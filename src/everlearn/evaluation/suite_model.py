@@ -108,7 +108,8 @@ class HarnessModel(LM):
         ]
 
         def score(batch: list[int], ready: Sequence[Row]) -> list[list[tuple[float, bool]]]:
-            places, targets, sizes, first = [], [], [], 0
+            places: list[int] = []
+            targets, sizes, first = [], [], 0
             for index in batch:
                 for last in lasts[keys[index]]:
                     sizes.append(len(rows[index].answer))
@@ -178,7 +179,8 @@ class HarnessModel(LM):
             for same_route in grouped(range(len(rows)), lambda index: rows[index].task)
             for batch in batching.cut([lengths[index] for index in same_route], budget, overhead)
         ]
-        mine, found = self.backbone.share(batches), []
+        mine = self.backbone.share(batches)
+        found: list[tuple[int, Any]] = []
         with redirect_stderr(self.stderr), progress(self.description, sum(map(len, mine)), "prompt") as bar:
             for batch in mine:
                 ready = self.method.condition([rows[index] for index in batch])

@@ -1,19 +1,25 @@
 """The Learner class: the whole Python interface. Its methods return what the commands print with --json."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from everlearn.analysis import analyze
 from everlearn.config import Hardware, Settings, build
 from everlearn.data.own import own_task
 from everlearn.data.reading import Reading, example_from_messages, read_examples
 from everlearn.data.table import as_text
 from everlearn.data.task import Example, Task, sample
 from everlearn.errors import InputError, unknown
+from everlearn.evaluation.live import batch_tokenizer, live_model
 from everlearn.evaluation.predictor import warn_of_shortened
+from everlearn.evaluation.suite import Suite, check_suites, suite_names
+from everlearn.evaluation.suite_scores import measure
+from everlearn.export.write import check_request, export
 from everlearn.learner import kept, undo
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.lesson import Lesson
@@ -162,6 +168,59 @@ class Learner:
             for one, row in zip(answers, dataset.examples, strict=True)
         ]
         return {"score": fmean(scores), "metric": metric, "rows": len(scores)}
+
+    def evaluate_suite(
+        self, suites: str | Sequence[str], *, data: str | Path | None = None, size: int | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """General ability on `size` rows of each suite: `score`, the `base` model's, `metric` and `rows`.
+
+        `data` is a folder of the suites' files. Results are kept in the learner, and not measured twice.
+        """
+        bench, names, place = self._bench, suite_names(suites), None if data is None else Path(data)
+        check_suites(names, place, size)
+        with bench.writing():
+            if not (stages := bench.stages()):
+                bench.trained()  # which refuses
+            loaded = [Suite(name, place, size) for name in names]
+            base = measure(loaded, bench.folder, 0, bench.base)
+            own = measure(loaded, bench.folder, stages[-1].number, bench.trained)
+        return {name: result | {"base": base[name]["score"]} for name, result in own.items()}
+
+    def model(self, task: str | None = None) -> Any:
+        """The learner as a Transformers model, on the same weights. Without `task`, it routes each prompt."""
+        return live_model(self._bench.trained(), task)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer that goes with `model()`. Each use makes a copy, so keep it in a variable."""
+        return batch_tokenizer(self._bench.predictor().backbone)
+
+    def analyze(
+        self,
+        out: str | Path | None = None,
+        *,
+        data: str | Path | None = None,
+        inputs: Sequence[str | Path] | None = None,
+        format: str = "png",
+    ) -> dict[str, Any]:
+        """Ranks, subspaces and routers as numbers. The folder `out` also gets them, with their figures.
+
+        SPARTA's analyses need inputs. If the test rows are gone, give a run's `data`, or files as `inputs`.
+        """
+        bench, tests = self._bench, partial(kept.find_test, self._bench)
+        return analyze(bench.folder, bench.predictor, tests, out=out, data=data, inputs=inputs, format=format)
+
+    def export(
+        self, out: str | Path, *, format: str = "peft", task: str | None = None, rank: int | None = None
+    ) -> dict[str, Any]:
+        """Write adapters (`peft`) or a whole model (`merged`) to a new folder, and give its `check`.
+
+        `task` takes one task's weights where each has its own. `rank` compresses an adapter.
+        """
+        bench, tests = self._bench, partial(kept.find_test, self._bench)
+        check_request(bench.folder, Path(out), format, rank)
+        asked: dict[str, Any] = {"format": format, "task": task, "rank": rank}
+        return export(bench.folder, bench.trained(), bench.hardware, tests, Path(out), **asked)
 
     def status(self) -> dict[str, Any]:
         """The stages, the score matrix and its summary, and what is kept of the data. It loads no model."""

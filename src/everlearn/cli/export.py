@@ -1,0 +1,35 @@
+import argparse
+
+from everlearn.cli import flags
+from everlearn.cli.show import show
+from everlearn.config import Hardware
+from everlearn.store.folder import Folder
+from everlearn.terminal import printable, table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_folder(parser)
+    parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_argument(
+        "--format", default="peft", metavar="peft|merged", help="adapters, or a whole model (default: peft)"
+    )
+    parser.add_argument("--task", help="where each task has its own weights: export only this one's")
+    parser.add_argument("--rank", type=int, metavar="N", help="compress an adapter to this rank")
+    flags.add_json(parser)
+    flags.add_hardware(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    Folder(args.folder).header()
+    from everlearn.export.card import findings, score_rows
+    from everlearn.learner import Learner
+
+    learner = Learner.open(args.folder, **flags.given(args, Hardware))
+    result = learner.export(args.out, format=args.format, task=args.task, rank=args.rank)
+    what = "a merged model" if args.format == "merged" else "a PEFT adapter"
+    if result["adapters"]:
+        what += " for each task" + " and the router" * (result["check"]["same_routes"] is not None)
+    lines = [printable(f"Wrote {what} to {args.out}."), *findings(result)]
+    if rows := score_rows(result):
+        lines += ["", table(rows, numbers=True)]
+    show(result, args.json, "\n".join(lines))

@@ -1,0 +1,116 @@
+"""An export's model card, and its summary for a terminal."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from everlearn.store.records import Header
+from everlearn.terminal import printable
+
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_LOAD = {
+    "merged": "from transformers import {auto}\n\nmodel = {auto}.from_pretrained(FOLDER)",
+    "peft": (
+        "from peft import PeftModel\nfrom transformers import {auto}\n\n"
+        "model = PeftModel.from_pretrained({auto}.from_pretrained(BASE_MODEL), FOLDER{within})"
+    ),
+}
+
+
+def findings(result: dict[str, Any]) -> list[str]:
+    """What was written and how it checked, in sentences that hold no user's text."""
+    lines, check = [], result["check"]
+    if (rank := result["rank"]) is not None:
+        room = next((size for size in _VLLM_RANKS if size >= rank), None)
+        server = f"vLLM needs --max-lora-rank {room} or more" if room else "that is more than vLLM takes"
+        lines.append(f"Total rank {rank}{' an adapter' * (len(result['adapters']) > 1)}; {server}.")
+    if rank != result["full_rank"]:
+        lines.append(
+            f"Compressed from rank {result['full_rank']}, which loses {result['weight_error']:.1%} "
+            "of the update by Frobenius norm."
+        )
+    routes = "" if check["same_routes"] is None else f" and {check['same_routes']} routes"
+    reader = "stock PEFT" if result["format"] == "peft" else "plain Transformers"
+    lines.append(
+        f"Reloaded with {reader} in {result['precision']}: on {check['prompts']} prompts, "
+        f"{check['same_answers']} answers{routes} equal the learner's, "
+        f"and logits differ by at most {check['logit_difference']:.2g}."
+    )
+    return lines
+
+
+def score_rows(result: dict[str, Any]) -> list[list[str]]:
+    """With a heading. Empty if no test rows were found."""
+    rows = [
+        [name, str(one["rows"]), f"{one['learner']:.1f}", f"{one['export']:.1f}"]
+        for name, one in result["check"]["scores"].items()
+    ]
+    return rows and [["task", "test rows", "learner", "export"], *rows]
+
+
+def card(
+    header: Header, manifest: dict[str, Any], status: dict[str, Any], result: dict[str, Any], auto: str
+) -> str:
+    local, peft = Path(header.model).is_absolute(), result["format"] == "peft"
+    base, several = Path(header.model).name if local else header.model, bool(result["adapters"])
+    front: dict[str, Any] = {"library_name": "peft" if peft else "transformers", "tags": ["everlearn"]}
+    if not local:
+        front |= {"base_model": base, "base_model_relation": "adapter" if peft else "finetune"}
+    scores = dict(zip(status["tasks"], status["matrix"][-1], strict=True))
+    tasks = [["task", "metric", "score", "instruction", "adapter"]] + [
+        [
+            task["name"],
+            task["metric"],
+            "not measured" if scores[task["name"]] is None else f"{scores[task['name']]:.1f}",
+            task["instruction"] or "",
+            task["adapter"] or "",
+        ]
+        for task in manifest["tasks"]
+    ]
+    usage = _LOAD[result["format"]].format(auto=auto, within=', subfolder="adapters/NAME"' * several)
+    if manifest["router"]:
+        usage += '\n\nfrom everlearn.export import load_router\n\nload_router(FOLDER).route("a text")'
+    parts = [
+        f"---\n{yaml.safe_dump(front)}---",
+        f"# {_text(base)}, taught with {_text(header.method)}",
+        "everlearn taught it these tasks, in this order. Scores are the learner's, on its test rows.",
+        _table([row if several else row[:-1] for row in tasks]),
+        *_general(status, manifest),
+        "## Use",
+        f"```python\n{usage}\n```",
+        "Put a task's instruction and a new line before the text. With a chat template, send both "
+        "as one user's turn. The learner chose among a task's labels, and this model writes freely. "
+        "`everlearn.json` lists the instructions and labels.",
+        *["The base model was held in 4 bits (NF4): load it so."] * (header.four_bit and peft),
+        *["`router.safetensors` holds means and covariances of features of the training inputs."]
+        * bool(manifest["router"]),
+        "## Checked on export",
+        " ".join(findings(result)),
+        *([_table(rows)] if (rows := score_rows(result)) else []),
+        "The base model's licence applies, as do the terms of the training data.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _general(status: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
+    """Of the whole learner, so it is left out where one task's weights were taken from several."""
+    before, after = status["general"]["base"], status["general"]["stages"][-1]
+    rows = [
+        [name, str(one["rows"]), f"{before[name]['score']:.1f}", f"{one['score']:.1f}"]
+        for name, one in after.items()
+        if name in before and len(manifest["tasks"]) == len(status["tasks"])
+    ]
+    return [_table([["general ability", "rows", "base model", "learner"], *rows])] if rows else []
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in rows]
+    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
+
+
+def _text(given: str) -> str:
+    """Markdown that shows `given` as it is: no markup, link or HTML can come of it."""
+    return re.sub(r"[\\`*_{}\[\]()<>#!|~&$:@]|(?<=www)\.", r"\\\g<0>", printable(given))

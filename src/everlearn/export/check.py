@@ -1,0 +1,123 @@
+"""An export, loaded again by stock PEFT or plain Transformers, measured against its learner."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from everlearn.backbone import Backbone, Row
+from everlearn.config import Hardware
+from everlearn.data.task import Example
+from everlearn.errors import require
+from everlearn.evaluation.predictor import Answer, Predictor, Request
+from everlearn.export.router import MANIFEST, read_predictor
+from everlearn.methods.base import Method, Options
+from everlearn.metrics.answers import score_answer
+from everlearn.store import files
+
+# A learner keeps no text, so these stand in for its inputs.
+PROBES = (
+    "Hello, can you help me?",
+    "What is 17 plus 25?",
+    "I ordered a lamp last week and it arrived broken. I would like my money back.",
+    "The council met on Tuesday and voted to repair the old bridge before winter. Summarise this.",
+)
+_LABELS = 4  # of each task, which serve as prompts too
+_TOKENS = 12  # written for a probe, and compared of any answer
+
+
+def require_peft() -> Any:
+    return require("peft", "peft", "Checking a PEFT export")
+
+
+class _Stock(Method):
+    """Runs whatever PEFT has put into the model, by task. The key None is one adapter for every row."""
+
+    def __init__(self, backbone: Backbone, adapters: Mapping[str | None, Path]) -> None:
+        super().__init__(backbone, Options())
+        self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
+        self.tuner: Any = None
+        for task, path in adapters.items():
+            if self.tuner is None:
+                self.tuner = require_peft().PeftModel.from_pretrained(backbone.model, path, self.names[task])
+            else:
+                self.tuner.load_adapter(path, self.names[task])
+
+    def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
+        if self.names and None not in self.names:
+            self.choose(rows[0].task)
+        return rows
+
+    def choose(self, task: str | None) -> None:
+        if task is None:
+            self.tuner.base_model.disable_adapter_layers()
+        else:
+            self.tuner.base_model.enable_adapter_layers()
+            self.tuner.set_adapter(self.names[task])
+
+
+def check(
+    folder: Path,
+    adapters: Mapping[str | None, Path],
+    learner: Predictor,
+    tests: Mapping[str, Sequence[Example]],
+    hardware: Hardware,
+) -> tuple[dict[str, Any], float]:
+    """The disagreement, and the largest logit as its scale. With no `adapters`, of a merged model."""
+    manifest = files.read_json(folder / MANIFEST)
+    base = {"revision": manifest["revision"], "four_bit": manifest["four_bit"]} if adapters else {}
+    stock = _Stock(Backbone(manifest["model"] if adapters else str(folder), hardware, **base), adapters)
+    exported = read_predictor(folder, stock)
+    # Tasks are named to the learner only where that chooses their weights.
+    told = learner.method.isolated
+    vars(stock)["needs_task_id"] = told and not stock.router
+    vars(stock)["routes"] = bool(stock.router)
+
+    same, gaps, scores, everything = [], [], {}, []
+    for name, spec in exported.specs.items():
+        rows = list(tests.get(name, ()))
+        probes = [*map(Example, [*PROBES, *(spec.labels or ())[:_LABELS]])]
+        everything += rows + probes
+        asked = [
+            one.requests(rows, name if told else None, scoring=name)
+            + one.requests(probes, name if told else None, scoring=name, max_new_tokens=_TOKENS)
+            for one in (learner, exported)
+        ]
+        ours, theirs = learner.answer(asked[0], None, "checking"), exported.answer(asked[1], None, "checking")
+        same += [a.text == b.text for a, b in zip(ours, theirs, strict=True)]
+        gaps += _logit_gaps(learner, exported, asked, ours)
+        if rows:
+            scores[name] = {"rows": len(rows)} | {
+                side: fmean(
+                    score_answer(spec.metric, a.text, row) for a, row in zip(found, rows, strict=False)
+                )
+                for side, found in (("learner", ours), ("export", theirs))
+            }
+    same_routes = None
+    if stock.router:
+        stock.choose(None)  # a router reads the base model
+        routes = [[request.row.task for request in one.requests(everything)] for one in (learner, exported)]
+        same_routes = sum(a == b for a, b in zip(*routes, strict=True))
+    difference, largest = torch.stack(gaps).amax(dim=0).tolist()
+    found = {"prompts": len(same), "same_answers": sum(same), "same_routes": same_routes}
+    return found | {"logit_difference": difference, "scores": scores}, largest
+
+
+@torch.no_grad()
+def _logit_gaps(
+    learner: Predictor, exported: Predictor, asked: list[list[Request]], answers: list[Answer]
+) -> list[torch.Tensor]:
+    """For each batch, the largest difference and the largest logit, along the learner's own answers."""
+    written = [learner.tokens.answer(answer.text)[:_TOKENS] for answer in answers]
+    rows = [[replace(one.row, answer=ids) for one, ids in zip(own, written, strict=True)] for own in asked]
+    gaps = []
+    for batch in learner.backbone.batches(rows[0], training=True):
+        ours, theirs = (
+            one.backbone.logits(one.method.condition([own[index] for index in batch]))
+            for one, own in zip((learner, exported), rows, strict=True)
+        )
+        gaps.append(torch.stack([(ours - theirs).abs().max(), ours.abs().max()]))
+    return gaps

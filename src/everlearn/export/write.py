@@ -1,0 +1,179 @@
+"""Deciding what a method can be exported as, and writing it whole or not at all."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from everlearn import world
+from everlearn.backbone import Row
+from everlearn.config import Hardware
+from everlearn.data.task import Example, sample
+from everlearn.errors import EverlearnError, InputError, unknown
+from everlearn.evaluation.predictor import Predictor
+from everlearn.export.adapter import Update, compress, rank_of, write_adapter
+from everlearn.export.card import card
+from everlearn.export.check import check, require_peft
+from everlearn.export.merged import write_merged
+from everlearn.export.router import FORMAT, MANIFEST, write_router
+from everlearn.store import files
+from everlearn.store.folder import Folder
+from everlearn.store.records import Stage, TaskRecord
+from everlearn.store.status import status
+
+log = logging.getLogger(__name__)
+
+_TEST_ROWS, _TEST_ROWS_COMPRESSED = 16, 200  # of each task
+_ROUNDING = 1e-3  # of the largest logit: more than float32 can explain
+
+
+def check_request(folder: Folder, out: Path, format: str, rank: int | None) -> None:
+    """All that can be refused without loading a model."""
+    if format not in ("peft", "merged"):
+        raise unknown("format", format, ["peft", "merged"])
+    if rank is not None and (format != "peft" or rank < 1):
+        raise InputError("--rank compresses an adapter: it must be at least 1, and goes with --format peft.")
+    if world.size() > 1:
+        raise InputError("An export is written by one process. Run it without torchrun.")
+    place = out.resolve()
+    if out.is_symlink() or (out.exists() and (out.is_file() or any(out.iterdir()))):
+        raise InputError(f"{out} already exists, and an export overwrites nothing. Choose a new folder.")
+    if place == Path.cwd() or place.is_mount():
+        raise InputError(f"An export takes the place of its folder, and {out} is in use. Name one inside it.")
+    if place.is_relative_to(folder.path.resolve()):
+        raise InputError(f"{out} is inside the learner's folder. Choose one outside it.")
+    if not (nearest := next(parent for parent in place.parents if parent.exists())).is_dir():
+        raise InputError(f"{nearest} is a file, so {out} cannot be a folder. Choose another.")
+    if format == "peft":
+        require_peft()
+
+
+def export(
+    folder: Folder,
+    learner: Predictor,
+    hardware: Hardware,
+    find_test: Callable[[Stage, TaskRecord], Sequence[Example] | None],
+    out: Path,
+    *,
+    format: str,
+    task: str | None,
+    rank: int | None,
+) -> dict[str, Any]:
+    header, backbone, summary = folder.header(), learner.backbone, status(folder)
+    updates = _updates(learner, header.method, format, task)
+    result: dict[str, Any] = {"format": format, "rank": None, "full_rank": None, "weight_error": 0.0}
+    if format == "peft":
+        result["full_rank"] = max(map(rank_of, updates.values()))
+        for name in updates if rank else ():
+            updates[name], error = compress(updates[name], rank or 0)
+            result["weight_error"] = max(result["weight_error"], error)
+        result["rank"] = max(map(rank_of, updates.values()))
+    result["adapters"] = names = {name: _adapter_name(name) for name in updates if name is not None}
+    result["precision"] = "fp32" if backbone.dtype == torch.float32 else "bf16"
+    compressed = result["rank"] != result["full_rank"]
+
+    newest = {record.spec.name: (stage, record) for stage in folder.stages() for record in stage.tasks}
+    tasks = [task] if task else list(learner.specs)
+    size = _TEST_ROWS_COMPRESSED if compressed else _TEST_ROWS
+    tests = {name: sample(find_test(*newest[name]) or (), size) for name in tasks}
+
+    with files.replacing(out.resolve()) as draft:
+        draft.mkdir()
+        adapters = {name: draft / "adapters" / names[name] if name else draft for name in updates}
+        if format == "merged":
+            write_merged(draft, updates.get(None), learner, header, hardware)
+            adapters = {}
+        for name, path in adapters.items():
+            write_adapter(path, updates[name], backbone, header)
+        router = learner.method.router if names else None
+        manifest = {
+            "format": FORMAT,
+            **{
+                key: getattr(header, key)
+                for key in ("model", "revision", "fingerprint", "four_bit", "method")
+            },
+            "tasks": [
+                asdict(learner.specs[name])
+                | {"max_length": learner.max_lengths[name], "adapter": names.get(name)}
+                for name in tasks
+            ],
+            "router": router and write_router(draft, router),
+        }
+        files.write_json(draft / MANIFEST, manifest)
+        result["check"], largest = check(draft, adapters, learner, tests, hardware)
+        _judge(result, largest, compressed, header.four_bit)
+        text = card(header, manifest, summary, result, _auto_class(backbone.model))
+        (draft / "README.md").write_text(text, encoding="utf-8")
+    return result
+
+
+def _updates(learner: Predictor, name: str, format: str, task: str | None) -> dict[str | None, Update]:
+    """The update under None, or one for each task. Empty if the model's own weights were trained."""
+    method = learner.method
+    whole_model = method.trains_weights(method.options)
+    if not (method.mergeable or method.isolated and whole_model):
+        _refuse_unless_separate(learner, name)
+    if task is not None:
+        learner.check_task(task)
+        if method.mergeable:
+            raise InputError(f"{name} has one set of weights for all its tasks. Leave out --task.")
+    if whole_model and format == "peft":
+        raise InputError(f"{name} trains all the weights, so it has no adapter. Use --format merged.")
+    if format == "merged" and task is None and not method.mergeable:
+        way = "" if whole_model else ", or use --format peft for an adapter for each"
+        raise InputError(
+            f"{name} has other weights for each task, so no one model equals it. "
+            f"Give --task with one of {', '.join(learner.specs)}{way}."
+        )
+    if whole_model:
+        method.condition([Row((), task=task)])
+        return {}
+    if method.mergeable or task:
+        return {None: method.deltas(task)}
+    return {one: method.deltas(one) for one in learner.specs}
+
+
+def _refuse_unless_separate(learner: Predictor, name: str) -> None:
+    try:
+        learner.method.deltas(learner.method.tasks[-1])
+        if learner.method.isolated:
+            return
+        reason = "Its weights depend on the input."
+    except InputError as error:
+        reason = f"{str(error).split('. ')[0].removesuffix('.')}."
+    raise InputError(
+        f"{name} has no exact form as an adapter or a merged model. {reason} "
+        "Serve it with `everlearn serve`, or use `Learner.model()` with Transformers."
+    )
+
+
+def _judge(result: dict[str, Any], largest: float, compressed: bool, four_bit: bool) -> None:
+    found = result["check"]
+    exact = result["precision"] == "fp32" and not (compressed or four_bit)
+    if not math.isfinite(found["logit_difference"]) or (
+        exact and found["logit_difference"] > _ROUNDING * largest
+    ):
+        raise EverlearnError(
+            f"The export's logits differ from the learner's by {found['logit_difference']:.2g}, so it was "
+            "not kept. Serve the learner with `everlearn serve`, and please report this."
+        )
+    if differing := found["prompts"] - found["same_answers"]:
+        rounded = result["precision"] == "bf16"
+        way = " Try a higher --rank." if compressed else " --precision fp32 rounds less." * rounded
+        log.warning("%d of %d answers differ from the learner's.%s", differing, found["prompts"], way)
+
+
+def _adapter_name(task: str) -> str:
+    return files.slug(task).replace(".", "-")  # PEFT takes no dot in a name
+
+
+def _auto_class(model: Any) -> str:
+    if model.config.is_encoder_decoder:
+        return "AutoModelForSeq2SeqLM"
+    causal = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return "AutoModelForCausalLM" if causal else "AutoModelForImageTextToText"
