@@ -1,0 +1,37 @@
+import argparse
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from everlearn.cli import flags
+from everlearn.config import build
+from everlearn.errors import require
+from everlearn.serve.limits import Limits
+from everlearn.store.folder import Folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_folder(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
+    parser.add_argument(
+        "--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one"
+    )
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="that clients must send (default: EVERLEARN_API_KEY)"
+    )
+    flags.add_fields(parser, Limits, "limits")
+    flags.add_hardware(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    Folder(args.folder).header()
+    limits, hardware = build(Limits, flags.given(args, Limits), "limit"), flags.hardware(args)
+    for package in ("fastapi", "uvicorn"):
+        require(package, "serve", "Serving")
+    from everlearn.serve.server import Server
+
+    api_key = os.environ.get("EVERLEARN_API_KEY") if args.api_key is None else args.api_key
+    server = Server(Path(args.folder), hardware, limits, host=args.host, port=args.port, api_key=api_key)
+    print(server.url, flush=True)
+    with suppress(KeyboardInterrupt):  # the usual way to end it
+        server.run()

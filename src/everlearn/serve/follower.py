@@ -1,0 +1,116 @@
+"""The model being served, which follows the learner's folder."""
+
+import gc
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from everlearn.config import Hardware
+from everlearn.errors import unknown
+from everlearn.evaluation.predictor import Predictor
+from everlearn.learner.workbench import Workbench
+from everlearn.serve.protocol import Refusal
+from everlearn.store.records import Header, Stage
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+RETRY_SECONDS = 60.0  # after a failure that left the files as they were, such as a lack of memory
+
+
+@dataclass(frozen=True)
+class Served:
+    """One state of the learner. It never changes, so a batch that began on it ends on it."""
+
+    name: str
+    header: Header
+    stages: list[Stage]
+    predictor: Predictor
+    loaded_at: int
+
+    def models(self) -> dict[str, str | None]:
+        """What `model` may be, and the task that each names."""
+        itself: dict[str, str | None] = {} if self.header.needs_task_id else {self.name: None}
+        return itself | {f"{self.name}:{task}": task for task in self.predictor.specs}
+
+    def task_of(self, model: str | None) -> str | None:
+        models, model = self.models(), model or self.name
+        if model in models:
+            return models[model]
+        if model == self.name:
+            message = f"This method must be told the task. Set model to one of: {', '.join(models)}."
+            raise Refusal(400, "task_required", message, "model")
+        raise Refusal(404, "model_not_found", str(unknown("model", model[:200], models)), "model")
+
+
+class Follower:
+    def __init__(self, path: Path, hardware: Hardware) -> None:
+        self.path, self.hardware = path, hardware
+        self.name = path.resolve().name if path.name in ("", "..") else path.name
+        self.problem: str | None = None
+        """Why the folder's newest state is not the one being served."""
+        self._seen, self._tried = self._look(), time.monotonic()
+        bench = Workbench.open(path, hardware)
+        if not (stages := bench.stages()):
+            bench.trained()  # raises, with the way out
+        self.served: Served | None = self._load(bench, stages)
+        self._retired: Callable[[], object] = lambda: None
+
+    def current(self) -> Served:
+        if (served := self.served) is None:
+            raise Refusal(503, "no_task", "The learner holds no task now. Teach it one.")
+        return served
+
+    def run(self, closing: threading.Event) -> None:
+        while not closing.wait(POLL_SECONDS):
+            self.check()
+
+    def check(self) -> None:
+        """Load a second model if the folder has changed, and swap only once it is whole."""
+        try:
+            seen = self._look()
+            if seen != self._seen or (self.problem and time.monotonic() > self._tried + RETRY_SECONDS):
+                self._seen, self._tried = seen, time.monotonic()
+                self._follow()
+                self.problem = None
+        except Exception as error:
+            if (problem := str(error) or type(error).__name__) != self.problem:
+                log.warning("The learner changed but did not load, so nothing new is served: %s", problem)
+            self.problem = problem
+        if self._retired():  # hooks tie a model into cycles, and its last batch may still be running
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _follow(self) -> None:
+        bench, old = Workbench.open(self.path, self.hardware), self.served
+        stages = bench.stages()
+        if old and (old.header, old.stages) == (bench.header, stages):
+            return
+        # A task that was forgotten must stop answering, even if it was the only one.
+        self.served = self._load(bench, stages) if stages else None
+        if old:
+            self._retired = weakref.ref(old.predictor.backbone)
+        log.info("Now serving %s", f"stage {stages[-1].number}" if stages else "nothing: no task is left")
+
+    def _load(self, bench: Workbench, stages: list[Stage]) -> Served:
+        try:
+            return Served(self.name, bench.header, stages, bench.predictor(stages), int(time.time()))
+        finally:
+            bench.unload()
+
+    def _look(self) -> list[tuple[Path, int, int, int]]:
+        """Differs whenever the learner's files do, and is cheap enough to take every second."""
+        found = []
+        for path in sorted([self.path / "learner.json", *self.path.glob("stages/[!.]*/*")]):
+            try:
+                stat = path.stat()
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            found.append((path, stat.st_ino, stat.st_size, stat.st_mtime_ns))
+        return found

@@ -1,0 +1,13 @@
+"""What one server accepts. It is apart from the rest so that `--help` needs neither torch nor FastAPI."""
+
+from dataclasses import dataclass
+
+from everlearn.config import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_body_bytes: int = option(262_144, "of a request", low=1)
+    max_new_tokens: int = option(1024, "the most that a request's max_tokens may be", low=1)
+    max_queue: int = option(256, "requests that may wait; any more get 503", low=1)
+    max_batch: int = option(64, "requests that are answered together", low=1)

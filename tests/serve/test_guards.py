@@ -1,0 +1,220 @@
+"""Refusals, limits, faults and clients that leave."""
+
+import http.client
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import openai
+import pytest
+import tiny
+
+from everlearn import Learner
+from everlearn.errors import InputError
+
+USER = [{"role": "user", "content": "taste this lemon"}]
+STRANGER = "QZX 0192 ~~ {[#]} WVJ 7788 %% KQY"
+
+
+def connect(server):
+    return closing(http.client.HTTPConnection(*server.socket.getsockname(), timeout=120))
+
+
+def send(server, body=None, path="/v1/chat/completions", method="POST", **headers):
+    with connect(server) as connection:
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(serve):
+    server = serve(max_new_tokens=50)
+    refused = {
+        "n": [2, 0],
+        "logprobs": [True, 0],
+        "frequency_penalty": [0.5],
+        "tools": [[{"type": "function"}]],
+        "response_format": [{"type": "json_object"}],
+        "top_k": [5],
+        "temperature": [-1, 3, "1", float("nan")],
+        "top_p": [1.5],
+        "max_tokens": [0, 51, 1.5, True],
+        "seed": [2**63],
+        "stream": ["yes"],
+        "stop": [list("abcde"), 5],
+        "messages": [None, [], "hi", USER * 129, [*USER, {"role": "assistant", "content": "so"}]],
+    }
+    for name, values in refused.items():
+        for value in values:
+            status, body = send(server, {"messages": USER, name: value})
+            assert (status, body["error"]["param"]) == (400, name), value
+            assert body["error"].keys() == {"message", "type", "param", "code"}
+    for messages in ([USER[0] | {"name": "al"}], [{"role": "tool", "content": "1"}], [5], [{"role": "user"}]):
+        assert send(server, {"messages": messages})[0] == 400
+    assert send(server, {"messages": USER, "max_tokens": 2, "max_completion_tokens": 3})[0] == 400
+    for prompt in (["a", "b"], [1, 2], None, "a\0"):
+        assert send(server, {"prompt": prompt}, "/v1/completions")[0] == 400
+    for body in (b"", b"[]", b"{", b"\xff", b"[" * 5000, rb'{"model": "\ud800"}'):
+        assert send(server, body)[1]["error"]["code"] == "invalid_json"
+    assert send(server, {"messages": USER, "model": "gpt"})[0] == 404
+    for path, status in (("/v1/embeddings", 404), ("/v1/completions", 405)):
+        found, body = send(server, None, path, "GET")
+        assert (found, body["error"]["code"]) == (status, "unknown_route")
+    neutral = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": [], "stop": None, "user": "u"}
+    assert send(server, {"messages": USER, "max_tokens": 50, **neutral})[0] == 200
+
+
+def test_a_body_is_limited_whether_or_not_it_is_chunked(serve):
+    server, body = serve(max_body_bytes=200), json.dumps({"messages": USER}).encode()
+    for size, status in ((200, 200), (201, 413)):
+        padded = body.ljust(size)
+        assert send(server, padded)[0] == status
+        assert send(server, iter([padded[:150], padded[150:]]))[0] == status
+
+
+def test_the_key_guards_all_but_health(serve):
+    server = serve(api_key="sesame")
+    assert send(server, {"messages": USER}, Authorization="Bearer sesame")[0] == 200
+    for wrong in ("", "Bearer", "Bearer sesam", "Bearer sesame2", "Basic sesame", "Bearer sésame"):
+        assert send(server, {"messages": USER}, Authorization=wrong)[0] == 401
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="other").models.list()
+    assert send(server, None, "/health", "GET") == (
+        200,
+        {"status": "ok", "stage": 2, "waiting": 0, "problem": None},
+    )
+
+
+def test_a_full_queue_answers_503_and_a_client_that_leaves_frees_its_place(serve, held, wait_until):
+    server = serve(max_queue=1)
+    with held(server):
+        with connect(server) as leaver:
+            leaver.request("POST", "/v1/chat/completions", json.dumps({"messages": USER}))
+            wait_until(lambda: server.worker.waiting)
+            with pytest.raises(openai.InternalServerError, match="queue is full") as full:
+                server.client.chat.completions.create(model="desk", messages=USER)
+            assert (full.value.status_code, full.value.response.headers["retry-after"]) == (503, "1")
+        wait_until(lambda: not server.worker.waiting)
+    assert send(server, {"messages": USER})[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_its_row(stream, serve, wait_until):
+    server, heard, left = serve(), [], threading.Event()
+    predictor = server.follower.served.predictor
+    answer = predictor.answer
+
+    def pausing(requests, listen):
+        def hear(index, so_far):
+            heard.append(len(so_far.tokens))
+            if len(heard) == 10:
+                wait_until(lambda: server.worker._batch[0].over)
+            return listen(index, so_far)
+
+        try:
+            return answer(requests, hear)
+        finally:
+            left.set()
+
+    predictor.answer = pausing
+    with connect(server) as leaver:
+        leaver.request(
+            "POST", "/v1/completions", json.dumps({"prompt": STRANGER, "max_tokens": 99, "stream": stream})
+        )
+        if stream:
+            with leaver.getresponse() as response:
+                assert response.readline().startswith(b"data: ")
+        wait_until(lambda: len(heard) == 10)
+    wait_until(left.is_set)
+    assert heard == list(range(1, 11))
+
+
+def test_a_request_at_fault_fails_alone_and_no_text_is_logged(taught, serve, held, wait_until, caplog):
+    caplog.set_level(logging.DEBUG, "everlearn")
+    caplog.set_level(logging.DEBUG, "uvicorn")
+    server = serve()
+    predictor = server.follower.served.predictor
+    encode, condition = predictor.tokens.encode, predictor.method.condition
+
+    def picky(example, *arguments):
+        if "unreadable" in example.text:
+            raise InputError(f"Cannot read {example.text}")
+        return encode(example, *arguments)
+
+    def fragile(rows):
+        if broken := [text for row in rows if "crash" in (text := predictor.tokens.decode(row.prompt))]:
+            raise RuntimeError(broken[0])
+        return condition(rows)
+
+    predictor.tokens.encode, predictor.method.condition = picky, fragile
+    texts = ["SECRET lemon", "SECRET unreadable", "SECRET crash", "SECRET mango peach"]
+    with ThreadPoolExecutor(4) as pool, held(server):
+        asks = [{"model": "desk:fruit", "prompt": text} for text in texts]
+        futures = [pool.submit(send, server, ask, "/v1/completions?q=SECRET") for ask in asks]
+        wait_until(lambda: len(server.worker.waiting) == 4)
+    results = [future.result() for future in futures]
+    assert [status for status, _ in results] == [200, 400, 500, 200]
+    expected = Learner.open(taught(), **tiny.CPU).predict(texts[::3], task="fruit")
+    found = [body["everlearn"]["confidence"] for _, body in results[::3]]
+    assert found == pytest.approx([one["confidence"] for one in expected], abs=1e-4)
+    assert "RuntimeError" in caplog.text
+    assert "SECRET" not in caplog.text
+
+
+def test_a_fault_in_mid_stream_reaches_the_client(serve):
+    server = serve()
+    tokens = server.follower.served.predictor.tokens
+    decode = tokens.decode
+    tokens.decode = lambda ids: decode(ids) if len(ids) < 12 else 1 / 0
+    pieces = []
+    with pytest.raises(openai.APIError, match="ZeroDivisionError"):
+        for chunk in server.client.completions.create(model="desk", prompt=STRANGER, stream=True):
+            pieces.append(chunk.choices[0].text)
+    tokens.decode = decode
+    whole = server.client.completions.create(model="desk", prompt=STRANGER, max_tokens=20).choices[0].text
+    assert pieces and whole.startswith("".join(pieces))  # the second try repeated nothing
+
+
+def test_the_command_refuses_before_it_loads_a_model(taught, tiny_model, cli, tmp_path):
+    Learner.create(tmp_path / "new", tiny_model("llama"), **tiny.CPU)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        cases = {
+            "is taken": [taught(), "--port", other.getsockname()[1]],
+            "0 to 65535": [taught(), "--port", 70000],
+            "key is empty": [taught(), "--port", 0, "--api-key", ""],
+            "at least 1": [taught(), "--max-queue", 0],
+            "not a learner": [tmp_path / "nothing"],
+            "no task yet": [tmp_path / "new", "--port", 0],
+        }
+        for expected, arguments in cases.items():
+            status, out, error = cli("serve", *arguments)
+            assert (status, out) == (2, "")
+            assert expected in error and "Loading" not in error
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
+def test_the_command_serves_on_loopback_until_interrupted(taught, monkeypatch):
+    monkeypatch.setenv("EVERLEARN_API_KEY", "sesame")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    command = [sys.executable, "-m", "everlearn", "serve", taught(), "--port", "0", "--device", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert url.startswith("http://127.0.0.1:")
+            with openai.OpenAI(base_url=url, api_key="sesame", max_retries=0) as client:
+                response = client.chat.completions.create(model="desk:fruit", messages=USER)
+                assert response.choices[0].message.content in tiny.TASKS["fruit"]
+                with pytest.raises(openai.AuthenticationError):
+                    client.with_options(api_key="other").models.list()
+        finally:
+            process.send_signal(signal.SIGINT)
+        errors = process.stderr.read()
+    assert process.returncode == 0
+    assert "lemon" not in errors and "Traceback" not in errors
