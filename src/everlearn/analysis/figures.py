@@ -1,0 +1,259 @@
+"""A figure or two for each analysis, drawn from its numbers alone."""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from everlearn.analysis import plotting
+from everlearn.analysis.plotting import BLUE, GRID, MUTED, ORANGE, heat_map, highest, room, sheet, short
+from everlearn.store.files import replacing
+
+log = logging.getLogger(__name__)
+
+Numbers = dict[str, Any]
+_BRANCHES = {"low": "Low-rank branch", "high": "High-rank branch"}
+
+
+def write_figures(result: Numbers, out: Path, format: str) -> list[Path]:
+    paths = []
+    # Without a date, the same learner gives the same file.
+    metadata = {"CreationDate": None} if format == "pdf" else None
+    with (
+        matplotlib.style.context(["default", plotting.STYLE]),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        for name, (analysis, draw) in FIGURES.items():
+            if analysis in result:
+                figure = draw(result[analysis])
+                paths.append(out / f"{name}.{format}")
+                with replacing(paths[-1]) as temporary:
+                    dpi = min(150, 6000 / max(figure.get_size_inches()))
+                    figure.savefig(temporary, dpi=dpi, metadata=metadata)
+    if any("missing from" in str(warning.message) for warning in caught):
+        log.warning("matplotlib's font lacks some characters of the names. analysis.json has them all.")
+    return paths
+
+
+def _whole_ticks() -> MaxNLocator:
+    return MaxNLocator(5, integer=True, steps=[1, 2, 5, 10])
+
+
+def _by_layer(found: Numbers, key: str, title: str, note: str, unit: str) -> Figure:
+    """A panel for each module, with a row for each task and a column for each block."""
+    tasks, layers, values = found["tasks"], found["layers"], np.array(found[key], dtype=float)
+    modules = list(dict.fromkeys(layer["module"] for layer in layers))
+    blocks = 1 + max(layer["block"] for layer in layers)
+    size = (max(2.4, min(4.2, 0.3 * blocks)), 0.75 + 0.19 * len(tasks))
+    across = 3 if len(modules) <= 9 else 4
+    figure, panels = sheet(title, note, len(modules), size, across=across, margin=(1 + room(tasks), 0.1))
+    for axes, module in zip(panels, modules, strict=True):
+        cells = np.full((len(tasks), blocks), math.nan)
+        for place, layer in enumerate(layers):
+            if layer["module"] == module:
+                cells[:, layer["block"]] = values[:, place]
+        image = heat_map(
+            axes,
+            cells,
+            tasks if axes.get_subplotspec().is_first_col() else [],
+            [str(block) * (block % math.ceil(blocks / 12) == 0) for block in range(blocks)],
+            top=highest(values),
+            number="{:.0f}".format if blocks <= 14 else None,
+            upright=True,
+        )
+        axes.set(title=module, xlabel="block")
+    figure.colorbar(image, ax=panels, label=unit, fraction=0.02, aspect=30, ticks=_whole_ticks())
+    return figure
+
+
+def _effective_rank(found: Numbers) -> Figure:
+    note = f"How many singular values hold 90% of the energy of {found['measured']}."
+    return _by_layer(found, "r90", "Effective rank by layer and task", note, "r90")
+
+
+def _ranks(found: Numbers) -> Figure:
+    note = "The rank that each task ended with. The first task's is fixed, and each later one starts at 1."
+    return _by_layer(found, "ranks", "CP-Rank's rank by layer and module", note, "rank")
+
+
+def _spectra(found: Numbers) -> Figure:
+    note = (
+        f"Of {found['measured']}, each over its largest. "
+        "A thin line is one layer, the thick line is their mean, and the dashed line is the mean r90."
+    )
+    figure, panels = sheet("Singular values", note, len(found["tasks"]), (2.5, 1.9))
+    longest = max(2, *(len(values) for task in found["spectra"] for values in task))
+    places = np.arange(1, longest + 1)
+    for axes, task, spectra, r90 in zip(panels, found["tasks"], found["spectra"], found["mean"], strict=True):
+        if lines := [np.pad(values, (0, longest - len(values))) / values[0] for values in spectra if values]:
+            axes.plot(places, np.transpose(lines), color=MUTED, linewidth=0.4, alpha=0.3)
+            axes.plot(places, np.mean(lines, axis=0), color=BLUE, linewidth=2)
+            axes.axvline(r90, color=ORANGE, linestyle="--", linewidth=1.2)
+        axes.text(0.98, 0.97, f"r90 {r90:.1f}", transform=axes.transAxes, ha="right", va="top")
+        axes.set(title=short(task), xlim=(0.8, longest), ylim=(0, 1.02))
+        axes.xaxis.set_major_locator(_whole_ticks())
+    figure.supxlabel("place in the spectrum", size=9)
+    figure.supylabel("σ / σ₁", size=9)
+    return figure
+
+
+def _square(
+    title: str, note: str, rows: list[str], columns: list[str], count: int = 1
+) -> tuple[Figure, list]:
+    size = (max(2.6, 0.37 * len(columns)) + room(rows) + 1, max(2.2, 0.32 * len(rows)))
+    return sheet(title, note, count, size, margin=(0.2, 0.6 + 0.7 * room(columns)))
+
+
+def _similarity(found: Numbers) -> Figure:
+    tasks, phi = found["tasks"], np.array(found["phi"], dtype=float)
+    np.fill_diagonal(phi, math.nan)
+    note = (
+        "φ = ‖UaᵀUb‖² / rank for the leading output directions of two updates, as a mean over the layers. "
+        "It is 1 for the same subspace and 0 for orthogonal ones. Chance is φ of random subspaces."
+    )
+    figure, panels = _square("Similarity of the tasks' subspaces", note, tasks, tasks, 2)
+    views = (
+        ("φ", phi, lambda value: f"{value:.{3 if value < 0.9995 else 1}f}".removeprefix("0")),
+        ("φ over chance", phi / np.array(found["chance"], dtype=float), "{:.1f}".format),
+    )
+    for axes, (title, values, number) in zip(panels, views, strict=True):
+        figure.colorbar(heat_map(axes, values, tasks, tasks, top=highest(values), number=number), aspect=30)
+        axes.set_title(title)
+    return figure
+
+
+def _cosines(found: Numbers) -> Figure:
+    tasks, cosines = found["tasks"], np.array(found["cosines"], dtype=float)  # (a, b, i, j)
+    cosines[range(len(tasks)), range(len(tasks))] = math.nan
+    note = (
+        f"|UaᵀUb| as a mean over the layers. A square has two tasks' top {cosines.shape[-1]} directions, "
+        f"the strongest at its top left. Random directions give {found['cosine_chance']:.3f}. "
+        "Grey is a task against itself, or a direction beyond an update's rank."
+    )
+    side = max(4.2, 0.5 * len(tasks))
+    margin = (1.2 + room(tasks), 0.3 + 0.7 * room(tasks))
+    figure, (axes,) = sheet("Cosines between singular vectors", note, 1, (side, side), margin=margin)
+    joined = cosines.transpose(0, 2, 1, 3).reshape(len(tasks) * cosines.shape[-1], -1)
+    figure.colorbar(heat_map(axes, joined, tasks, tasks, top=highest(joined)), aspect=30, label="|cosine|")
+    return figure
+
+
+def _growth(found: Numbers) -> Figure:
+    note = "The line is the mean over the layers, and the band runs from the least rank to the greatest."
+    figure, panels = sheet("CP-Rank's growth", note, len(found["tasks"]), (2.5, 1.9))
+    for axes, task, steps, ranks in zip(
+        panels, found["tasks"], found["steps"], found["history"], strict=True
+    ):
+        axes.fill_between(steps, np.min(ranks, axis=1), np.max(ranks, axis=1), step="post", color=GRID)
+        axes.step(steps, np.mean(ranks, axis=1), where="post", color=BLUE, linewidth=2)
+        axes.set(title=short(task), ylim=(0, np.max(found["ranks"]) + 0.5))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(_whole_ticks())
+    figure.supxlabel("step of the task", size=9)
+    figure.supylabel("rank", size=9)
+    return figure
+
+
+def _router_weights(found: Numbers) -> Figure:
+    inputs, tasks = found["inputs"], found["tasks"]
+    note = (
+        "Percent of the routers' weight on the components that each task added, as a mean over prompt tokens "
+        f"and layers. An even spread gives each task {100 / len(tasks):.0f}."
+    )
+    figure, panels = _square("SPARTA's router weights", note, inputs, tasks, 2)
+    views = (("By task", "shares", "{:.0f}".format), ("By component", "weights", None))
+    for axes, (title, key, number) in zip(panels, views, strict=True):
+        values = 100 * np.reshape(found[key], (len(inputs), -1))
+        figure.colorbar(heat_map(axes, values, inputs, tasks, top=highest(values), number=number), aspect=30)
+        axes.set(title=title, xlabel="components added by", ylabel="inputs of")
+    return figure
+
+
+def _tsne(found: Numbers) -> Figure:
+    inputs, branches = found["inputs"], [branch for branch in _BRANCHES if branch in found]
+    note = (
+        "t-SNE of each branch's gated output in the last adapted layer that reads the prompt. "
+        "A point is one input, and a number stands on the most central point of its set."
+    )
+    margin = (1.1 + room(inputs), 0.3)
+    figure, panels = sheet("What SPARTA's branches put out", note, len(branches), (4.4, 4.4), margin=margin)
+    area = min(24, max(5, 8000 / sum(found["rows"])))
+    for axes, branch in zip(panels, branches, strict=True):
+        marks = [
+            axes.scatter(
+                *np.transpose(points),
+                s=area,
+                color=plotting.COLOURS[index % len(plotting.COLOURS)],
+                marker=plotting.MARKERS[index % len(plotting.MARKERS)],
+                alpha=0.75,
+                linewidths=0,
+            )
+            for index, points in enumerate(found[branch]["tsne"])
+        ]
+        badge = {"boxstyle": "round,pad=0.2", "facecolor": "white", "edgecolor": MUTED, "linewidth": 0.5}
+        for number, points in enumerate(map(np.array, found[branch]["tsne"]), 1):
+            central = np.linalg.norm(points[:, None] - points, axis=2).sum(axis=1).argmin()
+            axes.text(*points[central], str(number), ha="center", va="center", size=8, bbox=badge)
+        axes.set(title=_BRANCHES[branch], xticks=[], yticks=[])
+        axes.spines[:].set(visible=True, color=GRID)
+    names = [f"{number}  {short(name)}" for number, name in enumerate(inputs, 1)]
+    scale = math.sqrt(40 / area)
+    axes.legend(marks, names, loc="upper left", bbox_to_anchor=(1, 1), markerscale=scale, handletextpad=0)
+    return figure
+
+
+def _divergence(found: Numbers) -> Figure:
+    pairs = [f"{short(first)} → {short(second)}" for first, second in pairwise(found["inputs"])]
+    branches = [branch for branch in _BRANCHES if branch in found]
+    note = "Between consecutive sets of inputs, on each branch's output. Lower means more alike."
+    margin = (0.3 + 0.075 * max(map(len, pairs)), 1.1)
+    figure, panels = sheet("How far apart tasks lie", note, 2, (3.0, 0.3 + 0.3 * len(pairs)), margin=margin)
+    views = (("h_divergence", "H-divergence", 2), ("jensen_shannon", "Jensen-Shannon, nats", math.log(2)))
+    for axes, (key, title, most) in zip(panels, views, strict=True):
+        for index, branch in enumerate(branches):
+            places = np.arange(len(pairs)) + 0.38 * (index - (len(branches) - 1) / 2)
+            colour, hatch = (BLUE, None) if branch == "low" else (ORANGE, "///")
+            axes.barh(places, found[branch][key], 0.36, color=colour, hatch=hatch, edgecolor="white")
+        axes.set(title=title, xlim=(0, most), ylim=(len(pairs) - 0.5, -0.5))
+        axes.set_yticks(range(len(pairs)), pairs if axes is panels[0] else [])
+    figure.legend(axes.containers, [_BRANCHES[one] for one in branches], loc="outside lower center", ncols=2)
+    return figure
+
+
+def _routes(found: Numbers) -> Figure:
+    counts = np.column_stack([found["counts"], found["base"]])
+    inputs, targets = found["inputs"], [*found["tasks"], "(base model)"]
+    note = "Percent of each task's test rows, after the newest stage. An empty cell has none."
+    figure, (axes,) = _square("Where the router sends inputs", note, inputs, targets)
+    shares = 100 * counts / counts.sum(axis=1, keepdims=True)
+
+    def number(share: float) -> str:
+        return "" if not share else "<1" if share < 1 else ">99" if 99 < share < 100 else f"{share:.0f}"
+
+    figure.colorbar(heat_map(axes, shares, inputs, targets, top=100, number=number), aspect=30)
+    axes.axvline(len(targets) - 1.5, color=MUTED, linewidth=0.8)
+    axes.set(xlabel="sent to", ylabel="test rows of")
+    return figure
+
+
+FIGURES: dict[str, tuple[str, Callable[[Numbers], Figure]]] = {
+    "effective-rank": ("effective_rank", _effective_rank),
+    "spectra": ("effective_rank", _spectra),
+    "similarity": ("similarity", _similarity),
+    "cosines": ("similarity", _cosines),
+    "ranks": ("rank_growth", _ranks),
+    "rank-growth": ("rank_growth", _growth),
+    "router-weights": ("router_weights", _router_weights),
+    "tsne": ("branches", _tsne),
+    "divergence": ("branches", _divergence),
+    "routes": ("routes", _routes),
+}

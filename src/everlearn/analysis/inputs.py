@@ -1,0 +1,83 @@
+"""Finding inputs for the analyses that run the model, when a learner keeps no text."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from everlearn.analysis.divergence import FOLDS
+from everlearn.data.benchmarks import BENCHMARKS
+from everlearn.data.reading import read_examples
+from everlearn.data.stream import BUILT_IN, Entry, Stream, load_stream, load_tasks
+from everlearn.data.task import Example, sample
+from everlearn.errors import InputError
+from everlearn.store.records import Header, Stage, TaskRecord
+
+log = logging.getLogger(__name__)
+
+MOST_ROWS = 500
+Inputs = dict[str, Sequence[Example]]
+FindTest = Callable[[Stage, TaskRecord], Sequence[Example] | None]
+
+
+def from_files(paths: Sequence[str | Path]) -> Inputs:
+    """Each file is one set, named after it."""
+    found: Inputs = {}
+    for path in paths:
+        if (name := Path(path).stem) in found:
+            raise InputError(f"Two files of inputs are called {name!r}. Rename one.")
+        dataset = read_examples(path, need_answers=False)
+        dataset.warn()
+        found[name] = sample([example for example in dataset.examples if example.prompt], MOST_ROWS)
+        if len(found[name]) < FOLDS:
+            raise InputError(
+                f"{path} has {len(found[name])} inputs, and at least {FOLDS} are needed. Add more."
+            )
+    return found
+
+
+def of_tasks(header: Header, stages: Sequence[Stage], find_test: FindTest, data: Path | None) -> Inputs:
+    """The test rows of each task that still has them."""
+    of_run = _of_run(header, data)
+    found: Inputs = {}
+    newest = {record.spec.name: (stage, record) for stage in stages for record in stage.tasks}
+    for name, learned in newest.items():
+        rows = of_run.get(name) or find_test(*learned) or ()
+        if len(rows) >= FOLDS:
+            found[name] = sample(rows, MOST_ROWS)
+    if found and (missing := [name for name in newest if name not in found]):
+        log.warning("Left out for lack of %d test rows: %s. %s", FOLDS, ", ".join(missing), advice(header))
+    return found
+
+
+def advice(header: Header) -> str:
+    if header.run and any(entry.benchmark for entry in _entries(header)):
+        return "Give the benchmarks' folder with --data DIR, or a file for each task with --inputs."
+    return "Give a file for each task with --inputs FILE..., or learn with --keep-test."
+
+
+def _of_run(header: Header, data: Path | None) -> Inputs:
+    """Without the task's name in the prompt, which alone would tell the tasks apart. It downloads nothing."""
+    entries = _entries(header)
+    if data is not None and not any(entry.benchmark for entry in entries):
+        raise InputError(
+            "--data is for a run on benchmarks, and this learner is not one. Use --inputs FILE..."
+        )
+    readable = tuple(entry for entry in entries if data is not None or not entry.benchmark)
+    if not (header.run and readable):
+        return {}
+    stream = Stream(header.run["stream"], "", readable)
+    tasks = load_tasks(stream, data=data, task_names=False, test_size=MOST_ROWS, dev=header.run["dev"])
+    return {task.name: task.test for task in tasks}
+
+
+def _entries(header: Header) -> list[Entry]:
+    """A run records its stream's name and not its file, so of a user's stream only benchmarks are known."""
+    if header.run is None:
+        return []
+    if header.run["stream"] in BUILT_IN:
+        entries = load_stream(header.run["stream"]).entries
+        if [entry.name for entry in entries] == header.run["tasks"]:
+            return list(entries)
+    return [
+        Entry(name=name, benchmark=BENCHMARKS[name]) for name in header.run["tasks"] if name in BENCHMARKS
+    ]
