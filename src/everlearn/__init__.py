@@ -6,6 +6,9 @@ from typing import Any
 # Imported on first use, so that commands which need no model never pay for torch.
 _HOMES = {
     "Learner": "everlearn.learner",
+    "Method": "everlearn.methods.base",
+    "LoraMethod": "everlearn.methods.lora",
+    "LoraOptions": "everlearn.methods.lora",
     "InputError": "everlearn.errors",
     "ForgettingError": "everlearn.errors",
 }

@@ -24,6 +24,10 @@ class ForgettingError(EverlearnError):
     exit_status = 3
 
 
+class DivergedError(EverlearnError):
+    """Training met a loss or a gradient that is not finite. The learner is as it was."""
+
+
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
     """The error for a name that is not among `valid`, with the nearest one that is."""
     by_lowercase = {candidate.lower(): candidate for candidate in valid}

@@ -24,19 +24,19 @@ def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
     )
 
 
-def progress(description: str, total: int, unit: str, done: int = 0) -> Any:
-    """A bar on standard error with the time left. It shows on the first process only, and never for quick work."""
+def progress(description: str | None, total: int, unit: str, done: int = 0) -> Any:
+    """A bar on standard error with the time left. Only the first process shows one, and not for quick work."""
 
     from tqdm import tqdm
 
     interactive = sys.stderr.isatty()
     return tqdm(
-        desc=printable(description),
+        desc=printable(description or ""),
         total=total,
         initial=done,
         unit=unit,
         leave=False,
         delay=1,
         mininterval=0.2 if interactive else 10,
-        disable=os.environ.get("RANK", "0") != "0",
+        disable=description is None or os.environ.get("RANK", "0") != "0",
     )

@@ -107,7 +107,7 @@ def test_label_confidence_and_features_ignore_the_rest_of_the_batch(tiny_model, 
 def test_the_end_token_is_learned_when_it_is_also_the_padding(tiny_model, tmp_path):
     rows = [
         {"prompt": word, "completion": "sour"}
-        for word in "mango honey melon peach tiger wolf shark eagle".split()
+        for word in ["mango", "honey", "melon", "peach", "tiger", "wolf", "shark", "eagle"]
     ]
     learner = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", options={"targets": "all"}, **tiny.CPU)
     assert (tokens := learner._bench.predictor().tokens).pad == tokens.end

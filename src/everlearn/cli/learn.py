@@ -1,11 +1,12 @@
 import argparse
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from everlearn.cli import flags
 from everlearn.cli.show import show_status
 from everlearn.config import Settings, build
-from everlearn.data.reading import Reading
+from everlearn.data.reading import Reading, read_examples
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
 
@@ -51,6 +52,9 @@ def main(args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.folder} is not a learner yet. To make one, give --model, such as google/flan-t5-small."
         )
+    for source in (args.file, args.test):  # a mistyped path should not cost a model's download
+        if source and not Path(source).exists() and not source.startswith("hf:"):
+            read_examples(source)
     from everlearn.learner import Learner
 
     keywords = {name: getattr(args, name) for name in _PASSED_ON}

@@ -28,12 +28,15 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite-data", type=Path, metavar="DIR", help="the suites' files (default: in --data, or the hub's)"
     )
     parser.add_argument("--suite-size", type=int, metavar="N", help="rows of each suite (default: all)")
+    parser.add_argument(
+        "--suite-when", choices=("stage", "end"), help="after each stage (default), or the last"
+    )
 
 
 def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
     """All of a `Plan` but its stream and method."""
     names = ("model", "recipe", "four_bit", "data", "task_names", "dev", "anchor", "forward_transfer")
-    fields = {name: getattr(args, name) for name in (*names, "suite_data", "suite_size")}
+    fields = {name: getattr(args, name) for name in (*names, "suite_data", "suite_size", "suite_when")}
     fields["suite"] = tuple(name.strip() for name in (args.suite or "").split(",") if name.strip())
     return fields | {"options": flags.method_options(args), "settings": flags.given(args, Settings)}
 
@@ -44,9 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the learner's folder")
     add_stream_arguments(parser)
-    parser.add_argument(
-        "--suite-when", choices=("stage", "end"), default="stage", help="after each stage, or only the last"
-    )
     flags.add_json(parser)
     flags.add_training(parser)
 
@@ -58,5 +58,5 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.streams.run import Plan, run_stream
 
     method = args.method or DEFAULT_METHOD
-    plan = Plan(stream=args.stream, method=method, suite_when=args.suite_when, **plan_fields(args))
+    plan = Plan(stream=args.stream, method=method, **plan_fields(args))
     show_status(run_stream(plan, args.out, flags.hardware(args), track=args.track), args.json)

@@ -131,7 +131,10 @@ class Predictor:
         return self._trees[labels]
 
     def answer(
-        self, requests: Sequence[Request], listen: Listener | None = None, description: str = "answering"
+        self,
+        requests: Sequence[Request],
+        listen: Listener | None = None,
+        description: str | None = "answering",
     ) -> list[Answer]:
         """In the order of the requests. All processes call this together, and each gets every answer."""
         batches = [

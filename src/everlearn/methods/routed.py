@@ -19,7 +19,7 @@ _MOST_ROWS = 4000
 class RoutedOptions(LoraOptions):
     blocks: int = option(2, "of the frozen model that the router reads", low=0)
     tolerance: float | None = option(
-        3.5, "deviations from every task past which an input goes to the base model; none for never", low=0
+        3.0, "deviations from every task past which an input goes to the base model; none for never", low=0
     )
 
 

@@ -13,7 +13,7 @@ import torch
 
 from everlearn import methods, world
 from everlearn.config import Hardware
-from everlearn.errors import EverlearnError, InputError
+from everlearn.errors import DivergedError, EverlearnError, InputError
 from everlearn.report.groups import shown
 from everlearn.report.sources import FINAL_RUNS
 from everlearn.streams.comparison import TRIALS, Comparison
@@ -24,8 +24,6 @@ from everlearn.training.tracking import check_tracker
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_DIVERGED = "is not finite at step"
-"""In the training loop's error. A trial that ends so is spent, not failed: it has ruled its values out."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,15 @@ def _plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *,
     if methods.resolve(variant.method)[0].joint:  # no stage comes before any of its tasks
         plan = replace(plan, forward_transfer=False)
     if trial:
-        return replace(plan, dev=True, forward_transfer=False, suite=(), suite_data=None, suite_size=None)
+        return replace(
+            plan,
+            dev=True,
+            forward_transfer=False,
+            suite=(),
+            suite_data=None,
+            suite_size=None,
+            suite_when=None,
+        )
     return plan
 
 
@@ -207,8 +213,8 @@ class _Worker:
             fp = run_stream(
                 plan, cell.path, self.hardware, track=self.track, base_scores=self.folder.base_scores
             )["fp"]
-        except EverlearnError as error:
-            if not trial or _DIVERGED not in str(error):
+        except DivergedError as error:
+            if not trial:  # a trial that ends so is spent, not failed: it has ruled its values out
                 raise
             # As text, because a log record that held the error would hold the model with it.
             log.warning("Spent: %s. %s", cell, str(error))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from everlearn import methods
 from everlearn.config import Settings, build, option
@@ -25,6 +25,7 @@ class _Switches:
     dev: bool = False
     forward_transfer: bool = False
     suite_size: int | None = option(None, "rows of each suite", low=1)
+    suite_when: Literal["stage", "end"] | None = None
     trials: int = option(0, "tuning trials for each method", low=0)
 
 

@@ -44,7 +44,7 @@ class Plan:
     suite: tuple[str, ...] = ()
     suite_data: Path | None = None
     suite_size: int | None = None
-    suite_when: Literal["stage", "end"] = "stage"
+    suite_when: Literal["stage", "end"] | None = None
 
 
 def check_plan(plan: Plan) -> None:
@@ -52,7 +52,7 @@ def check_plan(plan: Plan) -> None:
     load_stream(plan.stream)
     kind, _ = resolve(plan.method, plan.options, plan.recipe)
     build(Settings, plan.settings, "setting")
-    if not plan.suite and (plan.suite_data or plan.suite_size is not None or plan.suite_when != "stage"):
+    if not plan.suite and (plan.suite_data or plan.suite_size is not None or plan.suite_when):
         raise InputError("No suite is named to score. Add --suite, such as --suite mmlu,gsm8k.")
     for name in plan.suite:
         check_suites([name], _suite_data(plan, name), plan.suite_size)
@@ -109,8 +109,8 @@ def run_stream(
             learner.learn(
                 lessons[index], lessons[index][0].name, anchor=None if index else plan.anchor, track=track
             )
-            if suites and (plan.suite_when == "stage" or index == len(lessons) - 1):
-                _score_general(bench, suites, base_scores, every_stage=plan.suite_when == "stage")
+            if suites and (plan.suite_when != "end" or index == len(lessons) - 1):
+                _score_general(bench, suites, base_scores, every_stage=plan.suite_when != "end")
         if plan.forward_transfer:
             _score_before_learning(bench, tasks, base_scores)
     return learner.status()

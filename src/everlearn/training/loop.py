@@ -12,7 +12,7 @@ import torch
 from everlearn import world
 from everlearn.backbone import Row
 from everlearn.config import Settings
-from everlearn.errors import EverlearnError
+from everlearn.errors import DivergedError
 from everlearn.methods.base import Method
 from everlearn.terminal import progress as progress_bar
 from everlearn.training.checkpoint import Checkpoint, Progress
@@ -62,7 +62,7 @@ def train(
                 )
                 values = dict(zip(measured, torch.stack(list(measured.values())).tolist(), strict=True))
                 if not all(map(math.isfinite, values.values())):
-                    raise EverlearnError(
+                    raise DivergedError(
                         f"The loss or its gradient is not finite at step {step} of {task}. "
                         "The last good stage is unchanged. Try a lower --lr, or --precision fp32."
                     )

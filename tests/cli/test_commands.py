@@ -1,0 +1,268 @@
+"""The commands as a user types them."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import tiny
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from everlearn import methods
+from everlearn.cli import COMMANDS
+from everlearn.learner import teach
+
+STATUS_KEYS = {"model", "method", "tasks", "matrix", "fp", "ap", "forget", "bwt"}
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A working folder with a file for each toy task, and a stream of them."""
+    monkeypatch.chdir(tmp_path)
+    for task in tiny.TASKS:
+        (tmp_path / f"{task}.json").write_text(json.dumps(tiny.rows(task, 30)))
+    (tmp_path / "toys.yaml").write_text(
+        "tasks:\n" + "".join(f"  - train: {task}.json\n" for task in tiny.TASKS)
+    )
+    return tmp_path
+
+
+@pytest.fixture
+def run(cli, here, tiny_model):
+    return lambda *more: cli(
+        "run", "toys.yaml", "--model", tiny_model("t5"), "--out", "out", "--epochs", 1, *more
+    )
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_learn_predict_evaluate_and_status(cli, here, tiny_model, monkeypatch):
+    quick = ["--lr", "0.01", "--epochs", "5", "--json"]
+    first = ["--model", tiny_model("llama"), "--set", "targets=all"]
+    code, _, notes = cli("learn", "desk", "fruit.json", "--name", "fruit", *first, *quick)
+    assert code == 0 and "held out" in notes
+    status = json.loads(cli("learn", "desk", "beasts.json", "--name", "beasts", *quick)[1])
+    assert status.keys() >= STATUS_KEYS and (status["method"], status["tasks"]) == (
+        "routed",
+        ["fruit", "beasts"],
+    )
+    assert status["matrix"][0][1] is None and status == json.loads(cli("status", "desk", "--json")[1])
+
+    assert cli("predict", "desk", "taste this lemon lime pickle")[:2] == (0, "sour\n")
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO(b"look there wolf tiger\r\n\r\ntaste this mango melon\n"))
+    )
+    piped = [json.loads(line) for line in cli("predict", "desk", "--json")[1].splitlines()]
+    assert len(piped) == 3 and [piped[0]["task"], piped[2]["task"]] == ["beasts", "fruit"]
+    answers = cli("predict", "desk", "--input", "fruit.json", "--task", "fruit")[1].split()
+    right = sum(answer == row["label"] for answer, row in zip(answers, tiny.rows("fruit", 30), strict=True))
+    scored = json.loads(cli("evaluate", "desk", "fruit.json", "--task", "fruit", "--json")[1])
+    assert scored == {"score": pytest.approx(100 * right / 30), "metric": "accuracy", "rows": 30}
+
+    (here / "fruit.json").unlink()
+    table = cli("learn", "desk", "tools.json", "--name", "tools", "--epochs", 1)[1]
+    assert "~ estimated" in table and "FP" not in table
+    assert json.loads(cli("forget", "desk", "beasts", "--json")[1])["tasks"] == ["fruit", "tools"]
+    assert json.loads(cli("rollback", "desk", "--to", "fruit", "--json")[1])["tasks"] == ["fruit"]
+
+
+def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
+    train, trained = teach.train, []
+
+    def interrupted_in_task_two(method, *rest):
+        trained.append(method.tasks[-1])
+        if len(trained) == 2:
+            raise KeyboardInterrupt
+        return train(method, *rest)
+
+    monkeypatch.setattr(teach, "train", interrupted_in_task_two)
+    assert run("--method", "sparta")[0] == 130
+    (here / "out/scores/001/fruit.json").unlink()
+    status = json.loads(run("--method", "sparta", "--json")[1])
+    assert [[score is not None for score in row] for row in status["matrix"]] == [
+        [1, 0, 0],
+        [1, 1, 0],
+        [1, 1, 1],
+    ]
+    assert json.loads(run("--method", "sparta", "--json")[1]) == status
+    assert trained == ["fruit", "beasts", "beasts", "tools"]
+
+
+@pytest.mark.parametrize("method", ["seq-lora", "routed", "prog-prompt"])
+def test_forward_transfer_scores_each_task_before_it_is_learned(run, method):
+    status = json.loads(run("--method", method, "--forward-transfer", "--json")[1])
+    matrix, base = status["matrix"], status["base"]
+    assert status["fwt"] == pytest.approx((matrix[0][1] - base[1] + matrix[1][2] - base[2]) / 2)
+
+
+def test_joint_training_is_one_stage_with_a_final_score_only(run):
+    status = json.loads(run("--method", "mtl", "--json")[1])
+    assert len(status["matrix"]) == 1 and len(status["tasks"]) == 3
+    assert status["fp"] is not None and status["ap"] is status["forget"] is None
+
+
+def test_a_recipe_sets_the_defaults_and_flags_override_it(run):
+    status = json.loads(run("--method", "o-lora", "--recipe", "sparta", "--batch-size", 5, "--json")[1])
+    settings = status["stages"][0]["settings"]
+    assert (settings["lr"], settings["batch_size"], settings["model_dropout"]) == (1e-4, 5, True)
+    assert (status["options"]["targets"], status["options"]["scale"]) == ("all", 2.0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--method", "spartan"], "Did you mean 'sparta'?"),
+        (["--method", "cp-rank", "--set", "treshold=1"], "Did you mean 'threshold'?"),
+        (["--set", "rank=0"], "at least 1"),
+        (["--set", "rank=many"], "whole number"),
+        (["--set", "rank"], "KEY=VALUE"),
+        (["--set", "targets=al"], "Did you mean 'all'?"),
+        (["--set", "replay=0.1"], "only store text"),
+        (["--method", "sparta", "--set", "low_rank=0", "--set", "high_rank=0"], "needs a branch"),
+        (["--lr", "nan"], "must be a number"),
+        (["--recipe", "olora"], "Did you mean 'o-lora'?"),
+        (["--track", "tensorbord"], "Did you mean 'tensorboard'?"),
+        (["--epoch", "2"], "Did you mean '--epochs'?"),
+        (["--model", "."], "not a text model's folder"),
+        (["--model", "google-t5/t5-smal"], "Did you mean 'google-t5/t5-small'?"),
+        (["--anchor", "fruit.json"], "Only the method anchored"),
+        (["--out", "fruit.json"], "is a file"),
+        (["--out", "."], "holds other files"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_changes_nothing(run, here, monkeypatch, flags, says):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    before = snapshot(here)
+    code, out, error = run(*flags)
+    assert (code, out) == (2, "") and error.count("error:") == 1 and says in error
+    assert snapshot(here) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["lern"], "Did you mean 'learn'?"),
+        (["run", "standrd-1", "--model", "x", "--out", "out"], "Did you mean 'standard-1'?"),
+        (["learn", "desk", "fruit.json", "--name", "fruit"], "give --model"),
+        (["learn", "desk", "absent.csv", "--name", "fruit", "--model", "x"], "absent.csv"),
+        (["status", "nowhere"], "not a learner"),
+        (["predict", ".", "text"], "not a learner"),
+    ],
+)
+def test_a_wrong_command_stream_or_folder(cli, here, arguments, says):
+    before = snapshot(here)
+    code, _, error = cli(*arguments)
+    assert code == 2 and says in error and snapshot(here) == before
+
+
+def test_a_folder_with_another_run_or_other_options_is_left_alone(run, cli, here):
+    run("--method", "seq-lora")
+    before = snapshot(here)
+    for flags, says in [
+        (["--method", "o-lora"], "its method is seq-lora"),
+        (["--method", "seq-lora", "--seed", 1], "its seed is 0"),
+        (["--method", "seq-lora", "--set", "rank=2"], "its rank is 8"),
+    ]:
+        code, _, error = run(*flags)
+        assert code == 2 and says in error
+    code, _, error = cli("learn", "out", "fruit.json", "--name", "more", "--set", "rank=2")
+    assert code == 2 and "rank 8" in error
+    assert "Did you mean 'fruit'?" in cli("predict", "out", "mango", "--task", "friut")[2]
+    assert snapshot(here) == before
+    (here / "tools.json").write_text(json.dumps(tiny.rows("tools", 20)))
+    assert "its rows differ" in run("--method", "seq-lora")[2]
+
+
+def test_a_models_own_code_runs_only_on_request(cli, here):
+    (here / "model").mkdir()
+    config = {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}
+    (here / "model/config.json").write_text(json.dumps(config))
+    (here / "model/code.py").write_text("open('ran', 'w')")
+    code, _, error = cli("learn", "desk", "fruit.json", "--name", "fruit", "--model", "model")
+    assert code == 2 and "--trust-remote-code" in error and not (here / "ran").exists()
+
+
+def test_answers_that_a_model_cannot_write_are_warned_of_before_training(cli, here, tiny_model):
+    folder = tiny.save_model("t5", here / "model")
+    tokenizer = json.loads((here / "model/tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer["normalizer"] = {
+        "type": "Replace",
+        "pattern": {"Regex": "[{}\\n]"},
+        "content": " ",
+    }  # as T5's does
+    (here / "model/tokenizer.json").write_text(json.dumps(tokenizer))
+    rows = [
+        {"prompt": f"{n}", "completion": text} for n, text in enumerate(['{"a": 1}', "two\nlines", "fine"])
+    ]
+    (here / "odd.json").write_text(json.dumps(rows))
+    notes = cli(
+        "learn", "desk", "odd.json", "--test", "odd.json", "--name", "odd", "--model", folder, "--epochs", 1
+    )[2]
+    assert notes.index("cannot write 2 of the 3 answers") < notes.index("Learning odd")
+
+
+def test_training_metrics_reach_tensorboard(run, here):
+    status = json.loads(run("--method", "o-lora", "--track", "tensorboard", "--json")[1])
+    events = EventAccumulator(str(here / "out/logs/002-beasts")).Reload()
+    recorded = json.loads((here / "out/stages/002-beasts/stage.json").read_text())["losses"]
+    assert len(recorded) == status["stages"][1]["cost"]["steps"]
+    for name in ("loss", "penalty"):
+        assert [event.value for event in events.Scalars(name)] == pytest.approx(
+            [p[name] for p in recorded], rel=1e-3
+        )
+
+
+def test_methods_lists_what_each_needs_and_keeps(cli):
+    listed = {method["name"]: method for method in json.loads(cli("methods", "--json")[1])}
+    assert list(listed) == methods.names()
+    assert {name for name, one in listed.items() if one["needs_task_id"]} == {"prog-prompt", "per-task"}
+    assert {name for name, one in listed.items() if one["keeps_examples"]} == {
+        "replay",
+        "lora-replay",
+        "sparta-replay",
+    }
+    assert "restore_every" in cli("methods", "sparta")[1]
+
+
+def test_the_demo_runs_its_methods_and_writes_the_page(cli, tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr("everlearn.cli.demo._SETTINGS", {"epochs": 1, "train_size": 16, "test_size": 4})
+    code, out, _ = cli("demo", "--out", tmp_path, "--model", tiny_model("t5"))
+    assert code == 0 and out.count("FP") == 3 and "model-written" in out
+    assert "anchored" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_help_and_the_commands_without_a_model_never_import_torch(run):
+    run()
+    commands = [[name, "--help"] for name in COMMANDS]
+    commands += [["--help"], ["status", "out"], ["check", "fruit.json"], ["report", "out"], ["streams"]]
+    printed = python(
+        "import sys, contextlib\nfrom everlearn.cli import main\n"
+        f"for command in {commands!r}:\n"
+        "    with contextlib.suppress(SystemExit):\n        assert main(command) == 0\n"
+        "assert 'torch' not in sys.modules"
+    )
+    assert printed.count("usage:") == len(COMMANDS) + 1
+
+
+def test_a_shell_completes_commands_and_flags(cli, tmp_path):
+    assert "complete" in cli("completion", "bash")[1]
+    for line, expected in [("everlearn pre", "predict"), ("everlearn learn d f --max-f", "--max-forget")]:
+        asked = {"_ARGCOMPLETE": "1", "COMP_LINE": line, "COMP_POINT": str(len(line))}
+        python(
+            "from everlearn.cli import main; main([])",
+            **asked,
+            _ARGCOMPLETE_STDOUT_FILENAME=str(tmp_path / "out"),
+        )
+        assert (tmp_path / "out").read_text().strip() == expected

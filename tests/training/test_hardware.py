@@ -1,0 +1,93 @@
+"""Precision, 4-bit models and running out of memory, on the CPU and on a GPU where there is one."""
+
+import pytest
+import tiny
+import torch
+
+from everlearn import InputError, Learner, methods
+from everlearn.errors import EverlearnError
+from everlearn.training.gradient import compute_gradient
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+BASES = [name for name in methods.names() if name not in methods.PRESETS]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", [*BASES, "o-lora-migu"])
+def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(model, name, device, tmp_path):
+    kind, options = methods.resolve(name)
+    hardware = {"device": device, "precision": "bf16", "checkpointing": True}
+    learner = Learner.create(tmp_path, model, name, four_bit=not kind.trains_weights(options), **hardware)
+    for task in ("fruit", "beasts"):
+        learner.learn(tiny.rows(task, 4), task, test=tiny.rows(task, 2, seed=1), epochs=6, lr_scale=5)
+    losses = [point["loss"] for point in learner._bench.stages()[-1].losses]
+    assert min(losses[-3:]) < losses[0]
+    task = "fruit" if kind.needs_task_id else None
+    assert Learner.open(tmp_path, **hardware).predict("mango", task=task) == learner.predict(
+        "mango", task=task
+    )
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", BASES)
+def test_a_gpu_gives_the_cpus_gradient(model, name):
+    found, states = [], []
+    for device in ("cpu", "cuda"):
+        method = tiny.method_on(model, name, {"device": device})
+        for index, task in enumerate(("fruit", "beasts")):
+            tiny.teach(method, task, end=index == 0)
+            states.append({key: tensor.detach().clone() for key, tensor in method.state().items()})
+            method.restore(states[index])
+        parameters = [parameter for parameter in method.parameters() if parameter.requires_grad]
+        torch.manual_seed(0)
+        compute_gradient(method, parameters, tiny.encoded(method, "beasts"))
+        found.append(torch.cat([parameter.grad.flatten().cpu() for parameter in parameters]))
+    assert (found[1] - found[0]).norm() < 1e-2 * found[0].norm()
+
+
+def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(model, monkeypatch):
+    method = tiny.method_on(model, "o-lora-migu")
+    tiny.teach(method, "fruit")
+    tiny.teach(method, "beasts")
+    rows, parameters, loss = tiny.encoded(method, "beasts", 12), list(method.parameters()), method.loss
+    compute_gradient(method, parameters, rows)
+    expected = [parameter.grad.clone() for parameter in parameters]
+
+    def with_room_for(count):
+        def limited(batch):
+            value = loss(batch)
+            if len(batch) > count:
+                raise torch.OutOfMemoryError
+            return value
+
+        monkeypatch.setattr(method, "loss", limited)
+        compute_gradient(method, parameters, rows)
+
+    with_room_for(3)
+    assert method.backbone.micro_tokens < 1024
+    torch.testing.assert_close([parameter.grad for parameter in parameters], expected, atol=1e-5, rtol=1e-4)
+    with pytest.raises(EverlearnError, match="--checkpointing"):
+        with_room_for(0)
+
+
+@needs_cuda
+def test_a_gpu_that_really_runs_out_of_memory_goes_on(tiny_model, tmp_path, caplog):
+    rows = [{"text": f"{index}" + " tiger" * 500, "label": "ab"[index % 2]} for index in range(256)]
+    learner = Learner.create(tmp_path, tiny_model("t5"), "seq-lora", device="cuda", micro_tokens=2**20)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        assert learner.learn(rows, "long", test=rows[:2], epochs=1, batch_size=256)["fp"] is not None
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Out of memory" in caplog.text
+
+
+def test_what_cannot_work_is_refused(tiny_model, tmp_path):
+    with pytest.raises(InputError, match="bf16"):
+        Learner.create(tmp_path, tiny_model("t5"), precision="fp16")
+    with pytest.raises(InputError, match="adapter method"):
+        Learner.create(tmp_path, tiny_model("t5"), "seq-ft", four_bit=True)
+    with pytest.raises(InputError, match="device on this machine"):
+        Learner.create(tmp_path, tiny_model("t5"), device="cuda:99")

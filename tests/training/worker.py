@@ -1,0 +1,65 @@
+"""Run by test_processes.py, alone or under torchrun: several methods each learn two toy tasks."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import tiny
+
+from everlearn import Learner, methods, world
+from everlearn.training import loop
+
+OPTIONS = {"sparta": {"restore_every": 2, "restore": 0.2}, "cp-rank": {"threshold": 0.2}}
+
+
+def die_in_step(count):
+    compute, calls = loop.compute_gradient, []
+
+    def counted(*arguments):
+        calls.append(arguments)
+        if len(calls) == count and world.rank() == world.size() - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return compute(*arguments)
+
+    loop.compute_gradient = counted
+
+
+def main(out, cases, shard=False, die=None):
+    if die:
+        die_in_step(die)
+    for model, name in cases:
+        folder, hardware = Path(out) / f"{Path(model).name}-{name}", tiny.CPU | {"shard": shard}
+        if (folder / "learner.json").exists():
+            learner = Learner.open(folder, **hardware)
+        else:
+            learner = Learner.create(folder, model, name, options=OPTIONS.get(name), **hardware)
+        # The last step of an epoch has one row, and the second test has one: fewer than there are processes.
+        for task, tested in (("fruit", 7), ("beasts", 1)):
+            if task not in learner.status()["tasks"]:
+                learner.learn(
+                    tiny.rows(task, 9),
+                    task,
+                    test=tiny.rows(task, tested, 1),
+                    epochs=2,
+                    batch_size=4,
+                    keep_test=True,
+                )
+        task = "fruit" if methods.resolve(name)[0].needs_task_id else None
+        answers = learner.predict([row["text"] for row in tiny.rows("fruit", 7, seed=1)], task=task)
+        state = learner._bench.predictor().method.state()
+        own = {
+            "answers": answers,
+            "sums": {key: tensor.double().sum().item() for key, tensor in state.items()},
+        }
+        (folder / f"rank-{world.rank()}.json").write_text(json.dumps(own))
+        if shard:
+            weight = learner._bench.predictor().backbone.all_layers[0].module.weight
+            (folder / f"rank-{world.rank()}.held").write_text(str(weight.to_local().numel() / weight.numel()))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
