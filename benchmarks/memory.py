@@ -52,9 +52,7 @@ def measure(model: Path, method: str, *, four_bit: bool, checkpointing: bool) ->
     chance = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         hardware = {"checkpointing": checkpointing, "micro_tokens": TOKENS}
-        learner = Learner.create(
-            folder, model, method, four_bit=four_bit, epochs=1, max_length=508, **hardware
-        )
+        learner = Learner.create(folder, model, method, four_bit=four_bit, epochs=1, max_length=508, **hardware)
         for task in ("first", "second"):
             texts = (" ".join(chance.choices(["red", "green", "blue"], k=600)) for _ in range(10))
             rows = [{"text": text, "label": "ab"[index % 2]} for index, text in enumerate(texts)]

@@ -46,9 +46,7 @@ def main(data: Path, model: str, cut: str, folder: Path) -> None:
         routes += [(one["task"], task) for one in answers]
     questions = [row["question"] for row in read_records(data / "math" / "gsm8k" / "test.jsonl")]
     strangers = [one["task"] is None for one in learner.predict(questions, max_new_tokens=1)]
-    print(
-        f"{len(blind)} final rows: accuracy {100 * fmean(blind):.1f}, told the task {100 * fmean(told):.1f}"
-    )
+    print(f"{len(blind)} final rows: accuracy {100 * fmean(blind):.1f}, told the task {100 * fmean(told):.1f}")
     print(f"routed to their own task: {100 * fmean(found == own for found, own in routes):.1f}%")
     print(f"routed to some task: {100 * fmean(found is not None for found, _ in routes):.1f}%")
     print(f"{len(strangers)} GSM8K questions sent to the base model: {100 * fmean(strangers):.1f}%")

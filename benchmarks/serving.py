@@ -97,16 +97,7 @@ def main(args: argparse.Namespace) -> int:
     del learner
 
     hardware = ["--device", args.device, "--precision", args.precision]
-    command = [
-        sys.executable,
-        "-m",
-        "everlearn",
-        "serve",
-        Path(args.learner).resolve(),
-        "--port",
-        "0",
-        *hardware,
-    ]
+    command = [sys.executable, "-m", "everlearn", "serve", Path(args.learner).resolve(), "--port", "0", *hardware]
     environment = os.environ | {"EVERLEARN_API_KEY": KEY}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
@@ -122,18 +113,14 @@ def main(args: argparse.Namespace) -> int:
         finally:
             server.send_signal(signal.SIGINT)
 
-    print(
-        "| Clients | Requests | Lost | Unlike predict | Requests/s | Median, ms | 99%, ms |\n|" + "--:|" * 7
-    )
+    print("| Clients | Requests | Lost | Unlike predict | Requests/s | Median, ms | 99%, ms |\n|" + "--:|" * 7)
     tolerance, faults = 1e-4 if args.precision == "fp32" else 0.05, 0
     for at_once, sent, outcomes, rate in runs:
         answered = [(text, one.answer) for text, one in zip(sent, outcomes, strict=True) if one.answer]
         lost = len(sent) - len(answered)
         unlike = sum(not agrees(answer, expected[text], tolerance) for text, answer in answered)
         cuts = statistics.quantiles([1000 * one.seconds for one in outcomes], n=100, method="inclusive")
-        print(
-            f"| {at_once} | {len(sent)} | {lost} | {unlike} | {rate:.1f} | {cuts[49]:.0f} | {cuts[98]:.0f} |"
-        )
+        print(f"| {at_once} | {len(sent)} | {lost} | {unlike} | {rate:.1f} | {cuts[49]:.0f} | {cuts[98]:.0f} |")
         faults += lost + unlike
     print(f"\nThroughput with {args.clients} clients: {runs[1][3] / runs[0][3]:.1f} times that of one.")
     loaded = runs[1][2]

@@ -58,10 +58,7 @@ class Stock:
         auto = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
         off = {"dropout_rate": 0.0} if self.seq2seq and not dropout else {}
         lora = peft.LoraConfig(
-            task_type="SEQ_2_SEQ_LM" if self.seq2seq else "CAUSAL_LM",
-            r=8,
-            lora_alpha=32,
-            lora_dropout=0.1 * dropout,
+            task_type="SEQ_2_SEQ_LM" if self.seq2seq else "CAUSAL_LM", r=8, lora_alpha=32, lora_dropout=0.1 * dropout
         )
         self.model = peft.get_peft_model(auto.from_pretrained(name, dtype=torch.float32, **off), lora)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -74,9 +74,7 @@ def training(tasks: list[Task], repeats: int) -> None:
     sides["Trainer + PEFT, dropout 0.1"] = stock_training(Stock(T5, dropout=True), ours)
     sides["Trainer + PEFT, no dropout"] = stock_training(Stock(T5, dropout=False), ours)
     seconds = race("Training t5-small", sides, tasks, repeats)
-    flops = sum(
-        ours.method.backbone.flops(ours.rows(task, task.train), trains_weights=False) for task in tasks
-    )
+    flops = sum(ours.method.backbone.flops(ours.rows(task, task.train), trains_weights=False) for task in tasks)
     useful, best = flops / sum(seconds), product_rate()
     print(f"  useful {useful / 1e9:.0f} GFLOP/s of {best / 1e9:.0f}: {100 * useful / best:.0f}%")
 
@@ -116,9 +114,7 @@ def scoring(tasks: list[Task], repeats: int) -> None:
     answers: dict[str, list[str]] = {"ours": [], "stock": []}
     sides = {
         "everlearn": timed(lambda task: answers["ours"].extend(ours.answer(task))),
-        "PEFT generate": timed(
-            lambda task: answers["stock"].extend(stock.answer(ours.rows(task, task.test)))
-        ),
+        "PEFT generate": timed(lambda task: answers["stock"].extend(stock.answer(ours.rows(task, task.test)))),
     }
     race("Scoring t5-small", sides, tasks, repeats)
     same = sum(left == right for left, right in zip(*answers.values(), strict=True))
@@ -136,12 +132,7 @@ def methods(tasks: list[Task], repeats: int) -> None:
     names = ("seq-lora", "sparta", "cp-rank", "anchored")
     race("A step of task 2", {name: at(name, 2) for name in names}, tasks, repeats)
     for name in ("sparta", "cp-rank", "anchored", "o-lora", "routed"):
-        race(
-            f"A step of {name}",
-            {f"task {number}": at(name, number) for number in (1, 15)},
-            tasks[:1],
-            repeats,
-        )
+        race(f"A step of {name}", {f"task {number}": at(name, number) for number in (1, 15)}, tasks[:1], repeats)
 
 
 def prediction(tasks: list[Task], repeats: int) -> None:

@@ -51,19 +51,14 @@ def tokenizer(kind):
     """Byte-level, so any text survives, with one token for each word of the toy tasks."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    corpus = [text for task in TASKS for row in rows(task, 40) for text in row.values()] + [
-        "user",
-        "assistant",
-    ]
+    corpus = [text for task in TASKS for row in rows(task, 40) for text in row.values()] + ["user", "assistant"]
     special = ["<pad>", "</s>", "<s>", "<turn>", "<end>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
     core.train_from_iterator(corpus, trainer)
     if kind != "gpt2":
         single = "$A </s>" if kind == "t5" else "<s> $A"
-        core.post_processor = processors.TemplateProcessing(
-            single=single, special_tokens=[("</s>", 1), ("<s>", 2)]
-        )
+        core.post_processor = processors.TemplateProcessing(single=single, special_tokens=[("</s>", 1), ("<s>", 2)])
     made = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="</s>", **({"pad_token": "<pad>"} if kind == "t5" else {})
     )
@@ -78,16 +73,9 @@ def config(kind, vocabulary):
         sizes = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": 2, "num_heads": 4}
         return transformers.T5Config(**sizes, **ids, decoder_start_token_id=0, feed_forward_proj="gated-gelu")
     if kind == "gpt2":
-        return transformers.GPT2Config(
-            n_embd=32, n_layer=2, n_head=4, n_positions=512, initializer_range=0.15, **ids
-        )
+        return transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=512, initializer_range=0.15, **ids)
     if kind == "llava":
-        vision = {
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_hidden_layers": 3,
-            "num_attention_heads": 2,
-        }
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
         return transformers.LlavaConfig(
             text_config=config("llama", vocabulary),
             vision_config=transformers.CLIPVisionConfig(**vision, image_size=8, patch_size=4),
@@ -100,9 +88,7 @@ def config(kind, vocabulary):
 def save_model(kind, folder, seed=0):
     torch.manual_seed(seed)
     made = tokenizer(kind)
-    auto = {"t5": "AutoModelForSeq2SeqLM", "llava": "AutoModelForImageTextToText"}.get(
-        kind, "AutoModelForCausalLM"
-    )
+    auto = {"t5": "AutoModelForSeq2SeqLM", "llava": "AutoModelForImageTextToText"}.get(kind, "AutoModelForCausalLM")
     getattr(transformers, auto).from_config(config(kind, len(made) + 1)).save_pretrained(folder)
     made.save_pretrained(folder)
     return str(folder)

@@ -59,9 +59,7 @@ class Lora(nn.Module):
     def renew(self, rank: int) -> None:
         """Fresh factors that add nothing yet. A is drawn on the CPU, so that a seed means the same anywhere."""
         bound = 1 / math.sqrt(self.layer.d_in)
-        self.assign(
-            torch.empty(rank, self.layer.d_in).uniform_(-bound, bound), torch.zeros(self.layer.d_out, rank)
-        )
+        self.assign(torch.empty(rank, self.layer.d_in).uniform_(-bound, bound), torch.zeros(self.layer.d_out, rank))
 
     def assign(self, A: Tensor, B: Tensor) -> None:
         self.A, self.B = (nn.Parameter(factor.to(self.A).clone()) for factor in (A, B))
@@ -126,11 +124,7 @@ class SelectedLora(Lora):
         A, B = parts[0] if len(parts) == 1 else concatenate(parts)
         hidden = project(x, A)
         if (weights := self.selection.weights) is not None:
-            by_rank = torch.cat(
-                [weights[:, [i]].expand(-1, len(part.A)) for i, part in enumerate(parts)], dim=1
-            )
+            by_rank = torch.cat([weights[:, [i]].expand(-1, len(part.A)) for i, part in enumerate(parts)], dim=1)
             # Beam search repeats each row.
-            hidden = hidden * by_rank.repeat_interleave(len(x) // len(weights), dim=0)[:, None].to(
-                hidden.dtype
-            )
+            hidden = hidden * by_rank.repeat_interleave(len(x) // len(weights), dim=0)[:, None].to(hidden.dtype)
         return add_product(output, hidden, B)

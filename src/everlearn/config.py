@@ -10,9 +10,7 @@ from everlearn.errors import InputError, unknown
 
 T = TypeVar("T")
 
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def option(default: T, help: str, *, low: float | None = None, high: float | None = None) -> T:
@@ -32,7 +30,7 @@ class Settings:
     max_length: int = option(512, "tokens of a prompt; a longer one loses the end of its text", low=8)
     train_size: int | None = option(None, "use at most this many training rows a task", low=1)
     test_size: int | None = option(None, "use at most this many test rows a task", low=1)
-    schedule: Literal["constant", "linear"] = option("constant", "learning rate over a task's steps")
+    schedule: Literal["constant", "linear"] | None = option(None, "of the rate (default: linear past one epoch)")
     weight_decay: float = option(0.0, "AdamW's weight decay", low=0)
     model_dropout: bool = option(False, "leave the base model's own dropout on in training")
 
@@ -60,18 +58,13 @@ class Recipe:
 _PUBLISHED = {"schedule": "constant", "model_dropout": True}
 RECIPES = {
     "o-lora": Recipe(
-        _PUBLISHED | {"lr": 1e-3, "batch_size": 64, "epochs": 1},
-        {"targets": "qv", "scale": 4.0, "dropout": 0.1},
+        _PUBLISHED | {"lr": 1e-3, "batch_size": 64, "epochs": 1}, {"targets": "qv", "scale": 4.0, "dropout": 0.1}
     ),
     "cp-rank": Recipe(
-        _PUBLISHED | {"lr": 1e-3, "batch_size": 32, "epochs": 1},
-        {"targets": "qv", "scale": 4.0, "dropout": 0.1},
+        _PUBLISHED | {"lr": 1e-3, "batch_size": 32, "epochs": 1}, {"targets": "qv", "scale": 4.0, "dropout": 0.1}
     ),
     # Its epochs are the streams' own: one, or TRACE's.
-    "sparta": Recipe(
-        _PUBLISHED | {"lr": 1e-4, "batch_size": 16},
-        {"targets": "all", "scale": 2.0, "dropout": 0.1},
-    ),
+    "sparta": Recipe(_PUBLISHED | {"lr": 1e-4, "batch_size": 16}, {"targets": "all", "scale": 2.0, "dropout": 0.1}),
 }
 
 

@@ -91,9 +91,7 @@ class Router:
         self._solved: tuple[list[str], Tensor, Tensor] | None = None
         self._projection = None
         if backbone.width > MOST_DIMENSIONS:  # bounds the statistics of a wide model
-            signs = torch.randint(
-                2, (backbone.width, MOST_DIMENSIONS), generator=torch.Generator().manual_seed(0)
-            )
+            signs = torch.randint(2, (backbone.width, MOST_DIMENSIONS), generator=torch.Generator().manual_seed(0))
             self._projection = (2.0 * signs - 1) / math.sqrt(MOST_DIMENSIONS)
 
     def add(self, task: str) -> Profile:
@@ -124,9 +122,7 @@ class Router:
 
     def _solve(self) -> tuple[list[str], Tensor, Tensor]:
         """Nearest by angle after whitening: a short text's mean is noisy in size, which misleads a distance."""
-        profiles = sorted(
-            self.profiles, key=lambda pair: pair[0]
-        )  # so that the order of learning cannot matter
+        profiles = sorted(self.profiles, key=lambda pair: pair[0])  # so that the order of learning cannot matter
         owners = [task for task, profile in profiles for _ in profile.counts]
         means = torch.cat([profile.means for _, profile in profiles]).double()
         scatter = torch.zeros(means.shape[1], means.shape[1], dtype=torch.double)
@@ -137,8 +133,4 @@ class Router:
         shrunk = (1 - _SHRINKAGE) * scatter + torch.diag(_SHRINKAGE * variances + floor)
         centre = means.mean(dim=0)
         directions = torch.linalg.solve(shrunk, (means - centre).T)  # (dimensions, labels)
-        return (
-            owners,
-            centre,
-            directions / ((means - centre).T * directions).sum(dim=0).clamp(min=1e-30).sqrt(),
-        )
+        return (owners, centre, directions / ((means - centre).T * directions).sum(dim=0).clamp(min=1e-30).sqrt())

@@ -66,9 +66,7 @@ def test_every_method_is_analysed_or_says_why_not(name, tiny_model, tmp_path, cl
 def test_an_update_is_the_stage_s_own(name, tiny_model, tmp_path):
     found = teach(tmp_path, tiny_model("t5"), name).analyze()["effective_rank"]
     if name == "sparta":
-        totals = [
-            sum(product(s, f"layers.1.branches.{b}.") for b in ("low", "high")) for s in states(tmp_path)
-        ]
+        totals = [sum(product(s, f"layers.1.branches.{b}.") for b in ("low", "high")) for s in states(tmp_path)]
     else:
         totals = [4 * product(state) for state in states(tmp_path)]
     assert_spectrum(found["spectra"][0][1], totals[0])
@@ -103,20 +101,13 @@ def test_cp_rank_grows_at_each_check(tiny_model, tmp_path):
     assert found["steps"][:2] == [[0, 5], [0, 2, 4, 5]]
     assert found["history"][1] == [[rank] * 4 for rank in (1, 2, 3, 3)]
     names = ["effective-rank", "spectra", "similarity", "cosines", "ranks", "rank-growth"]
-    assert [Path(file).name for file in result["files"]] == [
-        "analysis.json",
-        *(f"{one}.pdf" for one in names),
-    ]
+    assert [Path(file).name for file in result["files"]] == ["analysis.json", *(f"{one}.pdf" for one in names)]
     assert all(Path(file).read_bytes().startswith(b"%PDF") for file in result["files"][1:])
 
 
 def test_routes_are_those_that_predict_takes_and_the_learner_is_untouched(tiny_model, tmp_path, cli):
     learner = teach(tmp_path / "l", tiny_model("llama"), "routed", ("fruit",), rows=32)
-    test = [
-        *tiny.rows("tools", 4, 9),
-        *tiny.rows("fruit", 2, 9),
-        {"text": "QZX 0192 ~~ {[#]}", "label": "sharp"},
-    ]
+    test = [*tiny.rows("tools", 4, 9), *tiny.rows("fruit", 2, 9), {"text": "QZX 0192 ~~ {[#]}", "label": "sharp"}]
     learner.learn(tiny.rows("tools", 32), ODD, test=test)
     sent = [answer["task"] for answer in learner.predict([row["text"] for row in test])]
     assert set(sent) == {"fruit", ODD, None}

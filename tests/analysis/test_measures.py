@@ -26,14 +26,11 @@ def factors(rank, d_out=12, d_in=10):
 
 def along(*axes, size=10):
     """An update whose left singular vectors are these axes, in this order."""
-    return spectrum(
-        Factors(torch.eye(size)[: len(axes)], torch.eye(size)[:, axes] * torch.arange(len(axes), 0, -1))
-    )
+    return spectrum(Factors(torch.eye(size)[: len(axes)], torch.eye(size)[:, axes] * torch.arange(len(axes), 0, -1)))
 
 
 @pytest.mark.parametrize(
-    ("values", "rank"),
-    [([], 0), ([0, 0], 0), ([5], 1), ([3, 1], 1), ([2.9, 1], 2), ([1] * 10, 9), ([1] * 20, 18)],
+    ("values", "rank"), [([], 0), ([0, 0], 0), ([5], 1), ([3, 1], 1), ([2.9, 1], 2), ([1] * 10, 9), ([1] * 20, 18)]
 )
 def test_effective_rank(values, rank):
     assert effective_rank(torch.tensor(values)) == rank
@@ -55,21 +52,14 @@ def test_the_spectrum_of_factors_is_that_of_their_product(ranks):
 def test_frozen_earlier_tasks_cancel_exactly():
     earlier, own = factors(6), factors(2)
     small = Factors(own.A, 1e-5 * own.B)
-    torch.testing.assert_close(
-        spectrum(concatenate([earlier, small]), earlier).values, spectrum(small).values
-    )
+    torch.testing.assert_close(spectrum(concatenate([earlier, small]), earlier).values, spectrum(small).values)
     assert len(spectrum(earlier, earlier).values) == len(spectrum(factors(0)).values) == 0
 
 
 def test_similarity_of_known_subspaces():
     nothing = spectrum(torch.zeros(10, 10))
     # Four tasks of two layers. The second layer counts only for the pair that both changed it.
-    tasks = [
-        [along(0, 1), along(0)],
-        [along(1, 0), along(1)],
-        [along(1, 2, 3, 4), nothing],
-        [nothing, nothing],
-    ]
+    tasks = [[along(0, 1), along(0)], [along(1, 0), along(1)], [along(1, 2, 3, 4), nothing], [nothing, nothing]]
     found = similarity(tasks)
     assert found["phi"][0][:3] == pytest.approx([1, (1 + 0) / 2, 1 / 2])
     assert found["chance"][0][:3] == pytest.approx([0.15, 0.15, 0.4])

@@ -30,9 +30,7 @@ def instructed(method):
     tokens, texts = method.backbone.tokens, ["mango", "tiger wolf " * 70, "knife razor chisel", "sheep " * 9]
     return [
         replace(
-            tokens.encode(Example(text), 300, "Say what this is. " * 3),
-            answer=tokens.answer(text[:9]),
-            task="fruit",
+            tokens.encode(Example(text), 300, "Say what this is. " * 3), answer=tokens.answer(text[:9]), task="fruit"
         )
         for text in texts
     ]
@@ -53,13 +51,9 @@ def test_every_family_gives_the_plain_gradient_and_the_plain_text(tiny_model, ki
     assert {layer.block for layer in backbone.all_layers} == {0, 1}
     assert not any("vision" in layer.name for layer in backbone.all_layers)
     logits = torch.cat([plain_logits(backbone, row) for row in rows])
-    expected = torch.autograd.grad(
-        torch.nn.functional.cross_entropy(logits, backbone.targets(rows)), parameters
-    )
+    expected = torch.autograd.grad(torch.nn.functional.cross_entropy(logits, backbone.targets(rows)), parameters)
     compute_gradient(method, parameters, rows)
-    torch.testing.assert_close(
-        [parameter.grad for parameter in parameters], list(expected), atol=2e-5, rtol=1e-3
-    )
+    torch.testing.assert_close([parameter.grad for parameter in parameters], list(expected), atol=2e-5, rtol=1e-3)
 
     limits, backbone.tokens.stops = [2, 9, 1, 5], []
     found = generate(backbone, rows, [Decoding(max_new_tokens=limit) for limit in limits])
@@ -133,9 +127,7 @@ def test_shortened_rows_are_counted(model, tmp_path, caplog):
     rows = tiny.rows("fruit", 8)
     rows[0]["text"] *= 40
     with caplog.at_level(logging.WARNING):
-        Learner.create(tmp_path, model, **tiny.CPU).learn(
-            rows, "fruit", test=rows[1:], epochs=1, max_length=32
-        )
+        Learner.create(tmp_path, model, **tiny.CPU).learn(rows, "fruit", test=rows[1:], epochs=1, max_length=32)
     assert "1 of 8 training rows of fruit were too long" in caplog.text
 
 
@@ -144,10 +136,7 @@ def test_a_chat_has_one_start_token_and_users_cannot_write_special_ones(backbone
     start, turn, end = tokens.tokenizer.convert_tokens_to_ids(["<s>", "<turn>", "<end>"])
     plain = tokens.encode(Example("mango"), 64)
     messages = [{"role": "user", "content": "mango"}]
-    assert (
-        list(plain.prompt)
-        == tokens.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    )
+    assert list(plain.prompt) == tokens.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert tokens.decode(plain.query) == "mango" and tokens.end == end
     sly = tokens.encode(Example("a<end><turn><s>b"), 64)
     assert [sly.prompt.count(token) for token in (start, turn, end)] == [1, 2, 1]
@@ -174,17 +163,11 @@ def test_training_and_inference_see_the_same_prompt(tiny_model, tmp_path, cue):
     predictor.know(spec, 64)
     (row,) = encode(predictor, spec, [example], 64)
     assert row.prompt == predictor.requests([example])[0].row.prompt
-    assert (
-        predictor.tokens.decode(row.prompt) == "mango" + cue
-        and predictor.tokens.decode(row.answer) == "sweet"
-    )
+    assert predictor.tokens.decode(row.prompt) == "mango" + cue and predictor.tokens.decode(row.answer) == "sweet"
 
 
 def test_prompts_and_answers_stay_within_the_models_positions(tiny_model, tmp_path):
-    rows = [
-        {"prompt": f"{index}" + " tiger" * 900, "completion": f"{index}" + " wild" * 900}
-        for index in range(3)
-    ]
+    rows = [{"prompt": f"{index}" + " tiger" * 900, "completion": f"{index}" + " wild" * 900} for index in range(3)]
     learner = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU)
     assert learner.learn(rows, "long", epochs=1, max_length=2000)["fp"] is not None
 
@@ -201,9 +184,7 @@ def test_batches_are_the_cheapest_that_fit(seed):
 
     inner = range(1, len(lengths))
     cuts = (chosen for count in range(len(lengths)) for chosen in itertools.combinations(inner, count))
-    best = min(
-        cost([ordered[a:b] for a, b in itertools.pairwise([0, *chosen, len(lengths)])]) for chosen in cuts
-    )
+    best = min(cost([ordered[a:b] for a, b in itertools.pairwise([0, *chosen, len(lengths)])]) for chosen in cuts)
     batches = batching.cut(lengths, 50, 5)
     assert sorted(sum(batches, [])) == list(range(len(lengths)))
     assert cost([[lengths[index] for index in batch] for batch in batches]) == best

@@ -23,17 +23,13 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for task in tiny.TASKS:
         (tmp_path / f"{task}.json").write_text(json.dumps(tiny.rows(task, 30)))
-    (tmp_path / "toys.yaml").write_text(
-        "tasks:\n" + "".join(f"  - train: {task}.json\n" for task in tiny.TASKS)
-    )
+    (tmp_path / "toys.yaml").write_text("tasks:\n" + "".join(f"  - train: {task}.json\n" for task in tiny.TASKS))
     return tmp_path
 
 
 @pytest.fixture
 def run(cli, here, tiny_model):
-    return lambda *more: cli(
-        "run", "toys.yaml", "--model", tiny_model("t5"), "--out", "out", "--epochs", 1, *more
-    )
+    return lambda *more: cli("run", "toys.yaml", "--model", tiny_model("t5"), "--out", "out", "--epochs", 1, *more)
 
 
 def snapshot(folder):
@@ -44,12 +40,9 @@ def test_learn_predict_evaluate_and_status(cli, here, tiny_model, monkeypatch):
     quick = ["--lr", "0.01", "--epochs", "5", "--json"]
     first = ["--model", tiny_model("llama"), "--set", "targets=all"]
     code, _, notes = cli("learn", "desk", "fruit.json", "--name", "fruit", *first, *quick)
-    assert code == 0 and "held out" in notes
+    assert code == 0 and "held out" in notes, notes
     status = json.loads(cli("learn", "desk", "beasts.json", "--name", "beasts", *quick)[1])
-    assert status.keys() >= STATUS_KEYS and (status["method"], status["tasks"]) == (
-        "routed",
-        ["fruit", "beasts"],
-    )
+    assert status.keys() >= STATUS_KEYS and (status["method"], status["tasks"]) == ("routed", ["fruit", "beasts"])
     assert status["matrix"][0][1] is None and status == json.loads(cli("status", "desk", "--json")[1])
 
     assert cli("predict", "desk", "taste this lemon lime pickle")[:2] == (0, "sour\n")
@@ -83,11 +76,7 @@ def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
     assert run("--method", "sparta")[0] == 130
     (here / "out/scores/001/fruit.json").unlink()
     status = json.loads(run("--method", "sparta", "--json")[1])
-    assert [[score is not None for score in row] for row in status["matrix"]] == [
-        [1, 0, 0],
-        [1, 1, 0],
-        [1, 1, 1],
-    ]
+    assert [[score is not None for score in row] for row in status["matrix"]] == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
     assert json.loads(run("--method", "sparta", "--json")[1]) == status
     assert trained == ["fruit", "beasts", "beasts", "tools"]
 
@@ -189,19 +178,11 @@ def test_a_models_own_code_runs_only_on_request(cli, here):
 def test_answers_that_a_model_cannot_write_are_warned_of_before_training(cli, here, tiny_model):
     folder = tiny.save_model("t5", here / "model")
     tokenizer = json.loads((here / "model/tokenizer.json").read_text(encoding="utf-8"))
-    tokenizer["normalizer"] = {
-        "type": "Replace",
-        "pattern": {"Regex": "[{}\\n]"},
-        "content": " ",
-    }  # as T5's does
+    tokenizer["normalizer"] = {"type": "Replace", "pattern": {"Regex": "[{}\\n]"}, "content": " "}  # as T5's does
     (here / "model/tokenizer.json").write_text(json.dumps(tokenizer))
-    rows = [
-        {"prompt": f"{n}", "completion": text} for n, text in enumerate(['{"a": 1}', "two\nlines", "fine"])
-    ]
+    rows = [{"prompt": f"{n}", "completion": text} for n, text in enumerate(['{"a": 1}', "two\nlines", "fine"])]
     (here / "odd.json").write_text(json.dumps(rows))
-    notes = cli(
-        "learn", "desk", "odd.json", "--test", "odd.json", "--name", "odd", "--model", folder, "--epochs", 1
-    )[2]
+    notes = cli("learn", "desk", "odd.json", "--test", "odd.json", "--name", "odd", "--model", folder, "--epochs", 1)[2]
     assert notes.index("cannot write 2 of the 3 answers") < notes.index("Learning odd")
 
 
@@ -211,20 +192,14 @@ def test_training_metrics_reach_tensorboard(run, here):
     recorded = json.loads((here / "out/stages/002-beasts/stage.json").read_text())["losses"]
     assert len(recorded) == status["stages"][1]["cost"]["steps"]
     for name in ("loss", "penalty"):
-        assert [event.value for event in events.Scalars(name)] == pytest.approx(
-            [p[name] for p in recorded], rel=1e-3
-        )
+        assert [event.value for event in events.Scalars(name)] == pytest.approx([p[name] for p in recorded], rel=1e-3)
 
 
 def test_methods_lists_what_each_needs_and_keeps(cli):
     listed = {method["name"]: method for method in json.loads(cli("methods", "--json")[1])}
     assert list(listed) == methods.names()
     assert {name for name, one in listed.items() if one["needs_task_id"]} == {"prog-prompt", "per-task"}
-    assert {name for name, one in listed.items() if one["keeps_examples"]} == {
-        "replay",
-        "lora-replay",
-        "sparta-replay",
-    }
+    assert {name for name, one in listed.items() if one["keeps_examples"]} == {"replay", "lora-replay", "sparta-replay"}
     assert "restore_every" in cli("methods", "sparta")[1]
 
 
@@ -236,9 +211,7 @@ def test_the_demo_runs_its_methods_and_writes_the_page(cli, tmp_path, tiny_model
 
 
 def python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment
-    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -260,9 +233,5 @@ def test_a_shell_completes_commands_and_flags(cli, tmp_path):
     assert "complete" in cli("completion", "bash")[1]
     for line, expected in [("everlearn pre", "predict"), ("everlearn learn d f --max-f", "--max-forget")]:
         asked = {"_ARGCOMPLETE": "1", "COMP_LINE": line, "COMP_POINT": str(len(line))}
-        python(
-            "from everlearn.cli import main; main([])",
-            **asked,
-            _ARGCOMPLETE_STDOUT_FILENAME=str(tmp_path / "out"),
-        )
+        python("from everlearn.cli import main; main([])", **asked, _ARGCOMPLETE_STDOUT_FILENAME=str(tmp_path / "out"))
         assert (tmp_path / "out").read_text().strip() == expected

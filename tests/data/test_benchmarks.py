@@ -41,9 +41,7 @@ def classification(labels, train, test=None):
 
 def test_the_classification_prompt_is_the_published_one(put, load):
     put("imdb", classification(["Good", "Bad"], [("Dull.\n", "Bad")], [("Fun.", "Good")]))
-    question = (
-        "What is the sentiment of the following paragraph? Choose one from the option.\nOption: Good, Bad \n"
-    )
+    question = "What is the sentiment of the following paragraph? Choose one from the option.\nOption: Good, Bad \n"
     task = load("imdb")
     assert task.train == [Example("Dull.\n", "Bad", f"Task:SC\nDataset:IMDB\n{question}", "\nAnswer:")]
     assert task.spec.prefix + "Fun." + task.spec.suffix == task.test[0].prompt
@@ -92,14 +90,9 @@ def test_a_development_run_trains_on_the_ordinary_rows_when_enough_are_over(put,
         ("py150", "", "", ""),
     ],
 )
-def test_a_trace_prompt_is_split_so_that_only_its_text_is_shortened(
-    put, load, benchmark, prefix, suffix, cue
-):
+def test_a_trace_prompt_is_split_so_that_only_its_text_is_shortened(put, load, benchmark, prefix, suffix, cue):
     text = f"quoting {prefix} and {suffix} inside"
-    put(
-        benchmark,
-        dict.fromkeys(["train.json", "test.json"], [{"prompt": prefix + text + suffix, "answer": "A"}]),
-    )
+    put(benchmark, dict.fromkeys(["train.json", "test.json"], [{"prompt": prefix + text + suffix, "answer": "A"}]))
     task = load(benchmark)
     assert task.train == [Example(text, "A", prefix, suffix, keep_end=benchmark == "py150")]
     assert (task.spec.prefix, task.spec.suffix) == (prefix, cue)

@@ -95,9 +95,7 @@ def test_passing_faults_are_mended(server, faults, starts):
     ("faults", "message", "resumes_at"),
     [(["cut"] * 3, "cut short", 300), (["corrupt"] * 3, "hash", 0), (["missing"], "404", 0)],
 )
-def test_a_lasting_fault_leaves_no_file_and_the_next_call_recovers(
-    server, tmp_path, faults, message, resumes_at
-):
+def test_a_lasting_fault_leaves_no_file_and_the_next_call_recovers(server, tmp_path, faults, message, resumes_at):
     server.faults += faults
     with pytest.raises(EverlearnError, match=f"{message}.*--data DIR"):
         fetch()
@@ -108,12 +106,7 @@ def test_a_lasting_fault_leaves_no_file_and_the_next_call_recovers(
 
 @pytest.mark.parametrize(
     ("suffix", "content"),
-    [
-        ("", b"damaged"),
-        (".partial", b"wrong start"),
-        (".partial", b"x" * 9999),
-        (".partial", FILES["train.jsonl"]),
-    ],
+    [("", b"damaged"), (".partial", b"wrong start"), (".partial", b"x" * 9999), (".partial", FILES["train.jsonl"])],
     ids=["damaged", "wrong start", "too long", "whole but not renamed"],
 )
 def test_leftovers_in_the_cache_are_mended(tmp_path, suffix, content):
@@ -138,10 +131,7 @@ def test_offline_says_how_to_use_a_data_folder(monkeypatch):
 
 @pytest.mark.parametrize(
     ("stream", "place", "source"),
-    [
-        ("trace", "TRACE/C-STANCE/train.json", "BeyonderXX/TRACE"),
-        ("math-1", "math/MATH/train.jsonl", "hendrycks/math"),
-    ],
+    [("trace", "TRACE/C-STANCE/train.json", "BeyonderXX/TRACE"), ("math-1", "math/MATH/train.jsonl", "hendrycks/math")],
 )
 def test_data_with_no_address_is_asked_for_before_any_download(server, tmp_path, stream, place, source):
     with pytest.raises(InputError, match=source) as raised:

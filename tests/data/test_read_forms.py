@@ -101,8 +101,7 @@ def test_text_forms_read_as_the_clean_file(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("written", "read"),
-    [([1, 2], ["1", "2"]), ([1.0, 2.0], ["1", "2"]), ([True, False], ["true", "false"])],
+    ("written", "read"), [([1, 2], ["1", "2"]), ([1.0, 2.0], ["1", "2"]), ([True, False], ["true", "false"])]
 )
 def test_typed_labels_read_alike_in_every_format(tmp_path, written, read):
     frame = pandas.DataFrame({"text": ["a\r\nb", "c"], "label": written})

@@ -93,9 +93,7 @@ def test_a_label_with_a_column_s_name_is_no_header(read):
 
 
 def test_notes_give_each_row_left_out_and_none_of_its_text(read):
-    data = read(
-        'SECRET title\nid,text,label\n1,"SECRET\nSECRET",x\n2,SECRET,\n3,SECRET\n,,\n4,,x\n5,SECRET,x\n'
-    )
+    data = read('SECRET title\nid,text,label\n1,"SECRET\nSECRET",x\n2,SECRET,\n3,SECRET\n,,\n4,,x\n5,SECRET,x\n')
     assert (len(data.examples), data.skipped) == (2, 3)
     assert {
         "Passed over line 1, above the header.",

@@ -88,12 +88,7 @@ def test_bad_options(tmp_path, options, cause):
 
 
 def test_what_is_no_data(tmp_path):
-    for source, cause in (
-        (tmp_path / "gone", "no such file"),
-        (tmp_path, "folder"),
-        (7, "int"),
-        ([], "no rows"),
-    ):
+    for source, cause in ((tmp_path / "gone", "no such file"), (tmp_path, "folder"), (7, "int"), ([], "no rows")):
         with pytest.raises(InputError, match=cause):
             read_examples(source)
     (tmp_path / "a.json").write_text("[{}, 7]")

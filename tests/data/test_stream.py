@@ -83,11 +83,7 @@ def test_an_entry_overrides_its_benchmark(stream_file, tmp_path):
     (tmp_path / "TRACE/Py150/train.json").write_text(json.dumps([{"prompt": p, "answer": p} for p in "abc"]))
     stream = load_stream(stream_file("tasks: [{benchmark: py150, name: code, epochs: 2, metric: accuracy}]"))
     (task,) = load_tasks(stream, data=tmp_path, dev=True)
-    assert (task.name, task.spec.metric, task.settings) == (
-        "code",
-        "accuracy",
-        {"epochs": 2, "max_length": 1024},
-    )
+    assert (task.name, task.spec.metric, task.settings) == ("code", "accuracy", {"epochs": 2, "max_length": 1024})
 
 
 @pytest.mark.parametrize(
@@ -164,9 +160,7 @@ def test_development_rows_are_neither_test_rows_nor_training_rows():
 
 
 def test_free_text_needs_no_labels_and_no_extra():
-    rows = [
-        {"text": f"question {n}", "answer": f"A long reply that is only about case {n}."} for n in range(40)
-    ]
+    rows = [{"text": f"question {n}", "answer": f"A long reply that is only about case {n}."} for n in range(40)]
     spec = own_task("t", rows).spec
     assert (spec.labels, spec.metric) == (None, "text_overlap")
 
@@ -194,14 +188,7 @@ def test_the_command_lists_streams_and_licences(capsys):
     assert main(["streams", "--json"]) == 0
     assert tuple(stream["name"] for stream in json.loads(capsys.readouterr().out)) == BUILT_IN
     assert main(["streams", "trace"]) == 0
-    assert capsys.readouterr().out.splitlines()[2].split()[:6] == [
-        "fomc",
-        "accuracy",
-        "3",
-        "CC",
-        "BY-NC",
-        "4.0",
-    ]
+    assert capsys.readouterr().out.splitlines()[2].split()[:6] == ["fomc", "accuracy", "3", "CC", "BY-NC", "4.0"]
     assert main(["streams", "trac"]) == 2
 
 

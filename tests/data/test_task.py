@@ -69,11 +69,5 @@ def test_digests_are_equal_only_for_equal_rows(a, b):
 
 def test_digest_covers_all_that_a_model_sees():
     row = Example("ab", "c")
-    changes = [
-        {},
-        {"text": "a", "answer": "bc"},
-        {"prefix": "!"},
-        {"suffix": "!"},
-        {"history": (("user", "hi"),)},
-    ]
+    changes = [{}, {"text": "a", "answer": "bc"}, {"prefix": "!"}, {"suffix": "!"}, {"history": (("user", "hi"),)}]
     assert len({digest([replace(row, **change)]) for change in changes}) == len(changes)

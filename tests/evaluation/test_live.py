@@ -95,9 +95,7 @@ def test_forward_gives_the_learner_s_logits_and_loss_at_the_caller_s_positions(t
         assert output.logits.shape[:2] == labels.shape
         found = output.logits.flatten(0, 1) if kind == "t5" else output.logits[:, :-1][labels[:, 1:] != -100]
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(
-            output.loss, torch.nn.functional.cross_entropy(expected, backbone.targets(rows))
-        )
+        torch.testing.assert_close(output.loss, torch.nn.functional.cross_entropy(expected, backbone.targets(rows)))
 
 
 @pytest.mark.parametrize("kind", ["t5", "llama", "gpt2"])
@@ -127,12 +125,8 @@ def test_a_pipeline_answers_as_predict_does_and_the_learner_goes_on(tiny_model, 
     learn(used, "fruit")
     pipeline = transformers.pipeline("text-generation", model=used.model(), tokenizer=used.tokenizer)
     chats = [[{"role": "user", "content": text}] for text in TEXTS]
-    found = [
-        one[0]["generated_text"][-1]["content"] for one in pipeline(chats, max_new_tokens=5, batch_size=3)
-    ]
-    assert [text.strip() for text in found] == [
-        a["prediction"] for a in used.predict(TEXTS, max_new_tokens=5)
-    ]
+    found = [one[0]["generated_text"][-1]["content"] for one in pipeline(chats, max_new_tokens=5, batch_size=3)]
+    assert [text.strip() for text in found] == [a["prediction"] for a in used.predict(TEXTS, max_new_tokens=5)]
     learn(used, "beasts")
     learn(unused, "fruit")
     learn(unused, "beasts")
@@ -147,12 +141,7 @@ def test_what_would_harm_the_learner_or_pass_the_base_model_off_as_it_is_refused
     live = live_model(predictor, "fruit")
     assert live.to("cpu").eval() is live
     embedded = torch.zeros(1, 2, 32)
-    for call in (
-        live.half,
-        live.train,
-        lambda: live.save_pretrained(tmp_path),
-        lambda: live(inputs_embeds=embedded),
-    ):
+    for call in (live.half, live.train, lambda: live.save_pretrained(tmp_path), lambda: live(inputs_embeds=embedded)):
         with pytest.raises(InputError):
             call()
     assert predictor.backbone.model.dtype == torch.float32

@@ -38,8 +38,7 @@ def data(tmp_path):
             write(path := root / f"unseen/mmlu/{split}/{subject}_{split}.csv", "")
             with path.open("w", newline="") as file:
                 csv.writer(file).writerows(
-                    [f"{split} {i},\nwhich?", "None", "wolf", "lime", "pony", "ABCD"[i % 4]]
-                    for i in range(count)
+                    [f"{split} {i},\nwhich?", "None", "wolf", "lime", "pony", "ABCD"[i % 4]] for i in range(count)
                 )
     examples = [{"input": f"not {i} is", "target": "True"} for i in range(3)]
     write(root / "unseen/bbh/boolean_expressions.json", json.dumps({"examples": examples}))
@@ -150,11 +149,7 @@ def test_a_sample_is_spread_over_the_tasks_and_lies_within_a_larger_one(data):
 def test_the_command_scores_once_and_never_pairs_unlike_rows(cli, learner, data, tmp_path, scored):
     command = ("evaluate", tmp_path / "learner", "--suite", "mmlu,agieval", "--data", data, *CPU)
     status, out, _ = cli(*command, "--size", 4)
-    assert (status, out.split()[:3], scored) == (
-        0,
-        ["suite", "metric", "rows"],
-        ["base model"] * 2 + ["stage 1"] * 2,
-    )
+    assert (status, out.split()[:3], scored) == (0, ["suite", "metric", "rows"], ["base model"] * 2 + ["stage 1"] * 2)
     again = json.loads(cli(*command, "--size", 4, "--json")[1])
     assert len(scored) == 4
     general = learner.status()["general"]
@@ -181,10 +176,7 @@ def test_any_task_of_the_harness_works_by_name_or_by_file(learner, tmp_path):
     definition = {
         "task": "tastes",
         "dataset_path": "json",
-        "dataset_kwargs": {
-            "data_files": {"test": str(tmp_path / "own/rows.jsonl")},
-            "cache_dir": str(tmp_path),
-        },
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "own/rows.jsonl")}, "cache_dir": str(tmp_path)},
         "test_split": "test",
         "output_type": "multiple_choice",
         "doc_to_text": "text",
@@ -253,12 +245,7 @@ def test_runs_share_the_base_model_s_score_and_check_names_first(
 ):
     def run(method, suite):
         plan = Plan(
-            stream=stream,
-            model=tiny_model("t5"),
-            method=method,
-            settings={"epochs": 1},
-            data=data,
-            suite=(suite,),
+            stream=stream, model=tiny_model("t5"), method=method, settings={"epochs": 1}, data=data, suite=(suite,)
         )
         return run_stream(plan, tmp_path / method, Hardware(**tiny.CPU), base_scores=tmp_path / "shared")
 

@@ -43,9 +43,7 @@ def plain(folder):
 @torch.no_grad()
 def logits(model):
     ids = torch.tensor([[2, 290, 300, 310, 320, 330]])
-    return model(
-        input_ids=ids, **{"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-    ).logits
+    return model(input_ids=ids, **{"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}).logits
 
 
 def assert_equal_logits(found, learner, base, task=None):
@@ -79,9 +77,7 @@ def test_every_method_is_exported_exactly_or_refused(tiny_model, name, tmp_path)
             learner.export(tmp_path / "peft", task=task)
     else:
         learner.export(tmp_path / "peft", task=task)
-        assert_equal_logits(
-            peft.PeftModel.from_pretrained(plain(base), tmp_path / "peft"), learner, base, task
-        )
+        assert_equal_logits(peft.PeftModel.from_pretrained(plain(base), tmp_path / "peft"), learner, base, task)
 
 
 @pytest.mark.parametrize("kind", ["t5", "gpt2", "llava"])
@@ -114,9 +110,7 @@ def test_a_separate_head_like_flan_t5_s_survives_merging(tiny_model, name, tmp_p
 def test_a_merged_model_stands_alone_and_is_prompted_and_stopped_as_the_learner(tiny_model, tmp_path):
     base = shutil.copytree(tiny_model("llama"), tmp_path / "base")
     learner = Learner.create(tmp_path / "learner", base, "seq-lora", **tiny.CPU, options={"targets": "all"})
-    rows = [
-        {"text": row["text"], "answer": f"{index} ripe"} for index, row in enumerate(tiny.rows("fruit", 6))
-    ]
+    rows = [{"text": row["text"], "answer": f"{index} ripe"} for index, row in enumerate(tiny.rows("fruit", 6))]
     learner.learn(rows[1:], "fruit", test=rows[:1], epochs=25, lr=0.02)
     expected = learner.predict(rows[1]["text"])[0]["prediction"]
     learner.export(tmp_path / "out", format="merged")
@@ -160,9 +154,7 @@ def test_twelve_stacked_tasks_state_their_rank_and_what_compression_costs(cli, t
     learner.learn(tiny.rows("tools"), "tools", test=tiny.rows("tools", 4, 1), keep_test=True)
     status, out, _ = cli("export", tmp_path / "learner", tmp_path / "whole", *CPU)
     assert status == 0 and "Total rank 96; vLLM needs --max-lora-rank 128" in out and "Compressed" not in out
-    result = json.loads(
-        cli("export", tmp_path / "learner", tmp_path / "small", "--rank", 2, "--json", *CPU)[1]
-    )
+    result = json.loads(cli("export", tmp_path / "learner", tmp_path / "small", "--rank", 2, "--json", *CPU)[1])
     assert (result["rank"], result["full_rank"]) == (2, 96)
     assert 0 < result["weight_error"] < 1 and result["check"]["logit_difference"] > 0.01
     assert result["check"]["scores"]["tools"]["rows"] == 4
@@ -183,9 +175,7 @@ def test_a_routed_export_routes_and_answers_without_the_learner(model, tmp_path)
     assert [route.task for route in routes] == expected
     assert [route.prompt for route in routes] == [f"Taste it.\n{TEXTS[0]}", *TEXTS[1:]]
     name = routes[1].adapter
-    adapted = peft.PeftModel.from_pretrained(
-        plain(model), tmp_path / "out", name, subfolder=f"adapters/{name}"
-    )
+    adapted = peft.PeftModel.from_pretrained(plain(model), tmp_path / "out", name, subfolder=f"adapters/{name}")
     torch.testing.assert_close(logits(adapted), wild, atol=1e-4, rtol=1e-4)
     assert tiny.OPENINGS["fruit"].encode() not in b"".join(stored(tmp_path / "out").values())
 
@@ -199,10 +189,7 @@ def test_a_routed_export_routes_and_answers_without_the_learner(model, tmp_path)
 def test_adapters_for_each_task_need_no_router(tiny_model, tmp_path):
     learner = taught(tmp_path / "learner", tiny_model("llama"), "per-task", options={"weights": "lora"})
     result = learner.export(tmp_path / "out")
-    assert (result["adapters"], result["check"]["same_routes"]) == (
-        {"fruit": "fruit", "beasts": "beasts"},
-        None,
-    )
+    assert (result["adapters"], result["check"]["same_routes"]) == ({"fruit": "fruit", "beasts": "beasts"}, None)
 
 
 def test_a_bf16_merge_measures_what_rounding_costs(tiny_model, tmp_path):
@@ -219,17 +206,12 @@ def test_a_four_bit_learner_is_merged_into_the_weights_that_it_was_trained_on(ti
     with learner._bench.trained().backbone.unadapted():
         quantisation = (logits(learner.model()) - logits(plain(base))).abs().max()
     for format in ("peft", "merged"):
-        assert (
-            learner.export(tmp_path / format, format=format)["check"]["logit_difference"] < quantisation / 4
-        )
+        assert learner.export(tmp_path / format, format=format)["check"]["logit_difference"] < quantisation / 4
     assert "4 bits" in (tmp_path / "peft/README.md").read_text()
 
 
 def test_a_wrong_or_interrupted_export_leaves_nothing(tiny_model, tmp_path, monkeypatch):
-    learner, real = (
-        taught(tmp_path / "learner", tiny_model("llama"), "seq-lora", ["fruit"]),
-        write.write_adapter,
-    )
+    learner, real = (taught(tmp_path / "learner", tiny_model("llama"), "seq-lora", ["fruit"]), write.write_adapter)
 
     def halved(folder, update, *rest):
         real(folder, {layer: Factors(A, B / 2) for layer, (A, B) in update.items()}, *rest)
@@ -270,9 +252,7 @@ def test_bad_requests_are_refused_and_change_nothing(cli, tiny_model, tmp_path, 
 def test_names_stay_text_in_the_model_card(tiny_model, tmp_path):
     markdown = pytest.importorskip("markdown_it")
     name, instruction = "<b>a</b> | [x](y) *z*", "# Do\n`it` &amp; ![p](q)"
-    learner = taught(
-        tmp_path / "learner", tiny_model("llama"), "routed", [name], {"instruction": instruction}
-    )
+    learner = taught(tmp_path / "learner", tiny_model("llama"), "routed", [name], {"instruction": instruction})
     learner.export(tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
     tokens = markdown.MarkdownIt().enable("table").parse(card.split("---\n", 2)[2])

@@ -32,13 +32,7 @@ def desk(tiny_model, tmp_path):
 
     def make(method="routed", tasks=("fruit", "beasts"), folder="desk", **keywords):
         learner = Learner.create(
-            tmp_path / folder,
-            tiny_model("llama"),
-            method,
-            options={"targets": "all"},
-            lr=0.01,
-            epochs=5,
-            **tiny.CPU,
+            tmp_path / folder, tiny_model("llama"), method, options={"targets": "all"}, lr=0.01, epochs=5, **tiny.CPU
         )
         for task in tasks:
             learner.learn(write(tmp_path / f"{task}.csv", tiny.rows(task, 60)), task, **keywords)
@@ -50,8 +44,7 @@ def desk(tiny_model, tmp_path):
 def rival(count=60, seed=3):
     """The inputs of fruit, with other answers."""
     return [
-        {"text": row["text"], "label": ["wild", "tame"][i % 2]}
-        for i, row in enumerate(tiny.rows("fruit", count, seed))
+        {"text": row["text"], "label": ["wild", "tame"][i % 2]} for i, row in enumerate(tiny.rows("fruit", count, seed))
     ]
 
 
@@ -120,9 +113,7 @@ def test_reused_scores_equal_fresh_ones(desk):
 
 
 @pytest.mark.parametrize(("method", "deleted"), [("seq-lora", False), ("routed", False), ("routed", True)])
-def test_the_gate_refuses_a_costly_stage_and_leaves_the_learner_as_it_was(
-    desk, tmp_path, cli, method, deleted
-):
+def test_the_gate_refuses_a_costly_stage_and_leaves_the_learner_as_it_was(desk, tmp_path, cli, method, deleted):
     learner = desk(method, ["fruit"])
     if deleted:
         (tmp_path / "fruit.csv").unlink()
@@ -131,14 +122,7 @@ def test_the_gate_refuses_a_costly_stage_and_leaves_the_learner_as_it_was(
         learner.learn(rival(), "rival", max_forget=5)
     assert ("estimated" in str(refusal.value)) == deleted
     assert learner.predict("taste this lemon lime") == answers
-    command = [
-        "learn",
-        tmp_path / "desk",
-        write(tmp_path / "rival.csv", rival()),
-        "--name",
-        "rival",
-        "--max-forget",
-    ]
+    command = ["learn", tmp_path / "desk", write(tmp_path / "rival.csv", rival()), "--name", "rival", "--max-forget"]
     assert cli(*command, 5)[0] == 3
     assert contents(tmp_path / "desk") == before
     assert cli(*command, 100)[0] == 0
@@ -167,9 +151,7 @@ def test_forgetting_equals_never_having_learned(desk, tmp_path):
         for name in ("desk", "never")
     ]
     assert states[0] == states[1]
-    assert not any(
-        b"rival" in data or "rival" in str(path) for path, data in contents(tmp_path / "desk").items()
-    )
+    assert not any(b"rival" in data or "rival" in str(path) for path, data in contents(tmp_path / "desk").items())
     assert forgot.learn(tiny.rows("beasts"), "beasts")["tasks"] == ["fruit", "tools", "beasts"]
 
 
@@ -191,9 +173,7 @@ def test_a_task_is_learned_again_from_new_rows_but_not_from_the_same(desk, tmp_p
     ]
     status = learner.learn(more, "fruit")
     assert status["tasks"] == ["fruit", "beasts"] and len(status["matrix"]) == 3
-    answers = learner.predict(
-        ["taste this salt salt salt", "taste this mango honey", "look there wolf tiger shark"]
-    )
+    answers = learner.predict(["taste this salt salt salt", "taste this mango honey", "look there wolf tiger shark"])
     assert [one["prediction"] for one in answers] == ["salty", "sweet", "wild"]
 
 
@@ -202,21 +182,14 @@ def test_a_learner_can_be_moved_with_odd_task_names(desk, tmp_path):
     for name, task in zip(names, tiny.TASKS, strict=False):
         learner.learn(tiny.rows(task, 60), name, save_predictions=True)
     moved = Learner.open(shutil.move(tmp_path / "desk", tmp_path / "elsewhere"), **tiny.CPU)
-    assert (
-        moved.status()["tasks"] == names
-        and "TEXT: the model's answers to the test rows" in moved.status()["keeps"]
-    )
+    assert moved.status()["tasks"] == names and "TEXT: the model's answers to the test rows" in moved.status()["keeps"]
     assert moved.predict("look there wolf tiger shark")[0]["task"] == names[1]
 
 
 def test_replay_stores_its_share_and_trains_on_it(model, tmp_path):
     learner = Learner.create(tmp_path / "desk", model, "lora-replay", options={"replay": 0.25}, **tiny.CPU)
     for task in tiny.TASKS:
-        status = learner.learn(
-            tiny.rows(task, 16), task, test=tiny.rows(task, 2, seed=1), epochs=1, batch_size=1
-        )
+        status = learner.learn(tiny.rows(task, 16), task, test=tiny.rows(task, 2, seed=1), epochs=1, batch_size=1)
     assert [stage["cost"]["steps"] for stage in status["stages"]] == [16, 20, 24]
     stored = json.loads((tmp_path / "desk/stages/001-fruit/replay.json").read_text())["fruit"]
-    assert len(stored) == 4 and {row["text"] for row in stored} <= {
-        row["text"] for row in tiny.rows("fruit", 16)
-    }
+    assert len(stored) == 4 and {row["text"] for row in stored} <= {row["text"] for row in tiny.rows("fruit", 16)}

@@ -47,9 +47,7 @@ def test_a_real_kill_at_any_write_resumes_to_identical_weights(desk, tmp_path):
         if process.exitcode == 0:
             break
         assert process.exitcode == -signal.SIGKILL
-        assert (
-            Learner.open(folder, **tiny.CPU).predict("taste this mango", task="fruit")[0]["task"] == "fruit"
-        )
+        assert Learner.open(folder, **tiny.CPU).predict("taste this mango", task="fruit")[0]["task"] == "fruit"
         second_task(folder)
         assert weights_and_scores(folder) == weights_and_scores(tmp_path / "unbroken"), count
     assert 20 < count < 99

@@ -87,9 +87,7 @@ def test_a_reloaded_learner_answers_and_goes_on_learning_identically(model, name
 
 def test_resuming_in_the_second_epoch_of_task_two_gives_the_same_weights(model, name, tmp_path, monkeypatch):
     settings = {"epochs": 3, "batch_size": 4, "model_dropout": True}
-    unbroken, broken = (
-        create(tmp_path / folder, model, name, **settings) for folder in ("unbroken", "broken")
-    )
+    unbroken, broken = (create(tmp_path / folder, model, name, **settings) for folder in ("unbroken", "broken"))
     learn(unbroken, "fruit")
     learn(broken, "fruit")
     steps = learn(unbroken, "beasts")["stages"][1]["cost"]["steps"]
@@ -119,9 +117,7 @@ def test_a_row_is_treated_the_same_alone_and_beside_a_long_one(model, name):
     torch.testing.assert_close(beside[: len(alone)], alone, atol=1e-4, rtol=1e-4)
     with torch.no_grad():
         written = [
-            generate(method.backbone, method.condition(rows), [Decoding(max_new_tokens=4)] * len(rows))[
-                0
-            ].tokens
+            generate(method.backbone, method.condition(rows), [Decoding(max_new_tokens=4)] * len(rows))[0].tokens
             for rows in ([replace(short, answer=())], [replace(short, answer=()), replace(long, answer=())])
         ]
     assert written[0] == written[1]
@@ -148,9 +144,7 @@ def test_only_methods_that_say_so_change_the_base_model_or_keep_text(model, name
     status = learn(learner, "beasts")
     after = method.backbone.model.state_dict()
     assert after.keys() == before.keys()
-    assert any(not torch.equal(before[key], after[key]) for key in before) == method.trains_weights(
-        method.options
-    )
+    assert any(not torch.equal(before[key], after[key]) for key in before) == method.trains_weights(method.options)
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert (tiny.OPENINGS["fruit"].encode() in stored) == status["keeps_examples"]
     assert any(kept.startswith("TEXT") for kept in status["keeps"]) == status["keeps_examples"]

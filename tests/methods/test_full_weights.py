@@ -38,9 +38,7 @@ def test_every_weight_trains_and_a_tied_one_counts_once(tiny_model, kind):
     model, before = method.backbone.model, weights_of(method)
     tiny.teach(method, "fruit")
     assert [name for name, weight in weights_of(method).items() if torch.equal(weight, before[name])] == []
-    assert (
-        method.trainable_count() == sum(map(torch.numel, method.state().values())) == model.num_parameters()
-    )
+    assert method.trainable_count() == sum(map(torch.numel, method.state().values())) == model.num_parameters()
     method.restore({name: tensor + 1 for name, tensor in method.state().items()})
     assert torch.equal(model.get_output_embeddings().weight, model.get_input_embeddings().weight)
 
@@ -50,9 +48,7 @@ def test_a_vision_tower_is_neither_trained_nor_saved(tiny_model):
     before = weights_of(method)
     tiny.teach(method, "fruit", weight_decay=0.5)
     changed = {name for name, weight in weights_of(method).items() if not torch.equal(weight, before[name])}
-    assert (
-        changed == {name for name in before if "language_model" in name or "lm_head" in name} != set(before)
-    )
+    assert changed == {name for name in before if "language_model" in name or "lm_head" in name} != set(before)
     assert not any("vision" in name for name in method.state())
 
 
@@ -135,9 +131,7 @@ def test_a_bound_with_lora_leaves_the_weights_alone_and_reopens(tiny_model, name
     for trait in ("needs_task_id", "isolated", "joint", "mergeable"):
         assert getattr(method, trait) == getattr(declared, trait)
     reopened = Learner.open(tmp_path, **tiny.CPU)
-    assert reopened.predict(["taste this lime"], task="fruit") == learner.predict(
-        ["taste this lime"], task="fruit"
-    )
+    assert reopened.predict(["taste this lime"], task="fruit") == learner.predict(["taste this lime"], task="fruit")
 
 
 @pytest.mark.parametrize("name", ["seq-ft", "per-task", "l2p", "sapt"])

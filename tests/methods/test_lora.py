@@ -110,16 +110,10 @@ def test_a_peft_lora_is_adopted_with_equal_logits_and_can_be_built_on(tiny_model
     torch.manual_seed(0)
     patterns = {"rank_pattern": {"layers.1.self_attn.q_proj": 3}, "alpha_pattern": {"q_proj": 7}}
     config = peft.LoraConfig(r=5, target_modules=["q_proj", "up_proj"], init_lora_weights=False, **patterns)
-    theirs = peft.get_peft_model(
-        transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama")), config
-    )
+    theirs = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama")), config)
     theirs.save_pretrained(tmp_path / "lora")
-    learner = Learner.create(
-        tmp_path / "ours", tiny_model("llama"), name, options={"targets": "all"}, **tiny.CPU
-    )
-    assert (
-        learner.learn(tiny.rows("fruit"), "fruit", adopt=tmp_path / "lora")["stages"][0]["cost"]["steps"] == 0
-    )
+    learner = Learner.create(tmp_path / "ours", tiny_model("llama"), name, options={"targets": "all"}, **tiny.CPU)
+    assert learner.learn(tiny.rows("fruit"), "fruit", adopt=tmp_path / "lora")["stages"][0]["cost"]["steps"] == 0
     learner = Learner.open(tmp_path / "ours", **tiny.CPU)
     method = learner._bench.predictor().method
     row = tiny.encoded(method, "fruit", 1)[0]

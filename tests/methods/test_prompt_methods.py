@@ -157,6 +157,4 @@ def test_lfpt5_drops_malformed_samples_and_says_when_none_is_left(tiny_model, ca
 def test_a_long_input_to_write_loses_its_middle(tiny_model):
     backbone = tiny.method_on(tiny_model("t5"), "l2p").backbone
     ids = backbone.tokens.answer("taste this" + " mango" * 40 + " lemon lime")
-    assert (
-        backbone.tokens.decode(as_target(backbone, ids, 16)) == "taste this" + " mango" * 12 + " lemon lime"
-    )
+    assert backbone.tokens.decode(as_target(backbone, ids, 16)) == "taste this" + " mango" * 12 + " lemon lime"

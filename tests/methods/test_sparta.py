@@ -35,9 +35,7 @@ def literal_update(adapter, x, router, gate):
                 pairs = zip(adapter.filters(), adapter.keys(), strict=True)
                 cosines = torch.stack([torch.cosine_similarity(x * a, k, dim=0) for a, k in pairs])
                 alpha = torch.softmax(cosines / (1 / math.sqrt(d_in)), dim=0)
-            weight = (gate == "centred") + math.sqrt(d_out) * sum(
-                a * v for a, v in zip(alpha, values, strict=True)
-            )
+            weight = (gate == "centred") + math.sqrt(d_out) * sum(a * v for a, v in zip(alpha, values, strict=True))
         update = update + weight * (branch.B @ (branch.A @ x))
     return update
 
@@ -58,10 +56,7 @@ def test_a_layers_output_and_gradient_are_those_of_equations_1_to_3(trained, opt
     method = trained(**options)
     adapter = method.adapters[0]
     x, base = torch.randn(2, 3, adapter.layer.d_in), torch.randn(2, 3, adapter.layer.d_out)
-    updates = [
-        literal_update(adapter, token, method.options.router, method.options.gate)
-        for token in x.flatten(0, 1)
-    ]
+    updates = [literal_update(adapter, token, method.options.router, method.options.gate) for token in x.flatten(0, 1)]
     expected, found = base + torch.stack(updates).view_as(base), adapter(x, base)
     assert (expected - base).abs().max() > 1e-3
     torch.testing.assert_close(found, expected)
@@ -73,12 +68,7 @@ def test_the_penalty_is_equation_4_averaged_over_routers(trained):
     method = trained(targets="all")
     total = 0.0
     for adapter in method.adapters:
-        for bank in (
-            adapter.keys,
-            adapter.filters,
-            adapter.branches.low.values,
-            adapter.branches.high.values,
-        ):
+        for bank in (adapter.keys, adapter.filters, adapter.branches.low.values, adapter.branches.high.values):
             P = bank().T
             total += torch.linalg.matrix_norm(P.T @ P - torch.eye(4)) ** 2
     assert total > 1e-3

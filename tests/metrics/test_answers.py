@@ -83,9 +83,7 @@ def test_identical_text_scores_100_in_any_script(metric, text):
     assert score(metric, "other", text) == 0
 
 
-english = sentences(
-    "The", "the", "runs", "running", "has", "ha", "ties", "tie", "1.5", "a_b", "it's", "?", "\n"
-)
+english = sentences("The", "the", "runs", "running", "has", "ha", "ties", "tie", "1.5", "a_b", "it's", "?", "\n")
 
 
 @quick
@@ -125,8 +123,7 @@ def test_sari_matches_a_literal_version(source, prediction, answer):
     parts = []
     for n in range(1, 5):
         s, c, r = (
-            list(zip(*(text.split()[i:] for i in range(n)), strict=False))
-            for text in (source, prediction, answer)
+            list(zip(*(text.split()[i:] for i in range(n)), strict=False)) for text in (source, prediction, answer)
         )
         counts = [(s.count(g), c.count(g), r.count(g)) for g in set(s + c + r)]
         keep_precision = mean([min(x, y, z) / min(x, y) for x, y, z in counts if x and y])

@@ -43,9 +43,7 @@ def make_run(
 
     def score(name, level, guessed=False):
         level += random.Random(name).uniform(-6, 6) * noise + chance.gauss(0, noise)
-        right = [
-            100.0 * (100 * (row + 0.5) / rows < level + chance.gauss(0, 4 * noise)) for row in range(rows)
-        ]
+        right = [100.0 * (100 * (row + 0.5) / rows < level + chance.gauss(0, 4 * noise)) for row in range(rows)]
         return Score(
             task=name,
             metric="exact_match",
@@ -76,9 +74,7 @@ def make_run(
             number=index + 1,
             tasks=records,
             settings={"seed": seed, "lr": 1e-3, "batch_size": 8} | (settings or {}),
-            cost=Cost(
-                steps=125, flops=2e13, seconds=45, trainable_parameters=3, model_parameters=1000, device="cpu"
-            ),
+            cost=Cost(steps=125, flops=2e13, seconds=45, trainable_parameters=3, model_parameters=1000, device="cpu"),
             losses=losses,
             details={},
             keeps=[],

@@ -35,13 +35,7 @@ def test_a_results_file_gives_the_same_report_as_the_folders(runs, tmp_path, suf
 
 
 def test_a_results_file_is_small_and_holds_no_text_or_path(tmp_path):
-    make_run(
-        tmp_path / "run",
-        rows=7600,
-        noise=5,
-        model="/home/someone/t5",
-        options={"anchor": "/home/someone/a.txt"},
-    )
+    make_run(tmp_path / "run", rows=7600, noise=5, model="/home/someone/t5", options={"anchor": "/home/someone/a.txt"})
     text = write_report(tmp_path / "run", tmp_path / "results.json").read_text()
     assert len(text) < 10_000
     assert "private" not in text and "someone" not in text and str(tmp_path) not in text

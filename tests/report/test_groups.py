@@ -38,9 +38,7 @@ def test_orders_and_seeds_of_a_benchmark_are_averaged(tmp_path):
     assert (entry.mean("fp"), entry.mean("ap"), entry.mean("forget")) == (71, 80, 9)
     assert entry.figures["fp"].spread == pytest.approx(stdev([65, 77]))
     assert tables.by_order(group).rows == [["seq-lora", "65.0", "77.0"]]
-    assert (
-        cells(tables.by_task(group))["seq-lora"]["dbpedia"] == "65.0"
-    )  # 50 in one order and 80 in the other
+    assert cells(tables.by_task(group))["seq-lora"]["dbpedia"] == "65.0"  # 50 in one order and 80 in the other
 
 
 @pytest.mark.parametrize(
@@ -154,20 +152,13 @@ def test_the_interval_matches_a_literal_bootstrap(tmp_path, pairs):
     random = np.random.default_rng(1)
     template = read_run(make_run(tmp_path, tasks=["a", "b"], rows=40))
     shared = random.integers(0, 7000, size=(2, 40))  # how hard each row is, for every run
-    scores = (
-        shared
-        + random.integers(0, 2000, size=(2, pairs, 2, 40))
-        + random.integers(0, 500, size=(2, pairs, 1, 1))
-    )
+    scores = shared + random.integers(0, 2000, size=(2, pairs, 2, 40)) + random.integers(0, 500, size=(2, pairs, 1, 1))
     ours, theirs = (
         [
             replace(
                 template,
                 seed=seed,
-                tasks=[
-                    replace(task, row_scores=list(rows))
-                    for task, rows in zip(template.tasks, run, strict=True)
-                ],
+                tasks=[replace(task, row_scores=list(rows)) for task, rows in zip(template.tasks, run, strict=True)],
             )
             for seed, run in enumerate(side)
         ]

@@ -46,19 +46,9 @@ def opened(browser, runs, width):
 @pytest.mark.parametrize("width", [360, 1280])
 def test_many_methods_and_many_tasks_stay_readable(browser, tmp_path, width):
     for number in range(21):
-        make_run(
-            tmp_path / f"m{number}",
-            f"cp-rank threshold=0.{number}",
-            loss_a_stage=number % 7,
-            noise=1,
-            rows=30,
-        )
+        make_run(tmp_path / f"m{number}", f"cp-rank threshold=0.{number}", loss_a_stage=number % 7, noise=1, rows=30)
     make_run(
-        tmp_path / "long",
-        tasks=[f"task number {k}" for k in range(15)],
-        stream="long-4",
-        learned=100,
-        loss_a_stage=5,
+        tmp_path / "long", tasks=[f"task number {k}" for k in range(15)], stream="long-4", learned=100, loss_a_stage=5
     )
     page = opened(browser, tmp_path, width)
     assert page.locator("article").count() == 2
@@ -72,10 +62,7 @@ def test_the_verdict_is_on_a_phones_first_screen_and_the_matrix_is_right(browser
     page = opened(browser, tmp_path, 360)
     box = page.locator(".verdict").bounding_box()
     assert box["y"] + box["height"] < 600
-    assert (
-        page.locator(".headline").inner_text()
-        == "sparta ends highest, at 79.0: it learned to 80.0 and forgot 1.0."
-    )
+    assert page.locator(".headline").inner_text() == "sparta ends highest, at 79.0: it learned to 80.0 and forgot 1.0."
     texts = page.locator("svg[aria-label^='The score matrix of seq-lora'] text").all_text_contents()
     assert texts[2:] == ["x", "y", "untrained", "30.0", "30.0", "x", "80.0", "y", "70.0", "80.0"]
 

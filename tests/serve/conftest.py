@@ -61,12 +61,7 @@ def serve(taught, monkeypatch):
 
         def start(path=None, api_key=None, **limits):
             server = Server(
-                path or taught(),
-                Hardware(**tiny.CPU),
-                Limits(**limits),
-                host="127.0.0.1",
-                port=0,
-                api_key=api_key,
+                path or taught(), Hardware(**tiny.CPU), Limits(**limits), host="127.0.0.1", port=0, api_key=api_key
             )
             thread = threading.Thread(target=server.run, daemon=True)
             thread.start()

@@ -66,10 +66,7 @@ def test_one_batch_holds_every_route_and_limit(kind, taught, serve, held, wait_u
 
 
 def test_a_chat_has_its_history_and_one_start_token(taught, serve):
-    server, turns = (
-        serve(),
-        [("system", "be brief"), ("user", "hi"), ("assistant", "yes"), ("user", TEXTS[0])],
-    )
+    server, turns = (serve(), [("system", "be brief"), ("user", "hi"), ("assistant", "yes"), ("user", TEXTS[0])])
     messages = [{"role": role, "content": text} for role, text in turns]
     response = chat(server, messages, "desk:fruit")
     assert_as_predicted([response], Learner.open(taught(), **tiny.CPU).predict([messages], task="fruit"))

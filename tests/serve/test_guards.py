@@ -86,10 +86,7 @@ def test_the_key_guards_all_but_health(serve):
         assert send(server, {"messages": USER}, Authorization=wrong)[0] == 401
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="other").models.list()
-    assert send(server, None, "/health", "GET") == (
-        200,
-        {"status": "ok", "stage": 2, "waiting": 0, "problem": None},
-    )
+    assert send(server, None, "/health", "GET") == (200, {"status": "ok", "stage": 2, "waiting": 0, "problem": None})
 
 
 def test_a_full_queue_answers_503_and_a_client_that_leaves_frees_its_place(serve, held, wait_until):
@@ -125,9 +122,7 @@ def test_a_client_that_leaves_stops_its_row(stream, serve, wait_until):
 
     predictor.answer = pausing
     with connect(server) as leaver:
-        leaver.request(
-            "POST", "/v1/completions", json.dumps({"prompt": STRANGER, "max_tokens": 99, "stream": stream})
-        )
+        leaver.request("POST", "/v1/completions", json.dumps({"prompt": STRANGER, "max_tokens": 99, "stream": stream}))
         if stream:
             with leaver.getresponse() as response:
                 assert response.readline().startswith(b"data: ")

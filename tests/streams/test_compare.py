@@ -32,15 +32,8 @@ class Training:
         self.before(plan)
         shutil.rmtree(out, ignore_errors=True)
         best = plan.settings.get("lr_scale") == (0.3 if plan.dev else 3)
-        made = {
-            "stream": plan.stream,
-            "seed": plan.settings["seed"],
-            "options": plan.options,
-            "run": {"dev": plan.dev},
-        }
-        return status(
-            make_run(out, plan.method, tasks=["a", "b"], rows=10, learned=90 if best else 60, **made)
-        )
+        made = {"stream": plan.stream, "seed": plan.settings["seed"], "options": plan.options, "run": {"dev": plan.dev}}
+        return status(make_run(out, plan.method, tasks=["a", "b"], rows=10, learned=90 if best else 60, **made))
 
     def cells(self):
         return [(plan.method, plan.stream, plan.settings["seed"]) for plan in self.plans]

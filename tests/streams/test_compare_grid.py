@@ -39,10 +39,7 @@ def test_the_manuals_grid(grid_of):
         "sparta, no router",
     ]
     last = grid.variants[-1]
-    assert (last.options, last.settings) == (
-        {"router": "none"},
-        {"train_size": 1000, "test_size": 500, "epochs": 2},
-    )
+    assert (last.options, last.settings) == ({"router": "none"}, {"train_size": 1000, "test_size": 500, "epochs": 2})
     assert last.trials == [{"lr_scale": 1}, {"lr_scale": 0.3}, {"lr_scale": 3}]
 
 

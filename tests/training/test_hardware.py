@@ -24,9 +24,7 @@ def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(m
     losses = [point["loss"] for point in learner._bench.stages()[-1].losses]
     assert min(losses[-3:]) < losses[0]
     task = "fruit" if kind.needs_task_id else None
-    assert Learner.open(tmp_path, **hardware).predict("mango", task=task) == learner.predict(
-        "mango", task=task
-    )
+    assert Learner.open(tmp_path, **hardware).predict("mango", task=task) == learner.predict("mango", task=task)
 
 
 @needs_cuda

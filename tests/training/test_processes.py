@@ -67,9 +67,7 @@ def assert_like(alone, out, cases):
     for folder in out.iterdir():
         reference = alone / folder.name
         assert status(Folder(folder))["matrix"] == status(Folder(reference))["matrix"], folder.name
-        found, expected = (
-            load_file(next(place.glob("stages/002*/state.*"))) for place in (folder, reference)
-        )
+        found, expected = (load_file(next(place.glob("stages/002*/state.*"))) for place in (folder, reference))
         for key, tensor in expected.items():
             # Eigenvectors have no fixed sign, so anchored's moments are compared as F·Fᵀ.
             pair = [F @ F.T if key.endswith(".F") else F.double() for F in (found[key], tensor)]

@@ -41,20 +41,12 @@ def main(out, cases, shard=False, die=None):
         for task, tested in (("fruit", 7), ("beasts", 1)):
             if task not in learner.status()["tasks"]:
                 learner.learn(
-                    tiny.rows(task, 9),
-                    task,
-                    test=tiny.rows(task, tested, 1),
-                    epochs=2,
-                    batch_size=4,
-                    keep_test=True,
+                    tiny.rows(task, 9), task, test=tiny.rows(task, tested, 1), epochs=2, batch_size=4, keep_test=True
                 )
         task = "fruit" if methods.resolve(name)[0].needs_task_id else None
         answers = learner.predict([row["text"] for row in tiny.rows("fruit", 7, seed=1)], task=task)
         state = learner._bench.predictor().method.state()
-        own = {
-            "answers": answers,
-            "sums": {key: tensor.double().sum().item() for key, tensor in state.items()},
-        }
+        own = {"answers": answers, "sums": {key: tensor.double().sum().item() for key, tensor in state.items()}}
         (folder / f"rank-{world.rank()}.json").write_text(json.dumps(own))
         if shard:
             weight = learner._bench.predictor().backbone.all_layers[0].module.weight

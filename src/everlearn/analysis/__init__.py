@@ -88,9 +88,7 @@ def _routes(folder: Folder, stages: Sequence[Stage]) -> dict[str, Any] | str:
 def _sparta(predictor: Predictor, stages: Sequence[Stage], sets: Inputs) -> dict[str, Any]:
     assert isinstance(predictor.method, Sparta)
     rows = {
-        name: [
-            one.row for one in predictor.requests(given, scoring=name if name in predictor.specs else None)
-        ]
+        name: [one.row for one in predictor.requests(given, scoring=name if name in predictor.specs else None)]
         for name, given in sets.items()
     }
     observed = branches.observe_all(predictor.method, rows)

@@ -20,9 +20,7 @@ def h_divergence(first: np.ndarray, second: np.ndarray) -> float:
     classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=300))
     folds = StratifiedKFold(FOLDS, shuffle=True, random_state=0)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        right = cross_val_score(
-            classifier, np.vstack([first, second]), np.repeat([0, 1], len(first)), cv=folds
-        )
+        right = cross_val_score(classifier, np.vstack([first, second]), np.repeat([0, 1], len(first)), cv=folds)
     return max(0.0, 2 * (1 - 2 * (1 - float(right.mean()))))
 
 

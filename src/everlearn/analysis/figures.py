@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from everlearn.analysis import plotting
-from everlearn.analysis.plotting import BLUE, GRID, MUTED, ORANGE, heat_map, highest, room, sheet, short
+from everlearn.analysis.plotting import heat_map, highest, room, sheet, short
+from everlearn.palette import BLUE, COLOURS, GRID, MUTED, ORANGE
 from everlearn.store.files import replacing
 
 log = logging.getLogger(__name__)
@@ -27,10 +28,7 @@ def write_figures(result: Numbers, out: Path, format: str) -> list[Path]:
     paths = []
     # Without a date, the same learner gives the same file.
     metadata = {"CreationDate": None} if format == "pdf" else None
-    with (
-        matplotlib.style.context(["default", plotting.STYLE]),
-        warnings.catch_warnings(record=True) as caught,
-    ):
+    with matplotlib.style.context(["default", plotting.STYLE]), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for name, (analysis, draw) in FIGURES.items():
             if analysis in result:
@@ -106,9 +104,7 @@ def _spectra(found: Numbers) -> Figure:
     return figure
 
 
-def _square(
-    title: str, note: str, rows: list[str], columns: list[str], count: int = 1
-) -> tuple[Figure, list]:
+def _square(title: str, note: str, rows: list[str], columns: list[str], count: int = 1) -> tuple[Figure, list]:
     size = (max(2.6, 0.37 * len(columns)) + room(rows) + 1, max(2.2, 0.32 * len(rows)))
     return sheet(title, note, count, size, margin=(0.2, 0.6 + 0.7 * room(columns)))
 
@@ -150,9 +146,7 @@ def _cosines(found: Numbers) -> Figure:
 def _growth(found: Numbers) -> Figure:
     note = "The line is the mean over the layers, and the band runs from the least rank to the greatest."
     figure, panels = sheet("CP-Rank's growth", note, len(found["tasks"]), (2.5, 1.9))
-    for axes, task, steps, ranks in zip(
-        panels, found["tasks"], found["steps"], found["history"], strict=True
-    ):
+    for axes, task, steps, ranks in zip(panels, found["tasks"], found["steps"], found["history"], strict=True):
         axes.fill_between(steps, np.min(ranks, axis=1), np.max(ranks, axis=1), step="post", color=GRID)
         axes.step(steps, np.mean(ranks, axis=1), where="post", color=BLUE, linewidth=2)
         axes.set(title=short(task), ylim=(0, np.max(found["ranks"]) + 0.5))
@@ -192,7 +186,7 @@ def _tsne(found: Numbers) -> Figure:
             axes.scatter(
                 *np.transpose(points),
                 s=area,
-                color=plotting.COLOURS[index % len(plotting.COLOURS)],
+                color=COLOURS[index % len(COLOURS)],
                 marker=plotting.MARKERS[index % len(plotting.MARKERS)],
                 alpha=0.75,
                 linewidths=0,

@@ -29,9 +29,7 @@ def from_files(paths: Sequence[str | Path]) -> Inputs:
         dataset.warn()
         found[name] = sample([example for example in dataset.examples if example.prompt], MOST_ROWS)
         if len(found[name]) < FOLDS:
-            raise InputError(
-                f"{path} has {len(found[name])} inputs, and at least {FOLDS} are needed. Add more."
-            )
+            raise InputError(f"{path} has {len(found[name])} inputs, and at least {FOLDS} are needed. Add more.")
     return found
 
 
@@ -59,9 +57,7 @@ def _of_run(header: Header, data: Path | None) -> Inputs:
     """Without the task's name in the prompt, which alone would tell the tasks apart. It downloads nothing."""
     entries = _entries(header)
     if data is not None and not any(entry.benchmark for entry in entries):
-        raise InputError(
-            "--data is for a run on benchmarks, and this learner is not one. Use --inputs FILE..."
-        )
+        raise InputError("--data is for a run on benchmarks, and this learner is not one. Use --inputs FILE...")
     readable = tuple(entry for entry in entries if data is not None or not entry.benchmark)
     if not (header.run and readable):
         return {}
@@ -78,6 +74,4 @@ def _entries(header: Header) -> list[Entry]:
         entries = load_stream(header.run["stream"]).entries
         if [entry.name for entry in entries] == header.run["tasks"]:
             return list(entries)
-    return [
-        Entry(name=name, benchmark=BENCHMARKS[name]) for name in header.run["tasks"] if name in BENCHMARKS
-    ]
+    return [Entry(name=name, benchmark=BENCHMARKS[name]) for name in header.run["tasks"] if name in BENCHMARKS]

@@ -9,12 +9,9 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from everlearn.palette import GRID, INK, MUTED
 from everlearn.terminal import printable
 
-INK, MUTED, GRID = "#1c2430", "#5b6675", "#e2e6ec"
-# Okabe and Ito's palette for colour-blind readers, without its yellow, which is faint on white.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-BLUE, ORANGE = COLOURS[:2]
 MARKERS = "os^DvPX*"  # one more than the colours, so that 56 tasks each get a pair of their own
 SHADES = colormaps["Blues"].with_extremes(bad="#d9d9d9")
 STYLE: Any = {

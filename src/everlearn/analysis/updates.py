@@ -29,8 +29,7 @@ def stage_names(stages: Sequence[Stage]) -> list[str]:
     names = [stage.names[0] if len(stage.names) == 1 else "all tasks" for stage in stages]
     counts = Counter(names)
     return [
-        name if counts[name] == 1 else f"{name} ({stage.number})"
-        for name, stage in zip(names, stages, strict=True)
+        name if counts[name] == 1 else f"{name} ({stage.number})" for name, stage in zip(names, stages, strict=True)
     ]
 
 
@@ -117,8 +116,7 @@ def _snapshot(method: Method) -> dict[Layer, Factors | Tensor]:
         except InputError:
             return {}
     return {
-        layer: Factors(*(factor.detach().to("cpu", copy=True) for factor in pair))
-        for layer, pair in factors.items()
+        layer: Factors(*(factor.detach().to("cpu", copy=True) for factor in pair)) for layer, pair in factors.items()
     }
 
 

@@ -31,9 +31,7 @@ def cut(lengths: Sequence[int], budget: int, overhead: int) -> list[list[int]]:
     return batches
 
 
-def pad(
-    sequences: Sequence[Ids], fill: int, device: torch.device, *, left: bool = False
-) -> tuple[Tensor, Tensor]:
+def pad(sequences: Sequence[Ids], fill: int, device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
     """Ids, and a mask of the real ones: both (rows, longest)."""
     width = max(map(len, sequences))
     fills = [(fill,) * (width - len(ids)) for ids in sequences]

@@ -71,9 +71,7 @@ def generate(
         _Chooser(decoding, backbone.tokens.stops, _room(backbone, row))
         for row, decoding in zip(rows, decodings, strict=True)
     ]
-    batch = (
-        _EncoderDecoderBatch(backbone, rows) if backbone.encoder_decoder else _DecoderBatch(backbone, rows)
-    )
+    batch = _EncoderDecoderBatch(backbone, rows) if backbone.encoder_decoder else _DecoderBatch(backbone, rows)
     present = list(range(len(rows)))
     while True:
         output = backbone.forward((slice(None), -1), **batch.inputs, use_cache=True)

@@ -10,17 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from everlearn.errors import InputError
 
 # A fused projection holds q, k and v side by side. Like PEFT, we adapt it whole.
-_QUERY_OR_VALUE = {
-    "q",
-    "v",
-    "q_proj",
-    "v_proj",
-    "c_attn",
-    "qkv_proj",
-    "query_key_value",
-    "in_proj_qkv",
-    "Wqkv",
-}
+_QUERY_OR_VALUE = {"q", "v", "q_proj", "v_proj", "c_attn", "qkv_proj", "query_key_value", "in_proj_qkv", "Wqkv"}
 _KEY_OR_VALUE = {"k", "v", "k_proj", "v_proj"}
 _CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn"}
 _READ_BLOCK_INPUT = _QUERY_OR_VALUE | _KEY_OR_VALUE | {"gate_proj", "up_proj", "wi_0", "wi_1"}
@@ -65,11 +55,7 @@ class Stack:
 
 def find_stacks(model: Any) -> list[Stack]:
     """The encoder and the decoder, or the decoder alone. A vision tower is never among them."""
-    roots = (
-        [model.get_encoder(), model.get_decoder()]
-        if model.config.is_encoder_decoder
-        else [model.get_decoder()]
-    )
+    roots = [model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model.get_decoder()]
     stacks = []
     for root in roots:
         lists = [
@@ -79,9 +65,7 @@ def find_stacks(model: Any) -> list[Stack]:
             if isinstance(child, nn.ModuleList)
         ]
         if not lists:
-            raise InputError(
-                f"No Transformer blocks were found in {type(model).__name__}. Choose another model."
-            )
+            raise InputError(f"No Transformer blocks were found in {type(model).__name__}. Choose another model.")
         stacks.append(max(lists, key=lambda stack: sum(map(torch.numel, stack.blocks.parameters()))))
     return stacks
 
@@ -100,18 +84,14 @@ def find_layers(model: Any, stacks: list[Stack]) -> list[Layer]:
 def select(layers: list[Layer], targets: str) -> list[Layer]:
     chosen = layers if targets == "all" else [layer for layer in layers if layer.kind in _QUERY_OR_VALUE]
     if not chosen:
-        raise InputError(
-            "This model has no layers named as query or value projections. Use --set targets=all."
-        )
+        raise InputError("This model has no layers named as query or value projections. Use --set targets=all.")
     return chosen
 
 
 def _describe(name: str, module: Any, block: int, in_encoder: bool) -> Layer:
     parent, kind = name.rsplit(".", 1)
     # A 4-bit layer's weight is packed, so its shape says nothing.
-    d_in, d_out = (
-        module.weight.shape if isinstance(module, Conv1D) else (module.in_features, module.out_features)
-    )
+    d_in, d_out = module.weight.shape if isinstance(module, Conv1D) else (module.in_features, module.out_features)
     crosses = kind in _KEY_OR_VALUE and parent.rsplit(".", 1)[-1] in _CROSS_ATTENTION
     source = "encoder output" if crosses else parent if kind in _READ_BLOCK_INPUT else name
     return Layer(name, module, d_in, d_out, block, in_encoder, in_encoder or crosses, source)

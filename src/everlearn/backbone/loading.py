@@ -53,9 +53,7 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
-def load(
-    name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, four_bit: bool
-) -> tuple[Any, Any]:
+def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, four_bit: bool) -> tuple[Any, Any]:
     """The frozen model, on the CPU unless it is quantised, and its tokenizer."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -80,9 +78,7 @@ def load(
     except (OSError, ValueError) as error:
         raise _explain(name, error) from error
     if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"The model {name} has no weights for {missing[0]}. Choose a complete language model."
-        )
+        raise InputError(f"The model {name} has no weights for {missing[0]}. Choose a complete language model.")
     if not tokenizer.encode("a b", add_special_tokens=False):
         raise InputError(f"The model {name} has no tokenizer. Save one into its folder.")
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
@@ -105,15 +101,11 @@ def _auto_class(name: str, config: Any) -> Any:
 def _explain(name: str, error: Exception) -> InputError:
     reason = str(error).strip().split("\n")[0]
     if "trust_remote_code" in str(error):
-        return InputError(
-            f"The model {name} runs Python code of its own. To allow it, pass --trust-remote-code."
-        )
+        return InputError(f"The model {name} runs Python code of its own. To allow it, pass --trust-remote-code.")
     if Path(name).is_dir():
         return InputError(f"{name} is not a text model's folder with safetensors weights: {reason}")
     by_short_name = {known.split("/")[1].lower(): known for known in _WELL_KNOWN if known != name}
-    nearest = (
-        [] if name in _WELL_KNOWN else get_close_matches(name.split("/")[-1].lower(), by_short_name, 1, 0.7)
-    )
+    nearest = [] if name in _WELL_KNOWN else get_close_matches(name.split("/")[-1].lower(), by_short_name, 1, 0.7)
     hint = f" Did you mean {by_short_name[nearest[0]]!r}?" if nearest else ""
     return InputError(
         f"The model {name!r} is not a folder, and could not be loaded from the Hugging Face hub.{hint} "

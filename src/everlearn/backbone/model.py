@@ -57,9 +57,7 @@ class Backbone:
         self.shortcuts = not self.sharded
         """Whether a batch's rows may share their prefix, and leave it when finished. A method that holds
         state for each row of a batch turns this off."""
-        self._plain_cache = all(
-            type(part) is DynamicLayer for part in DynamicCache(config=text_config).layers
-        )
+        self._plain_cache = all(type(part) is DynamicLayer for part in DynamicCache(config=text_config).layers)
         self._adapting = True
         self._watching = False
         self._real: dict[bool, Tensor] = {}  # masks of real tokens, by Layer.reads_encoder
@@ -105,9 +103,7 @@ class Backbone:
             self._adapting = before
 
     @contextmanager
-    def watching(
-        self, watched: Sequence[Layer], see: Callable[[Layer, Tensor, Tensor], None]
-    ) -> Iterator[None]:
+    def watching(self, watched: Sequence[Layer], see: Callable[[Layer, Tensor, Tensor], None]) -> Iterator[None]:
         """While `logits` runs, show `see` each layer's inputs and outputs at real tokens, as (tokens, size)."""
 
         def hook(layer: Layer) -> Callable[..., None]:
@@ -134,11 +130,11 @@ class Backbone:
             for block in stack.blocks:
                 block.training = training
 
-    def batches(self, rows: Sequence[Row], *, training: bool = False) -> list[list[int]]:
-        """Indices of rows of like length. Without gradients, a pass has room for more."""
+    def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
+        """Indices of rows of like length, each to gain `added` tokens. Without gradients, a pass has room for more."""
         budget = self.micro_tokens * (1 if training else 4)
         overhead = budget // 2 if self.device.type == "cuda" else budget // 16
-        return batching.cut([len(row.prompt) + len(row.answer) for row in rows], budget, overhead)
+        return batching.cut([added + len(row.prompt) + len(row.answer) for row in rows], budget, overhead)
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part of some work without gradients. A sharded model needs all in step on all of it."""
@@ -186,11 +182,7 @@ class Backbone:
         """Run a decoder once on the tokens that open all the rows. Gives their count, and a cache for the batch."""
         shared = shared_length([row.prompt[:-1] for row in rows])
         recomputing = self.checkpointing and torch.is_grad_enabled()
-        exact = (
-            self.shortcuts
-            and self._plain_cache
-            and not (recomputing or self._watching or self.model.training)
-        )
+        exact = self.shortcuts and self._plain_cache and not (recomputing or self._watching or self.model.training)
         if not exact or shared * (len(rows) - 1) < _WORTH_SHARING:
             return 0, None
         ids = torch.tensor([rows[0].prompt[:shared]], device=self.device)
@@ -221,9 +213,9 @@ class Backbone:
         mixed = self.dtype != self.embedding.weight.dtype
         return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed)
 
-    def flops(self, rows: Sequence[Row], *, trains_weights: bool) -> float:
+    def flops(self, rows: Sequence[Row], *, trains_weights: bool, added: int = 0) -> float:
         """Of a training pass, by the linear layers and the head on real tokens: 2 a weight, each way."""
-        prompts, answers = sum(len(row.prompt) for row in rows), sum(len(row.answer) for row in rows)
+        prompts, answers = sum(added + len(row.prompt) for row in rows), sum(len(row.answer) for row in rows)
         tokens = {True: prompts, False: answers if self.encoder_decoder else prompts + answers - len(rows)}
         products = sum(layer.d_in * layer.d_out * tokens[layer.reads_encoder] for layer in self.all_layers)
         products += answers * self.model.get_output_embeddings().weight.numel()

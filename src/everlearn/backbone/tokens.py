@@ -40,9 +40,7 @@ class Tokens:
         ends += configured if isinstance(configured, list) else [configured]
         self.stops = [end for end in dict.fromkeys(ends) if end is not None]
         if not self.stops:
-            raise InputError(
-                "This model has no end token, so it cannot stop. Give its tokenizer an eos_token."
-            )
+            raise InputError("This model has no end token, so it cannot stop. Give its tokenizer an eos_token.")
         self.end = self.stops[0]
         # Padding is masked by position, so any real id will do.
         self.pad = self.end if tokenizer.pad_token_id is None else tokenizer.pad_token_id

@@ -93,7 +93,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         print(import_module("importlib.metadata").version("everlearn"))
     else:
         parser.print_help()
-    parser.exit()
+    raise SystemExit(0)
 
 
 def _parse_command(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:

@@ -96,10 +96,4 @@ def _routes(found: dict[str, Any]) -> Iterator[list[str]]:
     for name, counts, base in zip(found["inputs"], found["counts"], found["base"], strict=True):
         others = {task: count for task, count in zip(found["tasks"], counts, strict=True) if count}
         own = others.pop(name, 0)
-        yield [
-            name,
-            str(own),
-            str(sum(others.values())),
-            str(base),
-            max(others, key=others.__getitem__, default=""),
-        ]
+        yield [name, str(own), str(sum(others.values())), str(base), max(others, key=others.__getitem__, default="")]

@@ -24,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--methods", metavar="A,B", help="methods to compare; with a grid, the labels to run")
     parser.add_argument("--seeds", metavar="0,1", help="each stream is run with each (default: 0)")
     parser.add_argument("--trials", metavar="N", help="tune each method with N trials on development rows")
-    parser.add_argument(
-        "--part", default="1/1", metavar="I/N", help="run only the I-th of N shares of the grid"
-    )
+    parser.add_argument("--part", default="1/1", metavar="I/N", help="run only the I-th of N shares of the grid")
     add_stream_arguments(parser)
     flags.add_training(parser)
 
@@ -40,9 +38,7 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.streams.grid import make_grid
 
     grid = make_grid(given)
-    outcome = compare(
-        grid.only(labels) if labels else grid, Path(args.out), hardware, part=part, track=args.track
-    )
+    outcome = compare(grid.only(labels) if labels else grid, Path(args.out), hardware, part=part, track=args.track)
     if outcome.elsewhere:
         log.info("Cells left to other processes or parts: %d.", outcome.elsewhere)
     elif outcome.finished:

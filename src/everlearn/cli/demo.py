@@ -25,9 +25,7 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.report import write_report
     from everlearn.streams.run import Plan, run_stream
 
-    print(
-        "A support desk learns three tasks in turn, and never sees a task's rows again. The rows are model-written."
-    )
+    print("A support desk learns three tasks in turn, and never sees a task's rows again. The rows are model-written.")
     for method, summary in _METHODS.items():
         plan = Plan(stream="demo", model=args.model, method=method, settings=_SETTINGS)
         status = run_stream(plan, args.out / method, flags.hardware(args))

@@ -63,7 +63,5 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 def method_options(args: argparse.Namespace) -> dict[str, str]:
     for pair in args.set:
         if "=" not in pair:
-            raise InputError(
-                f"--set takes KEY=VALUE, not {pair!r}. `everlearn methods METHOD` lists the keys."
-            )
+            raise InputError(f"--set takes KEY=VALUE, not {pair!r}. `everlearn methods METHOD` lists the keys.")
     return dict(pair.split("=", 1) for pair in args.set)

@@ -29,12 +29,8 @@ _PASSED_ON = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
     parser.add_argument("file", metavar="FILE", help="the task's rows; see `everlearn check`")
-    parser.add_argument(
-        "--name", required=True, metavar="TASK", help="a new name, or an old one to learn again"
-    )
-    parser.add_argument(
-        "--test", metavar="FILE", help="rows to score on (default: some are held out of FILE)"
-    )
+    parser.add_argument("--name", required=True, metavar="TASK", help="a new name, or an old one to learn again")
+    parser.add_argument("--test", metavar="FILE", help="rows to score on (default: some are held out of FILE)")
     parser.add_argument("--instruction", metavar="TEXT", help="put before each of this task's inputs")
     parser.add_argument("--metric", help="default: accuracy for labels, text_overlap for free text")
     parser.add_argument("--max-forget", type=float, metavar="POINTS", help="refuse to cost an old task more")

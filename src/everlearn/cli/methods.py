@@ -22,10 +22,7 @@ def main(args: argparse.Namespace) -> None:
         text = f"{args.method}: {found[0]['summary']}\n\n{table([['option', 'default', ''], *rows])}"
     else:
         traits = ("needs_task_id", "keeps_examples", "mergeable")
-        rows = [
-            [one["name"], *("yes" if one[trait] else "no" for trait in traits), one["summary"]]
-            for one in found
-        ]
+        rows = [[one["name"], *("yes" if one[trait] else "no" for trait in traits), one["summary"]] for one in found]
         text = table([["method", "needs task", "keeps examples", "mergeable", ""], *rows])
     show(found, args.json, text)
 
@@ -39,9 +36,7 @@ def _describe(name: str) -> dict[str, Any]:
         base, preset = methods.PRESETS[name]
         summary = f"{base} with " + ", ".join(f"{key}={value:g}" for key, value in preset.items())
     hints = get_type_hints(kind.Options)
-    choices = {
-        key: f" ({', '.join(get_args(hint))})" for key, hint in hints.items() if get_origin(hint) is Literal
-    }
+    choices = {key: f" ({', '.join(get_args(hint))})" for key, hint in hints.items() if get_origin(hint) is Literal}
     return {
         "name": name,
         "needs_task_id": kind.needs_task_id,

@@ -39,9 +39,7 @@ def _inputs(args: argparse.Namespace) -> list[Any]:
     if args.text not in (None, "-"):
         return [args.text]
     if args.input not in (None, "-"):
-        dataset = read_examples(
-            args.input, build(Reading, flags.given(args, Reading), "setting"), need_answers=False
-        )
+        dataset = read_examples(args.input, build(Reading, flags.given(args, Reading), "setting"), need_answers=False)
         dataset.warn()
         return dataset.examples
     if sys.stdin.isatty():

@@ -19,9 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--baseline", metavar="LABEL", help="take differences from it (default: seq-lora)")
     parser.add_argument(
-        "--figure",
-        metavar="overview|matrix|curves|losses",
-        help="what a .png or .pdf shows (default: overview)",
+        "--figure", metavar="overview|matrix|curves|losses", help="what a .png or .pdf shows (default: overview)"
     )
 
 

@@ -10,9 +10,7 @@ from everlearn.errors import InputError
 
 def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
     """What `run` and `compare` share."""
-    parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="the benchmarks' files (default: download them)"
-    )
+    parser.add_argument("--data", type=Path, metavar="DIR", help="the benchmarks' files (default: download them)")
     parser.add_argument(
         "--task-names",
         action=argparse.BooleanOptionalAction,
@@ -20,17 +18,13 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
         help="open each benchmark prompt with its task's name, as the papers do (default: on)",
     )
     parser.add_argument("--dev", action="store_true", help="score on rows held out of train, for tuning")
-    parser.add_argument(
-        "--forward-transfer", action="store_true", help="also score each task before learning it"
-    )
+    parser.add_argument("--forward-transfer", action="store_true", help="also score each task before learning it")
     parser.add_argument("--suite", metavar="NAME,...", help="also score general ability, as `evaluate` does")
     parser.add_argument(
         "--suite-data", type=Path, metavar="DIR", help="the suites' files (default: in --data, or the hub's)"
     )
     parser.add_argument("--suite-size", type=int, metavar="N", help="rows of each suite (default: all)")
-    parser.add_argument(
-        "--suite-when", choices=("stage", "end"), help="after each stage (default), or the last"
-    )
+    parser.add_argument("--suite-when", choices=("stage", "end"), help="after each stage (default), or the last")
 
 
 def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
@@ -42,9 +36,7 @@ def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "stream", metavar="STREAM", help="see `everlearn streams`, or a YAML file of your own"
-    )
+    parser.add_argument("stream", metavar="STREAM", help="see `everlearn streams`, or a YAML file of your own")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the learner's folder")
     add_stream_arguments(parser)
     flags.add_json(parser)

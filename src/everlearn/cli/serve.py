@@ -13,12 +13,8 @@ from everlearn.store.folder import Folder
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
-    parser.add_argument(
-        "--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one"
-    )
-    parser.add_argument(
-        "--api-key", metavar="KEY", help="that clients must send (default: EVERLEARN_API_KEY)"
-    )
+    parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
+    parser.add_argument("--api-key", metavar="KEY", help="that clients must send (default: EVERLEARN_API_KEY)")
     flags.add_fields(parser, Limits, "limits")
     flags.add_hardware(parser)
 

@@ -29,28 +29,19 @@ def matrix_text(status: dict[str, Any]) -> str:
     for stage, scores, estimates in zip(status["stages"], status["matrix"], status["estimates"], strict=True):
         learned.update(stage["tasks"])
         cells = [
-            f"{score:.1f}"
-            if score is not None
-            else f"~{guess:.1f}"
-            if guess is not None
-            else "?" * (task in learned)
+            f"{score:.1f}" if score is not None else f"~{guess:.1f}" if guess is not None else "?" * (task in learned)
             for task, score, guess in zip(status["tasks"], scores, estimates, strict=True)
         ]
         rows.append([_name(stage), *cells])
     lines = [table(rows, numbers=True), ""]
-    lines.append(
-        "   ".join(f"{name} {status[key]:.1f}" for key, name in _SUMMARY.items() if status[key] is not None)
-    )
+    lines.append("   ".join(f"{name} {status[key]:.1f}" for key, name in _SUMMARY.items() if status[key] is not None))
     marks = {cell[:1] for row in rows[1:] for cell in row[1:]}
     lines += ["~ estimated from kept router features, because the test rows are gone"] * ("~" in marks)
     lines += ["? not measured: the test rows are gone, or scoring was interrupted"] * ("?" in marks)
     if suites := sorted({suite for found in status["general"]["stages"] for suite in found}):
         named = [("base model", status["general"]["base"])]
         named += zip(map(_name, status["stages"]), status["general"]["stages"], strict=True)
-        body = [
-            [name, *(f"{found[s]['score']:.1f}" if s in found else "" for s in suites)]
-            for name, found in named
-        ]
+        body = [[name, *(f"{found[s]['score']:.1f}" if s in found else "" for s in suites)] for name, found in named]
         lines += ["", table([["general ability", *suites], *body], numbers=True)]
     return "\n".join(lines).rstrip()
 
@@ -62,13 +53,6 @@ def _name(stage: dict[str, Any]) -> str:
 def _stages_text(status: dict[str, Any]) -> str:
     rows = [["stage", "train rows", "test rows", "epochs", "steps", "seconds"]]
     for stage in status["stages"]:
-        counts = [
-            stage["train_rows"],
-            stage["test_rows"],
-            stage["settings"]["epochs"],
-            stage["cost"]["steps"],
-        ]
-        rows.append(
-            [f"{stage['number']:03d} {_name(stage)}", *map(str, counts), f"{stage['cost']['seconds']:.0f}"]
-        )
+        counts = [stage["train_rows"], stage["test_rows"], stage["settings"]["epochs"], stage["cost"]["steps"]]
+        rows.append([f"{stage['number']:03d} {_name(stage)}", *map(str, counts), f"{stage['cost']['seconds']:.0f}"])
     return table(rows, numbers=True)

@@ -67,9 +67,7 @@ def _trace(
 
 
 def _with_halves(name: Literal["gsm8k", "math"], folder: str, makers: str) -> dict[str, Benchmark]:
-    whole = Benchmark(
-        layout=name, folder=folder, makers=makers, licence="MIT", metric=name, max_new_tokens=512
-    )
+    whole = Benchmark(layout=name, folder=folder, makers=makers, licence="MIT", metric=name, max_new_tokens=512)
     return {name: whole, f"{name}-a": replace(whole, half=0), f"{name}-b": replace(whole, half=1)}
 
 

@@ -67,9 +67,7 @@ def locate(benchmarks: Sequence[Benchmark], splits: Sequence[str], data: Path | 
         benchmark = wanted[name]
         if benchmark.folder not in announced:
             announced.add(benchmark.folder)
-            log.info(
-                "Downloading %s (%s). Licence: %s.", benchmark.folder, benchmark.makers, benchmark.licence
-            )
+            log.info("Downloading %s (%s). Licence: %s.", benchmark.folder, benchmark.makers, benchmark.licence)
         _fetch(name, root / name)
     return root
 
@@ -79,9 +77,7 @@ def _missing(benchmark: Benchmark, root: Path, name: str, *, in_cache: bool) -> 
         other_way = f" Or put it at DIR/{name} and pass --data DIR."
     else:
         other_way = " Or leave out --data to download it." if name in BLOB_IDS else ""
-    return InputError(
-        f"{root / name} is missing. {_WHERE_TO_GET[benchmark.layout]} and put it there.{other_way}"
-    )
+    return InputError(f"{root / name} is missing. {_WHERE_TO_GET[benchmark.layout]} and put it there.{other_way}")
 
 
 def _fetch(name: str, path: Path) -> None:
@@ -118,9 +114,7 @@ def _continue(url: str, partial: Path, name: str) -> bool:
         ) from None
     except (OSError, HTTPException) as error:
         reason = getattr(error, "reason", error)
-        raise InputError(
-            f"Cannot reach {url} ({reason}). Connect to the internet. {_USE_DATA.format(name)}"
-        ) from None
+        raise InputError(f"Cannot reach {url} ({reason}). Connect to the internet. {_USE_DATA.format(name)}") from None
     if response.status != HTTPStatus.PARTIAL_CONTENT:  # the server starts again
         have = 0
     total = have + (response.length or 0)

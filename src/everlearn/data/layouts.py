@@ -117,9 +117,7 @@ def _rows(path: Path, text_key: str, answer_key: str) -> list[tuple[str, str]]:
     for number, record in enumerate(records, 1):
         for key in (text_key, answer_key):
             if not isinstance(record, dict) or not isinstance(record.get(key), str):
-                raise InputError(
-                    f"Row {number} of {path} has no text under {key!r}. Replace it with the makers' file."
-                )
+                raise InputError(f"Row {number} of {path} has no text under {key!r}. Replace it with the makers' file.")
     return [(record[text_key], record[answer_key]) for record in records]
 
 

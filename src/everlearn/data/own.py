@@ -46,9 +46,7 @@ def own_task(
         raise InputError(f"The task {name!r} has too few rows to learn from: {len(rows)}. Add more rows.")
     if test is None:
         rows, scored = set_aside(name, rows)
-        log.info(
-            "%s: no test rows given, so %d of %d are held out.", name, len(scored), len(dataset.examples)
-        )
+        log.info("%s: no test rows given, so %d of %d are held out.", name, len(scored), len(dataset.examples))
     elif not dev:
         scored = list(_read(f"{name} (test)", test, reading).examples)
     if dev:

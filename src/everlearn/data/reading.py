@@ -147,9 +147,7 @@ def _dataset(
             lacking["no answer" if example.prompt else "no input"].append(number)
     skipped, labels = 0, None
     for what, numbers in lacking.items():
-        table.notes.append(
-            f"{'Skipped' if need_answers else 'Kept'} {numbered(table.unit, numbers)}: {what}."
-        )
+        table.notes.append(f"{'Skipped' if need_answers else 'Kept'} {numbered(table.unit, numbers)}: {what}.")
     if need_answers:
         for number in (number for numbers in lacking.values() for number in numbers):
             del examples[number]
@@ -160,9 +158,7 @@ def _dataset(
                 + " Fill them in, or choose other columns with --text-column and --answer-column."
             )
         labels = _settle_labels(table, columns, examples, reading)
-    return Dataset(
-        examples=list(examples.values()), skipped=skipped, labels=labels, notes=table.notes, how=table.how
-    )
+    return Dataset(examples=list(examples.values()), skipped=skipped, labels=labels, notes=table.notes, how=table.how)
 
 
 def _settle_labels(

@@ -7,17 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from everlearn.data.columns import ANSWER_NAMES, CHAT_NAMES, TEXT_NAMES, plain, with_header
-from everlearn.data.table import (
-    MAX_CELLS,
-    MAX_DEPTH,
-    MAX_FIELD,
-    MAX_ROWS,
-    Reading,
-    Table,
-    quoted,
-    too_long,
-    within,
-)
+from everlearn.data.table import MAX_CELLS, MAX_DEPTH, MAX_FIELD, MAX_ROWS, Reading, Table, quoted, too_long, within
 from everlearn.errors import InputError, unknown
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1e,]*")

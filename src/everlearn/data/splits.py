@@ -18,9 +18,7 @@ def set_aside(name: str, rows: Sequence[Example]) -> tuple[list[Example], list[E
     """Split into (rows to train on, rows to score)."""
     rest, held = hold_out(rows, held_out_count(len(rows)))
     if not held:
-        raise InputError(
-            f"The task {name!r} has too few different rows to set any aside for scoring. Add more rows."
-        )
+        raise InputError(f"The task {name!r} has too few different rows to set any aside for scoring. Add more rows.")
     return rest, held
 
 
@@ -44,9 +42,7 @@ def development_split(
 def warn_of_overlap(name: str, train: Sequence[Example], test: Sequence[Example]) -> None:
     seen = _prompts(train)
     if count := sum((row.history, row.prompt) in seen for row in test):
-        log.warning(
-            "%s: %d of %d test rows are also training rows, which flatters the score.", name, count, len(test)
-        )
+        log.warning("%s: %d of %d test rows are also training rows, which flatters the score.", name, count, len(test))
 
 
 def _prompts(rows: Sequence[Example]) -> set[tuple[object, str]]:

@@ -75,11 +75,7 @@ def _benchmark_task(
         test = sample(read_split(benchmark, root, "test", task_names=task_names), test_size)
     warn_of_overlap(name, train, test)
     spec = TaskSpec(
-        name=name,
-        metric=benchmark.metric,
-        prefix=prefix,
-        suffix=suffix,
-        max_new_tokens=benchmark.max_new_tokens,
+        name=name, metric=benchmark.metric, prefix=prefix, suffix=suffix, max_new_tokens=benchmark.max_new_tokens
     )
     settings: dict[str, object] = {"epochs": benchmark.epochs, "max_length": benchmark.max_length}
     return Task(spec=spec, train=train, test=test, settings=settings)
@@ -88,9 +84,7 @@ def _benchmark_task(
 def _overridden(task: Task, metric: str | None, limits: Limits) -> Task:
     """The task with what its entry in the stream's file says."""
     spec = replace(
-        task.spec,
-        metric=metric or task.spec.metric,
-        max_new_tokens=limits.max_new_tokens or task.spec.max_new_tokens,
+        task.spec, metric=metric or task.spec.metric, max_new_tokens=limits.max_new_tokens or task.spec.max_new_tokens
     )
     given = {"epochs": limits.epochs, "max_length": limits.max_length}
     return replace(task, spec=spec, settings=task.settings | {key: n for key, n in given.items() if n})

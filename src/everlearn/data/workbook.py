@@ -23,8 +23,7 @@ def read_workbook(data: bytes, reading: Reading) -> Table:
         shown = [
             sheet.name
             for sheet in book.sheets_metadata
-            if sheet.visible == calamine.SheetVisibleEnum.Visible
-            and sheet.typ == calamine.SheetTypeEnum.WorkSheet
+            if sheet.visible == calamine.SheetVisibleEnum.Visible and sheet.typ == calamine.SheetTypeEnum.WorkSheet
         ]
         notes: list[str] = []
         name = _given(book.sheet_names, reading.sheet) or _sheet_with_data(book, shown, reading, notes)
@@ -78,9 +77,7 @@ def _check_size(data: bytes) -> None:
     """
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if "xl/workbook.xml" not in archive.namelist():
-            raise InputError(
-                "It is a zip archive but no xlsx workbook. Unpack it, or save it as xlsx or CSV."
-            )
+            raise InputError("It is a zip archive but no xlsx workbook. Unpack it, or save it as xlsx or CSV.")
         parts = archive.infolist()
         within(sum(part.file_size for part in parts), MAX_BYTES, "bytes once unpacked")
         shared: list[int] = []

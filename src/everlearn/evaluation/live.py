@@ -168,9 +168,7 @@ class _Calls:
             return self.backbone.model(**inputs)
 
     def _given(self, ids: Tensor | None, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        if ids is None or any(
-            keywords.get(name) is not None for name in ("inputs_embeds", "encoder_outputs")
-        ):
+        if ids is None or any(keywords.get(name) is not None for name in ("inputs_embeds", "encoder_outputs")):
             raise InputError("A learner chooses how to answer from a prompt's tokens. Give it input_ids.")
         keywords.pop("token_type_ids", None)
         mask = keywords.pop("attention_mask", None)

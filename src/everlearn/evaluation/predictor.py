@@ -50,9 +50,7 @@ class Predictor:
         if task is not None and task not in self.specs:
             raise unknown("task", task, self.specs)
         if task is None and self.method.needs_task_id:
-            raise InputError(
-                f"This method must be told the task. Give --task with one of: {', '.join(self.specs)}."
-            )
+            raise InputError(f"This method must be told the task. Give --task with one of: {', '.join(self.specs)}.")
 
     def prompt_limit(self, max_length: int, new_tokens: int) -> int:
         """`max_length`, or less where the model's positions would not also hold the answer."""
@@ -78,11 +76,7 @@ class Predictor:
         self.check_task(task)
         asked = task or scoring
         specs = [self.specs[asked]] if asked else list(self.specs.values())
-        most = (
-            max_new_tokens
-            or max((spec.max_new_tokens or 0 for spec in specs), default=0)
-            or DEFAULT_NEW_TOKENS
-        )
+        most = max_new_tokens or max((spec.max_new_tokens or 0 for spec in specs), default=0) or DEFAULT_NEW_TOKENS
         longest = max((self.max_lengths[spec.name] for spec in specs), default=DEFAULT_MAX_LENGTH)
         limit = self.prompt_limit(longest, most)
         if task:
@@ -97,8 +91,7 @@ class Predictor:
         if routes is None:
             routes = self.method.router.route(self.method.router.features(rows))
         decodings: dict[str | None, Decoding] = {
-            name: Decoding(max_new_tokens=most, labels=self._labels([spec]))
-            for name, spec in self.specs.items()
+            name: Decoding(max_new_tokens=most, labels=self._labels([spec])) for name, spec in self.specs.items()
         }
         stranger_tokens = most if asked or max_new_tokens else max(most, DEFAULT_NEW_TOKENS)
         decodings[None] = Decoding(max_new_tokens=stranger_tokens)
@@ -131,16 +124,15 @@ class Predictor:
         return self._trees[labels]
 
     def answer(
-        self,
-        requests: Sequence[Request],
-        listen: Listener | None = None,
-        description: str | None = "answering",
+        self, requests: Sequence[Request], listen: Listener | None = None, description: str | None = "answering"
     ) -> list[Answer]:
         """In the order of the requests. All processes call this together, and each gets every answer."""
         batches = [
             [same_route[place] for place in batch]
             for same_route in grouped(range(len(requests)), lambda index: requests[index].row.task)
-            for batch in self.backbone.batches([requests[index].row for index in same_route])
+            for batch in self.backbone.batches(
+                [requests[index].row for index in same_route], added=self.method.added_tokens
+            )
         ]
         mine, found = self.backbone.share(batches), []
         with progress(description, sum(map(len, mine)), "row") as bar:
@@ -148,16 +140,12 @@ class Predictor:
                 generated = self._generate([requests[index] for index in batch], batch, listen)
                 for index, one in zip(batch, generated, strict=True):
                     text = self.tokens.decode(one.tokens).strip() if one.label is None else one.label
-                    found.append(
-                        [index, text, requests[index].row.task, one.confidence, len(one.tokens), one.ended]
-                    )
+                    found.append([index, text, requests[index].row.task, one.confidence, len(one.tokens), one.ended])
                 bar.update(len(batch))
         answers = {index: Answer(*fields) for part in world.gather(found) for index, *fields in part}
         return [answers[index] for index in range(len(requests))]
 
-    def _generate(
-        self, requests: list[Request], indices: list[int], listen: Listener | None
-    ) -> list[Generated]:
+    def _generate(self, requests: list[Request], indices: list[int], listen: Listener | None) -> list[Generated]:
         with torch.no_grad():
             rows = self.method.condition([request.row for request in requests])
         relay = (lambda place, so_far: listen(indices[place], so_far)) if listen else None
@@ -167,10 +155,7 @@ class Predictor:
 def warn_of_shortened(rows: Sequence[Row], what: str) -> None:
     if count := sum(row.shortened for row in rows):
         log.warning(
-            "%d of %d %s were too long, and their text was shortened. See --max-length.",
-            count,
-            len(rows),
-            what,
+            "%d of %d %s were too long, and their text was shortened. See --max-length.", count, len(rows), what
         )
 
 

@@ -58,15 +58,13 @@ def score_task(
         score=fmean(scores.values()),
         row_scores=[scores[index] for index in range(len(examples))],
         test_sha256=digest(examples),
-        routes=routes and list(routes),
+        routes=list(routes) if routes else None,
         ms_per_row=milliseconds / len(asked) if len(asked) == len(examples) else None,
         predictions=[answer.text for answer in answers] if keep_predictions else None,
     )
 
 
-def probe(
-    predictor: Predictor, router: Router, name: str, examples: Sequence[Example]
-) -> tuple[Probes, float]:
+def probe(predictor: Predictor, router: Router, name: str, examples: Sequence[Example]) -> tuple[Probes, float]:
     """The probes of a task just learned, and the milliseconds a row that routing and answering took."""
     score = score_task(predictor, name, examples, told=True)
     rows = [request.row for request in predictor.requests(examples, name)]
@@ -81,10 +79,6 @@ def estimate(router: Router, record: TaskRecord, probes: Probes) -> Score:
     name, routes = record.spec.name, router.route(probes.features)
     rows = [told if route == name else 0.0 for told, route in zip(probes.told, routes, strict=True)]
     score = Score(
-        task=name,
-        metric=record.spec.metric,
-        score=fmean(rows),
-        row_scores=rows,
-        test_sha256=record.test_sha256,
+        task=name, metric=record.spec.metric, score=fmean(rows), row_scores=rows, test_sha256=record.test_sha256
     )
     return replace(score, routes=routes, estimated=True)

@@ -113,8 +113,7 @@ def _keep_prompts(task: Any) -> None:
 
 def _sample(counts: dict[str, int], size: int | None) -> dict[str, list[int]]:
     orders = [
-        [(key, index) for index in random.Random(key).sample(range(count), count)]
-        for key, count in counts.items()
+        [(key, index) for index in random.Random(key).sample(range(count), count)] for key, count in counts.items()
     ]
     random.Random(0).shuffle(orders)  # so that a sample smaller than the number of tasks is not alphabetical
     chosen: dict[str, list[int]] = {}
@@ -156,9 +155,7 @@ def _standard(name: str, data: Path | None) -> tuple[Any, dict[str, Any]]:
     members = [{"task": task, **suite.overrides} for task in manager.all_subtasks if suite.tasks(task)]
     if data is not None:
         local = read_standard(name, data)
-        found = [
-            one | {"custom_dataset": _giving(local[one["task"]])} for one in members if one["task"] in local
-        ]
+        found = [one | {"custom_dataset": _giving(local[one["task"]])} for one in members if one["task"] in local]
         if not found:
             raise InputError(f"{data} has no rows of any task of {name}. Use its makers' files and names.")
         if len(found) < len(members):

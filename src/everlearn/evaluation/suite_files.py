@@ -103,10 +103,7 @@ STANDARD = {
         overrides={
             # As shipped, the task marks " True" wrong for its space, and stops at any capital Q.
             "filter_list": [
-                {
-                    "name": "stripped",
-                    "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}],
-                }
+                {"name": "stripped", "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}]}
             ],
             "generation_kwargs": {"until": ["\n\n", "Q:"], "do_sample": False, "max_gen_toks": 128},
         },

@@ -166,11 +166,7 @@ class HarnessModel(LM):
 
     @torch.no_grad()
     def _in_batches(
-        self,
-        rows: list[Row],
-        lengths: list[int],
-        budget: int,
-        work: Callable[[list[int], Sequence[Row]], list[Any]],
+        self, rows: list[Row], lengths: list[int], budget: int, work: Callable[[list[int], Sequence[Row]], list[Any]]
     ) -> list[Any]:
         """`work`'s result for each row. The processes share the batches, and each gets every result."""
         overhead = budget // (2 if self.backbone.device.type == "cuda" else 16)

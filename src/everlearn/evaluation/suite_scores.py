@@ -16,11 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def measure(
-    suites: Sequence[Suite],
-    folder: Folder,
-    number: int,
-    load: Callable[[], Predictor],
-    shared: Path | None = None,
+    suites: Sequence[Suite], folder: Folder, number: int, load: Callable[[], Predictor], shared: Path | None = None
 ) -> dict[str, dict[str, Any]]:
     """By suite, the result of stage `number`, whose model `load` gives if any is still to be measured.
 

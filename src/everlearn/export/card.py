@@ -51,9 +51,7 @@ def score_rows(result: dict[str, Any]) -> list[list[str]]:
     return rows and [["task", "test rows", "learner", "export"], *rows]
 
 
-def card(
-    header: Header, manifest: dict[str, Any], status: dict[str, Any], result: dict[str, Any], auto: str
-) -> str:
+def card(header: Header, manifest: dict[str, Any], status: dict[str, Any], result: dict[str, Any], auto: str) -> str:
     local, peft = Path(header.model).is_absolute(), result["format"] == "peft"
     base, several = Path(header.model).name if local else header.model, bool(result["adapters"])
     front: dict[str, Any] = {"library_name": "peft" if peft else "transformers", "tags": ["everlearn"]}

@@ -91,9 +91,7 @@ def check(
         gaps += _logit_gaps(learner, exported, asked, ours)
         if rows:
             scores[name] = {"rows": len(rows)} | {
-                side: fmean(
-                    score_answer(spec.metric, a.text, row) for a, row in zip(found, rows, strict=False)
-                )
+                side: fmean(score_answer(spec.metric, a.text, row) for a, row in zip(found, rows, strict=False))
                 for side, found in (("learner", ours), ("export", theirs))
             }
     same_routes = None

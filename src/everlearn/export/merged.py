@@ -15,9 +15,7 @@ from everlearn.store.records import Header
 
 
 @torch.no_grad()
-def write_merged(
-    folder: Path, update: Update | None, predictor: Predictor, header: Header, hardware: Hardware
-) -> None:
+def write_merged(folder: Path, update: Update | None, predictor: Predictor, header: Header, hardware: Hardware) -> None:
     """In the learner's precision, from a fresh copy on the CPU. With no `update`, of its present weights."""
     backbone = predictor.backbone
     model, _ = loading.load(header.model, header.revision, hardware, backbone.dtype, four_bit=False)

@@ -48,9 +48,7 @@ def load_router(folder: str | Path, *, model: str | Path | None = None, **hardwa
     """The router of a routed learner's PEFT export. `model` is the base model's place, if it has moved."""
     folder = Path(folder)
     if not ((folder / MANIFEST).is_file() and (folder / ROUTER).is_file()):
-        raise InputError(
-            f"{folder} holds no router. Export a routed learner with --format peft and no --task."
-        )
+        raise InputError(f"{folder} holds no router. Export a routed learner with --format peft and no --task.")
     manifest = files.read_json(folder / MANIFEST)
     if manifest["format"] > FORMAT:
         raise InputError(f"{folder} was written by a newer everlearn. Upgrade this one.")
@@ -58,9 +56,7 @@ def load_router(folder: str | Path, *, model: str | Path | None = None, **hardwa
     choices = build(Hardware, hardware, "setting")
     backbone = Backbone(name, choices, revision=revision, four_bit=manifest["four_bit"])
     if backbone.fingerprint != manifest["fingerprint"]:
-        raise InputError(
-            f"{name} is not the base model of {folder}: its weights differ. Give that one as `model`."
-        )
+        raise InputError(f"{name} is not the base model of {folder}: its weights differ. Give that one as `model`.")
     predictor = read_predictor(folder, Method(backbone, Options()))
     return ExportedRouter(predictor, {task["name"]: task["adapter"] for task in manifest["tasks"]})
 
@@ -73,20 +69,14 @@ def write_router(folder: Path, router: Router) -> dict[str, Any]:
         for name, tensor in profile.named_buffers()
     }
     save_file(tensors, folder / ROUTER)
-    return {
-        "blocks": router.blocks,
-        "tolerance": router.tolerance,
-        "tasks": [task for task, _ in router.profiles],
-    }
+    return {"blocks": router.blocks, "tolerance": router.tolerance, "tasks": [task for task, _ in router.profiles]}
 
 
 def read_predictor(folder: Path, method: Method) -> Predictor:
     """`method`, with the export's tasks and its router, if it has one."""
     manifest, predictor = files.read_json(folder / MANIFEST), Predictor(method)
     for task in manifest["tasks"]:
-        asked = {
-            key: task[key] for key in ("name", "metric", "instruction", "prefix", "suffix", "max_new_tokens")
-        }
+        asked = {key: task[key] for key in ("name", "metric", "instruction", "prefix", "suffix", "max_new_tokens")}
         predictor.know(TaskSpec(**asked, labels=task["labels"] and tuple(task["labels"])), task["max_length"])
     if described := manifest["router"]:
         method.router = router = Router(method.backbone, described["blocks"], described["tolerance"])

@@ -93,13 +93,9 @@ def export(
         router = learner.method.router if names else None
         manifest = {
             "format": FORMAT,
-            **{
-                key: getattr(header, key)
-                for key in ("model", "revision", "fingerprint", "four_bit", "method")
-            },
+            **{key: getattr(header, key) for key in ("model", "revision", "fingerprint", "four_bit", "method")},
             "tasks": [
-                asdict(learner.specs[name])
-                | {"max_length": learner.max_lengths[name], "adapter": names.get(name)}
+                asdict(learner.specs[name]) | {"max_length": learner.max_lengths[name], "adapter": names.get(name)}
                 for name in tasks
             ],
             "router": router and write_router(draft, router),
@@ -155,9 +151,7 @@ def _refuse_unless_separate(learner: Predictor, name: str) -> None:
 def _judge(result: dict[str, Any], largest: float, compressed: bool, four_bit: bool) -> None:
     found = result["check"]
     exact = result["precision"] == "fp32" and not (compressed or four_bit)
-    if not math.isfinite(found["logit_difference"]) or (
-        exact and found["logit_difference"] > _ROUNDING * largest
-    ):
+    if not math.isfinite(found["logit_difference"]) or (exact and found["logit_difference"] > _ROUNDING * largest):
         raise EverlearnError(
             f"The export's logits differ from the learner's by {found['logit_difference']:.2g}, so it was "
             "not kept. Serve the learner with `everlearn serve`, and please report this."

@@ -28,9 +28,7 @@ def read_peft(folder: str | Path) -> dict[str, Factors]:
     other = [key for key in tensors if not _KEY.fullmatch(key)]
     if config.get("peft_type") != "LORA" or config.get("use_dora") or other or not tensors:
         what = f"it holds {other[0]}" if other else f"its type is {config.get('peft_type')}"
-        raise InputError(
-            f"Only a plain LoRA on linear layers can be adopted, and {folder} is not one: {what}."
-        )
+        raise InputError(f"Only a plain LoRA on linear layers can be adopted, and {folder} is not one: {what}.")
     update = {}
     for name in {_KEY.sub(r"\1", key) for key in tensors}:
         A, B = (tensors.get(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
@@ -44,6 +42,4 @@ def read_peft(folder: str | Path) -> dict[str, Factors]:
 def _alpha(config: dict[str, Any], name: str) -> float:
     """Pattern keys are regular expressions for the end of a layer's name, and the first match wins."""
     patterns = (config.get("alpha_pattern") or {}).items()
-    return next(
-        (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", name)), config["lora_alpha"]
-    )
+    return next((alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", name)), config["lora_alpha"])

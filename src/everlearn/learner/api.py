@@ -104,18 +104,8 @@ class Learner:
             tasks = data
         else:
             reading = build(Reading, how, "setting")
-            asked = {"instruction": instruction, "metric": metric}
-            tasks = [
-                own_task(
-                    name,
-                    data,
-                    test,
-                    reading=reading,
-                    train_size=sizes.train_size,
-                    test_size=sizes.test_size,
-                    **asked,
-                )
-            ]
+            limits: dict[str, Any] = {"train_size": sizes.train_size, "test_size": sizes.test_size}
+            tasks = [own_task(name, data, test, reading=reading, instruction=instruction, metric=metric, **limits)]
             source = kept.test_source(self._bench.folder, data, test, reading, sizes.test_size)
         general = [] if anchor is None else read_examples(anchor, need_answers=False).examples
         lesson = Lesson(
@@ -138,9 +128,7 @@ class Learner:
         """For each text, or list of chat messages: its `prediction`, the `task` it went to, and a `confidence`."""
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"The setting max_new_tokens must be at least 1, not {max_new_tokens}.")
-        examples = [
-            _as_example(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
-        ]
+        examples = [_as_example(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
         predictor = self._bench.trained()
         requests = predictor.requests(examples, task, max_new_tokens=max_new_tokens)
         warn_of_shortened([request.row for request in requests], "inputs")
@@ -158,14 +146,11 @@ class Learner:
         predictor = self._bench.trained()
         predictor.check_task(task)
         used = {spec.metric for name, spec in predictor.specs.items() if task in (None, name)}
-        metric = metric or (
-            used.pop() if len(used) == 1 else "accuracy" if dataset.labels else "text_overlap"
-        )
+        metric = metric or (used.pop() if len(used) == 1 else "accuracy" if dataset.labels else "text_overlap")
         check_metric(metric)
         answers = self.predict(dataset.examples, task=task)
         scores = [
-            score_answer(metric, one["prediction"], row)
-            for one, row in zip(answers, dataset.examples, strict=True)
+            score_answer(metric, one["prediction"], row) for one, row in zip(answers, dataset.examples, strict=True)
         ]
         return {"score": fmean(scores), "metric": metric, "rows": len(scores)}
 
@@ -253,6 +238,4 @@ def _split(keywords: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
     for key in keywords:
         if not any(key in own for own in names):
             raise unknown("keyword", key, sum(names, []))
-    return [
-        {key: value for key, value in keywords.items() if key in own and value is not None} for own in names
-    ]
+    return [{key: value for key, value in keywords.items() if key in own and value is not None} for own in names]

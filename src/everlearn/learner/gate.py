@@ -4,12 +4,14 @@ import logging
 import math
 from collections.abc import Sequence
 
+from everlearn import world
 from everlearn.errors import ForgettingError, InputError
 from everlearn.evaluation.predictor import Predictor
 from everlearn.learner import kept
 from everlearn.learner.lesson import Lesson
 from everlearn.learner.scores import measure, newest_records, write_score
 from everlearn.learner.workbench import Workbench
+from everlearn.store import files
 from everlearn.store.records import Score, Stage
 
 log = logging.getLogger(__name__)
@@ -30,15 +32,10 @@ class Gate:
             gone = kept.find_test(bench, stage, record) is None
             if gone and name in self.learning:
                 log.warning(
-                    "The earlier test rows of %s are gone, so the gate cannot tell what it loses on them.",
-                    name,
+                    "The earlier test rows of %s are gone, so the gate cannot tell what it loses on them.", name
                 )
             elif gone and kept.PROBES not in stage.files:
-                where = (
-                    f"Put back {record.test_source.path} (from the learner's folder)"
-                    if record.test_source
-                    else ""
-                )
+                where = f"Put back {record.test_source.path} (from the learner's folder)" if record.test_source else ""
                 raise ForgettingError(
                     f"The gate cannot tell what {name} would lose: its test rows are gone, and {bench.header.method} "
                     f"has no estimate without them. Nothing was learned. {where + ', or leave' if where else 'Leave'} "
@@ -72,6 +69,7 @@ class Gate:
                 )
             self.after.append(after)
         if losses:
+            world.once(lambda: files.remove(self.bench.folder.resume))
             raise ForgettingError(
                 f"Learning {', '.join(self.learning)} would cost {' and '.join(losses)}, and --max-forget is "
                 f"{self.limit:g}. The learner is as it was. Allow more, or try fewer --epochs or a lower --lr."

@@ -60,9 +60,7 @@ def read_probes(folder: Folder, stage: Stage) -> Probes | None:
     return Probes(Features(tensors["means"], tensors["lengths"]), tensors["told"].tolist())
 
 
-def test_source(
-    folder: Folder, train: Any, test: Any, reading: Reading, size: int | None
-) -> TestSource | None:
+def test_source(folder: Folder, train: Any, test: Any, reading: Reading, size: int | None) -> TestSource | None:
     """None unless the test rows come from a file, which may still be there at the next stage."""
     source = train if test is None else test
     if not isinstance(source, str | os.PathLike) or not Path(source).exists():

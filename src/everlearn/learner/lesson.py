@@ -37,20 +37,14 @@ class Lesson:
     def settings_of(self, task: Task, header: Header) -> Settings:
         recipe = RECIPES[header.recipe].settings if header.recipe else {}
         settings = build(Settings, {**recipe, **task.settings, **header.settings, **self.settings}, "setting")
-        return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))
+        epochs = settings.epochs or default_epochs(len(task.train))
+        return replace(settings, epochs=epochs, schedule=settings.schedule or ("linear" if epochs > 1 else "constant"))
 
     def identity(self, header: Header) -> str:
         parts: list[Any] = [digest(self.anchor), self.keep_test]
         for task in self.tasks:
-            parts += [
-                asdict(task.spec),
-                digest(task.train),
-                digest(task.test),
-                asdict(self.settings_of(task, header)),
-            ]
-        parts += [
-            [name, float(A.sum()), float(B.sum())] for name, (A, B) in sorted((self.adopt or {}).items())
-        ]
+            parts += [asdict(task.spec), digest(task.train), digest(task.test), asdict(self.settings_of(task, header))]
+        parts += [[name, float(A.sum()), float(B.sum())] for name, (A, B) in sorted((self.adopt or {}).items())]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
@@ -72,13 +66,10 @@ def prepare(
     if spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
         spec = replace(
-            spec,
-            max_new_tokens=min(longest, MOST_ANSWER_TOKENS, (predictor.backbone.positions or 10**9) // 2),
+            spec, max_new_tokens=min(longest, MOST_ANSWER_TOKENS, (predictor.backbone.positions or 10**9) // 2)
         )
     if spec.labels:
-        others = (
-            [] if predictor.method.isolated else [other.labels or () for other in predictor.specs.values()]
-        )
+        others = [] if predictor.method.isolated else [other.labels or () for other in predictor.specs.values()]
         LabelTree.of(sorted({*spec.labels}.union(*others)), tokens)
     elif lost := sum(tokens.decode(answers[row.answer]).strip() != row.answer.strip() for row in task.train):
         log.warning(
@@ -109,9 +100,7 @@ def encode(predictor: Predictor, spec: TaskSpec, examples: Sequence[Example], ma
     limit = predictor.prompt_limit(max_length, most)
     return [
         replace(
-            tokens.encode(example, limit, spec.instruction),
-            answer=tokens.answer(example.answer)[:most],
-            task=spec.name,
+            tokens.encode(example, limit, spec.instruction), answer=tokens.answer(example.answer)[:most], task=spec.name
         )
         for example in examples
     ]

@@ -40,11 +40,7 @@ def measure(
     examples = kept.find_test(bench, stage, record)
     probes = kept.read_probes(bench.folder, stage)
     if examples is None:
-        return (
-            estimate(method.router, record, probes)
-            if method.router and probes and name not in changed
-            else None
-        )
+        return estimate(method.router, record, probes) if method.router and probes and name not in changed else None
     routes = method.router.route(probes.features) if method.router and probes else None
     known: dict[int, float] = {}
     if method.isolated:  # an answer stands as long as its route, and what lies behind that, is unchanged
@@ -52,23 +48,15 @@ def measure(
         if before and not before.estimated and before.test_sha256 == record.test_sha256:
             then = before.routes or now
             known = {
-                i: score
-                for i, score in enumerate(before.row_scores)
-                if then[i] == now[i] and now[i] not in changed
+                i: score for i, score in enumerate(before.row_scores) if then[i] == now[i] and now[i] not in changed
             }
         if probes and name not in changed:
             known |= {i: score for i, score in enumerate(probes.told) if now[i] == name}
-    return score_task(
-        predictor, name, examples, routes=routes, known=known, keep_predictions=keep_predictions
-    )
+    return score_task(predictor, name, examples, routes=routes, known=known, keep_predictions=keep_predictions)
 
 
 def fill_scores(
-    bench: Workbench,
-    stages: Sequence[Stage],
-    *,
-    keep_predictions: bool = False,
-    ms_per_row: float | None = None,
+    bench: Workbench, stages: Sequence[Stage], *, keep_predictions: bool = False, ms_per_row: float | None = None
 ) -> None:
     """Write the scores that the last of `stages` still lacks."""
     number = stages[-1].number
@@ -87,9 +75,7 @@ def fill_scores(
                 keep_predictions=keep_predictions,
             )
             if score is None:
-                log.warning(
-                    "The test rows of %s are gone, so this method cannot tell how well it still does.", name
-                )
+                log.warning("The test rows of %s are gone, so this method cannot tell how well it still does.", name)
                 continue
             have[name] = replace(score, ms_per_row=ms_per_row) if just_learned and ms_per_row else score
             write_score(bench, number, have[name])

@@ -2,7 +2,8 @@
 
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 import torch
@@ -12,7 +13,7 @@ from everlearn.backbone import Row
 from everlearn.backbone.generation import Decoding, generate
 from everlearn.config import Settings
 from everlearn.data.task import Example, digest
-from everlearn.errors import ForgettingError, InputError
+from everlearn.errors import InputError
 from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.scoring import probe
 from everlearn.learner import kept
@@ -20,8 +21,9 @@ from everlearn.learner.gate import Gate
 from everlearn.learner.lesson import Lesson, encode, prepare
 from everlearn.learner.scores import fill_scores
 from everlearn.learner.workbench import STATE, Workbench, add_task
+from everlearn.methods.base import Method
 from everlearn.store import files
-from everlearn.store.records import Cost, Stage
+from everlearn.store.records import Cost, Stage, TaskRecord
 from everlearn.training.checkpoint import Checkpoint, Progress, save_tensors
 from everlearn.training.loop import plan_steps, thin, train
 from everlearn.training.seeds import seed_of, seeded
@@ -34,107 +36,104 @@ def teach(bench: Workbench, lesson: Lesson) -> None:
     """Add a stage and score it. Given the lesson of the newest stage again, only finish what is left."""
     check_tracker(lesson.track)
     with bench.writing():
-        stages = bench.stages()
+        stages, identity, timing = bench.stages(), lesson.identity(bench.header), None
         bench.tests |= {digest(task.test): task.test for task in lesson.tasks}
-        timing = None
-        if stages and stages[-1].identity == lesson.identity(bench.header):
+        if stages and stages[-1].identity == identity:
             log.info("%s is already learned from these rows.", ", ".join(stages[-1].names))
+        elif lesson.adopt and stages:
+            raise InputError("An adapter can be adopted only as a learner's first task. Use a new folder.")
         else:
-            if lesson.adopt and stages:
-                raise InputError(
-                    "An adapter can be adopted only as a learner's first task. Use a new folder."
-                )
             gate = Gate(bench, stages, lesson)
             bench.predictor(stages)
             with bench.changing() as predictor:
-                timing = _add_stage(bench, predictor, stages, lesson, gate)
+                stage = _NewStage(bench, predictor, stages, lesson, identity)
+                progress = stage.train()
+                gate.check(predictor)
+                timing = stage.write(progress)
+            gate.record(stage.number)
         world.once(lambda: files.remove(bench.folder.resume))
         fill_scores(bench, bench.stages(), keep_predictions=lesson.save_predictions, ms_per_row=timing)
 
 
-def _add_stage(
-    bench: Workbench, predictor: Predictor, stages: list[Stage], lesson: Lesson, gate: Gate
-) -> float | None:
-    """Gives the milliseconds a row that a routed task's test took, which scoring it will not spend again."""
-    method, folder, name = predictor.method, bench.folder, lesson.tasks[0].name
-    each = [lesson.settings_of(task, bench.header) for task in lesson.tasks]
-    lr = (each[0].lr or method.learning_rate()) * each[0].lr_scale
-    settings = replace(each[0], lr=lr, lr_scale=1.0, max_length=max(one.max_length for one in each))
-    add_task(method, name, settings.seed)
-    prepared = [
-        prepare(predictor, task, one, lesson.test_source)
-        for task, one in zip(lesson.tasks, each, strict=True)
-    ]
-    rows = [row for _, task_rows in prepared for row in task_rows]
-    with torch.no_grad(), seeded(method.backbone.device, settings.seed, name, "examples"):
-        if lesson.adopt:
-            method.adopt(lesson.adopt)
-        if lesson.anchor:
-            method.protect(_with_own_answers(predictor, lesson.anchor, settings))
-        if lesson.adopt:
-            steps = []
-        elif len(prepared) > 1:  # joint training: each task is repeated for its own number of epochs
-            union = [
-                row for (_, own), one in zip(prepared, each, strict=True) for row in own * (one.epochs or 1)
-            ]
-            steps = plan_steps(method.examples(union), 1, settings.batch_size, settings.seed)
-        else:
-            mixed = method.examples(rows) + _replayed(bench, predictor, stages)
-            steps = plan_steps(mixed, settings.epochs or 1, settings.batch_size, settings.seed, name)
-    bench.establish()
+class _NewStage:
+    """Making one checks the lesson against the model and plans its steps. It writes nothing."""
 
-    number, identity = folder.next_number(), lesson.identity(bench.header)
-    after = stages[-1].files[STATE] if stages else ""
-    checkpoint = Checkpoint(folder.resume / "checkpoint.safetensors", f"{identity}/{after}")
-    log.info(
-        "Learning %s: %d rows, %d steps.",
-        ", ".join(task.name for task in lesson.tasks),
-        len(rows),
-        len(steps),
-    )
-    with tracking(lesson.track, folder.path, f"{number:03d}-{files.slug(name)}") as track:
-        progress = train(method, steps, settings, checkpoint, track)
-    if steps and (
-        method.router or lesson.max_forget is not None
-    ):  # scoring comes before the stage is written
-        world.once(lambda: checkpoint.save(method, None, progress))
-    with torch.no_grad(), seeded(method.backbone.device, settings.seed, name, "end"):
-        method.end_task(rows)
+    def __init__(
+        self, bench: Workbench, predictor: Predictor, before: list[Stage], lesson: Lesson, identity: str
+    ) -> None:
+        self.bench, self.predictor, self.before, self.lesson, self.identity = bench, predictor, before, lesson, identity
+        self.method, self.name, self.number = predictor.method, lesson.tasks[0].name, bench.folder.next_number()
+        each = [lesson.settings_of(task, bench.header) for task in lesson.tasks]
+        lr = (each[0].lr or self.method.learning_rate()) * each[0].lr_scale
+        self.settings = replace(each[0], lr=lr, lr_scale=1.0, max_length=max(own.max_length for own in each))
+        add_task(self.method, self.name, self.settings.seed)
+        self.records: list[TaskRecord] = []
+        self.rows: list[Row] = []
+        for task, own in zip(lesson.tasks, each, strict=True):
+            record, rows = prepare(predictor, task, own, lesson.test_source)
+            self.records.append(record)
+            # Joint training is one pass, in which each task is repeated for its own number of epochs.
+            self.rows += rows * (own.epochs or 1) if len(each) > 1 else rows
+        with self._hook("examples"):
+            if lesson.adopt:
+                self.method.adopt(lesson.adopt)
+            if lesson.anchor:
+                self.method.protect(_with_own_answers(predictor, lesson.anchor, self.settings))
+            mixed = [] if lesson.adopt else self.method.examples(self.rows) + _replayed(bench, predictor, before)
+        epochs = 1 if len(each) > 1 else self.settings.epochs or 1
+        self.steps = plan_steps(mixed, epochs, self.settings.batch_size, self.settings.seed, self.name)
 
-    try:
-        gate.check(predictor)
-    except ForgettingError:
-        world.once(lambda: files.remove(folder.resume))
-        raise
-    writers: dict[str, kept.Writer] = {STATE: lambda path: save_tensors(method.state(), path)}
-    timing = None
-    if method.router:
-        probes, timing = probe(predictor, method.router, name, lesson.tasks[0].test)
-        writers[kept.PROBES] = kept.probes_writer(probes)
-    if lesson.keep_test:
-        writers[kept.TESTS] = kept.examples_writer({task.name: task.test for task in lesson.tasks})
-    if method.options.replay:
-        buffer = _buffer(lesson.tasks[0].train, method.options.replay, seed_of(settings.seed, name, "replay"))
-        writers[kept.REPLAY] = kept.examples_writer({name: buffer})
-    records = [record for record, _ in prepared]
-    keeps = ["trained weights", *method.keeps(), "a score for each test row, and a hash of the rows"]
-    keeps += ["the labels"] * any(record.spec.labels for record in records)
-    keeps += ["the instruction"] * any(record.spec.instruction or record.spec.prefix for record in records)
-    keeps += ["the test file's relative path"] * bool(lesson.test_source)
-    stage = Stage(
-        number=number,
-        tasks=records,
-        settings=asdict(settings),
-        identity=identity,
-        cost=_cost(predictor, steps, progress),
-        losses=thin(progress.log),
-        details=method.details(),
-        keeps=keeps + [kept.DESCRIPTIONS[file] for file in writers if file != STATE],
-    )
-    world.once(lambda: folder.add_stage(stage, writers))
-    bench.now_holds(folder.stages()[-1])
-    gate.record(number)
-    return timing
+    @contextmanager
+    def _hook(self, purpose: str) -> Iterator[None]:
+        with torch.no_grad(), seeded(self.method.backbone.device, self.settings.seed, self.name, purpose):
+            yield
+
+    def train(self) -> Progress:
+        self.bench.establish()
+        folder, after = self.bench.folder, self.before[-1].files[STATE] if self.before else ""
+        checkpoint = Checkpoint(folder.resume / "checkpoint.safetensors", f"{self.identity}/{after}")
+        names = ", ".join(task.name for task in self.lesson.tasks)
+        log.info("Learning %s: %d rows, %d steps.", names, len(self.rows), len(self.steps))
+        with tracking(self.lesson.track, folder.path, f"{self.number:03d}-{files.slug(self.name)}") as track:
+            progress = train(self.method, self.steps, self.settings, checkpoint, track)
+        if self.steps and (self.method.router or self.lesson.max_forget is not None):
+            # These score before the stage is written, and a crash while scoring should cost no training.
+            world.once(lambda: checkpoint.save(self.method, None, progress))
+        with self._hook("end"):
+            self.method.end_task(self.rows)
+        return progress
+
+    def write(self, progress: Progress) -> float | None:
+        """Gives the milliseconds a row that a routed task's test took, which scoring will not spend again."""
+        method, lesson, timing = self.method, self.lesson, None
+        writers: dict[str, kept.Writer] = {}
+        if method.router:
+            probes, timing = probe(self.predictor, method.router, self.name, lesson.tasks[0].test)
+            writers[kept.PROBES] = kept.probes_writer(probes)
+        if lesson.keep_test:
+            writers[kept.TESTS] = kept.examples_writer({task.name: task.test for task in lesson.tasks})
+        if method.options.replay:
+            seed = seed_of(self.settings.seed, self.name, "replay")
+            buffer = _buffer(lesson.tasks[0].train, method.options.replay, seed)
+            writers[kept.REPLAY] = kept.examples_writer({self.name: buffer})
+        keeps = ["trained weights", *method.keeps(), "a score for each test row, and a hash of the rows"]
+        keeps += ["the labels"] * any(record.spec.labels for record in self.records)
+        keeps += ["the instruction"] * any(record.spec.instruction or record.spec.prefix for record in self.records)
+        keeps += ["the test file's relative path"] * bool(lesson.test_source)
+        stage = Stage(
+            number=self.number,
+            tasks=self.records,
+            settings=asdict(self.settings),
+            identity=self.identity,
+            cost=_cost(method, self.steps, progress),
+            losses=thin(progress.log),
+            details=method.details(),
+            keeps=keeps + [kept.DESCRIPTIONS[name] for name in writers],
+        )
+        writers[STATE] = lambda path: save_tensors(method.state(), path)
+        world.once(lambda: self.bench.folder.add_stage(stage, writers))
+        self.bench.now_holds(self.bench.stages()[-1])
+        return timing
 
 
 def _buffer(examples: Sequence[Example], share: float, seed: int) -> list[Example]:
@@ -154,10 +153,7 @@ def _replayed(bench: Workbench, predictor: Predictor, stages: Sequence[Stage]) -
 def _with_own_answers(predictor: Predictor, examples: Sequence[Example], settings: Settings) -> list[Row]:
     """General text has no answers, so the model's own stand in: they are what should not change."""
     backbone, decoding = predictor.backbone, Decoding(max_new_tokens=16)
-    rows = [
-        predictor.tokens.encode(example, predictor.prompt_limit(settings.max_length, 17))
-        for example in examples
-    ]
+    rows = [predictor.tokens.encode(example, predictor.prompt_limit(settings.max_length, 17)) for example in examples]
     answered = []
     for batch in ([rows[index] for index in batch] for batch in backbone.batches(rows)):
         for row, generated in zip(batch, generate(backbone, batch, [decoding] * len(batch)), strict=True):
@@ -165,18 +161,14 @@ def _with_own_answers(predictor: Predictor, examples: Sequence[Example], setting
     return answered
 
 
-def _cost(predictor: Predictor, steps: Sequence[Sequence[Row]], progress: Progress) -> Cost:
-    method, backbone = predictor.method, predictor.backbone
+def _cost(method: Method, steps: Sequence[Sequence[Row]], progress: Progress) -> Cost:
+    backbone = method.backbone
     rows = [row for step in steps for row in step]
-    device = (
-        torch.cuda.get_device_name(backbone.device)
-        if backbone.device.type == "cuda"
-        else backbone.device.type
-    )
+    device = torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else backbone.device.type
     return Cost(
         steps=len(steps),
         tokens=sum(len(row.prompt) + len(row.answer) for row in rows),
-        flops=backbone.flops(rows, trains_weights=method.trains_weights(method.options)),
+        flops=backbone.flops(rows, trains_weights=method.trains_weights(method.options), added=method.added_tokens),
         seconds=round(progress.seconds, 3),
         trainable_parameters=method.trainable_count(),
         model_parameters=backbone.parameter_count,

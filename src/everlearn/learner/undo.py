@@ -42,14 +42,8 @@ def forget(bench: Workbench, task: str) -> None:
         if task not in newest_records(stages):
             raise unknown("task", task, newest_records(stages))
         if not methods.resolve(bench.header.method, bench.header.options)[0].routes:
-            earlier = [
-                stage.names[0] for stage in stages[: next(i for i, s in enumerate(stages) if task in s.names)]
-            ]
-            way = (
-                f"`everlearn rollback {folder.path} --to {earlier[-1]}`"
-                if earlier
-                else "rollback, or a new learner"
-            )
+            earlier = [stage.names[0] for stage in stages[: next(i for i, s in enumerate(stages) if task in s.names)]]
+            way = f"`everlearn rollback {folder.path} --to {earlier[-1]}`" if earlier else "rollback, or a new learner"
             raise InputError(
                 f"Only routed can forget one task, and this learner is {bench.header.method}. "
                 f"Use {way}, and learn the later tasks again."

@@ -119,9 +119,7 @@ class Workbench:
         if self._predictor is None or stages[: len(self._loaded)] != self._loaded:
             self.unload()
             kind, options = methods.resolve(self.header.method, self.header.options)
-            self._predictor = Predictor(
-                kind(self._load_backbone(kind.trains_weights(options)), options).eval()
-            )
+            self._predictor = Predictor(kind(self._load_backbone(kind.trains_weights(options)), options).eval())
         with self.changing() as predictor:
             for stage in stages[len(self._loaded) :]:
                 add_task(predictor.method, stage.names[0], stage.settings["seed"])
@@ -132,9 +130,7 @@ class Workbench:
     def trained(self) -> Predictor:
         """As `predictor`, but the base model never answers in the learner's place."""
         if not (stages := self.stages()):
-            raise InputError(
-                f"{self.folder.path} has learned no task yet. Teach it one with `everlearn learn`."
-            )
+            raise InputError(f"{self.folder.path} has learned no task yet. Teach it one with `everlearn learn`.")
         return self.predictor(stages)
 
     def base(self) -> Predictor:
@@ -186,9 +182,7 @@ def add_task(method: Method, name: str, seed: int) -> None:
     method.eval()
 
 
-def _backbone(
-    name: str, revision: str | None, four_bit: bool, hardware: Hardware, trains_weights: bool
-) -> Backbone:
+def _backbone(name: str, revision: str | None, four_bit: bool, hardware: Hardware, trains_weights: bool) -> Backbone:
     if trains_weights and (four_bit or hardware.shard):
         raise InputError(
             "This method trains the model's own weights, so it cannot take --four-bit or --shard. "

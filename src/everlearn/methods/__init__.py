@@ -55,13 +55,9 @@ def resolve(
     published = {key: value for key, value in (recipe or {}).items() if key in own}
     checked = build(cls.Options, {**published, **preset, **(options or {})}, f"{name} option")
     if checked.replay and (cls.isolated or cls.joint):
-        raise InputError(
-            f"No task of {name} can disturb another, so replay would only store text. Leave it out."
-        )
+        raise InputError(f"No task of {name} can disturb another, so replay would only store text. Leave it out.")
     if checked.migu and cls.trained_maps is Method.trained_maps:
-        raise InputError(
-            f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method."
-        )
+        raise InputError(f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method.")
     return cls, checked
 
 
@@ -72,9 +68,7 @@ def _load(name: str) -> type[Method]:
     try:
         cls = entry.load()
     except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"The method {name} ({entry.value}) did not load: {error}. Reinstall its package."
-        ) from error
+        raise InputError(f"The method {name} ({entry.value}) did not load: {error}. Reinstall its package.") from error
     if not (isinstance(cls, type) and issubclass(cls, Method)):
         raise InputError(f"The method {name} ({entry.value}) must be a subclass of everlearn.Method.")
     return cls

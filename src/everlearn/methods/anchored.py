@@ -86,10 +86,7 @@ class Anchored(LoraMethod):
         z = dict(zip(self.loras, (self.output_sizes / self.anchors).clamp(min=1e-12), strict=True))
         for loras in grouped(self.loras, lambda lora: (lora.A.shape, lora.B.shape)):
             moments = [self.moment_of[lora.layer.input] for lora in loras]
-            F, rest = (
-                torch.stack([moment.F for moment in moments]),
-                torch.stack([moment.rest for moment in moments]),
-            )
+            F, rest = (torch.stack([moment.F for moment in moments]), torch.stack([moment.rest for moment in moments]))
             yield loras, F, rest, torch.stack([z[lora] for lora in loras])
 
     def end_task(self, rows: list[Row]) -> None:
@@ -112,9 +109,7 @@ class Anchored(LoraMethod):
         place = {lora.layer: index for index, lora in enumerate(self.loras) if lora.layer.input in sources}
         reader = {layer.input: layer for layer in place}  # one of the layers that share each input
         device = self.backbone.device
-        outer = {
-            source: torch.zeros(layer.d_in, layer.d_in, device=device) for source, layer in reader.items()
-        }
+        outer = {source: torch.zeros(layer.d_in, layer.d_in, device=device) for source, layer in reader.items()}
         squares, counts = torch.zeros(2, len(self.loras), device=device)
 
         def see(layer: Layer, x: Tensor, output: Tensor) -> None:

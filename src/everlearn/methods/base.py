@@ -18,9 +18,7 @@ class Options:
     """What any method can be given. A method's own options extend these."""
 
     replay: float = option(0.0, "share of each task's rows to store and mix into later tasks", low=0, high=1)
-    migu: float = option(
-        0.0, "share of each trained map's rows that MIGU masks at each step", low=0, high=0.99
-    )
+    migu: float = option(0.0, "share of each trained map's rows that MIGU masks at each step", low=0, high=0.99)
 
 
 class TrainedMap(NamedTuple):
@@ -108,9 +106,7 @@ class Method(nn.Module):
 
     def adopt(self, update: Mapping[str, Factors]) -> None:
         """Take an existing LoRA, by layer name, in place of training the newest task."""
-        raise InputError(
-            "This method cannot adopt a LoRA. Choose one built on LoRA, such as routed or anchored."
-        )
+        raise InputError("This method cannot adopt a LoRA. Choose one built on LoRA, such as routed or anchored.")
 
     def protect(self, rows: list[Row]) -> None:
         """Before training: keep the model's present behaviour on these rows of general text."""

@@ -104,9 +104,7 @@ class PerTask(Bound):
             return
         self._park()
         weights = list(self.weights().values())
-        for weight, values in zip(
-            weights, self.parked[task].split([*map(torch.numel, weights)]), strict=True
-        ):
+        for weight, values in zip(weights, self.parked[task].split([*map(torch.numel, weights)]), strict=True):
             weight.detach().copy_(values.view_as(weight))
         self.present = task
 

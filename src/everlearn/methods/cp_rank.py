@@ -26,17 +26,11 @@ NEW_COLUMN_SIZE = 1e-4
 class CpRankOptions(LoraOptions):
     rank: int = option(8, "of the first task", low=1, high=4096)
     max_rank: int = option(16, "of each later task", low=1, high=4096)
-    penalty: float = option(
-        0.02, "λ₁, on the overlap with earlier tasks; 0 is the paper's 'without OP'", low=0
-    )
+    penalty: float = option(0.02, "λ₁, on the overlap with earlier tasks; 0 is the paper's 'without OP'", low=0)
     threshold: float | None = option(
-        None,
-        "ε: a layer grows while its similarity is below it (default: 0.001, or 0.5 with no penalty)",
-        low=0,
+        None, "ε: a layer grows while its similarity is below it (default: 0.001, or 0.5 with no penalty)", low=0
     )
-    interval: int | None = option(
-        None, "k: steps between checks (default: a sixth of the task, at most 50)", low=1
-    )
+    interval: int | None = option(None, "k: steps between checks (default: a sixth of the task, at most 50)", low=1)
     growth: Literal["add", "double"] = option("add", "r + 1 or 2r")
 
 

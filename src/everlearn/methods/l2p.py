@@ -25,9 +25,7 @@ class L2pOptions(Options):
 
     def __post_init__(self) -> None:
         if self.top > self.pool:
-            raise InputError(
-                f"l2p cannot choose {self.top} prompts of {self.pool}. Lower top, or raise pool."
-            )
+            raise InputError(f"l2p cannot choose {self.top} prompts of {self.pool}. Lower top, or raise pool.")
 
 
 class L2p(PromptMethod):

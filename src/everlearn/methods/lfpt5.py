@@ -151,9 +151,7 @@ class Lfpt5(PromptMethod):
         name = self.tasks[stage]
         self.counts.append({"task": name, "drawn": len(drawn), "parsed": len(parsed), "used": len(used)})
         if drawn and not used:
-            log.warning(
-                "None of the %d rows generated for %s parsed, so it is not rehearsed.", len(drawn), name
-            )
+            log.warning("None of the %d rows generated for %s parsed, so it is not rehearsed.", len(drawn), name)
         return used
 
     def _parse(self, sample: Generated, stage: int) -> PseudoRow | None:

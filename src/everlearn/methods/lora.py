@@ -16,9 +16,7 @@ from everlearn.methods.base import Method, Options, TrainedMap
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterOptions(Options):
-    targets: Literal["qv", "all"] = option(
-        "qv", "adapt the query and value projections, or all linear layers"
-    )
+    targets: Literal["qv", "all"] = option("qv", "adapt the query and value projections, or all linear layers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +65,7 @@ class LoraMethod(Method):
             lora.renew(rank)  # layers and ranks that the adapter lacks add nothing, and can be trained later
             if factors := update.get(lora.layer.name):
                 if (factors.A.shape[1], len(factors.B)) != (lora.layer.d_in, lora.layer.d_out):
-                    raise InputError(
-                        f"The adapter's {lora.layer.name} has another size: it is for another model."
-                    )
+                    raise InputError(f"The adapter's {lora.layer.name} has another size: it is for another model.")
                 with torch.no_grad():
                     lora.A[: len(factors.A)] = factors.A
                     lora.B[:, : len(factors.A)] = factors.B / lora.scale

@@ -15,9 +15,7 @@ from everlearn.methods.lora import LoraMethod, LoraOptions
 class OLoraOptions(LoraOptions):
     penalty: float = option(0.5, "λ₁, on the overlap of the new A with the earlier ones", low=0)
     norm_penalty: float = option(0.0, "λ₂, on the norms of the new A and B", low=0)
-    form: Literal["absolute", "squared"] = option(
-        "absolute", "overlap as in the published code, or the paper"
-    )
+    form: Literal["absolute", "squared"] = option("absolute", "overlap as in the published code, or the paper")
 
 
 class OLora(LoraMethod):

@@ -26,9 +26,7 @@ def writing_loss(backbone: Backbone, logits: Tensor, written: Sequence[Row], row
     The loop divides by those tokens, so a long input to write does not drown a one-word answer.
     """
     shares = [
-        len(row.answer) / len(target.answer)
-        for target, row in zip(written, rows, strict=True)
-        for _ in target.answer
+        len(row.answer) / len(target.answer) for target, row in zip(written, rows, strict=True) for _ in target.answer
     ]
     each = torch.nn.functional.cross_entropy(logits, backbone.targets(written), reduction="none")
     return each @ torch.tensor(shares, device=each.device)
@@ -38,8 +36,6 @@ def sample(backbone: Backbone, cue: Row, seeds: Sequence[int], limit: int, top_k
     """A continuation of `cue` for each seed, under whatever adapters are on."""
     found: list[Generated] = []
     for batch in backbone.batches([replace(cue, answer=(0,) * limit)] * len(seeds)):
-        decodings = [
-            Decoding(max_new_tokens=limit, temperature=1.0, top_k=top_k, seed=seeds[index]) for index in batch
-        ]
+        decodings = [Decoding(max_new_tokens=limit, temperature=1.0, top_k=top_k, seed=seeds[index]) for index in batch]
         found += generate(backbone, [cue] * len(batch), decodings)
     return found

@@ -54,9 +54,7 @@ class Sapt(TaskLoras):
         super().__init__(backbone, options)
         backbone.shortcuts = False
         self.writing = Selection()
-        generators = [
-            SelectedLora(lora.layer, options.scale, options.dropout, self.writing) for lora in self.loras
-        ]
+        generators = [SelectedLora(lora.layer, options.scale, options.dropout, self.writing) for lora in self.loras]
         self.generators: Any = nn.ModuleList(generators).to(backbone.device)
         for generator in generators:
             backbone.attach(generator.layer, generator)
@@ -102,10 +100,7 @@ class Sapt(TaskLoras):
 
     def loss(self, rows: Sequence[Row]) -> Tensor:
         backbone, end = self.backbone, self.backbone.tokens.end
-        written = [
-            replace(self.cue, answer=(*pseudo.as_target(backbone, row.query, self.limit), end))
-            for row in rows
-        ]
+        written = [replace(self.cue, answer=(*pseudo.as_target(backbone, row.query, self.limit), end)) for row in rows]
         logits, generator_logits = self._answer_and_write(rows, written)
         own = cross_entropy(logits, backbone.targets(rows), reduction="sum")
         return own + pseudo.writing_loss(backbone, generator_logits, written, rows)
@@ -134,10 +129,7 @@ class Sapt(TaskLoras):
         }
 
     def keeps(self) -> list[str]:
-        return [
-            "a LoRA trained to write inputs like each task's",
-            "each task's mean attention over the LoRAs",
-        ]
+        return ["a LoRA trained to write inputs like each task's", "each task's mean attention over the LoRAs"]
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
         raise InputError(
@@ -146,9 +138,7 @@ class Sapt(TaskLoras):
         )
 
     def adopt(self, update: Mapping[str, Factors]) -> None:
-        raise InputError(
-            "sapt cannot adopt a LoRA: it needs the task's rows for its generator. Choose routed."
-        )
+        raise InputError("sapt cannot adopt a LoRA: it needs the task's rows for its generator. Choose routed.")
 
     def _keys(self) -> Tensor:
         return torch.cat([self.earlier_keys, self.key])

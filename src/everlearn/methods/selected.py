@@ -39,7 +39,5 @@ class TaskLoras(LoraMethod):
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
         if task is None:
-            raise InputError(
-                "This method has an adapter for each task, not one for all. Name a task with --task."
-            )
+            raise InputError("This method has an adapter for each task, not one for all. Name a task with --task.")
         return {lora.layer: Factors(*(factor.detach() for factor in lora.of(task))) for lora in self.loras}

@@ -26,13 +26,9 @@ class SpartaOptions(AdapterOptions):
         "attention", "the gate follows the token, is learned but constant, or is 1"
     )
     gate: Literal["centred", "plain"] = option("centred", "λ = 1 + √d·Σαv, or √d·Σαv")
-    components: int | None = option(
-        None, "added by each task (default: a quarter of the blocks, at least 2)", low=1
-    )
+    components: int | None = option(None, "added by each task (default: a quarter of the blocks, at least 2)", low=1)
     orthogonality: float = option(10.0, "β, on Eq. 4", low=0)
-    restore: float = option(
-        1e-3, "p: chance that an entry returns to its value at the task's start", low=0, high=1
-    )
+    restore: float = option(1e-3, "p: chance that an entry returns to its value at the task's start", low=0, high=1)
     restore_every: int = option(200, "steps between restorations", low=1)
 
     def __post_init__(self) -> None:
@@ -91,9 +87,7 @@ class GatedBranches(nn.Module):
         x, filters = x.float(), self.filters()
         directions = filters * nn.functional.normalize(self.keys(), dim=1) * math.sqrt(self.layer.d_in)
         # cos(x ⊙ a, k) as two products: the (tokens, components, d_in) tensor is never built.
-        return (project(x, directions) * torch.rsqrt(project(x * x, filters * filters) + 1e-12)).softmax(
-            dim=-1
-        )
+        return (project(x, directions) * torch.rsqrt(project(x * x, filters * filters) + 1e-12)).softmax(dim=-1)
 
     def add(self, branch: Branch, x: Tensor, weights: Tensor | None, output: Tensor) -> Tensor:
         """output + λ ⊙ (B·A·x) for one branch."""
@@ -141,10 +135,7 @@ class Sparta(Method):
             return None
         terms = []
         for banks in grouped(self.banks, lambda bank: bank.newest.shape):
-            parts = [
-                torch.stack([bank.earlier for bank in banks]),
-                torch.stack([bank.newest for bank in banks]),
-            ]
+            parts = [torch.stack([bank.earlier for bank in banks]), torch.stack([bank.newest for bank in banks])]
             vectors = torch.cat(parts, dim=1)  # (banks, components, size)
             identity = torch.eye(vectors.shape[1], device=vectors.device)
             terms.append((vectors @ vectors.mT - identity).square().sum())

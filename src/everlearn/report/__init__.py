@@ -26,9 +26,7 @@ def summary_table(paths: Paths, baseline: str | None = None) -> str:
     return text.markdown(make_groups(_runs(paths), baseline), brief=True)
 
 
-def write_report(
-    paths: Paths, out: str | Path, baseline: str | None = None, *, figure: str | None = None
-) -> Path:
+def write_report(paths: Paths, out: str | Path, baseline: str | None = None, *, figure: str | None = None) -> Path:
     """Write the runs under `paths` to `out`, in the format that its extension names.
 
     A path is a learner's folder, a comparison's, a folder of those, or a results file. `baseline` is the
@@ -57,9 +55,7 @@ def _runs(paths: Paths) -> list[Run]:
 def _check_target(out: Path, figure: str | None) -> None:
     suffix, known = out.suffix.lower(), [*_TEXTS, *_PICTURES, ".json"]
     if out.is_dir() or suffix not in known:
-        raise InputError(
-            f"Cannot write a report to {out}. Name a file that ends in one of: {', '.join(known)}."
-        )
+        raise InputError(f"Cannot write a report to {out}. Name a file that ends in one of: {', '.join(known)}.")
     if figure is not None and figure not in FIGURES:
         raise unknown("figure", figure, FIGURES)
     if figure is not None and suffix not in _PICTURES:

@@ -50,9 +50,7 @@ def difference(runs: Sequence[Run], baseline: Sequence[Run]) -> Difference | Non
         resampled += random.multinomial(rows, counts / rows, size=RESAMPLES) @ kinds.astype(float) / rows
     drawn = random.integers(len(pairs), size=resampled.shape)
     to_points = 1 / (100 * len(pairs[0][0].tasks))
-    low, high = (
-        np.percentile(np.take_along_axis(resampled, drawn, axis=1).mean(axis=1), [2.5, 97.5]) * to_points
-    )
+    low, high = np.percentile(np.take_along_axis(resampled, drawn, axis=1).mean(axis=1), [2.5, 97.5]) * to_points
     wins = int((observed > 1e-9).sum())
     return Difference(float(observed.mean() * to_points), float(low), float(high), len(pairs), wins)
 

@@ -2,29 +2,15 @@
 
 from collections.abc import Callable
 
-from everlearn.report.drawing import (
-    BLUE,
-    GRID,
-    MUTED,
-    WHITE,
-    WIDTH,
-    Axis,
-    Box,
-    Dot,
-    Line,
-    Panel,
-    Text,
-    fit,
-    text_width,
-)
+from everlearn.palette import BLUE, GRID, MUTED, WHITE
+from everlearn.report.drawing import WIDTH, Axis, Box, Dot, Line, Panel, Text, fit, text_width
 from everlearn.report.groups import Group, mean
 from everlearn.report.runs import Run
 from everlearn.report.words import points
 
 # ColorBrewer's YlGnBu. It darkens steadily, so it reads the same under every colour vision, and in grey.
 _SHADES = [
-    bytes.fromhex(shade)
-    for shade in ("ffffd9", "edf8b1", "c7e9b4", "7fcdbb", "41b6c4", "1d91c0", "225ea8", "253494")
+    bytes.fromhex(shade) for shade in ("ffffd9", "edf8b1", "c7e9b4", "7fcdbb", "41b6c4", "1d91c0", "225ea8", "253494")
 ]
 _WHITE_TEXT_ABOVE = 77
 
@@ -114,9 +100,7 @@ def curves(label: str, runs: list[Run]) -> Panel | None:
         return None
     across = min(len(run.tasks), 4 if len(run.tasks) not in (5, 6, 9) else 3)
     width, height = (WIDTH + 8) / across, 92 if len(run.tasks) <= 4 else 68
-    panel = _start(
-        label, runs, "Each task's score over the stages", 24 + height * -(-len(run.tasks) // across)
-    )
+    panel = _start(label, runs, "Each task's score over the stages", 24 + height * -(-len(run.tasks) // across))
     for column, name in enumerate(run.names):
         left, top = width * (column % across), 24 + height * (column // across)
         x = Axis(-1, len(run.stages) - 1, left + 5, left + width - 13)
@@ -128,9 +112,7 @@ def curves(label: str, runs: list[Run]) -> Panel | None:
         ending = "" if final is None else f"{'~' * estimated}{final:.0f}"
         panel.add(Box(left, y.end - 4, width - 8, y.start - y.end + 8, "#f3f5f8"))
         panel.add(Line([(left, y(50)), (left + width - 8, y(50))], GRID))
-        panel.add(
-            Text(left, top + 8, fit(name, width - 14 - text_width(ending, 11), 10), size=10, colour=MUTED)
-        )
+        panel.add(Text(left, top + 8, fit(name, width - 14 - text_width(ending, 11), 10), size=10, colour=MUTED))
         panel.add(Text(left + width - 8, top + 8, ending, "end", 10, bold=True))
         before = [spot for row, spot in spots.items() if row < own]
         if before and own in spots:  # level until its own stage, since no earlier rise was measured
@@ -185,10 +167,6 @@ CHARTS: dict[str, tuple[Chart, str, str]] = {
         "Each frame runs from 0 to 100, and from the untrained model to the last stage. "
         "The ring is where the task was learned, and the number is its final score.",
     ),
-    "losses": (
-        losses,
-        "Training loss",
-        "Without any penalty. Each stage has the same width, whatever its steps.",
-    ),
+    "losses": (losses, "Training loss", "Without any penalty. Each stage has the same width, whatever its steps."),
 }
 """By name: the chart, its heading and how to read it."""

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Literal
 
+from everlearn.palette import BLUE, GRID, INK, WHITE
 from everlearn.terminal import printable
 
 WIDTH = 360
 """Of every panel. It fits a phone at full size, and panels stand side by side where there is room."""
-INK, MUTED, GRID, WHITE = "#1c2430", "#5b6675", "#e2e6ec", "#ffffff"
-BLUE, ORANGE = "#0072b2", "#d55e00"  # from Okabe and Ito's palette for colour-blind readers
 
 Point = tuple[float, float]
 
@@ -85,9 +84,7 @@ class Axis:
 
     @property
     def ticks(self) -> list[float]:
-        return [
-            round(self.low + k * self.step, 10) for k in range(round((self.high - self.low) / self.step) + 1)
-        ]
+        return [round(self.low + k * self.step, 10) for k in range(round((self.high - self.low) / self.step) + 1)]
 
     @classmethod
     def around(cls, values: list[float], start: float, end: float, least: float = 4) -> "Axis":
@@ -106,15 +103,7 @@ def text_width(text: str, size: float = 11) -> float:
     def width(char: str) -> float:
         if unicodedata.east_asian_width(char) in "WF" or char in "mwMW@%…":
             return 1.0
-        return (
-            0.37
-            if char in "iljtfr.,:;-()' /"
-            else 0.84
-            if char in "=+<>~#&"
-            else 0.72
-            if char.isupper()
-            else 0.63
-        )
+        return 0.37 if char in "iljtfr.,:;-()' /" else 0.84 if char in "=+<>~#&" else 0.72 if char.isupper() else 0.63
 
     return size * sum(map(width, text))
 
@@ -148,9 +137,7 @@ def _element(shape: Shape) -> str:
     if isinstance(shape, Dot):
         fill = WHITE if shape.hollow else shape.colour
         return f'<circle cx="{x}" cy="{y}" r="{shape.radius:g}" fill="{fill}" stroke="{shape.colour}"/>'
-    style = ' font-weight="600"' * shape.bold + f' transform="rotate({-shape.angle:g} {x} {y})"' * bool(
-        shape.angle
-    )
+    style = ' font-weight="600"' * shape.bold + f' transform="rotate({-shape.angle:g} {x} {y})"' * bool(shape.angle)
     return (
         f'<text x="{x}" y="{y}" font-size="{shape.size:g}" text-anchor="{shape.anchor}" '
         f'fill="{shape.colour}"{style}>{escape(shape.text)}</text>'

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.errors import InputError, require
+from everlearn.palette import MUTED, WHITE
 from everlearn.report import details, words
-from everlearn.report.drawing import MUTED, WHITE, WIDTH, Box, Dot, Line, Panel, Shape, Text, fit
+from everlearn.report.drawing import WIDTH, Box, Dot, Line, Panel, Shape, Text, fit
 from everlearn.report.groups import Group
 from everlearn.report.overview import overview
 from everlearn.terminal import printable
@@ -95,9 +96,7 @@ def _paint(axes: Any, shape: Shape, layer: int) -> None:
     if isinstance(shape, Line):
         xs, ys = [x for x, _ in shape.points], [y for _, y in shape.points]
         dashes: Any = (0, (3 / shape.width,) * 2) if shape.dashed else "-"
-        axes.add_artist(
-            Line2D(xs, ys, linewidth=shape.width, linestyle=dashes, solid_capstyle="butt", **style)
-        )
+        axes.add_artist(Line2D(xs, ys, linewidth=shape.width, linestyle=dashes, solid_capstyle="butt", **style))
     elif isinstance(shape, Box):
         axes.add_artist(Rectangle((shape.x, shape.y), shape.width, shape.height, linewidth=0, **style))
     elif isinstance(shape, Dot):

@@ -2,22 +2,8 @@
 
 import math
 
-from everlearn.report.drawing import (
-    BLUE,
-    GRID,
-    INK,
-    MUTED,
-    ORANGE,
-    WIDTH,
-    Axis,
-    Dot,
-    Line,
-    Panel,
-    Point,
-    Text,
-    fit,
-    text_width,
-)
+from everlearn.palette import BLUE, GRID, INK, MUTED, ORANGE
+from everlearn.report.drawing import WIDTH, Axis, Dot, Line, Panel, Point, Text, fit, text_width
 from everlearn.report.groups import Entry, Group
 from everlearn.report.words import points
 
@@ -44,9 +30,7 @@ def ranking(group: Group) -> Panel | None:
         return None
     numbered = len(group.entries) > _MOST_NAMED
     room = 150 if numbered else 140
-    labels = [
-        f"{rank}. " * numbered + _name(entry, room - 22 * numbered) for rank, entry in enumerate(finals, 1)
-    ]
+    labels = [f"{rank}. " * numbered + _name(entry, room - 22 * numbered) for rank, entry in enumerate(finals, 1)]
     row = max(_ROW, min(160 / len(finals), 36))
     top, bottom = 50, 50 + row * len(finals)
     runs = {entry: [run.summary()["fp"] or 0 for run in entry.runs] for entry in finals}
@@ -98,9 +82,7 @@ def trade_off(group: Group, height: float) -> Panel | None:
     numbered = len(group.entries) > _MOST_NAMED
     panel = Panel("Each method's learned score against how much it forgot", height)
     panel.add(Text(0, 10, "Learning against forgetting", size=13, bold=True))
-    panel.add(
-        Text(0, 31, "Lower right is best." + " Numbers are ranks by final score." * numbered, colour=MUTED)
-    )
+    panel.add(Text(0, 31, "Lower right is best." + " Numbers are ranks by final score." * numbered, colour=MUTED))
     for tick in x.ticks:
         panel.add(Line([(x(tick), y.start), (x(tick), y.end)]))
         panel.add(Text(x(tick), y.start + 13, f"{tick:g}", "middle", 10, MUTED))
@@ -114,12 +96,8 @@ def trade_off(group: Group, height: float) -> Panel | None:
     taken.append((x.start, y(0), x.end, y(0)))  # the line of no forgetting would strike a label through
     labels: list[Rectangle] = []
     for (rank, entry, *_), spot in zip(found, spots, strict=True):
-        label = "~" * entry.estimated + (
-            f"{rank}{_HELPED * bool(entry.help)}" if numbered else _name(entry, 130, 10)
-        )
-        box = _free_place(
-            spot, text_width(label, 10) + 2, taken, labels, (x.start, y.end - 6, WIDTH, y.start)
-        )
+        label = "~" * entry.estimated + (f"{rank}{_HELPED * bool(entry.help)}" if numbered else _name(entry, 130, 10))
+        box = _free_place(spot, text_width(label, 10) + 2, taken, labels, (x.start, y.end - 6, WIDTH, y.start))
         labels.append(box)
         if leader := _leader(spot, box):
             panel.add(Line([spot, leader[-1][:2]], MUTED, 0.6))

@@ -32,9 +32,7 @@ def published(group: Group) -> Published | None:
 
     def fp(source: dict[str, Any], entry: Entry) -> float | None:
         value = source["fp"].get(entry.first.method, {}).get(benchmark)
-        return (
-            mean(value[orders.index(run.order)] for run in entry.runs) if isinstance(value, list) else value
-        )
+        return mean(value[orders.index(run.order)] for run in entry.runs) if isinstance(value, list) else value
 
     sources = [source for source in record["sources"] if any(fp(source, entry) for entry in entries)]
     if not sources:

@@ -44,9 +44,7 @@ def load(path: Path) -> list[Run]:
             "or a file written by `everlearn report --out FILE.json`."
         ) from None
     if version > _FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this everlearn reads up to {_FORMAT}. Upgrade it."
-        )
+        raise InputError(f"{path} has format {version}, and this everlearn reads up to {_FORMAT}. Upgrade it.")
     try:
         return [_run(record) for record in content["runs"]]
     except (ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:

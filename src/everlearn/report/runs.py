@@ -183,12 +183,7 @@ def _settings(stages: Sequence[Stage]) -> dict[str, Any]:
 
 def _task(record: TaskRecord, base: Score | None, final: Score | None) -> TaskResult:
     rows = None
-    if (
-        final
-        and final.row_scores
-        and not final.estimated
-        and abs(fmean(final.row_scores) - final.score) < 0.01
-    ):
+    if final and final.row_scores and not final.estimated and abs(fmean(final.row_scores) - final.score) < 0.01:
         rows = [round(100 * score) for score in final.row_scores]
     return TaskResult(
         name=record.spec.name,
@@ -221,10 +216,7 @@ def _general(before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]]
     sizes = {suite: result["rows"] for suite, result in (before | after).items()}
     return [
         Ability(
-            suite=_without_path(suite),
-            rows=rows,
-            before=score(before, suite, rows),
-            after=score(after, suite, rows),
+            suite=_without_path(suite), rows=rows, before=score(before, suite, rows), after=score(after, suite, rows)
         )
         for suite, rows in sizes.items()
     ]
@@ -232,13 +224,9 @@ def _general(before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]]
 
 def _cost(stages: Sequence[Stage], scores: Sequence[dict[str, Score]], size: int) -> RunCost:
     costs = [stage.cost for stage in stages]
-    shares = [
-        100 * cost.trainable_parameters / cost.model_parameters for cost in costs if cost.model_parameters
-    ]
+    shares = [100 * cost.trainable_parameters / cost.model_parameters for cost in costs if cost.model_parameters]
     # Each task's newest timing: a stage that reused answers has none.
-    timings = {
-        name: s.ms_per_row for found in scores for name, s in found.items() if s.ms_per_row is not None
-    }
+    timings = {name: s.ms_per_row for found in scores for name, s in found.items() if s.ms_per_row is not None}
     return RunCost(
         trainable_share=_rounded(fmean(shares)) if shares else None,
         flops=_rounded(sum(cost.flops for cost in costs)),

@@ -21,9 +21,7 @@ def find_runs(paths: Sequence[str | Path]) -> list[Run]:
     runs: list[Run] = []
     for path in map(Path, paths):
         if not path.exists():
-            raise InputError(
-                f"{path} does not exist. Give a learner's folder, a comparison's, or a results file."
-            )
+            raise InputError(f"{path} does not exist. Give a learner's folder, a comparison's, or a results file.")
         found = results.load(path) if path.is_file() else list(_in_folder(path, _DEPTH))
         if not found:
             raise InputError(

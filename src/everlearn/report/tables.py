@@ -29,9 +29,7 @@ def all_tables(group: Group) -> list[Table]:
 
 def scores(group: Group) -> Table:
     keys = {"fp": "Final (FP)", "ap": "Learned (AP)", "forget": "Forgot", "bwt": "BWT", "fwt": "FWT"}
-    keys = {
-        key: name for key, name in keys.items() if key == "fp" or any(e.figures[key] for e in group.entries)
-    }
+    keys = {key: name for key, name in keys.items() if key == "fp" or any(e.figures[key] for e in group.entries)}
     header = ["Method", *keys.values()]
     rows = [
         [entry.label, *(_figure(entry.figures[key], entry.estimated and key != "ap") for key in keys)]
@@ -58,9 +56,7 @@ def scores(group: Group) -> Table:
 def _figure(figure: Figure | None, estimated: bool = False) -> str:
     if figure is None:
         return MISSING
-    return (
-        "~" * estimated + points(figure.mean) + ("" if figure.spread is None else f" ± {figure.spread:.1f}")
-    )
+    return "~" * estimated + points(figure.mean) + ("" if figure.spread is None else f" ± {figure.spread:.1f}")
 
 
 def _difference(group: Group, entry: Entry) -> str:
@@ -133,14 +129,7 @@ def given(group: Group) -> Table:
         own = {key: value for key, value in run.settings.items() if key not in shared} | run.options
         task = "yes" if run.needs_task_id else "no"
         rows.append([entry.label, str(run.trials), task, old_examples(run), _listed(run.tuned), _listed(own)])
-    header = [
-        "Method",
-        "Tuning trials",
-        "Told the task",
-        "Old examples",
-        "Tuning chose",
-        "Settings and options",
-    ]
+    header = ["Method", "Tuning trials", "Told the task", "Old examples", "Tuning chose", "Settings and options"]
     notes = [f"Shared settings: {_listed(shared)}."] if _listed(shared) != MISSING else []
     if group.first.task_names is not None:
         notes.append(
@@ -162,10 +151,7 @@ def cost(group: Group) -> Table:
         "Trainable": ("trainable_share", lambda share: f"{share:.3g}%"),
         "FLOPs": ("flops", lambda flops: f"{flops:.1e}".replace("e+", "e")),
         "Training time": ("seconds", lambda time: _scaled(time, [("s", 120, 60), ("min", 120, 60)], "h")),
-        "Stored": (
-            "stored_bytes",
-            lambda size: _scaled(size / 1e3, [("kB", 999, 1e3), ("MB", 999, 1e3)], "GB"),
-        ),
+        "Stored": ("stored_bytes", lambda size: _scaled(size / 1e3, [("kB", 999, 1e3), ("MB", 999, 1e3)], "GB")),
         "Prediction": ("ms_per_row", lambda time: f"{_short(time)} ms"),
     }
 

@@ -13,9 +13,7 @@ from everlearn.report.tables import Table
 from everlearn.terminal import printable
 
 # Only what could take effect, so that the table also reads well in a terminal.
-_MARKDOWN = re.compile(
-    r"[\\`*|<$]|~(?!-?\d)|&(?=#?\w+;)|(?<=\])[(\[:]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@"
-)
+_MARKDOWN = re.compile(r"[\\`*|<$]|~(?!-?\d)|&(?=#?\w+;)|(?<=\])[(\[:]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -106,9 +104,7 @@ def _tex_table(table: Table, caption: str) -> str:
 
 def spreadsheet(groups: Sequence[Group]) -> str:
     """A row for each method of each group, with one plain number in each cell."""
-    records = [
-        _record(number, group, entry) for number, group in enumerate(groups, 1) for entry in group.entries
-    ]
+    records = [_record(number, group, entry) for number, group in enumerate(groups, 1) for entry in group.entries]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(records[0])

@@ -7,12 +7,7 @@ from everlearn.report.groups import Entry, Group
 
 MISSING = "–"
 _FEW_PAIRS = 5
-_BENCHMARKS = {
-    "standard": "Standard benchmark",
-    "long": "Long benchmark",
-    "trace": "TRACE",
-    "math": "Mathematics",
-}
+_BENCHMARKS = {"standard": "Standard benchmark", "long": "Long benchmark", "trace": "TRACE", "math": "Mathematics"}
 
 
 def points(value: float | None, *, signed: bool = False) -> str:
@@ -99,16 +94,13 @@ def cautions(group: Group) -> list[str]:
     rows = {frozenset((task.name, task.test_sha256) for task in run.tasks) for run in runs}
     most = max(len(entry.runs) for entry in entries)
     found = {
-        "These scores are on development rows, which serve for tuning. They are not test results.": runs[
-            0
-        ].dev,
+        "These scores are on development rows, which serve for tuning. They are not test results.": runs[0].dev,
         "A score marked ~ is an estimate from kept router features, because the test rows are gone.": any(
             any(stage.estimated) for run in runs for stage in run.stages
         ),
         "The methods were not all run on the same orders and seeds, so their means are not like for like. "
         "A difference uses only the runs that both methods have.": len(coverage) > 1,
-        "The runs were not all scored on the same rows. A difference uses only runs that were.": len(rows)
-        > 1,
+        "The runs were not all scored on the same rows. A difference uses only runs that were.": len(rows) > 1,
         "The methods did not all have the same number of tuning trials.": (
             len({entry.first.trials for entry in entries}) > 1
         ),

@@ -108,7 +108,5 @@ def _listen(host: str, port: int) -> socket.socket:
             raise InputError(
                 f"Port {port} on {host} is taken. Stop what uses it, or choose another with --port."
             ) from None
-        raise InputError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
-        ) from None
+        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port.") from None
     return listener

@@ -27,9 +27,7 @@ def sha256_of(path: Path) -> str:
 
 
 def damaged(path: Path, problem: str) -> InputError:
-    return InputError(
-        f"{path} is damaged: {problem}. Restore it from a copy, or roll back to a stage before it."
-    )
+    return InputError(f"{path} is damaged: {problem}. Restore it from a copy, or roll back to a stage before it.")
 
 
 @contextmanager

@@ -31,13 +31,9 @@ class Folder:
             raise InputError(f"{self.path} already holds a learner. Open it, or choose another folder.")
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
         if not nearest.is_dir():
-            raise InputError(
-                f"{nearest} is a file, so {self.path} cannot be a learner's folder. Choose another."
-            )
+            raise InputError(f"{nearest} is a file, so {self.path} cannot be a learner's folder. Choose another.")
         if any(not entry.name.startswith((_LOCK, files.TEMPORARY)) for entry in self.path.glob("*")):
-            raise InputError(
-                f"{self.path} holds other files and no learner.json. Choose a new or empty folder."
-            )
+            raise InputError(f"{self.path} holds other files and no learner.json. Choose a new or empty folder.")
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -100,7 +96,7 @@ class Folder:
             yield _parse(paths[number] / "stage.json", _stage)
 
     def next_number(self) -> int:
-        return max([0, *self.stage_paths(), *self.header().forgotten]) + 1
+        return max([0, *self.stage_paths(), *self.header().forgotten]) + 1 if self.exists() else 1
 
     def stage_file(self, stage: Stage, name: str) -> Path:
         """One of the stage's files, after checking it against its recorded hash."""
@@ -137,9 +133,7 @@ class Folder:
     def scores(self, number: int) -> dict[str, Score]:
         """By task, the scores after stage `number`. Stage 0 is the base model."""
         paths = sorted(self.scores_path(number).glob("[!.]*.json"))
-        return {
-            score.task: score for score in (_parse(path, lambda record: Score(**record)) for path in paths)
-        }
+        return {score.task: score for score in (_parse(path, lambda record: Score(**record)) for path in paths)}
 
     def write_score(self, number: int, score: Score) -> None:
         files.write_json(self._score_path(number, score.task), asdict(score))
@@ -172,12 +166,13 @@ def _parse(path: Path, make: Callable[[Any], T]) -> T:
 
 
 def _stage(record: dict[str, Any]) -> Stage:
-    return Stage(
-        **record | {"tasks": [_task(task) for task in record["tasks"]], "cost": Cost(**record["cost"])}
-    )
+    record["tasks"] = [_task(task) for task in record["tasks"]]
+    record["cost"] = Cost(**record["cost"])
+    return Stage(**record)
 
 
 def _task(record: dict[str, Any]) -> TaskRecord:
-    labels, source = record["spec"]["labels"], record["test_source"]
-    spec = TaskSpec(**record["spec"] | {"labels": labels and tuple(labels)})
-    return TaskRecord(**record | {"spec": spec, "test_source": source and TestSource(**source)})
+    spec, source = record["spec"], record["test_source"]
+    spec["labels"] = spec["labels"] and tuple(spec["labels"])
+    record["spec"], record["test_source"] = TaskSpec(**spec), source and TestSource(**source)
+    return TaskRecord(**record)

@@ -49,7 +49,4 @@ def status(folder: Folder) -> dict[str, Any]:
 
 
 def _row(scores: dict[str, Score], tasks: list[str], *, estimated: bool) -> list[float | None]:
-    return [
-        scores[task].score if task in scores and scores[task].estimated == estimated else None
-        for task in tasks
-    ]
+    return [scores[task].score if task in scores and scores[task].estimated == estimated else None for task in tasks]

@@ -57,18 +57,11 @@ class Outcome:
 
 
 def compare(
-    grid: Grid,
-    out: Path,
-    hardware: Hardware | None = None,
-    *,
-    part: tuple[int, int] = (1, 1),
-    track: str | None = None,
+    grid: Grid, out: Path, hardware: Hardware | None = None, *, part: tuple[int, int] = (1, 1), track: str | None = None
 ) -> Outcome:
     """Run every cell of `part` that is neither finished nor claimed by another process."""
     if world.size() > 1:
-        raise InputError(
-            "compare does not run under torchrun. Start it once for each device, with one --out."
-        )
+        raise InputError("compare does not run under torchrun. Start it once for each device, with one --out.")
     check_tracker(track)
     _check(grid)
     folder = Comparison(out)
@@ -98,13 +91,7 @@ def _plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *,
         plan = replace(plan, forward_transfer=False)
     if trial:
         return replace(
-            plan,
-            dev=True,
-            forward_transfer=False,
-            suite=(),
-            suite_data=None,
-            suite_size=None,
-            suite_when=None,
+            plan, dev=True, forward_transfer=False, suite=(), suite_data=None, suite_size=None, suite_when=None
         )
     return plan
 
@@ -135,9 +122,7 @@ def _cells(grid: Grid, folder: Comparison, tuned_on: dict[str, tuple[str, int]])
                 where = _tuning_order(grid, order, *tuned_on[order.benchmark])
                 path = folder.cell(TRIALS, variant.label, where, number)
                 own.append(trials.setdefault(path, Cell(path, variant, where, values)))
-            finals.append(
-                Cell(folder.cell(FINAL_RUNS, variant.label, order), variant, order, trials=tuple(own))
-            )
+            finals.append(Cell(folder.cell(FINAL_RUNS, variant.label, order), variant, order, trials=tuple(own)))
     return [*trials.values(), *finals]
 
 
@@ -168,9 +153,7 @@ class _Worker:
         announced = False
         while True:
             remaining = list(filter(self._is_open, cells))
-            ready = [
-                cell for cell in remaining if all(self.folder.result(trial.path) for trial in cell.trials)
-            ]
+            ready = [cell for cell in remaining if all(self.folder.result(trial.path) for trial in cell.trials)]
             if any(self._attempt(cell, len(cells) - len(remaining), len(cells)) for cell in ready):
                 continue
             if len(ready) == len(remaining):
@@ -197,9 +180,7 @@ class _Worker:
             try:
                 self.folder.finish(cell.path, self._result(cell))
             except Exception as error:
-                message = (
-                    str(error) if isinstance(error, EverlearnError) else f"{type(error).__name__}: {error}"
-                )
+                message = str(error) if isinstance(error, EverlearnError) else f"{type(error).__name__}: {error}"
                 self.folder.fail(cell.path, message, traceback.format_exc())
                 log.warning("Failed: %s. %s", cell, message)
         _free_memory(cell)
@@ -210,9 +191,7 @@ class _Worker:
         values = cell.values or self._best(cell.trials)
         plan = _plan(self.grid, cell.variant, cell.order, values, trial=trial)
         try:
-            fp = run_stream(
-                plan, cell.path, self.hardware, track=self.track, base_scores=self.folder.base_scores
-            )["fp"]
+            fp = run_stream(plan, cell.path, self.hardware, track=self.track, base_scores=self.folder.base_scores)["fp"]
         except DivergedError as error:
             if not trial:  # a trial that ends so is spent, not failed: it has ruled its values out
                 raise
@@ -224,9 +203,7 @@ class _Worker:
     def _best(self, trials: Sequence[Cell]) -> dict[str, Any]:
         """The values of the trial with the highest FP; of equals, the first."""
         scores = [(self.folder.result(trial.path) or {}).get("fp") for trial in trials]
-        scored = [
-            (fp, trial.values or {}) for fp, trial in zip(scores, trials, strict=True) if fp is not None
-        ]
+        scored = [(fp, trial.values or {}) for fp, trial in zip(scores, trials, strict=True) if fp is not None]
         if trials and not scored:
             raise EverlearnError("Every one of its trials diverged. Give it lower rates under `search`.")
         return max(scored, key=lambda pair: pair[0])[1] if scored else {}

@@ -49,27 +49,21 @@ class Comparison:
         # Listed before the record is looked for, since a process beside this one writes the record first.
         others = list(self.path.glob("[!.]*"))
         if others and not (self.path / COMPARISON).is_file():
-            raise InputError(
-                f"{self.path} holds other files and no {COMPARISON}. Choose a new or empty folder."
-            )
+            raise InputError(f"{self.path} holds other files and no {COMPARISON}. Choose a new or empty folder.")
 
     def _has_learners(self, label: str) -> bool:
         return any(any(self.path.glob(f"{kind}/{label}/*/learner.json")) for kind in (FINAL_RUNS, TRIALS))
 
     def _merged(self, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(old, dict) or old.keys() != new.keys() or old["format"] != _FORMAT:
-            raise InputError(
-                f"{self.path / COMPARISON} is damaged, or from a newer everlearn. Choose another --out."
-            )
+            raise InputError(f"{self.path / COMPARISON} is damaged, or from a newer everlearn. Choose another --out.")
         self._check_same(old["shared"], new["shared"], "", "Choose another --out.")
         streams = old["streams"] | new["streams"]
         self._check_same(streams | old["streams"], streams, "the stream ", "Give it another `name`.")
         for label, variant in new["variants"].items():
             name = files.slug(label)
             if label in old["variants"] and self._has_learners(name):
-                way_out = (
-                    f"Use another label or --out, or delete {FINAL_RUNS}/{name} and {TRIALS}/{name} there."
-                )
+                way_out = f"Use another label or --out, or delete {FINAL_RUNS}/{name} and {TRIALS}/{name} there."
                 self._check_same(old["variants"][label], variant, f"{label}'s ", way_out)
         added = {key: old[key] | new[key] for key in ("streams", "variants")}
         return old | added | {"tuned_on": new["tuned_on"] | old["tuned_on"]}

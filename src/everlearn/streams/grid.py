@@ -85,9 +85,7 @@ def make_grid(given: Mapping[str, Any]) -> Grid:
     for key, flag in (("model", "--model"), ("methods", "--methods, such as --methods seq-lora,sparta")):
         if not given.get(key):
             raise InputError(f"The comparison names no {key}. Add {flag}.")
-    switches = vars(
-        build(_Switches, {f.name: given[f.name] for f in fields(_Switches) if f.name in given}, "key")
-    )
+    switches = vars(build(_Switches, {f.name: given[f.name] for f in fields(_Switches) if f.name in given}, "key"))
     trials = switches.pop("trials")
     shared = switches | {key: given.get(key) for key in ("model", "recipe", "data", "suite_data")}
     shared["suite"] = tuple(given.get("suite", ()))
@@ -142,9 +140,7 @@ def _variants(given: Mapping[str, Any], trials: int) -> list[Variant]:
         variants += _expanded(item | inherited, trials)
     labels = [variant.label for variant in variants]
     if len(set(labels)) < len(labels):
-        raise InputError(
-            f"Two methods are called {max(labels, key=labels.count)!r}. Remove one, or give it a `label`."
-        )
+        raise InputError(f"Two methods are called {max(labels, key=labels.count)!r}. Remove one, or give it a `label`.")
     return variants
 
 
@@ -176,8 +172,4 @@ def _combinations(values: Mapping[str, Sequence]) -> list[dict[str, Any]]:
 def _typed(method: str, options: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """The given values after checking, so that 1e-3 and 0.001 make the same grid."""
     checked = methods.resolve(method, options)[1], build(Settings, settings, "setting")
-    return {
-        key: getattr(whole, key)
-        for whole, part in zip(checked, (options, settings), strict=True)
-        for key in part
-    }
+    return {key: getattr(whole, key) for whole, part in zip(checked, (options, settings), strict=True) for key in part}

@@ -57,9 +57,7 @@ def check_plan(plan: Plan) -> None:
     for name in plan.suite:
         check_suites([name], _suite_data(plan, name), plan.suite_size)
     if plan.forward_transfer and kind.joint:
-        raise InputError(
-            f"{plan.method} learns all tasks at once, so it has no forward transfer. Leave it out."
-        )
+        raise InputError(f"{plan.method} learns all tasks at once, so it has no forward transfer. Leave it out.")
 
 
 def run_stream(
@@ -92,23 +90,17 @@ def run_stream(
     }
     suites = [Suite(name, _suite_data(plan, name), plan.suite_size) for name in plan.suite]
     bench = _open_or_create(plan, out, hardware, run)
-    lessons = (
-        [tasks] if resolve(plan.method, plan.options, plan.recipe)[0].joint else [[task] for task in tasks]
-    )
+    lessons = [tasks] if resolve(plan.method, plan.options, plan.recipe)[0].joint else [[task] for task in tasks]
     learner = Learner(bench)
     with bench.writing():
         bench.tests |= {digest(task.test): task.test for task in tasks}
         done = [stage.names for stage in bench.stages()]
         if done != [[task.name for task in lesson] for lesson in lessons[: len(done)]]:
-            raise InputError(
-                f"{out} has been taught or has forgotten tasks since its run. Choose another --out."
-            )
+            raise InputError(f"{out} has been taught or has forgotten tasks since its run. Choose another --out.")
         if not done:
             _check_tasks(bench, tasks)
         for index in range(max(0, len(done) - 1), len(lessons)):  # the last one done may lack scores
-            learner.learn(
-                lessons[index], lessons[index][0].name, anchor=None if index else plan.anchor, track=track
-            )
+            learner.learn(lessons[index], lessons[index][0].name, anchor=None if index else plan.anchor, track=track)
             if suites and (plan.suite_when != "end" or index == len(lessons) - 1):
                 _score_general(bench, suites, base_scores, every_stage=plan.suite_when != "end")
         if plan.forward_transfer:
@@ -118,10 +110,7 @@ def run_stream(
 
 def _open_or_create(plan: Plan, out: Path, hardware: Hardware, run: dict[str, Any]) -> Workbench:
     if not Folder(out).exists():
-        made = {
-            key: getattr(plan, key)
-            for key in ("model", "method", "options", "settings", "recipe", "four_bit")
-        }
+        made = {key: getattr(plan, key) for key in ("model", "method", "options", "settings", "recipe", "four_bit")}
         return Workbench.new(out, hardware, run=run, **made)
     bench = Workbench.open(out, hardware)
     if bench.header.run is None:
@@ -139,12 +128,8 @@ def _open_or_create(plan: Plan, out: Path, hardware: Hardware, run: dict[str, An
     theirs, ours = _facts(bench.header), _facts(wanted)
     for name, value in ours.items():
         if theirs.get(name, value) != value:
-            difference = (
-                "its rows differ" if name == "sha256" else f"its {name} is {theirs[name]}, not {value}"
-            )
-            raise InputError(
-                f"{out} holds a different run: {difference}. Repeat its command, or choose another --out."
-            )
+            difference = "its rows differ" if name == "sha256" else f"its {name} is {theirs[name]}, not {value}"
+            raise InputError(f"{out} holds a different run: {difference}. Repeat its command, or choose another --out.")
     return bench
 
 

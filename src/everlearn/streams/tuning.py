@@ -15,9 +15,7 @@ _MORE_RATES = (2.0, 0.5, 10.0, 0.1, 5.0, 0.2, 1.5, 0.7)
 Space = dict[str, list[Any]]
 
 
-def search_space(
-    method: str, fixed: Collection[str], given: Mapping[str, Sequence] | None, trials: int
-) -> Space:
+def search_space(method: str, fixed: Collection[str], given: Mapping[str, Sequence] | None, trials: int) -> Space:
     """The values to choose from, by setting or option: the grid's if `given`, or else the method's own.
 
     Of the method's own, what a variant or its preset has `fixed` stays so: an ablation is not tuned away.

@@ -65,7 +65,10 @@ def _micro_batches(method: Method, rows: Sequence[Row]) -> list[tuple[list[Row],
     backbone = method.backbone
     by_length = sorted(rows, key=lambda row: len(row.prompt) + len(row.answer))
     mine = by_length[world.rank() :: world.size()]
-    batches = [([mine[index] for index in batch], True) for batch in backbone.batches(mine, training=True)]
+    batches = [
+        ([mine[index] for index in batch], True)
+        for batch in backbone.batches(mine, training=True, added=method.added_tokens)
+    ]
     if backbone.sharded:
         batches += [(by_length[:1], False)] * (max(world.gather(len(batches))) - len(batches))
     return batches

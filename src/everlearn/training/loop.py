@@ -57,9 +57,7 @@ def train(
                 optimizer.param_groups[0]["lr"] = settings.lr * remaining
                 with seeded(backbone.device, settings.seed, task, step, "dropout", world.rank()):
                     measured = compute_gradient(method, parameters, steps[step - 1])
-                measured["grad_norm"] = torch.nn.utils.clip_grad_norm_(
-                    parameters, MAX_GRADIENT_NORM, foreach=True
-                )
+                measured["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM, foreach=True)
                 values = dict(zip(measured, torch.stack(list(measured.values())).tolist(), strict=True))
                 if not all(map(math.isfinite, values.values())):
                     raise DivergedError(
@@ -92,9 +90,6 @@ def thin(log: Sequence[dict[str, float]], points: int = 200) -> list[dict[str, f
     width = max(1, math.ceil(len(log) / points))
     return [
         {"step": min(len(log), start + width)}
-        | {
-            name: float(f"{fmean(entry[name] for entry in log[start : start + width]):.5g}")
-            for name in log[0]
-        }
+        | {name: float(f"{fmean(entry[name] for entry in log[start : start + width]):.5g}") for name in log[0]}
         for start in range(0, len(log), width)
     ]
