@@ -28,6 +28,20 @@ class DivergedError(EverlearnError):
     """Training met a loss or a gradient that is not finite. The learner is as it was."""
 
 
+class OutOfMemoryError(EverlearnError):
+    def __str__(self) -> str:
+        return (
+            "The device is out of memory. Use --checkpointing, --four-bit, or a smaller --max-length or "
+            "--micro-tokens. The last good stage is unchanged."
+        )
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """CUDA has a class for it, while Apple's GPU and the CPU say so only in words."""
+    words = ("out of memory", "can't allocate memory")
+    return type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in words)
+
+
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
     """The error for a name that is not among `valid`, with the nearest one that is."""
     by_lowercase = {candidate.lower(): candidate for candidate in valid}

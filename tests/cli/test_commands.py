@@ -166,6 +166,12 @@ def test_a_folder_with_another_run_or_other_options_is_left_alone(run, cli, here
     assert "its rows differ" in run("--method", "seq-lora")[2]
 
 
+def test_a_first_task_that_diverges_leaves_room_for_the_advised_flags(run, here):
+    code, _, error = run("--lr", "1e19", "--weight-decay", "1e19", "--batch-size", 2)
+    assert code == 1 and "lower --lr" in error and not (here / "out").exists()
+    assert run("--lr", "1e-3")[0] == 0
+
+
 def test_a_models_own_code_runs_only_on_request(cli, here):
     (here / "model").mkdir()
     config = {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}

@@ -177,6 +177,34 @@ def test_a_task_is_learned_again_from_new_rows_but_not_from_the_same(desk, tmp_p
     assert [one["prediction"] for one in answers] == ["salty", "sweet", "wild"]
 
 
+def test_a_task_learned_again_keeps_its_labels_and_metric_and_is_not_waved_through_the_gate(desk, tmp_path):
+    learner = desk(tasks=["fruit"], metric="exact_match")
+    few = [{"prompt": row["text"], "completion": row["label"]} for row in tiny.rows("fruit", 3, seed=4)]
+    (tmp_path / "fruit.csv").unlink()
+    with pytest.raises(ForgettingError, match="cannot tell"):
+        learner.learn(few, "fruit", max_forget=100)
+    with pytest.raises(InputError, match="--answers labels"):
+        learner.learn([*few, {"prompt": "taste this salt", "completion": "salty"}], "fruit", test=few)
+    learner.learn(few, "fruit", test=few, answers="text")
+    spec = learner._bench.stages()[-1].tasks[0].spec
+    assert (spec.labels, spec.metric) == (("sour", "sweet"), "exact_match")
+
+
+def test_without_a_router_unlike_instructions_need_the_tasks_name(desk):
+    learner, test = desk("seq-lora", []), tiny.rows("fruit", 20, seed=1)
+    assert not learner.learn(tiny.rows("fruit"), "fruit", test=test, instruction="Taste?")["needs_task_id"]
+    status = learner.learn(tiny.rows("beasts"), "beasts", instruction="Beast?")
+    assert status["needs_task_id"] and status["matrix"][1][0] == learner.evaluate(test, task="fruit")["score"]
+    with pytest.raises(InputError, match="instructions differ"):
+        learner.predict("mango")
+
+
+def test_an_answer_that_one_row_has_is_not_stored_as_a_label(desk, tmp_path):
+    rows = [{"prompt": row["text"], "completion": row["label"]} for row in tiny.rows("fruit", 40)]
+    desk(tasks=[]).learn([*rows, {"prompt": "who?", "completion": "Call Jane Doe on 555 0134"}], "fruit", epochs=1)
+    assert not any(b"Jane" in data for data in contents(tmp_path / "desk").values())
+
+
 def test_a_learner_can_be_moved_with_odd_task_names(desk, tmp_path):
     learner, names = desk(tasks=[]), ["../Bills & <b>", "../bills & <b>"]
     for name, task in zip(names, tiny.TASKS, strict=False):

@@ -6,6 +6,7 @@ import torch
 
 from everlearn import InputError, Learner, methods
 from everlearn.errors import EverlearnError
+from everlearn.evaluation import predictor
 from everlearn.training.gradient import compute_gradient
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -67,6 +68,20 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(mo
     torch.testing.assert_close([parameter.grad for parameter in parameters], expected, atol=1e-5, rtol=1e-4)
     with pytest.raises(EverlearnError, match="--checkpointing"):
         with_room_for(0)
+
+
+def test_answering_halves_a_batch_that_does_not_fit(model, tmp_path, monkeypatch):
+    learner, texts = Learner.create(tmp_path, model, **tiny.CPU), [row["text"] for row in tiny.rows("fruit", 9)]
+    learner.learn(tiny.rows("fruit"), "fruit", epochs=1)
+    expected, generate = [one["prediction"] for one in learner.predict(texts)], predictor.generate
+
+    def limited(backbone, rows, *rest):
+        if len(rows) > 2:
+            raise RuntimeError("MPS backend out of memory")
+        return generate(backbone, rows, *rest)
+
+    monkeypatch.setattr(predictor, "generate", limited)
+    assert [one["prediction"] for one in learner.predict(texts)] == expected
 
 
 @needs_cuda

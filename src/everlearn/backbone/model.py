@@ -70,6 +70,8 @@ class Backbone:
         return max(1024, min(16384, 2**27 // (self.depth * self.width)))
 
     def _place(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # or some kernels would open a context on the first GPU too
         if self.checkpointing:
             self.model.activation_checkpointing_enable()
         if self.sharded:

@@ -35,6 +35,7 @@ def matrix_text(status: dict[str, Any]) -> str:
         rows.append([_name(stage), *cells])
     lines = [table(rows, numbers=True), ""]
     lines.append("   ".join(f"{name} {status[key]:.1f}" for key, name in _SUMMARY.items() if status[key] is not None))
+    lines += ["Each score was measured with the task's name given."] * status["needs_task_id"]
     marks = {cell[:1] for row in rows[1:] for cell in row[1:]}
     lines += ["~ estimated from kept router features, because the test rows are gone"] * ("~" in marks)
     lines += ["? not measured: the test rows are gone, or scoring was interrupted"] * ("?" in marks)

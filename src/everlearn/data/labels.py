@@ -21,7 +21,9 @@ def are_labels(answers: Counter[str], named_as_labels: bool) -> bool:
     unseen = sum(count == 1 for count in counts.values()) / rows
     if named_as_labels:
         return rows < 200 or unseen <= 0.5
-    return longest <= 50 and unseen <= 0.05 and len(counts) <= 200
+    # Labels are stored, so a sentence that only one row has must never be taken for one.
+    personal = any(count == 1 and len(answer.split()) > 3 for answer, count in answers.items())
+    return longest <= 50 and unseen <= 0.05 and len(counts) <= 200 and not personal
 
 
 def respell(answers: Counter[str], reading: Reading, notes: list[str]) -> dict[str, str]:

@@ -19,6 +19,10 @@ def check_name(name: str) -> None:
         raise InputError(f"A task's name must be printable text on one line, such as billing, not {name!r}.")
 
 
+def default_metric(labels: object) -> str:
+    return "accuracy" if labels else "text_overlap"
+
+
 def own_task(
     name: str,
     train: Any,
@@ -56,7 +60,7 @@ def own_task(
     warn_of_overlap(name, rows, scored)
     if labels:
         _warn_of_unseen_labels(name, rows, scored)
-    metric = metric or ("accuracy" if labels else "text_overlap")
+    metric = metric or default_metric(labels)
     spec = TaskSpec(name=name, metric=metric, labels=labels, instruction=instruction)
     return Task(spec=spec, train=rows, test=scored)
 

@@ -11,7 +11,7 @@ from everlearn.adapters import grouped
 from everlearn.backbone import Row
 from everlearn.backbone.generation import Decoding, Generated, LabelTree, Listener, generate
 from everlearn.data.task import Example, TaskSpec
-from everlearn.errors import InputError, unknown
+from everlearn.errors import InputError, OutOfMemoryError, is_out_of_memory, unknown
 from everlearn.methods.base import Method
 from everlearn.terminal import progress
 
@@ -46,11 +46,18 @@ class Predictor:
     def know(self, spec: TaskSpec, max_length: int) -> None:
         self.specs[spec.name], self.max_lengths[spec.name] = spec, max_length
 
+    @property
+    def needs_task(self) -> bool:
+        """Without a router, only the task's name can say which of several instructions an input gets."""
+        unlike = len({spec.instruction for spec in self.specs.values()}) > 1
+        return self.method.needs_task_id or (unlike and not self.method.router)
+
     def check_task(self, task: str | None) -> None:
         if task is not None and task not in self.specs:
             raise unknown("task", task, self.specs)
-        if task is None and self.method.needs_task_id:
-            raise InputError(f"This method must be told the task. Give --task with one of: {', '.join(self.specs)}.")
+        if task is None and self.needs_task:
+            who = "This method" if self.method.needs_task_id else "The tasks' instructions differ, so this learner"
+            raise InputError(f"{who} must be told the task. Give --task with one of: {', '.join(self.specs)}.")
 
     def prompt_limit(self, max_length: int, new_tokens: int) -> int:
         """`max_length`, or less where the model's positions would not also hold the answer."""
@@ -70,9 +77,10 @@ class Predictor:
     ) -> list[Request]:
         """Encode and route. `task` tells the learner whose inputs these are.
 
-        `scoring` tells it nothing: the inputs are only put as a caller of that task would put them, with
-        its instruction and limits. `routes` spares the router's work where its result is already known.
+        `scoring` only sets the limits on length, unless the learner cannot answer without being told.
+        `routes` spares the router's work where its result is already known.
         """
+        task = task or (scoring if self.needs_task else None)
         self.check_task(task)
         asked = task or scoring
         specs = [self.specs[asked]] if asked else list(self.specs.values())
@@ -82,7 +90,8 @@ class Predictor:
         if task:
             examples = [_framed(example, self.specs[task]) for example in examples]
         if task or not self.method.router:
-            instruction, candidates = self._without_router(task, scoring)
+            candidates = [self.specs[task]] if task else list(self.specs.values())
+            instruction = candidates[0].instruction if candidates else None
             decoding = Decoding(max_new_tokens=most, labels=self._labels(candidates))
             route = task if self.method.routes or self.method.needs_task_id else None
             rows = [self.tokens.encode(example, limit, instruction) for example in examples]
@@ -101,19 +110,6 @@ class Predictor:
                 row = self.tokens.encode(example, limit, self.specs[route].instruction)
             requests.append(Request(replace(row, task=route), decodings[route]))
         return requests
-
-    def _without_router(self, task: str | None, scoring: str | None) -> tuple[str | None, list[TaskSpec]]:
-        """The instruction to use, and the tasks whose labels may answer."""
-        if task:
-            return self.specs[task].instruction, [self.specs[task]]
-        instructions = {spec.instruction for spec in self.specs.values()}
-        if scoring:
-            instructions = {self.specs[scoring].instruction}
-        if len(instructions) > 1:
-            log.warning("The tasks have different instructions, and none was added. To add one, give --task.")
-            return None, list(self.specs.values())
-        instruction = next(iter(instructions), None)
-        return instruction, [spec for spec in self.specs.values() if spec.instruction == instruction]
 
     def _labels(self, specs: Sequence[TaskSpec]) -> LabelTree | None:
         if not specs or not all(spec.labels for spec in specs):
@@ -146,6 +142,22 @@ class Predictor:
         return [answers[index] for index in range(len(requests))]
 
     def _generate(self, requests: list[Request], indices: list[int], listen: Listener | None) -> list[Generated]:
+        try:
+            return self._generate_at_once(requests, indices, listen)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            # A listener has heard some tokens already, and a sharded model's other processes would wait.
+            if len(requests) == 1 or listen or self.backbone.sharded:
+                raise OutOfMemoryError from None
+        half = len(requests) // 2
+        return self._generate(requests[:half], indices[:half], None) + self._generate(
+            requests[half:], indices[half:], None
+        )
+
+    def _generate_at_once(
+        self, requests: list[Request], indices: list[int], listen: Listener | None
+    ) -> list[Generated]:
         with torch.no_grad():
             rows = self.method.condition([request.row for request in requests])
         relay = (lambda place, so_far: listen(indices[place], so_far)) if listen else None

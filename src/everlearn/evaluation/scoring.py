@@ -31,7 +31,7 @@ def score_task(
     known: dict[int, float] | None = None,
     keep_predictions: bool = False,
 ) -> Score:
-    """Unless `told`, the learner gets the task's name only if its method cannot do without.
+    """Unless `told`, the learner gets the task's name only if it cannot do without.
 
     `known` holds the scores of rows whose answers cannot have changed, and `routes` those of all the rows.
     """
@@ -40,7 +40,7 @@ def score_task(
     started = time.perf_counter()
     requests = predictor.requests(
         [examples[index] for index in asked],
-        name if told or predictor.method.needs_task_id else None,
+        name if told else None,
         scoring=name,
         routes=routes and [routes[index] for index in asked],
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from everlearn.analysis import analyze
 from everlearn.config import Hardware, Settings, build
-from everlearn.data.own import own_task
+from everlearn.data.own import default_metric, own_task
 from everlearn.data.reading import Reading, example_from_messages, read_examples
 from everlearn.data.table import as_text
 from everlearn.data.task import Example, Task, sample
@@ -146,7 +146,7 @@ class Learner:
         predictor = self._bench.trained()
         predictor.check_task(task)
         used = {spec.metric for name, spec in predictor.specs.items() if task in (None, name)}
-        metric = metric or (used.pop() if len(used) == 1 else "accuracy" if dataset.labels else "text_overlap")
+        metric = metric or (used.pop() if len(used) == 1 else default_metric(dataset.labels))
         check_metric(metric)
         answers = self.predict(dataset.examples, task=task)
         scores = [

@@ -1,6 +1,5 @@
 """The forgetting gate: a stage that costs an old task too much is never written."""
 
-import logging
 import math
 from collections.abc import Sequence
 
@@ -13,8 +12,6 @@ from everlearn.learner.scores import measure, newest_records, write_score
 from everlearn.learner.workbench import Workbench
 from everlearn.store import files
 from everlearn.store.records import Score, Stage
-
-log = logging.getLogger(__name__)
 
 
 class Gate:
@@ -30,24 +27,19 @@ class Gate:
         recorded = bench.folder.scores(stages[-1].number) if self.old else {}
         for name, (stage, record) in self.old.items():
             gone = kept.find_test(bench, stage, record) is None
-            if gone and name in self.learning:
-                log.warning(
-                    "The earlier test rows of %s are gone, so the gate cannot tell what it loses on them.", name
-                )
-            elif gone and kept.PROBES not in stage.files:
-                where = f"Put back {record.test_source.path} (from the learner's folder)" if record.test_source else ""
+            if gone and (name in self.learning or kept.PROBES not in stage.files):
+                put_back = record.test_source and f"Put back {record.test_source.path} (from the learner's folder). "
                 raise ForgettingError(
-                    f"The gate cannot tell what {name} would lose: its test rows are gone, and {bench.header.method} "
-                    f"has no estimate without them. Nothing was learned. {where + ', or leave' if where else 'Leave'} "
-                    "out --max-forget. For later tasks, --keep-test stores their test rows."
+                    f"The gate cannot tell what {name} would lose: its test rows are gone, and its weights would "
+                    f"change. Nothing was learned. {put_back or ''}To learn unchecked, leave out --max-forget. "
+                    "For later tasks, --keep-test stores their test rows."
                 )
-            else:
-                # Like is compared with like: an estimate with an estimate, a measurement with a measurement.
-                score = recorded.get(name)
-                if score is None or score.estimated != gone:
-                    score = measure(bench, bench.predictor(stages), stage, record)
-                assert score is not None
-                self.before[name] = score
+            # Like is compared with like: an estimate with an estimate, a measurement with a measurement.
+            score = recorded.get(name)
+            if score is None or score.estimated != gone:
+                score = measure(bench, bench.predictor(stages), stage, record)
+            assert score is not None
+            self.before[name] = score
 
     def check(self, predictor: Predictor) -> None:
         """Score the old tasks on the newly trained model, and refuse it if any lost too much."""

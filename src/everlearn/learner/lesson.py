@@ -12,7 +12,9 @@ from everlearn.adapters import Factors
 from everlearn.backbone import Row
 from everlearn.backbone.generation import LabelTree
 from everlearn.config import RECIPES, Settings, build
+from everlearn.data.own import default_metric
 from everlearn.data.task import Example, Task, TaskSpec, digest
+from everlearn.errors import InputError
 from everlearn.evaluation.predictor import Predictor, warn_of_shortened
 from everlearn.store.records import Header, TaskRecord, TestSource
 
@@ -60,9 +62,8 @@ def prepare(
     tokens, spec = predictor.tokens, task.spec
     answers = {example.answer: tokens.answer(example.answer) for example in task.train}
     before = predictor.specs.get(spec.name)
-    if before:  # learned again: it keeps its instruction and can still give its earlier answers
-        labels = tuple(sorted({*before.labels, *spec.labels})) if before.labels and spec.labels else None
-        spec = replace(spec, labels=labels, instruction=spec.instruction or before.instruction)
+    if before:
+        spec = _again(before, spec, set(answers))
     if spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
         spec = replace(
@@ -92,6 +93,21 @@ def prepare(
         test_source=source,
     )
     return record, rows
+
+
+def _again(before: TaskSpec, spec: TaskSpec, answers: set[str]) -> TaskSpec:
+    """A task learned again keeps its kind of answer, its earlier labels, its instruction and its metric."""
+    if before.labels and not spec.labels and not answers <= set(before.labels):
+        raise InputError(
+            f"{spec.name} is a task of labels, and the new answers were read as free text. "
+            "If they are labels, give --answers labels; if not, use another --name."
+        )
+    return replace(
+        spec,
+        labels=before.labels and tuple(sorted({*before.labels, *(spec.labels or ())})),
+        instruction=spec.instruction or before.instruction,
+        metric=before.metric if spec.metric == default_metric(spec.labels) else spec.metric,
+    )
 
 
 def encode(predictor: Predictor, spec: TaskSpec, examples: Sequence[Example], max_length: int) -> list[Row]:

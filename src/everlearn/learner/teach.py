@@ -13,7 +13,7 @@ from everlearn.backbone import Row
 from everlearn.backbone.generation import Decoding, generate
 from everlearn.config import Settings
 from everlearn.data.task import Example, digest
-from everlearn.errors import InputError
+from everlearn.errors import DivergedError, InputError, OutOfMemoryError
 from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.scoring import probe
 from everlearn.learner import kept
@@ -23,6 +23,7 @@ from everlearn.learner.scores import fill_scores
 from everlearn.learner.workbench import STATE, Workbench, add_task
 from everlearn.methods.base import Method
 from everlearn.store import files
+from everlearn.store.folder import Folder
 from everlearn.store.records import Cost, Stage, TaskRecord
 from everlearn.training.checkpoint import Checkpoint, Progress, save_tensors
 from everlearn.training.loop import plan_steps, thin, train
@@ -45,7 +46,7 @@ def teach(bench: Workbench, lesson: Lesson) -> None:
         else:
             gate = Gate(bench, stages, lesson)
             bench.predictor(stages)
-            with bench.changing() as predictor:
+            with bench.changing() as predictor, _leaving_no_dead_end(bench.folder):
                 stage = _NewStage(bench, predictor, stages, lesson, identity)
                 progress = stage.train()
                 gate.check(predictor)
@@ -53,6 +54,22 @@ def teach(bench: Workbench, lesson: Lesson) -> None:
             gate.record(stage.number)
         world.once(lambda: files.remove(bench.folder.resume))
         fill_scores(bench, bench.stages(), keep_predictions=lesson.save_predictions, ms_per_row=timing)
+
+
+@contextmanager
+def _leaving_no_dead_end(folder: Folder) -> Iterator[None]:
+    """These failures advise other flags, which a learner.json left by a failed first call would refuse."""
+    new = not folder.exists()
+    try:
+        yield
+    except (DivergedError, OutOfMemoryError) as error:
+        if world.rank() == 0:  # not `once`: the other processes may not have failed
+            if isinstance(error, DivergedError):
+                files.remove(folder.resume)
+            if new and not folder.resume.exists():
+                files.remove(folder.path / "logs")
+                files.remove(folder.path / "learner.json")
+        raise
 
 
 class _NewStage:
@@ -128,6 +145,7 @@ class _NewStage:
             cost=_cost(method, self.steps, progress),
             losses=thin(progress.log),
             details=method.details(),
+            needs_task_id=self.predictor.needs_task,
             keeps=keeps + [kept.DESCRIPTIONS[name] for name in writers],
         )
         writers[STATE] = lambda path: save_tensors(method.state(), path)

@@ -1,5 +1,6 @@
 """A learner's folder together with its model, which is loaded on first use and follows the folder."""
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -91,6 +92,8 @@ class Workbench:
     def establish(self) -> None:
         """Write learner.json if this learner is still only in memory."""
         world.once(lambda: None if self.folder.exists() else self.folder.write_header(self.header))
+        if not all(world.gather(self.folder.exists())):
+            raise InputError(f"Not every node sees {self.folder.path}. Put it on a disk that they share.")
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -134,7 +137,8 @@ class Workbench:
         return self.predictor(stages)
 
     def base(self) -> Predictor:
-        """A separate copy of the untouched base model."""
+        """The untouched base model. The learner's own is dropped first, and loads again when it is needed."""
+        self.unload()
         return Predictor(Method(self._load_backbone(False), Options()).eval())
 
     @contextmanager
@@ -157,6 +161,7 @@ class Workbench:
         self._predictor, self._loaded = None, []
 
     def _load_backbone(self, trains_weights: bool) -> Backbone:
+        gc.collect()  # a dropped model is tied in cycles by its hooks, and two may not fit
         header = self.header
         backbone = _backbone(header.model, header.revision, header.four_bit, self.hardware, trains_weights)
         if backbone.fingerprint != header.fingerprint:

@@ -145,7 +145,7 @@ def read_run(folder: Folder) -> Run | None:
         settings=_settings(stages),
         trials=cell.get("trials", 0),
         tuned=cell.get("tuned", {}),
-        needs_task_id=header.needs_task_id,
+        needs_task_id=header.needs_task_id or stages[-1].needs_task_id,
         keeps_examples=header.keeps_examples,
         tasks=[_task(record, base.get(name), scores[-1].get(name)) for name, record in records.items()],
         stages=[_stage(stage, found, list(records)) for stage, found in zip(stages, scores, strict=True)],

@@ -36,7 +36,7 @@ class Served:
 
     def models(self) -> dict[str, str | None]:
         """What `model` may be, and the task that each names."""
-        itself: dict[str, str | None] = {} if self.header.needs_task_id else {self.name: None}
+        itself: dict[str, str | None] = {} if self.predictor.needs_task else {self.name: None}
         return itself | {f"{self.name}:{task}": task for task in self.predictor.specs}
 
     def task_of(self, model: str | None) -> str | None:

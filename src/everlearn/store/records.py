@@ -83,6 +83,8 @@ class Stage:
     """At most 200 points, each the mean since the last: `step`, `loss`, `penalty` and the gradients' norms."""
     details: dict[str, Any]
     """The method's own, such as CP-Rank's ranks."""
+    needs_task_id: bool = False
+    """From this stage on: by the method, or because the tasks' instructions differ and nothing routes."""
     keeps: list[str]
     """In words, what this stage retains of the data."""
     files: dict[str, str] = field(default_factory=dict)

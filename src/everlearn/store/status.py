@@ -28,7 +28,7 @@ def status(folder: Folder) -> dict[str, Any]:
         "estimates": [_row(found, tasks, estimated=True) for found in scores],
         "base": base,
         "options": header.options,
-        "needs_task_id": header.needs_task_id,
+        "needs_task_id": header.needs_task_id or any(stage.needs_task_id for stage in stages[-1:]),
         "keeps_examples": header.keeps_examples,
         "keeps": list(dict.fromkeys(keeps)),
         "bytes": folder.size(),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from everlearn import world
 from everlearn.backbone import Row
-from everlearn.errors import EverlearnError
+from everlearn.errors import OutOfMemoryError, is_out_of_memory
 from everlearn.methods.base import Method
 from everlearn.training.migu import Migu
 
@@ -22,14 +22,13 @@ def compute_gradient(method: Method, parameters: Sequence[Tensor], rows: Sequenc
     while True:
         try:
             return _attempt(method, parameters, rows)
-        except torch.OutOfMemoryError:
-            longest = max(len(row.prompt) + len(row.answer) for row in rows)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            longest = method.added_tokens + max(len(row.prompt) + len(row.answer) for row in rows)
             # The other processes of a sharded model would wait for ever in the pass that failed here.
-            if backbone.sharded or backbone.micro_tokens <= longest:
-                raise EverlearnError(
-                    "The device is out of memory. Use --checkpointing, --four-bit, or a smaller --max-length "
-                    "or --micro-tokens. The last good stage is unchanged."
-                ) from None
+            if backbone.sharded or backbone.micro_tokens <= min(len(row.prompt) for row in rows):
+                raise OutOfMemoryError from None
             backbone.micro_tokens = min(backbone.micro_tokens, longest * len(rows)) // 2
             log.warning("Out of memory: going on with micro-batches of %d tokens.", backbone.micro_tokens)
 

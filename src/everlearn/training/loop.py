@@ -57,7 +57,7 @@ def train(
                 optimizer.param_groups[0]["lr"] = settings.lr * remaining
                 with seeded(backbone.device, settings.seed, task, step, "dropout", world.rank()):
                     measured = compute_gradient(method, parameters, steps[step - 1])
-                measured["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM, foreach=True)
+                measured["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM)
                 values = dict(zip(measured, torch.stack(list(measured.values())).tolist(), strict=True))
                 if not all(map(math.isfinite, values.values())):
                     raise DivergedError(

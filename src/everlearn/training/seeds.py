@@ -18,5 +18,6 @@ def seeded(device: torch.device, *parts: object) -> Iterator[None]:
     with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
         torch.default_generator.manual_seed(seed_of(*parts))
         if accelerators:
-            torch.get_device_module(device).manual_seed(seed_of(*parts))
+            state = torch.Generator(device).manual_seed(seed_of(*parts)).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
         yield
