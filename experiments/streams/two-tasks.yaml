@@ -1,4 +1,4 @@
-description: The first and the last task of standard-1
+description: Two classification tasks of short texts
 tasks:
-  - benchmark: dbpedia
+  - benchmark: sst-2
   - benchmark: agnews

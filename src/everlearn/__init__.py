@@ -1,22 +1,30 @@
 """Teach a language model new tasks without forgetting the old ones and without keeping the old data."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from everlearn.errors import ForgettingError, InputError
+    from everlearn.export import load_router
+    from everlearn.learner import Learner
+    from everlearn.methods.base import Method
+    from everlearn.methods.lora import LoraMethod, LoraOptions
+
+__all__ = ["ForgettingError", "InputError", "Learner", "LoraMethod", "LoraOptions", "Method", "load_router"]
 
 # Imported on first use, so that commands which need no model never pay for torch.
 _HOMES = {
-    "Learner": "everlearn.learner",
-    "Method": "everlearn.methods.base",
-    "LoraMethod": "everlearn.methods.lora",
-    "LoraOptions": "everlearn.methods.lora",
-    "InputError": "everlearn.errors",
-    "ForgettingError": "everlearn.errors",
+    "ForgettingError": "errors",
+    "InputError": "errors",
+    "Learner": "learner",
+    "LoraMethod": "methods.lora",
+    "LoraOptions": "methods.lora",
+    "Method": "methods.base",
+    "load_router": "export",
 }
-
-__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'everlearn' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"everlearn.{_HOMES[name]}"), name)

@@ -11,6 +11,8 @@ _METHODS = {
     "routed": "an adapter for each task, and a router",
 }
 _SETTINGS = {"epochs": 4, "batch_size": 16, "lr": 3e-3}
+# These tasks' inputs are much alike, which takes a firmer hold than the default. Chosen on development rows.
+_OPTIONS = {"anchored": {"strength": 50}}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +29,9 @@ def main(args: argparse.Namespace) -> None:
 
     print("A support desk learns three tasks in turn, and never sees a task's rows again. The rows are model-written.")
     for method, summary in _METHODS.items():
-        plan = Plan(stream="demo", model=args.model, method=method, settings=_SETTINGS)
+        plan = Plan(
+            stream="demo", model=args.model, method=method, options=_OPTIONS.get(method, {}), settings=_SETTINGS
+        )
         status = run_stream(plan, args.out / method, flags.hardware(args))
         print(f"\n{method}: {summary}\n\n{matrix_text(status)}", flush=True)
     page = write_report([args.out / method for method in _METHODS], args.out / "report.html")

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from everlearn.config import build, option
 from everlearn.data.benchmarks import BENCHMARKS, Benchmark
 from everlearn.data.own import check_name
 from everlearn.data.reading import Reading
+from everlearn.data.yaml_file import read_yaml
 from everlearn.errors import InputError, unknown
 from everlearn.metrics.answers import METRICS
 
@@ -54,20 +53,6 @@ _READING_KEYS = [choice.name for choice in fields(Reading)]
 _OWN_KEYS = ["train", "test", "instruction", *_READING_KEYS]
 
 
-class _Loader(yaml.BaseLoader):
-    """Keeps every value as typed, so a task may be called `no` or `2024.10`, and refuses a repeated key."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            keys = [key.value for key, _ in node.value]
-            raise InputError(
-                f"The key {max(keys, key=keys.count)!r} is repeated in the block at line "
-                f"{node.start_mark.line + 1}. Each task starts with a dash."
-            )
-        return mapping
-
-
 def load_stream(name_or_path: str | os.PathLike[str]) -> Stream:
     """A built-in stream by its name, or the one in a YAML file. No data is read yet."""
     given = os.fspath(name_or_path)
@@ -76,15 +61,9 @@ def load_stream(name_or_path: str | os.PathLike[str]) -> Stream:
         if path.suffix or len(path.parts) > 1:
             raise InputError(f"There is no stream file {path}. `everlearn streams` lists the built-in ones.")
         raise InputError(f"{unknown('stream', given, BUILT_IN)} Or give the path of a YAML file.")
+    document = read_yaml(path, "stream")
     try:
-        return _stream(yaml.load(path.read_bytes(), _Loader), path)
-    except yaml.MarkedYAMLError as error:
-        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path} is not valid YAML{where}: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise InputError(f"{path} is not a text file. A stream is a YAML file, saved as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        return _stream(document, path)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -70,7 +70,7 @@ def card(header: Header, manifest: dict[str, Any], status: dict[str, Any], resul
     ]
     usage = _LOAD[result["format"]].format(auto=auto, within=', subfolder="adapters/NAME"' * several)
     if manifest["router"]:
-        usage += '\n\nfrom everlearn.export import load_router\n\nload_router(FOLDER).route("a text")'
+        usage += '\n\nfrom everlearn import load_router\n\nload_router(FOLDER).route("a text")'
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_text(base)}, taught with {_text(header.method)}",

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from everlearn.data.stream import BUILT_IN as BUILT_IN_STREAMS
+from everlearn.data.yaml_file import read_yaml
 from everlearn.errors import InputError, unknown
 
 _FOLDER = Path(__file__).with_name("grids")
@@ -21,43 +20,21 @@ _PATHS = ("data", "suite_data", "anchor")
 _VALUES = ("options", "settings")
 
 
-class _Loader(yaml.BaseLoader):
-    """Keeps every value as text, to be checked as a flag's is, and refuses a repeated key."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise InputError(f"A key is repeated in the block at line {node.start_mark.line + 1}.")
-        return mapping
-
-
 def is_grid(name_or_path: str) -> bool:
     """Whether this is a grid rather than a stream, whose file has `tasks`."""
     path = Path(name_or_path).expanduser()
     if name_or_path in BUILT_IN_STREAMS or not path.is_file():
         return name_or_path in BUILT_IN
-    document = _document(path)
+    document = read_yaml(path, "grid")
     return isinstance(document, dict) and "tasks" not in document
 
 
 def read_grid(name_or_path: str) -> dict[str, Any]:
     """The keys that the file gives. Its paths are taken from the file's own folder."""
     path = _FOLDER / f"{name_or_path}.yaml" if name_or_path in BUILT_IN else Path(name_or_path).expanduser()
-    document = _document(path)
+    document = read_yaml(path, "grid")
     try:
         return _checked(document, path.parent)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def _document(path: Path) -> Any:
-    try:
-        return yaml.load(path.read_bytes(), _Loader)
-    except yaml.MarkedYAMLError as error:
-        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path} is not valid YAML{where}: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise InputError(f"{path} is not a text file. A grid is a YAML file, saved as UTF-8.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
