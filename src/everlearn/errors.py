@@ -58,5 +58,6 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise InputError(
             f"{purpose} needs the {module.split('.')[0]} package. "
-            f'In a clone of everlearn, run: pip install ".[{extra}]"'
+            f'In a clone of everlearn, run: pip install ".[{extra}]" '
+            f"(elsewhere, add [{extra}] to the wheel or the name that you installed)."
         ) from error

@@ -30,6 +30,7 @@ def main(args: argparse.Namespace) -> None:
     if result["adapters"]:
         what += " for each task" + " and the router" * (result["check"]["same_routes"] is not None)
     lines = [printable(f"Wrote {what} to {args.out}."), *findings(result)]
+    lines.append("Other tools write freely. To keep them to a task's labels, see the export's README.md.")
     if rows := score_rows(result):
         lines += ["", table(rows, numbers=True)]
     show(result, args.json, "\n".join(lines))

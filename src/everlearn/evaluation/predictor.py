@@ -120,7 +120,7 @@ class Predictor:
         return self._trees[labels]
 
     def answer(
-        self, requests: Sequence[Request], listen: Listener | None = None, description: str | None = "answering"
+        self, requests: Sequence[Request], listen: Listener | None = None, description: str = "answering"
     ) -> list[Answer]:
         """In the order of the requests. All processes call this together, and each gets every answer."""
         batches = [
@@ -131,7 +131,7 @@ class Predictor:
             )
         ]
         mine, found = self.backbone.share(batches), []
-        with progress(description, sum(map(len, mine)), "row") as bar:
+        with progress(None if listen else description, sum(map(len, mine)), "row") as bar:
             for batch in mine:
                 generated = self._generate([requests[index] for index in batch], batch, listen)
                 for index, one in zip(batch, generated, strict=True):

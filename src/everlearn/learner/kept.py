@@ -29,7 +29,7 @@ REPLAY, TESTS, PROBES = "replay.json", "tests.json", "probes.safetensors"
 DESCRIPTIONS = {
     REPLAY: "TEXT: a share of each task's training rows, for replay",
     TESTS: "TEXT: test rows",
-    PROBES: "a router feature and a score for each test row",
+    PROBES: "a router feature for each test row",
 }
 Writer = Callable[[Path], None]
 

@@ -66,7 +66,7 @@ class Worker:
             heard[job] = so_far
             return job.over or job.hear(served, requests[job], so_far)
 
-        served.predictor.answer(list(requests.values()), listen, description=None)
+        served.predictor.answer(list(requests.values()), listen)
         for job in ready:
             if not job.over:  # it ran out of the model's positions
                 job.finish(served, requests[job], heard[job])
