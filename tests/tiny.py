@@ -69,9 +69,10 @@ def tokenizer(kind):
 
 def config(kind, vocabulary):
     ids = {"vocab_size": vocabulary, "eos_token_id": 1, "bos_token_id": 2, "pad_token_id": 0}
-    if kind == "t5":  # its projections are not square, like flan-t5-small's
+    if kind in ("t5", "t5-relu"):  # its projections are not square, like flan-t5-small's
         sizes = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": 2, "num_heads": 4}
-        return transformers.T5Config(**sizes, **ids, decoder_start_token_id=0, feed_forward_proj="gated-gelu")
+        inner = "gated-gelu" if kind == "t5" else "relu"
+        return transformers.T5Config(**sizes, **ids, decoder_start_token_id=0, feed_forward_proj=inner)
     if kind == "gpt2":
         return transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=512, initializer_range=0.15, **ids)
     if kind == "llava":
@@ -87,8 +88,9 @@ def config(kind, vocabulary):
 
 def save_model(kind, folder, seed=0):
     torch.manual_seed(seed)
-    made = tokenizer(kind)
-    auto = {"t5": "AutoModelForSeq2SeqLM", "llava": "AutoModelForImageTextToText"}.get(kind, "AutoModelForCausalLM")
+    family = kind.removesuffix("-relu")
+    made = tokenizer(family)
+    auto = {"t5": "AutoModelForSeq2SeqLM", "llava": "AutoModelForImageTextToText"}.get(family, "AutoModelForCausalLM")
     getattr(transformers, auto).from_config(config(kind, len(made) + 1)).save_pretrained(folder)
     made.save_pretrained(folder)
     return str(folder)

@@ -105,8 +105,7 @@ class Router:
         # Not the default type, which Transformers changes while a server loads its next stage in a thread.
         means = torch.zeros(len(rows), self.backbone.width, dtype=torch.float32)
         for batch in self.backbone.share(self.backbone.batches([Row(row.query) for row in rows])):
-            states, mask = self.backbone.early_states([rows[index] for index in batch], self.blocks)
-            means[batch] = ((mask[:, None].float() @ states)[:, 0] / mask.sum(dim=1, keepdim=True)).cpu()
+            means[batch] = self.backbone.early_means([rows[index] for index in batch], self.blocks).cpu()
         self.backbone.add_up([means])
         lengths = torch.tensor([len(row.query) for row in rows]).float()
         return Features(means if self._projection is None else means @ self._projection, lengths)

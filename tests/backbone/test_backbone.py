@@ -17,7 +17,7 @@ from everlearn.data.task import Example, TaskSpec
 from everlearn.learner.lesson import encode
 from everlearn.training.gradient import compute_gradient
 
-FAMILIES = ["t5", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
+FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Cutting rows into batches that waste little work on padding, and padding them."""
 
+import heapq
+import math
 from collections.abc import Sequence
 
 import torch
@@ -31,10 +33,26 @@ def cut(lengths: Sequence[int], budget: int, overhead: int) -> list[list[int]]:
     return batches
 
 
-def pad(sequences: Sequence[Ids], fill: int, device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
+def fill(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """For rows that are packed and not padded: few batches of like totals, none over `budget` unless a single row."""
+    count = max(math.ceil(sum(lengths) / budget), math.ceil(len(lengths) / _MOST_ROWS))
+    batches: list[list[int]] = [[] for _ in range(count)]
+    totals = [(0, place) for place in range(count)]
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        total, place = totals[0]
+        if total and (total + lengths[index] > budget or len(batches[place]) == _MOST_ROWS):
+            heapq.heappush(totals, (lengths[index], len(batches)))
+            batches.append([index])
+        else:
+            heapq.heapreplace(totals, (total + lengths[index], place))
+            batches[place].append(index)
+    return [batch for batch in batches if batch]
+
+
+def pad(sequences: Sequence[Ids], filler: int, device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
     """Ids, and a mask of the real ones: both (rows, longest)."""
     width = max(map(len, sequences))
-    fills = [(fill,) * (width - len(ids)) for ids in sequences]
+    fills = [(filler,) * (width - len(ids)) for ids in sequences]
     padded = [gap + ids if left else ids + gap for ids, gap in zip(sequences, fills, strict=True)]
     mask = torch.arange(width) < torch.tensor([len(ids) for ids in sequences])[:, None]
     return torch.tensor(padded, dtype=torch.long).to(device), (mask.flip(1) if left else mask).to(device)

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
 
+from everlearn.backbone import stepping
 from everlearn.backbone.model import Backbone
 from everlearn.backbone.tokens import Row, Tokens
 from everlearn.errors import InputError
@@ -71,11 +70,10 @@ def generate(
         _Chooser(decoding, backbone.tokens.stops, _room(backbone, row))
         for row, decoding in zip(rows, decodings, strict=True)
     ]
-    batch = _EncoderDecoderBatch(backbone, rows) if backbone.encoder_decoder else _DecoderBatch(backbone, rows)
+    batch = stepping.begin(backbone, rows)
     present = list(range(len(rows)))
     while True:
-        output = backbone.forward((slice(None), -1), **batch.inputs, use_cache=True)
-        logits = output.logits[0].float()
+        logits = batch.logits()
         chosen = logits.argmax(dim=1).tolist()
         for place, index in enumerate(present):
             if not (chooser := choosers[index]).done:
@@ -85,10 +83,10 @@ def generate(
         going = [place for place, index in enumerate(present) if not choosers[index].done]
         if not going:
             return [chooser.result for chooser in choosers]
-        batch.advance(torch.tensor(chosen, device=backbone.device)[:, None], output.cache)
+        batch.advance(chosen)
         # Dropping rows copies the cache, which pays only when a good part of the batch goes.
         if backbone.shortcuts and len(going) <= 0.6 * len(present):
-            batch.keep(torch.tensor(going, device=backbone.device))
+            batch.keep(going)
             present = [present[place] for place in going]
 
 
@@ -134,48 +132,3 @@ class _Chooser:
         probabilities = ((top.values - top.values[0]).double() / self.decoding.temperature).softmax(dim=0)
         probabilities[1:] *= probabilities.cumsum(dim=0)[:-1] < self.decoding.top_p
         return int(top.indices[torch.multinomial(probabilities, 1, generator=self.random)])
-
-
-class _DecoderBatch:
-    """A row is laid out as: shared prefix, padding, the rest of its prompt, new tokens."""
-
-    def __init__(self, backbone: Backbone, rows: Sequence[Row]) -> None:
-        shared, cache = backbone.run_shared_prefix(rows)
-        ids, mask = backbone.pad([row.prompt[shared:] for row in rows], left=True)
-        mask = torch.nn.functional.pad(mask, (shared, 0), value=True)
-        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, shared:]
-        self.inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "cache": cache}
-        self.last_position = backbone.positions and backbone.positions - 1
-
-    def advance(self, tokens: Tensor, cache: Any) -> None:
-        self.inputs = {
-            "input_ids": tokens,
-            "attention_mask": torch.nn.functional.pad(self.inputs["attention_mask"], (0, 1), value=True),
-            # A finished row may stay in the batch, and must not run off GPT-2's table of positions.
-            "position_ids": (self.inputs["position_ids"][:, -1:] + 1).clamp(0, self.last_position),
-            "cache": cache,
-        }
-
-    def keep(self, places: Tensor) -> None:
-        self.inputs["cache"].reorder_cache(places)
-        self.inputs |= {name: value[places] for name, value in self.inputs.items() if name != "cache"}
-
-
-class _EncoderDecoderBatch:
-    def __init__(self, backbone: Backbone, rows: Sequence[Row]) -> None:
-        ids, mask = backbone.pad([row.prompt for row in rows])
-        with backbone.autocast():
-            encoded = backbone.model.get_encoder()(input_ids=ids, attention_mask=mask)
-        start = torch.full_like(ids[:, :1], backbone.model.generation_config.decoder_start_token_id)
-        self.inputs = {"encoder_outputs": encoded, "attention_mask": mask, "decoder_input_ids": start}
-
-    def advance(self, tokens: Tensor, cache: Any) -> None:
-        self.inputs |= {"decoder_input_ids": tokens, "cache": cache}
-
-    def keep(self, places: Tensor) -> None:
-        self.inputs["cache"].reorder_cache(places)
-        self.inputs |= {
-            "encoder_outputs": BaseModelOutput(last_hidden_state=self.inputs["encoder_outputs"][0][places]),
-            "attention_mask": self.inputs["attention_mask"][places],
-            "decoder_input_ids": self.inputs["decoder_input_ids"][places],
-        }

@@ -13,11 +13,13 @@ from transformers.cache_utils import DynamicLayer
 from everlearn import world
 from everlearn.backbone import batching, layers, loading
 from everlearn.backbone.layers import Layer
+from everlearn.backbone.packed_t5 import Adapt, PackedT5
 from everlearn.backbone.tokens import Row, Tokens, shared_length
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 
 T = TypeVar("T")
+_PACKS_ON = ("cpu", torch.float32)
 _WORTH_SHARING = 64  # tokens saved, below which a pass of its own for the prefix costs more than it saves
 
 
@@ -51,21 +53,46 @@ class Backbone:
         text_config = self.model.config.get_text_config()
         self.positions: int | None = getattr(text_config, "max_position_embeddings", None)
         """How long a sequence may be. T5 has no limit."""
-        self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
         self.checkpointing = hardware.checkpointing
         self.sharded = hardware.shard and world.size() > 1
-        self.shortcuts = not self.sharded
-        """Whether a batch's rows may share their prefix, and leave it when finished. A method that holds
-        state for each row of a batch turns this off."""
+        self.rowwise = False
+        """Set it while an adapter holds state for each row of a batch. Rows then keep their places in every
+        layer's input: they are not packed, share no prefix and do not leave the batch when finished."""
         self._plain_cache = all(type(part) is DynamicLayer for part in DynamicCache(config=text_config).layers)
         self._adapting = True
-        self._watching = False
-        self._real: dict[bool, Tensor] = {}  # masks of real tokens, by Layer.reads_encoder
+        self._adapters: dict[nn.Module, list[Adapt]] = {}
+        self._watched: set[nn.Module] = set()
+        self._real: dict[bool, Tensor] = {}  # masks of real tokens, by Layer.reads_encoder; none when packed
         self._place()
+        self._packed = None
+        if self.model.config.model_type == "t5" and (self.device.type, self.dtype) == _PACKS_ON and not four_bit:
+            self._packed = PackedT5(self.model, self._is_open, self._adapters_of)
+            if not (full_precision or self.sharded):
+                self._packed.store_for_frozen_weights()
+        self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
+
+    @property
+    def shortcuts(self) -> bool:
+        return not (self.sharded or self.rowwise)
+
+    @property
+    def packed(self) -> PackedT5 | None:
+        """The faster pass, where it gives what the model's own would."""
+        return self._packed if self._exact() else None
+
+    def _exact(self) -> bool:
+        recomputing = self.checkpointing and torch.is_grad_enabled()
+        return self.shortcuts and not (recomputing or self.model.training)
+
+    def _is_open(self, linear: Any) -> bool:
+        return type(linear) is nn.Linear and not linear.weight.requires_grad and linear not in self._watched
+
+    def _adapters_of(self, linear: nn.Module) -> list[Adapt]:
+        return self._adapters.get(linear, []) if self._adapting else []
 
     def _default_micro_tokens(self) -> int:
         if self.device.type != "cuda":
-            return 1024
+            return 2048 if self._packed and self.depth * self.width <= 2**12 else 1024
         # Activations grow with depth × width: 1,024 tokens for a 7B model, and more for smaller ones.
         return max(1024, min(16384, 2**27 // (self.depth * self.width)))
 
@@ -91,7 +118,11 @@ class Backbone:
         return layers.select(self.all_layers, targets)
 
     def attach(self, layer: Layer, adapter: nn.Module) -> None:
-        """From now on the layer gives `adapter(input, output)`. The model's own keys stay as they are."""
+        """From now on the layer gives `adapter(input, output)`. The model's own keys stay as they are.
+
+        An adapter adds to `output` something that depends on `input` alone.
+        """
+        self._adapters.setdefault(layer.module, []).append(adapter)
         layer.module.register_forward_hook(
             lambda _, inputs, output: adapter(inputs[0], output) if self._adapting else None
         )
@@ -110,18 +141,18 @@ class Backbone:
 
         def hook(layer: Layer) -> Callable[..., None]:
             def show(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-                real = self._real[layer.reads_encoder].flatten()
+                real = self._real[layer.reads_encoder].flatten() if self._real else slice(None)
                 with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                     see(layer, inputs[0].flatten(0, -2)[real].float(), output.flatten(0, -2)[real].float())
 
             return show
 
         handles = [layer.module.register_forward_hook(hook(layer)) for layer in watched]
-        before, self._watching = self._watching, True
+        before, self._watched = self._watched, self._watched | {layer.module for layer in watched}
         try:
             yield
         finally:
-            self._watching = before
+            self._watched = before
             for handle in handles:
                 handle.remove()
 
@@ -135,8 +166,10 @@ class Backbone:
     def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
         """Indices of rows of like length, each to gain `added` tokens. Without gradients, a pass has room for more."""
         budget = self.micro_tokens * (1 if training else 4)
-        overhead = budget // 2 if self.device.type == "cuda" else budget // 16
-        return batching.cut([added + len(row.prompt) + len(row.answer) for row in rows], budget, overhead)
+        lengths = [added + len(row.prompt) + len(row.answer) for row in rows]
+        if self.packed:
+            return batching.fill(lengths, budget)
+        return batching.cut(lengths, budget, budget // 2 if self.device.type == "cuda" else budget // 16)
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part of some work without gradients. A sharded model needs all in step on all of it."""
@@ -157,8 +190,11 @@ class Backbone:
         """(answer tokens, vocabulary) in float32, row after row. No other position is projected."""
         if self.encoder_decoder:
             start = self.model.generation_config.decoder_start_token_id
-            ids, mask = self.pad([row.prompt for row in rows])
-            shifted, wanted = self.pad([(start, *row.answer[:-1]) for row in rows])
+            prompts, answers = [row.prompt for row in rows], [(start, *row.answer[:-1]) for row in rows]
+            if packed := self.packed:
+                self._real = {}
+                return packed.logits(prompts, answers)
+            (ids, mask), (shifted, wanted) = self.pad(prompts), self.pad(answers)
             self._real = {True: mask, False: wanted}
             inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
             return self.forward(wanted, **inputs, use_cache=False).logits[0].float()
@@ -183,8 +219,7 @@ class Backbone:
     def run_shared_prefix(self, rows: Sequence[Row]) -> tuple[int, Any]:
         """Run a decoder once on the tokens that open all the rows. Gives their count, and a cache for the batch."""
         shared = shared_length([row.prompt[:-1] for row in rows])
-        recomputing = self.checkpointing and torch.is_grad_enabled()
-        exact = self.shortcuts and self._plain_cache and not (recomputing or self._watching or self.model.training)
+        exact = self._exact() and self._plain_cache and not self._watched
         if not exact or shared * (len(rows) - 1) < _WORTH_SHARING:
             return 0, None
         ids = torch.tensor([rows[0].prompt[:shared]], device=self.device)
@@ -194,10 +229,14 @@ class Backbone:
         return shared, cache
 
     @torch.no_grad()
-    def early_states(self, rows: Sequence[Row], blocks: int) -> tuple[Tensor, Tensor]:
-        """The unadapted model's normalised states of each query after its first blocks, and their mask."""
-        stack = self.stacks[0]
-        ids, mask = self.pad([row.query for row in rows])
+    def early_means(self, rows: Sequence[Row], blocks: int) -> Tensor:
+        """(rows, width): the mean of the unadapted model's normalised states of a query after its first blocks."""
+        stack, queries = self.stacks[0], [row.query for row in rows]
+        if packed := self.packed:
+            with self.unadapted():
+                states = packed.encode(queries, blocks)
+            return torch.stack([row.mean(dim=0) for row in states[0].split([*map(len, queries)])])
+        ids, mask = self.pad(queries)
         whole = stack.blocks
         setattr(stack.module, stack.attribute, whole[:blocks])
         try:
@@ -205,7 +244,7 @@ class Backbone:
                 states = stack.module(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
         finally:
             setattr(stack.module, stack.attribute, whole)
-        return states.float(), mask
+        return (mask[:, None].float() @ states.float())[:, 0] / mask.sum(dim=1, keepdim=True)
 
     def pad(self, sequences: Sequence[tuple[int, ...]], *, left: bool = False) -> tuple[Tensor, Tensor]:
         return batching.pad(sequences, self.tokens.pad, self.device, left=left)

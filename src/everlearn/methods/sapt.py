@@ -52,7 +52,7 @@ class Sapt(TaskLoras):
 
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)
-        backbone.shortcuts = False
+        backbone.rowwise = True
         self.writing = Selection()
         generators = [SelectedLora(lora.layer, options.scale, options.dropout, self.writing) for lora in self.loras]
         self.generators: Any = nn.ModuleList(generators).to(backbone.device)

@@ -32,7 +32,8 @@ class TaskLoras(LoraMethod):
         routes = dict.fromkeys(row.task for row in rows)
         self.selection.tasks = tasks = [task for task in routes if task is not None]
         self.selection.weights = None
-        if len(routes) > 1:
+        self.backbone.rowwise = len(routes) > 1
+        if self.backbone.rowwise:
             chosen = [[float(row.task == task) for task in tasks] for row in rows]
             self.selection.weights = torch.tensor(chosen, device=self.backbone.device)
         return rows

@@ -1,0 +1,46 @@
+"""A frozen ReLU feed-forward that skips its inactive units, which in a trained T5 are over nine in ten.
+
+Of the four large products of a forward and a backward pass, only the first needs every unit.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag
+
+_TOKENS_AT_ONCE = 1024  # so that the one dense result is searched while it is still in the cache
+
+
+def store_by_unit(down: nn.Linear) -> None:
+    """Lay the weight out so that each unit's column is contiguous. Its shape and values stay as they are."""
+    down.weight.data = down.weight.data.T.contiguous().T
+
+
+def relu_feed_forward(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """relu(x·upᵀ)·downᵀ for x of shape (tokens, width), on the CPU. Only x gets a gradient."""
+    values, units, starts = _ActiveUnits.apply(x, up)
+    return embedding_bag(units, down.T.contiguous(), starts, mode="sum", per_sample_weights=values)
+
+
+class _ActiveUnits(torch.autograd.Function):
+    """The positive entries of x·upᵀ, token after token: their values, their units, and where each token's start."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values, places = [], []
+        for first in range(0, len(x), _TOKENS_AT_ONCE):
+            every = (x[first : first + _TOKENS_AT_ONCE] @ up.T).flatten()
+            active = torch.from_numpy(np.flatnonzero(every.numpy() > 0))  # several times as fast as torch's
+            values.append(every[active])
+            places.append(active + first * len(up))
+        flat = torch.cat(places)
+        units, starts = flat % len(up), torch.searchsorted(flat, torch.arange(len(x)) * len(up))
+        ctx.save_for_backward(up, units, starts)
+        return torch.cat(values), units, starts
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor, None]:
+        up, units, starts = ctx.saved_tensors
+        return embedding_bag(units, up, starts, mode="sum", per_sample_weights=gradient), None

@@ -1,0 +1,100 @@
+"""The packed T5 pass against Transformers' own, under every kind of method."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+
+from everlearn.backbone import batching, sparse
+from everlearn.backbone.generation import Decoding, generate
+
+METHODS = [
+    ("inc-lora", {}),
+    ("inc-lora", {"targets": "all"}),
+    ("sparta", {}),
+    ("routed", {}),
+    ("prog-prompt", {}),
+    ("seq-ft", {}),
+]
+
+
+@pytest.fixture(params=METHODS, ids=str)
+def taught(request):
+    def teach(model):
+        name, options = request.param
+        method = tiny.method_on(model, name, **options)
+        tiny.teach(method, "fruit")
+        tiny.teach(method, "beasts")
+        return method
+
+    return teach
+
+
+def both_ways(backbone, work):
+    assert backbone.packed
+    packed = work()
+    backbone._packed = None
+    return packed, work()
+
+
+@pytest.mark.parametrize("kind", ["t5", "t5-relu"])
+@pytest.mark.parametrize("repeats", [0, 9], ids=["projected queries", "projected prompts"])
+def test_logits_and_gradients_are_the_models_own(tiny_model, taught, kind, repeats):
+    method = taught(tiny_model(kind))
+    rows = [
+        replace(row, prompt=row.prompt * (1 + 9 * (index % 3)), answer=row.answer + row.answer * (repeats * index))
+        for index, row in enumerate(tiny.encoded(method, "beasts", 5))
+    ]
+    assert (2 * sum(len(row.answer) for row in rows) / len(rows) > method.backbone.packed.head_size) == bool(repeats)
+    trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
+
+    def work():
+        return tiny.logits(method, rows), torch.autograd.grad(method.loss(rows), trained, materialize_grads=True)
+
+    torch.testing.assert_close(*both_ways(method.backbone, work), atol=2e-4, rtol=1e-3)
+
+
+def test_sampled_text_is_the_models_own(tiny_model, taught):
+    method = taught(tiny_model("t5-relu"))
+    method.backbone.tokens.stops = []
+    rows = method.condition(tiny.encoded(method, "beasts", 5))
+    decodings = [Decoding(max_new_tokens=limit, temperature=2.0, seed=limit) for limit in (3, 40, 1, 12, 2)]
+    packed, padded = both_ways(method.backbone, lambda: generate(method.backbone, rows, decodings))
+    assert packed == padded and len(set(packed[1].tokens)) > 3
+
+
+def test_features_and_watched_layers_are_the_models_own(tiny_model):
+    method = tiny.method_on(tiny_model("t5-relu"), "inc-lora")
+    tiny.teach(method, "fruit")
+    backbone, rows = method.backbone, tiny.encoded(method, "fruit")
+
+    def work():
+        seen = {}
+        with backbone.watching(backbone.all_layers, lambda layer, *tensors: seen.update({layer.name: tensors})):
+            tiny.logits(method, rows)
+        assert len(seen) == len(backbone.all_layers)
+        return seen, backbone.early_means(rows, 1)
+
+    torch.testing.assert_close(*both_ways(backbone, work), atol=1e-4, rtol=1e-4)
+
+
+def test_the_sparse_feed_forward_is_the_dense_one():
+    torch.manual_seed(0)
+    x, up, down = torch.randn(2500, 8, dtype=torch.double), *torch.randn(2, 24, 8, dtype=torch.double)
+    x[[0, 1024, -1]] = 0  # tokens with no active unit
+    x.requires_grad_()
+    found, expected = sparse.relu_feed_forward(x, up, down.T), (x @ up.T).relu() @ down
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_filled_batches_hold_every_row_once_and_fit(seed):
+    chance = random.Random(seed)
+    lengths = [chance.randint(1, chance.choice([2, 60, 900])) for _ in range(chance.choice([0, 1, 9, 700]))]
+    batches = batching.fill(lengths, 800)
+    assert sorted(sum(batches, [])) == list(range(len(lengths)))
+    assert all(len(batch) == 1 or sum(lengths[index] for index in batch) <= 800 for batch in batches)
+    assert all(1 <= len(batch) <= 256 for batch in batches) and len(batches) <= 2 * sum(lengths) / 800 + 3
