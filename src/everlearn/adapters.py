@@ -36,8 +36,10 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def add_product(output: Tensor, hidden: Tensor, B: Tensor, scale: float = 1.0) -> Tensor:
     """output + scale·hidden·Bᵀ in one pass over the output."""
-    total = torch.addmm(output.flatten(0, -2), hidden.flatten(0, -2), B.to(hidden.dtype).T, alpha=scale)
-    return total.view_as(output)
+    up = B.to(hidden.dtype).T
+    if up.requires_grad and torch.is_grad_enabled():
+        up = up.contiguous()  # a CPU finds the gradient several times as fast in this layout
+    return torch.addmm(output.flatten(0, -2), hidden.flatten(0, -2), up, alpha=scale).view_as(output)
 
 
 def project(x: Tensor, A: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from everlearn.errors import InputError
 from everlearn.methods.base import Method, TrainedMap
 from everlearn.methods.lora import AdapterOptions
 
+_MOST_PAIRS = 200  # of a component and a rank; with more, gating each branch by itself is faster
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpartaOptions(AdapterOptions):
@@ -66,6 +68,21 @@ class Branch(nn.Module):
         self.values = Components(layer.d_out) if gated else None
 
 
+class _ProjectSquares(torch.autograd.Function):
+    """(x ⊙ x)·Fᵀ. Autograd would keep x ⊙ x, and pass over tensors of its size three more times."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, F: Tensor) -> Tensor:
+        ctx.save_for_backward(x, F)
+        return project(x * x, F)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, F = ctx.saved_tensors
+        of_x = (gradient @ (2 * F)).mul_(x) if ctx.needs_input_grad[0] else None
+        return of_x, gradient.flatten(0, -2).T @ (x * x).flatten(0, -2)
+
+
 class GatedBranches(nn.Module):
     """Eq. 1 for one layer. Each token is routed by itself, so this is causal and blind to padding."""
 
@@ -87,24 +104,35 @@ class GatedBranches(nn.Module):
         x, filters = x.float(), self.filters()
         directions = filters * nn.functional.normalize(self.keys(), dim=1) * math.sqrt(self.layer.d_in)
         # cos(x ⊙ a, k) as two products: the (tokens, components, d_in) tensor is never built.
-        return (project(x, directions) * torch.rsqrt(project(x * x, filters * filters) + 1e-12)).softmax(dim=-1)
+        squared_norms = _ProjectSquares.apply(x, filters * filters)
+        return (project(x, directions) * torch.rsqrt(squared_norms + 1e-12)).softmax(dim=-1)
+
+    def gates(self, values: Components) -> Tensor:
+        """Eq. 3's V, (components, d_out). Eq. 4 holds each v at unit length, so √d_out brings entries to about 1."""
+        return self.centre + math.sqrt(self.layer.d_out) * values()
 
     def add(self, branch: Branch, x: Tensor, weights: Tensor | None, output: Tensor) -> Tensor:
         """output + λ ⊙ (B·A·x) for one branch."""
         hidden = project(x, branch.A)
         if branch.values is None:
             return add_product(output, hidden, branch.B)
-        # Eq. 3. Eq. 4 holds each v at unit length, so √d_out brings its entries to about 1.
-        gates = self.centre + math.sqrt(self.layer.d_out) * branch.values()
+        gates = self.gates(branch.values)
         if weights is None:
             return add_product(output, hidden, gates.mean(dim=0)[:, None] * branch.B)
         return torch.addcmul(output, weights.to(x.dtype) @ gates.to(x.dtype), project(hidden, branch.B))
 
     def forward(self, x: Tensor, output: Tensor) -> Tensor:
         weights = self.weights(x)
-        for branch in self.branches.values():
-            output = self.add(branch, x, weights, output)
-        return output
+        branches = [*self.branches.values()]
+        if weights is None or weights.shape[-1] * sum(len(branch.A) for branch in branches) > _MOST_PAIRS:
+            for branch in branches:
+                output = self.add(branch, x, weights, output)
+            return output
+        # λ ⊙ (B·h) = Σ_m Σ_r α_m·h_r·(V_m ⊙ B_r): one product, with no tensor of the output's size on the way.
+        hidden = project(x, torch.cat([branch.A for branch in branches]))
+        pairs = weights.to(x.dtype)[..., :, None] * hidden[..., None, :]  # (..., components, ranks)
+        gated = torch.cat([self.gates(branch.values)[:, None] * branch.B.T for branch in branches], dim=1)
+        return add_product(output, pairs.flatten(-2), gated.flatten(0, 1).T)
 
 
 class Sparta(Method):
