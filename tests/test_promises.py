@@ -1,6 +1,7 @@
 """What programs may rely on. These lists may grow; nothing may leave them."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -29,3 +30,9 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
         assert cli._parse(arguments).command == arguments[0]
     links = re.findall(r"\]\((?!http|#)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_results_page_has_the_tables_of_the_results_files():
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert "<!-- results: " in page
+    assert runpy.run_path(str(ROOT / "experiments/tables.py"))["refreshed"](page) == page

@@ -55,13 +55,13 @@ class Profile(nn.Module):
             for k in range(min(_FOLDS, len(classes)))
             if (fold != k).any()
         ]
-        spread, mean = torch.std_mean(torch.cat(own)) if own else torch.zeros(2)
+        spread, mean = torch.std_mean(torch.cat(own), dim=0) if own else torch.zeros(2, 2)
         self.usual = torch.stack([mean, spread.clamp(min=0.05)])
         self.centre, self.whitener = _gaussian(features)
 
     def surprise(self, features: Features) -> Tensor:
-        """In standard deviations above the task's own inputs."""
-        return (_strangeness(features, self.centre, self.whitener) - self.usual[0]) / self.usual[1]
+        """In standard deviations above the task's own inputs, by the measure that finds it stranger."""
+        return ((_strangeness(features, self.centre, self.whitener) - self.usual[0]) / self.usual[1]).amax(dim=1)
 
 
 def _gaussian(features: Features) -> tuple[Tensor, Tensor]:
@@ -77,11 +77,13 @@ def _gaussian(features: Features) -> tuple[Tensor, Tensor]:
 
 
 def _strangeness(features: Features, centre: Tensor, whitener: Tensor) -> Tensor:
-    """Log of length × squared Mahalanobis distance.
+    """(rows, 2): the log of the squared Mahalanobis distance, and of that times the length.
 
-    A mean of n tokens strays by 1/√n. Without the length, any long text would lie near every centre.
+    A mean of n tokens strays by about 1/√n. So the first passes any long text for one of a task of short
+    texts, and the second passes any short text for one of a task of long ones. Each catches what the other lets by.
     """
-    return (features.lengths * ((features.means - centre) @ whitener).square().sum(dim=1) + 1e-12).log()
+    squares = ((features.means - centre) @ whitener).square().sum(dim=1)
+    return (torch.stack([squares, features.lengths * squares], dim=1) + 1e-12).log()
 
 
 class Router:

@@ -10,11 +10,11 @@ import tiny
 import torch
 
 from everlearn import InputError, Learner
-from everlearn.backbone import Backbone, batching
+from everlearn.backbone import Backbone, batching, loading
 from everlearn.backbone.generation import Decoding, LabelTree, generate
 from everlearn.config import Hardware
 from everlearn.data.task import Example, TaskSpec
-from everlearn.learner.lesson import encode
+from everlearn.learner.lesson import default_epochs, encode
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
@@ -170,6 +170,25 @@ def test_prompts_and_answers_stay_within_the_models_positions(tiny_model, tmp_pa
     rows = [{"prompt": f"{index}" + " tiger" * 900, "completion": f"{index}" + " wild" * 900} for index in range(3)]
     learner = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU)
     assert learner.learn(rows, "long", epochs=1, max_length=2000)["fp"] is not None
+
+
+@pytest.mark.parametrize(("metric", "ending"), [("math", " #### 42"), ("text_overlap", " tiger")])
+def test_a_long_solution_keeps_its_result(tiny_model, tmp_path, metric, ending):
+    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU)._bench.predictor()
+    spec = TaskSpec(name="task", max_new_tokens=24, metric=metric)
+    (row,) = encode(predictor, spec, [Example("mango", "wild" + " tiger" * 99 + " #### 42")], 64)
+    text = predictor.tokens.decode(row.answer)
+    assert len(row.answer) == 24 and text.startswith("wild tiger") and text.endswith(ending)
+
+
+def test_default_epochs_follow_the_rows():
+    assert [default_epochs(rows) for rows in (3, 200, 1000, 20_000)] == [10, 9, 4, 1]
+
+
+def test_apples_gpu_is_chosen_where_it_is_the_only_one(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert [loading.choose_device(name).type for name in ("auto", "cpu")] == ["mps", "cpu"]
 
 
 @pytest.mark.parametrize("seed", range(20))

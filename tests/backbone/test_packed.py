@@ -1,14 +1,18 @@
 """The packed T5 pass against Transformers' own, under every kind of method."""
 
+import json
 import random
+import shutil
 from dataclasses import replace
 
 import pytest
 import tiny
 import torch
 
+from everlearn import Learner
 from everlearn.backbone import batching, sparse
 from everlearn.backbone.generation import Decoding, generate
+from everlearn.errors import EverlearnError
 
 METHODS = [
     ("inc-lora", {}),
@@ -78,6 +82,23 @@ def test_features_and_watched_layers_are_the_models_own(tiny_model):
         return seen, backbone.early_means(rows, 1)
 
     torch.testing.assert_close(*both_ways(backbone, work), atol=1e-4, rtol=1e-4)
+
+
+def test_a_config_that_overrides_the_activation_is_followed(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("t5-relu"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"dense_act_fn": "gelu_new"}
+    (folder / "config.json").write_text(json.dumps(config))
+    method = tiny.method_on(str(folder), "seq-lora")
+    torch.testing.assert_close(*both_ways(method.backbone, lambda: tiny.logits(method, tiny.encoded(method, "fruit"))))
+
+
+def test_an_export_is_checked_against_the_models_own_pass(tiny_model, tmp_path, monkeypatch):
+    learner = Learner.create(tmp_path / "desk", tiny_model("t5-relu"), "seq-lora", **tiny.CPU)
+    learner.learn(tiny.rows("fruit"), "fruit", epochs=1)
+    learner.export(tmp_path / "sound", format="merged")
+    monkeypatch.setattr(sparse, "relu_feed_forward", lambda x, *_: 0 * x)
+    with pytest.raises(EverlearnError, match="differ"):
+        learner.export(tmp_path / "faulty", format="merged")
 
 
 def test_the_sparse_feed_forward_is_the_dense_one():

@@ -94,6 +94,44 @@ def test_joint_training_is_one_stage_with_a_final_score_only(run):
     assert status["fp"] is not None and status["ap"] is status["forget"] is None
 
 
+def test_joint_training_shuffles_the_tasks_together_each_for_its_own_epochs(cli, here, tiny_model, monkeypatch):
+    (here / "two.yaml").write_text("tasks:\n  - {train: fruit.json, epochs: 1}\n  - {train: beasts.json, epochs: 3}\n")
+    train, seen = teach.train, []
+
+    def watched(method, steps, *rest):
+        seen.extend(row.task for step in steps for row in step)
+        return train(method, steps, *rest)
+
+    monkeypatch.setattr(teach, "train", watched)
+    assert (
+        cli("run", "two.yaml", "--model", tiny_model("t5"), "--method", "mtl", "--train-size", 16, "--out", "o")[0] == 0
+    )
+    assert (seen.count("fruit"), seen.count("beasts")) == (16, 48)
+    assert set(seen[:16]) == set(seen[-16:]) == {"fruit", "beasts"}
+
+
+@pytest.mark.parametrize(("recipe", "batch"), [("o-lora", 64), ("cp-rank", 32)])
+def test_the_recipes_on_q_and_v(run, recipe, batch):
+    status = json.loads(run("--method", recipe, "--recipe", recipe, "--json")[1])
+    settings, options = status["stages"][0]["settings"], status["options"]
+    assert (settings["lr"], settings["batch_size"], settings["schedule"]) == (1e-3, batch, "constant")
+    assert (options["targets"], options["scale"], options["dropout"]) == ("qv", 4, 0.1)
+
+
+@pytest.mark.parametrize("method", ["prog-prompt", "seq-ft"])
+def test_prompts_and_full_weights_keep_their_own_rate_under_a_recipe(run, tiny_model, method):
+    settings = json.loads(run("--method", method, "--recipe", "o-lora", "--json")[1])["stages"][0]["settings"]
+    assert settings["lr"] == tiny.method_on(tiny_model("t5"), method).learning_rate() != 1e-3
+    assert settings["batch_size"] == 64
+
+
+def test_predict_under_torchrun_refuses_standard_input(run, cli, monkeypatch):
+    run()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    code, _, message = cli("predict", "out")
+    assert code == 2 and "--input FILE" in message
+
+
 def test_a_recipe_sets_the_defaults_and_flags_override_it(run):
     status = json.loads(run("--method", "o-lora", "--recipe", "sparta", "--batch-size", 5, "--json")[1])
     settings = status["stages"][0]["settings"]

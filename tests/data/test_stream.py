@@ -35,7 +35,18 @@ def names(stream):
 
 def test_every_shipped_stream_is_listed_and_orders_hold_the_same_tasks():
     assert {path.stem for path in (ROOT / "src/everlearn/data/streams").iterdir()} == set(BUILT_IN)
-    assert names("standard-1") == ["dbpedia", "amazon", "yahoo", "agnews"]
+    published = {
+        "standard-1": "dbpedia amazon yahoo agnews",
+        "standard-2": "dbpedia amazon agnews yahoo",
+        "standard-3": "yahoo amazon agnews dbpedia",
+        "long-4": "mnli cb wic copa qqp boolqa rte imdb yelp amazon sst-2 dbpedia agnews multirc yahoo",
+        "long-5": "multirc boolqa wic mnli cb copa qqp rte imdb sst-2 dbpedia agnews yelp amazon yahoo",
+        "long-6": "yelp amazon mnli cb copa qqp rte imdb sst-2 dbpedia agnews yahoo multirc boolqa wic",
+        "trace": "c-stance fomc meetingbank py150 scienceqa numglue-cm numglue-ds 20minuten",
+        "math-1": "gsm8k-a math-a gsm8k-b math-b",
+        "math-2": "math-a gsm8k-a math-b gsm8k-b",
+    }
+    assert {name: " ".join(names(name)) for name in published} == published
     for family, size in [("standard", 4), ("long", 15), ("math", 4)]:
         orders = [tuple(names(name)) for name in BUILT_IN if name.startswith(family)]
         assert len(set(orders)) == len(orders) > 1

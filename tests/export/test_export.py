@@ -260,3 +260,12 @@ def test_names_stay_text_in_the_model_card(tiny_model, tmp_path):
     assert {child.type for child in inline} == {"text", "code_inline"}
     assert {name, instruction.replace("\n", "\\n")} <= {child.content for child in inline}
     assert tiny_model("llama") not in card
+
+
+def test_the_card_marks_a_score_that_is_only_estimated(tiny_model, tmp_path):
+    Learner.create(tmp_path / "desk", tiny_model("t5"), **tiny.CPU).learn(tiny.rows("fruit"), "fruit", epochs=1)
+    learner = Learner.open(tmp_path / "desk", **tiny.CPU)
+    estimate = learner.learn(tiny.rows("beasts"), "beasts", epochs=1)["estimates"][-1][0]
+    learner.export(tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text()
+    assert f"| fruit | accuracy | {estimate:.1f}, estimated |" in card and card.count("estimated") == 1

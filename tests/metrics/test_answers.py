@@ -133,7 +133,7 @@ def test_sari_matches_a_literal_version(source, prediction, answer):
         add_precision = mean([z > 0 for x, y, z in counts if y and not x])
         add_recall = mean([y > 0 for x, y, z in counts if z and not x])
         parts += [f1(keep_precision, keep_recall), delete, f1(add_precision, add_recall)]
-    assert score("sari", prediction, answer, source) == pytest.approx(100 * mean(parts))
+    assert score("sari", prediction, answer, source) == pytest.approx(100 * mean(parts) if prediction else 0)
 
 
 EXPRESSIONS = [

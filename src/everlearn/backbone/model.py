@@ -92,7 +92,8 @@ class Backbone:
 
     def _default_micro_tokens(self) -> int:
         if self.device.type != "cuda":
-            return 2048 if self._packed and self.depth * self.width <= 2**12 else 1024
+            small = self.depth * self.width <= 2**12  # t5-small and flan-t5-small
+            return 2048 if self._packed and small and not (self.checkpointing or self.sharded) else 1024
         # Activations grow with depth × width: 1,024 tokens for a 7B model, and more for smaller ones.
         return max(1024, min(16384, 2**27 // (self.depth * self.width)))
 

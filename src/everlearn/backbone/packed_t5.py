@@ -44,11 +44,13 @@ class Decoder:
 
 
 class PackedT5:
-    def __init__(self, model: Any, is_open: Callable[[nn.Module], bool], adapters: Callable[[nn.Module], list[Adapt]]):
+    def __init__(
+        self, model: Any, is_open: Callable[[nn.Module], bool], adapters: Callable[[nn.Module], list[Adapt]]
+    ) -> None:
         """A linear layer that `is_open` is neither trained nor watched, so its product may be rearranged."""
         self.model, self.is_open, self.adapters = model, is_open, adapters
         self.heads, self.head_size = model.config.num_heads, model.config.d_kv
-        self.relu = model.config.feed_forward_proj == "relu"
+        self.relu = model.config.dense_act_fn == "relu" and not model.config.is_gated_act
 
     def store_for_frozen_weights(self) -> None:
         for block in (*self.model.encoder.block, *self.model.decoder.block) if self.relu else ():
@@ -104,12 +106,11 @@ class PackedT5:
     def _attend_within(self, layer: Any, states: Tensor, lengths: list[int], bias: Tensor) -> Tensor:
         # Split along the tokens in their own layout, so that the backward pass joins them without a second copy.
         parts = (part.transpose(1, 2).split(lengths, dim=1) for part in self._queries_keys_values(layer, states))
-        mixed = [
-            scaled_dot_product_attention(
-                *(part.transpose(1, 2) for part in row), bias[..., :length, :length], scale=1.0
-            ).transpose(1, 2)
-            for length, *row in zip(lengths, *parts, strict=True)
-        ]
+        mixed = []
+        for length, *row in zip(lengths, *parts, strict=True):
+            queries, keys, values = (part.transpose(1, 2) for part in row)
+            own = scaled_dot_product_attention(queries, keys, values, bias[..., :length, :length], scale=1.0)
+            mixed.append(own.transpose(1, 2))
         return states + layer.SelfAttention.o(torch.cat(mixed, dim=1).flatten(2))
 
     def _remember(self, prompts: Sequence[Ids], asking: float) -> list[list[Memory]]:

@@ -21,10 +21,13 @@ def main(args: argparse.Namespace) -> None:
         rows = [[key, str(one["default"]).lower(), one["help"]] for key, one in found[0]["options"].items()]
         text = f"{args.method}: {found[0]['summary']}\n\n{table([['option', 'default', ''], *rows])}"
     else:
-        traits = ("needs_task_id", "keeps_examples", "mergeable")
-        rows = [[one["name"], *("yes" if one[trait] else "no" for trait in traits), one["summary"]] for one in found]
-        text = table([["method", "needs task", "keeps examples", "mergeable", ""], *rows])
+        text = table([["method", "needs task", "keeps examples", "mergeable", ""], *map(_row, found)])
     show(found, args.json, text)
+
+
+def _row(one: dict[str, Any]) -> list[str]:
+    told, keeps, merges = ("yes" if one[trait] else "no" for trait in ("needs_task_id", "keeps_examples", "mergeable"))
+    return [one["name"], told, "all, at once" if one["joint"] else keeps, merges, one["summary"]]
 
 
 def _describe(name: str) -> dict[str, Any]:
@@ -41,6 +44,7 @@ def _describe(name: str) -> dict[str, Any]:
         "name": name,
         "needs_task_id": kind.needs_task_id,
         "keeps_examples": options.replay > 0,
+        "joint": kind.joint,
         "mergeable": kind.mergeable,
         "summary": summary,
         "options": {

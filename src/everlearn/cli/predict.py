@@ -2,6 +2,7 @@ import argparse
 import sys
 from typing import Any
 
+from everlearn import world
 from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware, build
@@ -42,6 +43,8 @@ def _inputs(args: argparse.Namespace) -> list[Any]:
         dataset = read_examples(args.input, build(Reading, flags.given(args, Reading), "setting"), need_answers=False)
         dataset.warn()
         return dataset.examples
+    if world.size() > 1:
+        raise InputError("Under torchrun, the processes cannot share standard input. Give a text, or --input FILE.")
     if sys.stdin.isatty():
         raise InputError("There is nothing to answer. Give a text, --input FILE, or lines on standard input.")
     piped = sys.stdin.buffer.read()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from everlearn.data.task import Example, digest
@@ -78,7 +78,12 @@ def estimate(router: Router, record: TaskRecord, probes: Probes) -> Score:
     """A row keeps its score while it is routed to its own task. Sent elsewhere it counts 0, at worst."""
     name, routes = record.spec.name, router.route(probes.features)
     rows = [told if route == name else 0.0 for told, route in zip(probes.told, routes, strict=True)]
-    score = Score(
-        task=name, metric=record.spec.metric, score=fmean(rows), row_scores=rows, test_sha256=record.test_sha256
+    return Score(
+        task=name,
+        metric=record.spec.metric,
+        score=fmean(rows),
+        row_scores=rows,
+        test_sha256=record.test_sha256,
+        routes=routes,
+        estimated=True,
     )
-    return replace(score, routes=routes, estimated=True)

@@ -57,12 +57,12 @@ def card(header: Header, manifest: dict[str, Any], status: dict[str, Any], resul
     front: dict[str, Any] = {"library_name": "peft" if peft else "transformers", "tags": ["everlearn"]}
     if not local:
         front |= {"base_model": base, "base_model_relation": "adapter" if peft else "finetune"}
-    scores = dict(zip(status["tasks"], status["matrix"][-1], strict=True))
+    scores = dict(zip(status["tasks"], map(_score, status["matrix"][-1], status["estimates"][-1]), strict=True))
     tasks = [["task", "metric", "score", "instruction", "adapter"]] + [
         [
             task["name"],
             task["metric"],
-            "not measured" if scores[task["name"]] is None else f"{scores[task['name']]:.1f}",
+            scores[task["name"]],
             task["instruction"] or "",
             task["adapter"] or "",
         ]
@@ -91,6 +91,12 @@ def card(header: Header, manifest: dict[str, Any], status: dict[str, Any], resul
         "The base model's licence applies, as do the terms of the training data.",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _score(measured: float | None, estimated: float | None) -> str:
+    if measured is not None:
+        return f"{measured:.1f}"
+    return "not measured" if estimated is None else f"{estimated:.1f}, estimated"
 
 
 def _general(status: dict[str, Any], manifest: dict[str, Any]) -> list[str]:

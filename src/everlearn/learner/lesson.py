@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from everlearn import methods
 from everlearn.adapters import Factors
 from everlearn.backbone import Row
 from everlearn.backbone.generation import LabelTree
@@ -21,6 +22,7 @@ from everlearn.store.records import Header, TaskRecord, TestSource
 log = logging.getLogger(__name__)
 
 MOST_ANSWER_TOKENS = 1024
+_KEPT_ENDING = {"gsm8k": 32, "math": 64}  # tokens of a long solution, by metric: its result comes last
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,9 @@ class Lesson:
 
     def settings_of(self, task: Task, header: Header) -> Settings:
         recipe = RECIPES[header.recipe].settings if header.recipe else {}
+        kind, options = methods.resolve(header.method, header.options)
+        if kind.trains_prompts or kind.trains_weights(options):  # the published rates are those of adapters
+            recipe = recipe | {"lr": None}
         settings = build(Settings, {**recipe, **task.settings, **header.settings, **self.settings}, "setting")
         epochs = settings.epochs or default_epochs(len(task.train))
         return replace(settings, epochs=epochs, schedule=settings.schedule or ("linear" if epochs > 1 else "constant"))
@@ -80,8 +85,9 @@ def prepare(
         )
     rows = encode(predictor, spec, task.train, settings.max_length)
     warn_of_shortened(rows, f"training rows of {spec.name}")
-    if cut := sum(row.answer[-1] != tokens.end for row in rows):
-        log.warning("%d answers of %s were too long, and lost their end.", cut, spec.name)
+    if cut := sum(row.answer != answers[example.answer] for row, example in zip(rows, task.train, strict=True)):
+        part = "middle" if spec.metric in _KEPT_ENDING else "end"
+        log.warning("%d answers of %s were too long, and lost their %s.", cut, spec.name, part)
     predictor.know(spec, settings.max_length)
     predictor.requests(task.test, spec.name)  # a test row that cannot be encoded should cost no training
     record = TaskRecord(
@@ -114,9 +120,10 @@ def encode(predictor: Predictor, spec: TaskSpec, examples: Sequence[Example], ma
     tokens, positions = predictor.tokens, predictor.backbone.positions
     most = min(spec.max_new_tokens or MOST_ANSWER_TOKENS, (positions or 10**9) // 2)
     limit = predictor.prompt_limit(max_length, most)
-    return [
-        replace(
-            tokens.encode(example, limit, spec.instruction), answer=tokens.answer(example.answer)[:most], task=spec.name
-        )
-        for example in examples
-    ]
+    ending, rows = min(_KEPT_ENDING.get(spec.metric, 0), most // 2), []
+    for example in examples:
+        answer = tokens.answer(example.answer)
+        if len(answer) > most:
+            answer = answer[: most - ending] + answer[len(answer) - ending :]
+        rows.append(replace(tokens.encode(example, limit, spec.instruction), answer=answer, task=spec.name))
+    return rows

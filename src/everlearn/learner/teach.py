@@ -186,7 +186,7 @@ def _cost(method: Method, steps: Sequence[Sequence[Row]], progress: Progress) ->
     return Cost(
         steps=len(steps),
         tokens=sum(len(row.prompt) + len(row.answer) for row in rows),
-        flops=backbone.flops(rows, trains_weights=method.trains_weights(method.options), added=method.added_tokens),
+        flops=method.flops(rows),
         seconds=round(progress.seconds, 3),
         trainable_parameters=method.trainable_count(),
         model_parameters=backbone.parameter_count,

@@ -126,7 +126,8 @@ class Workbench:
         with self.changing() as predictor:
             for stage in stages[len(self._loaded) :]:
                 add_task(predictor.method, stage.names[0], stage.settings["seed"])
-                self._restore(predictor.method, stage)
+                if stage is stages[-1] or not predictor.method.newest_state_suffices:
+                    self._restore(predictor.method, stage)
                 self.now_holds(stage)
         return predictor
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from everlearn.adapters import Factors
 from everlearn.backbone import Backbone, Layer, Row
+from everlearn.backbone.tokens import Ids
 from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.routing import Router
@@ -29,6 +30,12 @@ class TrainedMap(NamedTuple):
     down: nn.Parameter | None = None
 
 
+def labels_of(rows: Sequence[Row]) -> list[Ids]:
+    """The distinct answers, if they repeat as labels do. Free text has none."""
+    answers = list(dict.fromkeys(row.answer for row in rows))
+    return answers if 3 * len(answers) <= len(rows) else []
+
+
 class Method(nn.Module):
     """A way to learn tasks in turn. Override only the hooks that it needs.
 
@@ -46,6 +53,10 @@ class Method(nn.Module):
     """Learning a task never changes the answers that are given under another task."""
     joint: ClassVar[bool] = False
     """`run` gives it a whole stream as one stage."""
+    trains_prompts: ClassVar[bool] = False
+    """It needs rates far above an adapter's, so it takes none from a recipe."""
+    newest_state_suffices: ClassVar[bool] = False
+    """Loading may skip the states of earlier stages."""
     search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr": (1.0, 0.3, 3.0)}
     """Values for `compare` to try, the default first. Those of `lr` are multiples of `learning_rate()`."""
 
@@ -118,6 +129,10 @@ class Method(nn.Module):
 
     def trainable_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
+
+    def flops(self, rows: Sequence[Row]) -> float:
+        """Of `loss` and its backward pass on these rows."""
+        return self.backbone.flops(rows, trains_weights=self.trains_weights(self.options), added=self.added_tokens)
 
     def keeps(self) -> list[str]:
         """In words, what it retains of the data besides trained weights."""

@@ -62,6 +62,7 @@ class PerTask(Bound):
     needs_task_id = True
     isolated = True
     mergeable = False
+    newest_state_suffices = False
     with_lora = PerTaskLora
 
     def __init__(self, backbone: Backbone, options: Any) -> None:

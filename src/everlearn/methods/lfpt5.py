@@ -18,7 +18,7 @@ from everlearn.backbone.tokens import Ids
 from everlearn.config import option
 from everlearn.data.task import Example
 from everlearn.methods import pseudo
-from everlearn.methods.base import Options
+from everlearn.methods.base import Options, labels_of
 from everlearn.methods.prompted import PromptMethod
 
 log = logging.getLogger(__name__)
@@ -112,12 +112,16 @@ class Lfpt5(PromptMethod):
 
     def end_task(self, rows: list[Row]) -> None:
         self.sizes = torch.tensor([len(rows), max(len(self._to_write(row).answer) for row in rows)])
-        answers = {row.answer for row in rows}
-        labels = answers if 3 * len(answers) <= len(rows) else set()
-        self.labels = torch.tensor(sorted({self._checksum(label) for label in labels}), dtype=torch.long)
+        self.labels = torch.tensor(sorted({self._checksum(label) for label in labels_of(rows)}), dtype=torch.long)
 
     def details(self) -> dict[str, Any]:
         return {"pseudo_samples": self.counts}
+
+    def flops(self, rows: Sequence[Row]) -> float:
+        """The previous prompt is counted on the generated rows only, though it runs on their whole batches."""
+        written = [self._to_write(row) for row in rows] if self.options.generation else []
+        previous = super().flops([row for row in rows if isinstance(row, PseudoRow)]) / 2
+        return super().flops(rows) + self.backbone.flops(written, trains_weights=False) + previous
 
     def keeps(self) -> list[str]:
         return ["a prompt trained to write rows like each task's", "a checksum of each label"]

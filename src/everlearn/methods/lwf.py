@@ -47,5 +47,8 @@ class Lwf(SeqFt):
         own = cross_entropy(logits, self.backbone.targets(rows), reduction="sum")
         return own + self.options.penalty * temperature**2 * divergence
 
+    def flops(self, rows: Sequence[Row]) -> float:
+        return super().flops(rows) * (4 / 3 if len(self.tasks) > 1 else 1)  # the teacher's forward pass
+
     def end_task(self, rows: list[Row]) -> None:
         self.teacher = None

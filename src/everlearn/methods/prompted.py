@@ -12,6 +12,8 @@ from everlearn.prompts import SoftPrompts
 
 
 class PromptMethod(Method):
+    trains_prompts = True
+
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)
         self.soft = SoftPrompts(backbone, self.vectors)

@@ -8,6 +8,7 @@ import torch
 from everlearn import world
 from everlearn.backbone import Backbone, Row
 from everlearn.config import option
+from everlearn.methods.base import labels_of
 from everlearn.methods.lora import LoraOptions
 from everlearn.methods.selected import TaskLoras
 from everlearn.routing import Router
@@ -42,9 +43,8 @@ class Routed(TaskLoras):
     def end_task(self, rows: list[Row]) -> None:
         rows = [rows[index] for index in torch.randperm(len(rows))[:_MOST_ROWS]]
         # A task of labels is a union of clusters, so each label gets a mean. Free text gets one in all.
-        answers = {answer: index for index, answer in enumerate(dict.fromkeys(row.answer for row in rows))}
-        labelled = 3 * len(answers) <= len(rows)
-        classes = torch.tensor([answers[row.answer] if labelled else 0 for row in rows])
+        labels = {label: index for index, label in enumerate(labels_of(rows))}
+        classes = torch.tensor([labels.get(row.answer, 0) for row in rows])
         self.profile.fit(self.router.features(rows), classes)
         world.agree(list(self.profile.buffers()))
 

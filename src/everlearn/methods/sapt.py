@@ -99,8 +99,7 @@ class Sapt(TaskLoras):
         return rows
 
     def loss(self, rows: Sequence[Row]) -> Tensor:
-        backbone, end = self.backbone, self.backbone.tokens.end
-        written = [replace(self.cue, answer=(*pseudo.as_target(backbone, row.query, self.limit), end)) for row in rows]
+        backbone, written = self.backbone, self._to_write(rows)
         logits, generator_logits = self._answer_and_write(rows, written)
         own = cross_entropy(logits, backbone.targets(rows), reduction="sum")
         return own + pseudo.writing_loss(backbone, generator_logits, written, rows)
@@ -128,6 +127,9 @@ class Sapt(TaskLoras):
             "generated_inputs": sum(len(task.seeds) for task in self.earlier),
         }
 
+    def flops(self, rows: Sequence[Row]) -> float:
+        return super().flops([*rows, *self._to_write(rows)])
+
     def keeps(self) -> list[str]:
         return ["a LoRA trained to write inputs like each task's", "each task's mean attention over the LoRAs"]
 
@@ -150,6 +152,11 @@ class Sapt(TaskLoras):
         """(rows, width): the entrywise maximum of each query's token embeddings."""
         parts = (embed_queries(self.backbone, rows[at : at + 64]) for at in range(0, len(rows), 64))
         return torch.cat([embedded.where(real, -math.inf).amax(dim=1) for embedded, real in parts])
+
+    def _to_write(self, rows: Sequence[Row]) -> list[Row]:
+        """The cue, answered by each row's input."""
+        targets = (pseudo.as_target(self.backbone, row.query, self.limit) for row in rows)
+        return [replace(self.cue, answer=(*target, self.backbone.tokens.end)) for target in targets]
 
     def _write_with(self, stage: int) -> None:
         self.selection.tasks, self.writing.tasks, self.writing.weights = (), [stage], None

@@ -14,6 +14,7 @@ class SeqFt(Method):
     """All the model's weights, trained on each task in turn."""
 
     mergeable = True
+    newest_state_suffices = True
     search = {"lr": (1.0, 0.3, 3.0)}
 
     def __init__(self, backbone: Backbone, options: Any) -> None:

@@ -31,7 +31,8 @@ METRICS: dict[str, Callable[[str, Scored], float]] = {
     "first_character": lambda prediction, row: prediction.strip()[:1] == row.answer.strip()[:1],
     "text_overlap": lambda prediction, row: overlap.text_overlap(prediction, row.answer),
     "rouge_l": lambda prediction, row: overlap.rouge_l(prediction, row.answer),
-    "sari": lambda prediction, row: overlap.sari(prediction, row.answer, source=row.text),
+    # SARI itself would give an empty answer about 35, for all that it deletes.
+    "sari": lambda prediction, row: overlap.sari(prediction, row.answer, source=row.text) if prediction.strip() else 0,
     "edit_similarity": lambda prediction, row: overlap.edit_similarity(prediction, row.answer),
     "gsm8k": lambda prediction, row: maths.same_number(prediction, row.answer),
     "math": lambda prediction, row: maths.same_expression(prediction, row.answer),

@@ -1,0 +1,21 @@
+description: Every baseline on two short classification tasks, beside the untrained model
+model: google-t5/t5-small
+task_names: false
+streams: [../streams/two-tasks.yaml]
+settings: {train_size: 400, test_size: 150}
+forward_transfer: true
+methods:
+  - seq-lora
+  - o-lora-migu
+  - sapt
+  - l2p
+  - prog-prompt
+  - lfpt5
+  - seq-ft
+  - replay
+  - ewc
+  - lwf
+  - per-task
+  - mtl
+  - {label: per-task-lora, method: per-task, options: {weights: lora}}
+  - {label: mtl-lora, method: mtl, options: {weights: lora}}
