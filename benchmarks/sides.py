@@ -22,9 +22,9 @@ BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50
 
 
 class Ours:
-    def __init__(self, model: str, method: str = "seq-lora", hardware: Hardware | None = None) -> None:
-        kind, options = methods.resolve(method)
-        self.method = kind(Backbone(model, hardware or Hardware()), options).eval()
+    def __init__(self, model: str, method: str = "seq-lora", **options: object) -> None:
+        kind, checked = methods.resolve(method, options)
+        self.method = kind(Backbone(model, Hardware()), checked).eval()
         self.predictor = Predictor(self.method)
 
     def rows(self, task: Task, examples: Sequence[Example]) -> list[Row]:

@@ -76,6 +76,7 @@ def training(tasks: list[Task], repeats: int) -> None:
     seconds = race("Training t5-small", sides, tasks, repeats)
     flops = sum(ours.method.backbone.flops(ours.rows(task, task.train), trains_weights=False) for task in tasks)
     useful, best = flops / sum(seconds), product_rate()
+    # The work is counted as the stock model does it, though ours skips T5's inactive units.
     print(f"  useful {useful / 1e9:.0f} GFLOP/s of {best / 1e9:.0f}: {100 * useful / best:.0f}%")
 
 
@@ -138,8 +139,8 @@ def methods(tasks: list[Task], repeats: int) -> None:
 def prediction(tasks: list[Task], repeats: int) -> None:
     """Every side writes exactly four tokens, since the bare model would otherwise write far more."""
     sides = {}
-    for name in ("bare model", "sparta", "routed"):
-        ours = Ours(T5, "seq-lora" if name == "bare model" else name)
+    learners = {"bare model": Ours(T5), "sparta": Ours(T5, "sparta"), "routed": Ours(T5, "routed")}
+    for name, ours in (learners | {"routed, blocks=1": Ours(T5, "routed", blocks=1)}).items():
         for task in tasks:
             ours.learn(task, task.name, 32, 1, lr=1e-9)
         sides[name] = timed(partial(_answer_briefly, ours, name != "bare model"))

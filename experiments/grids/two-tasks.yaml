@@ -8,9 +8,10 @@ methods:
   - seq-lora
   - o-lora-migu
   - sapt
-  - l2p
-  - prog-prompt
-  - lfpt5
+  # In 50 steps a prompt learns only the form of an answer, so these get 200.
+  - {method: l2p, settings: &longer {epochs: 2, batch_size: 4, lr_scale: 2}}
+  - {method: prog-prompt, settings: *longer}
+  - {method: lfpt5, settings: *longer, options: {length: 30}}
   - seq-ft
   - replay
   - ewc

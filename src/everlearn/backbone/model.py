@@ -166,10 +166,10 @@ class Backbone:
 
     def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
         """Indices of rows of like length, each to gain `added` tokens. Without gradients, a pass has room for more."""
-        budget = self.micro_tokens * (1 if training else 4)
         lengths = [added + len(row.prompt) + len(row.answer) for row in rows]
         if self.packed:
-            return batching.fill(lengths, budget)
+            return batching.fill(lengths, self.micro_tokens * (1 if training else 2))  # more outgrow a CPU's cache
+        budget = self.micro_tokens * (1 if training else 4)
         return batching.cut(lengths, budget, budget // 2 if self.device.type == "cuda" else budget // 16)
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
