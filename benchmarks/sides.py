@@ -34,7 +34,7 @@ class Ours:
         """A short stage, to have earlier tasks behind the one that is timed."""
         rows = [replace(row, task=name) for row in self.rows(task, task.train[:count])]
         add_task(self.method, name, 0)
-        train(self.method, plan_steps(rows, steps, 8)[:steps], Settings(lr=lr))
+        train(self.method, plan_steps(rows, steps, 8)[:steps], Settings(lr=lr, schedule="constant"))
         with torch.no_grad():
             self.method.end_task(rows)
         self.predictor.know(replace(task.spec, name=name), MAX_LENGTH)

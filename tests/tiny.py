@@ -117,7 +117,7 @@ def teach(method, task, epochs=2, end=True, **settings):
     own = encoded(method, task)
     with torch.no_grad():
         steps = plan_steps(method.examples(own), epochs, 4, 0)
-    progress = train(method, steps, Settings(**{"lr": 5 * method.learning_rate()} | settings))
+    progress = train(method, steps, Settings(**{"lr": 5 * method.learning_rate(), "schedule": "constant"} | settings))
     if end:
         with torch.no_grad():
             method.end_task(own)

@@ -2,6 +2,6 @@ description: Two classification tasks on a decoder, beside the untrained model
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task_names: false
 streams: [../streams/two-tasks.yaml]
-settings: {train_size: 128, test_size: 60}
+settings: {train_size: 128, test_size: 60, schedule: constant}
 forward_transfer: true
 methods: [sparta, cp-rank]

@@ -2,14 +2,14 @@ description: Every baseline on two short classification tasks, beside the untrai
 model: google-t5/t5-small
 task_names: false
 streams: [../streams/two-tasks.yaml]
-settings: {train_size: 400, test_size: 150}
+settings: {train_size: 400, test_size: 150, schedule: constant}
 forward_transfer: true
 methods:
   - seq-lora
   - o-lora-migu
   - sapt
   # In 50 steps a prompt learns only the form of an answer, so these get 200.
-  - {method: l2p, settings: &longer {epochs: 2, batch_size: 4, lr_scale: 2}}
+  - {method: l2p, settings: &longer {epochs: 2, batch_size: 4, lr_scale: 2, schedule: linear}}
   - {method: prog-prompt, settings: *longer}
   - {method: lfpt5, settings: *longer, options: {length: 30}}
   - seq-ft

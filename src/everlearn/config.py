@@ -30,7 +30,7 @@ class Settings:
     max_length: int = option(512, "tokens of a prompt; a longer one loses the end of its text", low=8)
     train_size: int | None = option(None, "use at most this many training rows a task", low=1)
     test_size: int | None = option(None, "use at most this many test rows a task", low=1)
-    schedule: Literal["constant", "linear"] | None = option(None, "of the rate (default: linear past one epoch)")
+    schedule: Literal["constant", "linear"] = option("linear", "of the rate, which linear takes to 0 over a task")
     weight_decay: float = option(0.0, "AdamW's weight decay", low=0)
     model_dropout: bool = option(False, "leave the base model's own dropout on in training")
 

@@ -44,8 +44,7 @@ class Lesson:
         if kind.trains_prompts or kind.trains_weights(options):  # the published rates are those of adapters
             recipe = recipe | {"lr": None}
         settings = build(Settings, {**recipe, **task.settings, **header.settings, **self.settings}, "setting")
-        epochs = settings.epochs or default_epochs(len(task.train))
-        return replace(settings, epochs=epochs, schedule=settings.schedule or ("linear" if epochs > 1 else "constant"))
+        return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))
 
     def identity(self, header: Header) -> str:
         parts: list[Any] = [digest(self.anchor), self.keep_test]
