@@ -36,6 +36,11 @@ class Routed(TaskLoras):
         super().__init__(backbone, options)
         self.router = Router(backbone, options.blocks, options.tolerance)
 
+    def learning_rate(self) -> float:
+        """Each LoRA starts from nothing, and on a small T5 the usual rate leaves a short task half learned."""
+        usual = super().learning_rate()
+        return max(usual, 3e-3 * min(1.0, 512 / self.backbone.width)) if self.backbone.encoder_decoder else usual
+
     def add_task(self) -> None:
         super().add_task()
         self.profile = self.router.add(self.tasks[-1])
