@@ -9,7 +9,7 @@ settings: {train_size: 1000, test_size: 500}
 trials: 4
 methods:
   - {method: anchored, search: {strength: [3, 10, 30, 1]}}
-  - {method: routed, search: {lr: [1, 3, 0.3, 2]}}
+  - {method: routed, search: {lr: [1, 2, 0.3, 0.6]}}
   - {method: sparta, search: {lr: [1, 0.3, 0.1, 3]}}
   - {method: cp-rank, search: {penalty: [0.02, 0.1, 0.005, 0.5]}}
   - {method: o-lora, search: {penalty: [0.5, 0.05, 0.005, 5]}}
