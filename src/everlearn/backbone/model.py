@@ -165,7 +165,7 @@ class Backbone:
                 block.training = training
 
     def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
-        """Indices of rows of like length, each to gain `added` tokens. Without gradients, a pass has room for more."""
+        """Indices of the rows of each pass, each row to gain `added` tokens. Without gradients, more rows fit."""
         lengths = [added + len(row.prompt) + len(row.answer) for row in rows]
         if self.packed:
             return batching.fill(lengths, self.micro_tokens * (1 if training else 2))  # more outgrow a CPU's cache

@@ -122,9 +122,7 @@ class PackedT5:
         states, lengths, memories = self.encode(prompts), [*map(len, prompts)], []
 
         def by_row(x: Tensor | None) -> Sequence[Tensor | None]:
-            if x is None:
-                return [None] * len(lengths)
-            return [row.transpose(0, 1) for row in x[0].unflatten(-1, (self.heads, -1)).split(lengths)]
+            return [None] * len(lengths) if x is None else self._split_heads(x)[0].split(lengths, dim=1)
 
         rows = states[0].split(lengths)
         for block in self.model.decoder.block:
