@@ -4,16 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from everlearn.errors import ForgettingError, InputError
+    from everlearn.errors import EverlearnError, ForgettingError, InputError
     from everlearn.export import load_router
     from everlearn.learner import Learner
     from everlearn.methods.base import Method
     from everlearn.methods.lora import LoraMethod, LoraOptions
 
-__all__ = ["ForgettingError", "InputError", "Learner", "LoraMethod", "LoraOptions", "Method", "load_router"]
+__all__ = [
+    "EverlearnError",
+    "ForgettingError",
+    "InputError",
+    "Learner",
+    "LoraMethod",
+    "LoraOptions",
+    "Method",
+    "load_router",
+]
 
 # Imported on first use, so that commands which need no model never pay for torch.
 _HOMES = {
+    "EverlearnError": "errors",
     "ForgettingError": "errors",
     "InputError": "errors",
     "Learner": "learner",

@@ -94,7 +94,7 @@ def value_type(hint: Any) -> Any:
 
 def _convert(what: str, given: Any, hint: Any) -> Any:
     wanted, text = value_type(hint), str(given).strip()
-    if wanted is not hint and text.lower() in ("none", "null", "auto"):
+    if wanted is not hint and (given is None or (wanted is not str and text.lower() in ("none", "null"))):
         return None
     if get_origin(wanted) is Literal:
         if text not in get_args(wanted):

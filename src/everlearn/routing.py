@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from everlearn.backbone import Backbone, Row
 
+# A router is solved anew on loading, so this size, the shared shrinkage and the projection are part of the format.
 MOST_DIMENSIONS = 1024
 _SHRINKAGE = 0.3  # of the shared covariance, toward its diagonal
 _STRANGER_SHRINKAGE = 0.5  # of a task's own covariance, toward a sphere

@@ -10,8 +10,10 @@ import pytest
 import tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from everlearn import methods
+from everlearn import InputError, methods
 from everlearn.cli import COMMANDS
+from everlearn.config import build
+from everlearn.data.reading import Reading
 from everlearn.learner import teach
 
 STATUS_KEYS = {"model", "method", "tasks", "matrix", "fp", "ap", "forget", "bwt"}
@@ -79,6 +81,12 @@ def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
     assert [[score is not None for score in row] for row in status["matrix"]] == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
     assert json.loads(run("--method", "sparta", "--json")[1]) == status
     assert trained == ["fruit", "beasts", "beasts", "tools"]
+
+
+def test_a_finished_run_is_not_taught_again_when_a_default_has_changed(run, here, monkeypatch):
+    before = run("--method", "seq-lora", "--json")[1], snapshot(here / "out")
+    monkeypatch.setattr("everlearn.learner.lesson.Lesson.identity", lambda *_: "as a later release would hash it")
+    assert (run("--method", "seq-lora", "--json")[1], snapshot(here / "out")) == before
 
 
 @pytest.mark.parametrize("method", ["seq-lora", "routed", "prog-prompt"])
@@ -245,6 +253,15 @@ def test_methods_lists_what_each_needs_and_keeps(cli):
     assert {name for name, one in listed.items() if one["needs_task_id"]} == {"prog-prompt", "per-task"}
     assert {name for name, one in listed.items() if one["keeps_examples"]} == {"replay", "lora-replay", "sparta-replay"}
     assert "restore_every" in cli("methods", "sparta")[1]
+    assert json.loads(cli("methods", "routed", "--json")[1]) == listed["routed"]
+    assert "replay" in listed["sparta"]["options"] and "replay" not in listed["routed"]["options"]
+
+
+def test_none_is_a_word_like_any_other_where_an_option_is_text():
+    assert build(Reading, {"text_column": "none", "sheet": None}) == Reading(text_column="none")
+    assert methods.resolve("routed", {"tolerance": "none"})[1].tolerance is None
+    with pytest.raises(InputError, match="tolerance"):
+        methods.resolve("routed", {"tolerance": "auto"})
 
 
 def test_the_demo_runs_its_methods_and_writes_the_page(cli, tmp_path, tiny_model, monkeypatch):

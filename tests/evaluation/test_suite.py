@@ -147,10 +147,10 @@ def test_a_sample_is_spread_over_the_tasks_and_lies_within_a_larger_one(data):
 
 
 def test_the_command_scores_once_and_never_pairs_unlike_rows(cli, learner, data, tmp_path, scored):
-    command = ("evaluate", tmp_path / "learner", "--suite", "mmlu,agieval", "--data", data, *CPU)
-    status, out, _ = cli(*command, "--size", 4)
+    command = ("evaluate", tmp_path / "learner", "--suite", "mmlu,agieval", "--suite-data", data, *CPU)
+    status, out, _ = cli(*command, "--suite-size", 4)
     assert (status, out.split()[:3], scored) == (0, ["suite", "metric", "rows"], ["base model"] * 2 + ["stage 1"] * 2)
-    again = json.loads(cli(*command, "--size", 4, "--json")[1])
+    again = json.loads(cli(*command, "--suite-size", 4, "--json")[1])
     assert len(scored) == 4
     general = learner.status()["general"]
     assert again["mmlu"] == {
@@ -202,14 +202,14 @@ def few_harness_tasks(monkeypatch):
     [
         ((), "either a FILE"),
         (("rows.csv", "--suite", "mmlu"), "either a FILE"),
-        (("rows.csv", "--size", 3), "--size goes only with --suite"),
+        (("rows.csv", "--suite-size", 3), "--suite-size goes only with --suite"),
         (("--suite", "mmlu", "--task", "fruit"), "--task goes only with a FILE"),
         (("--suite", ","), "at least one suite"),
-        (("--suite", "mmlu,helaswag", "--data", "data"), "Did you mean 'hellaswag'?"),
-        (("--suite", "mmlu", "--size", 0), "at least 1"),
-        (("--suite", "mmlu", "--data", "nowhere"), "is not a folder"),
-        (("--suite", "gsm8k", "--data", "data/unseen"), "does not hold gsm8k"),
-        (("--suite", "mmlu,bbh", "--data", "data"), "snarks.json could not be read"),
+        (("--suite", "mmlu,helaswag", "--suite-data", "data"), "Did you mean 'hellaswag'?"),
+        (("--suite", "mmlu", "--suite-size", 0), "at least 1"),
+        (("--suite", "mmlu", "--suite-data", "nowhere"), "is not a folder"),
+        (("--suite", "gsm8k", "--suite-data", "data/unseen"), "does not hold gsm8k"),
+        (("--suite", "mmlu,bbh", "--suite-data", "data"), "snarks.json could not be read"),
         (("--suite", "missing.yaml"), "does not exist"),
     ],
 )

@@ -221,3 +221,25 @@ def test_replay_stores_its_share_and_trains_on_it(model, tmp_path):
     assert [stage["cost"]["steps"] for stage in status["stages"]] == [16, 20, 24]
     stored = json.loads((tmp_path / "desk/stages/001-fruit/replay.json").read_text())["fruit"]
     assert len(stored) == 4 and {row["text"] for row in stored} <= {row["text"] for row in tiny.rows("fruit", 16)}
+
+
+def test_a_table_is_not_taken_for_a_list_of_its_column_names(desk):
+    learner, table = desk(tasks=["fruit"]), pytest.importorskip("pandas").DataFrame(tiny.rows("fruit", 3))
+    for given in (table, table.to_dict("list")):
+        with pytest.raises(InputError, match="Give a list of inputs"):
+            learner.predict(given)
+    assert len(learner.predict(table[table.columns[0]])) == 3
+
+
+def test_a_task_learned_again_keeps_its_metric_unless_given_one(desk):
+    learner, metrics = desk(tasks=[]), []
+    for seed, metric in enumerate(("exact_match", None, "accuracy")):
+        learner.learn(tiny.rows("fruit", 24, seed), "fruit", metric=metric, epochs=1)
+        metrics.append(learner.evaluate(tiny.rows("fruit", 4), task="fruit")["metric"])
+    assert metrics == ["exact_match", "exact_match", "accuracy"]
+
+
+def test_a_bad_checkpoint_interval_is_refused(desk, monkeypatch):
+    monkeypatch.setenv("EVERLEARN_CHECKPOINT_SECONDS", "soon")
+    with pytest.raises(InputError, match="Give it a number"):
+        desk()

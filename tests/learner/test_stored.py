@@ -3,11 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
 
 from everlearn import Learner
+from everlearn.data.splits import held_out_count
+from everlearn.routing import Router
 
 STORED = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("format_*/expected.json")}
 CASES = [pytest.param(root, name, id=f"{root.name}-{name}") for root in STORED for name in STORED[root]["learners"]]
@@ -23,3 +26,14 @@ def test_a_stored_learner_opens_whole(root, name, tmp_path, monkeypatch):
     assert answers == [one | {"confidence": pytest.approx(one["confidence"], abs=1e-4)} for one in expected["answers"]]
     status = learner.learn(tiny.rows("tools", 12), "tools", epochs=1)
     assert status["tasks"] == ["fruit", "beasts", "tools"] and status["matrix"][2][0] is not None
+
+
+def test_rules_that_loading_applies_again_and_tiny_learners_do_not_reach(tiny_model):
+    signs = Router(SimpleNamespace(width=4096), 2, None)._projection * 32
+    assert signs.shape == (4096, 1024)
+    assert (int(signs.sum()), signs[-1, -8:].tolist()) == (-876, [-1, 1, 1, 1, 1, -1, 1, -1])
+    assert [held_out_count(rows) for rows in (2, 100, 1000, 10**5)] == [1, 15, 150, 500]
+    sparta = tiny.method_on(tiny_model("llama"), "sparta")
+    sparta.backbone.depth = 32
+    sparta.add_task()
+    assert {len(bank.newest) for bank in sparta.banks} == {8}

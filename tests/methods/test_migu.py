@@ -22,7 +22,7 @@ def gradients(method, rows, migu):
 
 def literal_totals(method, rows):
     """For each trained matrix, the sum of |output| of each of its rows."""
-    totals, method.backbone.rowwise = defaultdict(float), True  # Transformers' own pass calls every layer
+    totals, method.backbone.stock = defaultdict(float), True  # Transformers' own pass calls every layer
 
     def hook(trained):
         def add(_, inputs, output):

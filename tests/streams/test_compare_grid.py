@@ -133,3 +133,17 @@ def test_a_mistake_is_named_before_anything_is_written(tmp_path, monkeypatch, ca
     assert main(["compare", *words.split(), "--model", "m", "--out", "out"]) == 2
     assert message in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("in_grid", "flag", "used"),
+    [("false", "", False), ("false", "--task-names", True), ("true", "--no-task-names", False), ("true", "", True)],
+)
+def test_either_form_of_the_task_names_flag_replaces_the_grids(grid_of, in_grid, flag, used):
+    grid = grid_of(f"grid.yaml standard-1 --model m {flag}", f"{{methods: [seq-lora], task_names: {in_grid}}}")
+    assert grid.shared["task_names"] is used
+
+
+def test_a_searched_rate_means_what_the_setting_means(grid_of):
+    text = "methods: [{method: seq-lora, search: {lr: [0.01, 0.02]}}]"
+    assert grid_of("grid.yaml standard-1 --model m --trials 2", text).variants[0].trials == [{"lr": 0.01}, {"lr": 0.02}]

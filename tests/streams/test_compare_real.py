@@ -16,7 +16,7 @@ settings: {epochs: 1}
 forward_transfer: true
 trials: 2
 methods:
-  - {method: seq-lora, search: {lr: [2], weight_decay: [1e60, 0]}}  # the first overflows
+  - {method: seq-lora, search: {lr_scale: [2], weight_decay: [1e60, 0]}}  # the first overflows
   - {label: both branches, method: sparta}
 """
 

@@ -71,8 +71,7 @@ def _check_out(out: Path, folder: Folder) -> None:
     own = [(folder.path / name).resolve() for name in ("stages", "scores", "resume")]
     if any(out.resolve().is_relative_to(place) for place in own):
         raise InputError(f"{out} is among the learner's own files. Choose another --out.")
-    if not (nearest := next(place for place in (out, *out.absolute().parents) if place.exists())).is_dir():
-        raise InputError(f"{nearest} is a file, and --out is a folder for several. Choose another.")
+    files.check_can_be_folder(out)
     require("matplotlib", "figures", "Writing figures")
 
 

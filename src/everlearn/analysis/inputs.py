@@ -10,7 +10,7 @@ from everlearn.data.reading import read_examples
 from everlearn.data.stream import BUILT_IN, Entry, Stream, load_stream, load_tasks
 from everlearn.data.task import Example, sample
 from everlearn.errors import InputError
-from everlearn.store.records import Header, Stage, TaskRecord
+from everlearn.store.records import Header, Stage, TaskRecord, newest_records
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def of_tasks(header: Header, stages: Sequence[Stage], find_test: FindTest, data:
     """The test rows of each task that still has them."""
     of_run = _of_run(header, data)
     found: Inputs = {}
-    newest = {record.spec.name: (stage, record) for stage in stages for record in stage.tasks}
+    newest = newest_records(stages)
     for name, learned in newest.items():
         rows = of_run.get(name) or find_test(*learned) or ()
         if len(rows) >= FOLDS:

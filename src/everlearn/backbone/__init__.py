@@ -1,4 +1,4 @@
-"""The pretrained model. Only this package knows an encoder-decoder from a decoder-only model."""
+"""The pretrained model, with one interface for encoder-decoder and decoder-only models."""
 
 from everlearn.backbone.layers import Layer
 from everlearn.backbone.model import Backbone

@@ -58,6 +58,8 @@ class Backbone:
         self.rowwise = False
         """Set it while an adapter holds state for each row of a batch. Rows then keep their places in every
         layer's input: they are not packed, share no prefix and do not leave the batch when finished."""
+        self.stock = False
+        """Set it to run nothing but Transformers' own pass, as a check of the shortcuts needs."""
         self._plain_cache = all(type(part) is DynamicLayer for part in DynamicCache(config=text_config).layers)
         self._adapting = True
         self._adapters: dict[nn.Module, list[Adapt]] = {}
@@ -73,7 +75,7 @@ class Backbone:
 
     @property
     def shortcuts(self) -> bool:
-        return not (self.sharded or self.rowwise)
+        return not (self.sharded or self.rowwise or self.stock)
 
     @property
     def packed(self) -> PackedT5 | None:
@@ -123,10 +125,14 @@ class Backbone:
 
         An adapter adds to `output` something that depends on `input` alone.
         """
+        if layer.module not in self._adapters:
+            layer.module.register_forward_hook(self._adapt)
         self._adapters.setdefault(layer.module, []).append(adapter)
-        layer.module.register_forward_hook(
-            lambda _, inputs, output: adapter(inputs[0], output) if self._adapting else None
-        )
+
+    def _adapt(self, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        for adapter in self._adapters_of(linear):
+            output = adapter(inputs[0], output)
+        return output
 
     @contextmanager
     def unadapted(self) -> Iterator[None]:
@@ -167,9 +173,13 @@ class Backbone:
     def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
         """Indices of the rows of each pass, each row to gain `added` tokens. Without gradients, more rows fit."""
         lengths = [added + len(row.prompt) + len(row.answer) for row in rows]
+        more = 1 if training else 2 if self.packed else 4  # more packed tokens outgrow a CPU's cache
+        return self.cut(lengths, more * self.micro_tokens)
+
+    def cut(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
+        """Indices of the rows of each pass, none of which holds more than `budget` tokens with its padding."""
         if self.packed:
-            return batching.fill(lengths, self.micro_tokens * (1 if training else 2))  # more outgrow a CPU's cache
-        budget = self.micro_tokens * (1 if training else 4)
+            return batching.fill(lengths, budget)
         return batching.cut(lengths, budget, budget // 2 if self.device.type == "cuda" else budget // 16)
 
     def share(self, items: Sequence[T]) -> Sequence[T]:

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     general.add_argument(
         "--suite", metavar="NAME,...", help="mmlu, bbh, gsm8k, agieval, or any task of lm-evaluation-harness"
     )
-    general.add_argument("--data", type=Path, metavar="DIR", help="the suites' files (default: the hub's)")
-    general.add_argument("--size", type=int, metavar="N", help="rows of each suite (default: all)")
+    general.add_argument("--suite-data", type=Path, metavar="DIR", help="the suites' files (default: the hub's)")
+    general.add_argument("--suite-size", type=int, metavar="N", help="rows of each suite (default: all)")
     flags.add_hardware(parser)
     flags.add_fields(parser, Reading, "reading files")
 
@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> None:
         result = learner.evaluate(args.file, task=args.task, metric=args.metric, **flags.given(args, Reading))
         show(result, args.json, f"{result['metric']} {result['score']:.1f} on {result['rows']} rows")
         return
-    results = learner.evaluate_suite(args.suite, data=args.data, size=args.size)
+    results = learner.evaluate_suite(args.suite, data=args.suite_data, size=args.suite_size)
     rows = [["suite", "metric", "rows", "base model", "learner", "change"]]
     for name, one in results.items():
         scores = [f"{one['base']:.1f}", f"{one['score']:.1f}", f"{one['score'] - one['base']:+.1f}"]
@@ -48,7 +48,7 @@ def _check(args: argparse.Namespace) -> None:
     if (args.file is None) == (args.suite is None):
         raise InputError("Give either a FILE of labelled rows, or --suite for general ability.")
     of_file = ["task", "metric", *flags.given(args, Reading)]
-    for name in of_file if args.file is None else ["data", "size"]:
+    for name in of_file if args.file is None else ["suite_data", "suite_size"]:
         if getattr(args, name) is not None:
             partner = "a FILE" if args.file is None else "--suite"
             raise InputError(f"--{name.replace('_', '-')} goes only with {partner}. Leave it out.")

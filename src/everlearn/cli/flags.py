@@ -1,6 +1,7 @@
 """Flags that several commands share. Those of a dataclass come from its fields, so each is defined once."""
 
 import argparse
+from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -9,10 +10,10 @@ from everlearn.config import RECIPES, Hardware, Settings, build, value_type
 from everlearn.errors import InputError
 
 
-def add_fields(parser: argparse.ArgumentParser, cls: type, title: str) -> None:
+def add_fields(parser: argparse.ArgumentParser, cls: type, title: str, without: Collection[str] = ()) -> None:
     """A flag for each field of a dataclass made with `config.option`."""
     group, hints = parser.add_argument_group(title), get_type_hints(cls)
-    for field in fields(cls):
+    for field in (field for field in fields(cls) if field.name not in without):
         flag, kind = f"--{field.name.replace('_', '-')}", value_type(hints[field.name])
         text = field.metadata["help"]
         if kind is bool:

@@ -74,11 +74,10 @@ def _workbench(args: argparse.Namespace) -> "Workbench":
     asked = {"model": args.model and model_name(args.model), "method": args.method, "recipe": args.recipe}
     asked = {name: value for name, value in (asked | {"four_bit": args.four_bit}).items() if value}
     asked |= asdict(resolve(header.method, header.options | options, None)[1])
-    fixed = asdict(header) | header.options
-    for name, value in asked.items():
-        if fixed.get(name, value) != value:
-            raise InputError(
-                f"{args.folder} was made with {name} {fixed[name]}, which cannot change to {value}. "
-                "Leave the flag out, or use a new folder."
-            )
+    if change := bench.first_change(asked):
+        name, made, wanted = change
+        raise InputError(
+            f"{args.folder} was made with {name} {made}, which cannot change to {wanted}. "
+            "Leave the flag out, or use a new folder."
+        )
     return bench

@@ -22,7 +22,7 @@ def main(args: argparse.Namespace) -> None:
         text = f"{args.method}: {found[0]['summary']}\n\n{table([['option', 'default', ''], *rows])}"
     else:
         text = table([["method", "needs task", "keeps examples", "mergeable", ""], *map(_row, found)])
-    show(found, args.json, text)
+    show(found[0] if args.method else found, args.json, text)
 
 
 def _row(one: dict[str, Any]) -> list[str]:
@@ -53,5 +53,6 @@ def _describe(name: str) -> dict[str, Any]:
                 "help": field.metadata.get("help", "") + choices.get(field.name, ""),
             }
             for field in reversed(fields(options))
+            if not methods.refusal(name, kind, field.name)
         },
     }

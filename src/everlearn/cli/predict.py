@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: by the training answers")
     flags.add_json(parser)
     flags.add_hardware(parser)
-    flags.add_fields(parser, Reading, "reading files")
+    flags.add_fields(parser, Reading, "reading files", without=("answers", "label_case"))
 
 
 def main(args: argparse.Namespace) -> None:

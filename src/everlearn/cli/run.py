@@ -14,7 +14,6 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task-names",
         action=argparse.BooleanOptionalAction,
-        default=True,
         help="open each benchmark prompt with its task's name, as the papers do (default: on)",
     )
     parser.add_argument("--dev", action="store_true", help="score on rows held out of train, for tuning")
@@ -29,8 +28,9 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
     """All of a `Plan` but its stream and method."""
-    names = ("model", "recipe", "four_bit", "data", "task_names", "dev", "anchor", "forward_transfer")
+    names = ("model", "recipe", "four_bit", "data", "dev", "anchor", "forward_transfer")
     fields = {name: getattr(args, name) for name in (*names, "suite_data", "suite_size", "suite_when")}
+    fields["task_names"] = args.task_names is not False
     fields["suite"] = tuple(name.strip() for name in (args.suite or "").split(",") if name.strip())
     return fields | {"options": flags.method_options(args), "settings": flags.given(args, Settings)}
 

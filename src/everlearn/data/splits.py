@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 def held_out_count(rows: int) -> int:
-    """About 15% of the rows, and at most 500."""
+    """About 15% of the rows, and at most 500. Stored learners find their test rows again by this rule."""
     return max(1, min(500, round(0.15 * rows)))
 
 

@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from everlearn import world
-from everlearn.adapters import grouped
 from everlearn.backbone import Row
 from everlearn.backbone.generation import Decoding, Generated, LabelTree, Listener, generate
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import InputError, OutOfMemoryError, is_out_of_memory, unknown
+from everlearn.evaluation.batched import in_batches
 from everlearn.methods.base import Method
-from everlearn.terminal import progress
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +30,6 @@ class Answer:
     text: str
     task: str | None
     confidence: float | None
-    tokens: int
-    ended: bool
 
 
 class Predictor:
@@ -123,23 +119,19 @@ class Predictor:
         self, requests: Sequence[Request], listen: Listener | None = None, description: str = "answering"
     ) -> list[Answer]:
         """In the order of the requests. All processes call this together, and each gets every answer."""
-        batches = [
-            [same_route[place] for place in batch]
-            for same_route in grouped(range(len(requests)), lambda index: requests[index].row.task)
-            for batch in self.backbone.batches(
-                [requests[index].row for index in same_route], added=self.method.added_tokens
-            )
-        ]
-        mine, found = self.backbone.share(batches), []
-        with progress(None if listen else description, sum(map(len, mine)), "row") as bar:
-            for batch in mine:
-                generated = self._generate([requests[index] for index in batch], batch, listen)
-                for index, one in zip(batch, generated, strict=True):
-                    text = self.tokens.decode(one.tokens).strip() if one.label is None else one.label
-                    found.append([index, text, requests[index].row.task, one.confidence, len(one.tokens), one.ended])
-                bar.update(len(batch))
-        answers = {index: Answer(*fields) for part in world.gather(found) for index, *fields in part}
-        return [answers[index] for index in range(len(requests))]
+
+        def cut(indices: list[int]) -> list[list[int]]:
+            return self.backbone.batches([rows[index] for index in indices], added=self.method.added_tokens)
+
+        def write(batch: list[int]) -> list[tuple[str, float | None]]:
+            return [
+                (self.tokens.decode(one.tokens).strip() if one.label is None else one.label, one.confidence)
+                for one in self._generate([requests[index] for index in batch], batch, listen)
+            ]
+
+        rows = [request.row for request in requests]
+        written = in_batches(self.backbone, rows, cut, write, None if listen else description)
+        return [Answer(text, row.task, confidence) for row, (text, confidence) in zip(rows, written, strict=True)]
 
     def _generate(self, requests: list[Request], indices: list[int], listen: Listener | None) -> list[Generated]:
         try:

@@ -128,11 +128,7 @@ def _load(name: str, data: Path | None) -> dict[str, Any]:
         with _quiet():
             tasks = manager.load([spec])["tasks"]
     except Exception as error:  # the harness passes on whatever a task's own code or the hub raises
-        way = (
-            "To use local files, give their folder: --data, or --suite-data in a run."
-            if name in STANDARD and not data
-            else ""
-        )
+        way = "To use local files, give their folder as --suite-data." if name in STANDARD and not data else ""
         reason = str(error).strip().split("\n")[0][:200]
         raise InputError(
             f"The harness could not load {name} ({type(error).__name__}: {reason}). "

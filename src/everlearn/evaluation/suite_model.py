@@ -18,12 +18,11 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from everlearn import world
-from everlearn.adapters import grouped
-from everlearn.backbone import Row, batching
+from everlearn.backbone import Row
 from everlearn.backbone.generation import Decoding, Generated, generate
 from everlearn.backbone.tokens import Ids
+from everlearn.evaluation.batched import in_batches
 from everlearn.methods.base import Method
-from everlearn.terminal import progress
 
 log = logging.getLogger(__name__)
 
@@ -168,19 +167,11 @@ class HarnessModel(LM):
     def _in_batches(
         self, rows: list[Row], lengths: list[int], budget: int, work: Callable[[list[int], Sequence[Row]], list[Any]]
     ) -> list[Any]:
-        """`work`'s result for each row. The processes share the batches, and each gets every result."""
-        overhead = budget // (2 if self.backbone.device.type == "cuda" else 16)
-        batches = [
-            [same_route[place] for place in batch]
-            for same_route in grouped(range(len(rows)), lambda index: rows[index].task)
-            for batch in batching.cut([lengths[index] for index in same_route], budget, overhead)
-        ]
-        mine = self.backbone.share(batches)
-        found: list[tuple[int, Any]] = []
-        with redirect_stderr(self.stderr), progress(self.description, sum(map(len, mine)), "prompt") as bar:
-            for batch in mine:
-                ready = self.method.condition([rows[index] for index in batch])
-                found += zip(batch, work(batch, ready), strict=True)
-                bar.update(len(batch))
-        results = {index: result for part in world.gather(found) for index, result in part}
-        return [results[index] for index in range(len(rows))]
+        def cut(indices: list[int]) -> list[list[int]]:
+            return self.backbone.cut([lengths[index] for index in indices], budget)
+
+        def conditioned(batch: list[int]) -> list[Any]:
+            return work(batch, self.method.condition([rows[index] for index in batch]))
+
+        with redirect_stderr(self.stderr):
+            return in_batches(self.backbone, rows, cut, conditioned, self.description)

@@ -38,7 +38,7 @@ class _Stock(Method):
 
     def __init__(self, backbone: Backbone, adapters: Mapping[str | None, Path]) -> None:
         super().__init__(backbone, Options())
-        backbone.rowwise = True  # so that Transformers' own pass runs, with none of our shortcuts
+        backbone.stock = True
         self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
         self.tuner: Any = None
         for task, path in adapters.items():

@@ -23,7 +23,7 @@ from everlearn.export.merged import write_merged
 from everlearn.export.router import FORMAT, MANIFEST, write_router
 from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import Stage, TaskRecord
+from everlearn.store.records import Stage, TaskRecord, newest_records
 from everlearn.store.status import status
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,7 @@ def check_request(folder: Folder, out: Path, format: str, rank: int | None) -> N
         raise InputError(f"An export takes the place of its folder, and {out} is in use. Name one inside it.")
     if place.is_relative_to(folder.path.resolve()):
         raise InputError(f"{out} is inside the learner's folder. Choose one outside it.")
-    if not (nearest := next(parent for parent in place.parents if parent.exists())).is_dir():
-        raise InputError(f"{nearest} is a file, so {out} cannot be a folder. Choose another.")
+    files.check_can_be_folder(out)
     if format == "peft":
         require_peft()
 
@@ -77,7 +76,7 @@ def export(
     result["precision"] = "fp32" if backbone.dtype == torch.float32 else "bf16"
     compressed = result["rank"] != result["full_rank"]
 
-    newest = {record.spec.name: (stage, record) for stage in folder.stages() for record in stage.tasks}
+    newest = newest_records(folder.stages())
     tasks = [task] if task else list(learner.specs)
     size = _TEST_ROWS_COMPRESSED if compressed else _TEST_ROWS
     tests = {name: sample(find_test(*newest[name]) or (), size) for name in tasks}

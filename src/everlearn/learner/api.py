@@ -10,10 +10,10 @@ from typing import Any
 
 from everlearn.analysis import analyze
 from everlearn.config import Hardware, Settings, build
-from everlearn.data.own import default_metric, own_task
+from everlearn.data.own import check_name, default_metric, own_task
 from everlearn.data.reading import Reading, example_from_messages, read_examples
 from everlearn.data.table import as_text
-from everlearn.data.task import Example, Task, sample
+from everlearn.data.task import Example
 from everlearn.errors import InputError, unknown
 from everlearn.evaluation.live import batch_tokenizer, live_model
 from everlearn.evaluation.predictor import warn_of_shortened
@@ -22,14 +22,14 @@ from everlearn.evaluation.suite_scores import measure
 from everlearn.export.write import check_request, export
 from everlearn.learner import kept, undo
 from everlearn.learner.adopt import read_peft
-from everlearn.learner.lesson import Lesson
+from everlearn.learner.lesson import Lesson, read_anchor
 from everlearn.learner.teach import teach
 from everlearn.learner.workbench import Workbench
 from everlearn.metrics.answers import check_metric, score_answer
+from everlearn.store.records import newest_records
 from everlearn.store.status import status
 
 DEFAULT_METHOD = "routed"
-_ANCHOR_ROWS = 512
 
 
 class Learner:
@@ -99,24 +99,20 @@ class Learner:
         """
         settings, how = _split(keywords, Settings, Reading)
         sizes = build(Settings, self._bench.header.settings | settings, "setting")
-        source = None
-        if isinstance(data, list) and data and isinstance(data[0], Task):  # a stream's, already read
-            tasks = data
-        else:
-            reading = build(Reading, how, "setting")
-            limits: dict[str, Any] = {"train_size": sizes.train_size, "test_size": sizes.test_size}
-            tasks = [own_task(name, data, test, reading=reading, instruction=instruction, metric=metric, **limits)]
-            source = kept.test_source(self._bench.folder, data, test, reading, sizes.test_size)
-        general = [] if anchor is None else read_examples(anchor, need_answers=False).examples
+        reading = build(Reading, how, "setting")
+        check_name(name)
+        if metric is None and (before := newest_records(self._bench.stages()).get(name)):
+            metric = before[1].spec.metric
+        limits: dict[str, Any] = {"train_size": sizes.train_size, "test_size": sizes.test_size}
         lesson = Lesson(
-            tasks=tasks,
+            tasks=[own_task(name, data, test, reading=reading, instruction=instruction, metric=metric, **limits)],
             settings=settings,
-            test_source=source,
+            test_source=kept.test_source(self._bench.folder, data, test, reading, sizes.test_size),
             max_forget=max_forget,
             keep_test=keep_test,
             save_predictions=save_predictions,
             adopt=None if adopt is None else read_peft(adopt),
-            anchor=sample([example for example in general if example.prompt], _ANCHOR_ROWS),
+            anchor=read_anchor(anchor),
             track=track,
         )
         teach(self._bench, lesson)
@@ -128,6 +124,10 @@ class Learner:
         """For each text, or list of chat messages: its `prediction`, the `task` it went to, and a `confidence`."""
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"The setting max_new_tokens must be at least 1, not {max_new_tokens}.")
+        if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):  # iterating it would give its keys
+            raise InputError(
+                f'Give a list of inputs, not a {type(inputs).__name__}: of a table, its column, as table["text"].'
+            )
         examples = [_as_example(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
         predictor = self._bench.trained()
         requests = predictor.requests(examples, task, max_new_tokens=max_new_tokens)

@@ -8,10 +8,10 @@ from everlearn.errors import ForgettingError, InputError
 from everlearn.evaluation.predictor import Predictor
 from everlearn.learner import kept
 from everlearn.learner.lesson import Lesson
-from everlearn.learner.scores import measure, newest_records, write_score
+from everlearn.learner.scores import measure, write_score
 from everlearn.learner.workbench import Workbench
 from everlearn.store import files
-from everlearn.store.records import Score, Stage
+from everlearn.store.records import Score, Stage, newest_records
 
 
 class Gate:

@@ -1,7 +1,5 @@
 """All that one stage is given, and turning it into rows and settings before any training starts."""
 
-import hashlib
-import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -13,15 +11,17 @@ from everlearn.adapters import Factors
 from everlearn.backbone import Row
 from everlearn.backbone.generation import LabelTree
 from everlearn.config import RECIPES, Settings, build
-from everlearn.data.own import default_metric
-from everlearn.data.task import Example, Task, TaskSpec, digest
+from everlearn.data.reading import read_examples
+from everlearn.data.task import Example, Task, TaskSpec, digest, sample
 from everlearn.errors import InputError
 from everlearn.evaluation.predictor import Predictor, warn_of_shortened
+from everlearn.store.files import sha256_of_json
 from everlearn.store.records import Header, TaskRecord, TestSource
 
 log = logging.getLogger(__name__)
 
 MOST_ANSWER_TOKENS = 1024
+_ANCHOR_ROWS = 512
 _KEPT_ENDING = {"gsm8k": 32, "math": 64}  # tokens of a long solution, by metric: its result comes last
 
 
@@ -51,7 +51,12 @@ class Lesson:
         for task in self.tasks:
             parts += [asdict(task.spec), digest(task.train), digest(task.test), asdict(self.settings_of(task, header))]
         parts += [[name, float(A.sum()), float(B.sum())] for name, (A, B) in sorted((self.adopt or {}).items())]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return sha256_of_json(parts)
+
+
+def read_anchor(source: Any) -> list[Example]:
+    general = [] if source is None else read_examples(source, need_answers=False).examples
+    return sample([example for example in general if example.prompt], _ANCHOR_ROWS)
 
 
 def default_epochs(rows: int) -> int:
@@ -101,7 +106,7 @@ def prepare(
 
 
 def _again(before: TaskSpec, spec: TaskSpec, answers: set[str]) -> TaskSpec:
-    """A task learned again keeps its kind of answer, its earlier labels, its instruction and its metric."""
+    """A task learned again keeps its kind of answer, its earlier labels and its instruction."""
     if before.labels and not spec.labels and not answers <= set(before.labels):
         raise InputError(
             f"{spec.name} is a task of labels, and the new answers were read as free text. "
@@ -111,7 +116,6 @@ def _again(before: TaskSpec, spec: TaskSpec, answers: set[str]) -> TaskSpec:
         spec,
         labels=before.labels and tuple(sorted({*before.labels, *(spec.labels or ())})),
         instruction=spec.instruction or before.instruction,
-        metric=before.metric if spec.metric == default_metric(spec.labels) else spec.metric,
     )
 
 

@@ -10,16 +10,11 @@ from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.scoring import estimate, score_task
 from everlearn.learner import kept
 from everlearn.learner.workbench import Workbench
-from everlearn.store.records import Score, Stage, TaskRecord
+from everlearn.store.records import Score, Stage, TaskRecord, newest_records
 
 log = logging.getLogger(__name__)
 
 _CONFUSED = 0.15  # share of a task's test rows that may go to one other task without a warning
-
-
-def newest_records(stages: Sequence[Stage]) -> dict[str, tuple[Stage, TaskRecord]]:
-    """For each task, the last stage that learned it."""
-    return {record.spec.name: (stage, record) for stage in stages for record in stage.tasks}
 
 
 def measure(

@@ -25,7 +25,7 @@ from everlearn.methods.base import Method
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import Cost, Stage, TaskRecord
-from everlearn.training.checkpoint import Checkpoint, Progress, save_tensors
+from everlearn.training.checkpoint import Checkpoint, Progress, checkpoint_seconds, save_tensors
 from everlearn.training.loop import plan_steps, thin, train
 from everlearn.training.seeds import seed_of, seeded
 from everlearn.training.tracking import check_tracker, tracking
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 def teach(bench: Workbench, lesson: Lesson) -> None:
     """Add a stage and score it. Given the lesson of the newest stage again, only finish what is left."""
     check_tracker(lesson.track)
+    checkpoint_seconds()  # a bad value is refused before anything is written
     with bench.writing():
         stages, identity, timing = bench.stages(), lesson.identity(bench.header), None
         bench.tests |= {digest(task.test): task.test for task in lesson.tasks}

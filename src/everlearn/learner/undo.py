@@ -5,10 +5,10 @@ from dataclasses import replace
 from everlearn import methods, world
 from everlearn.errors import InputError, unknown
 from everlearn.learner import kept
-from everlearn.learner.scores import fill_scores, newest_records
+from everlearn.learner.scores import fill_scores
 from everlearn.learner.workbench import Workbench
 from everlearn.store import files
-from everlearn.store.records import Stage
+from everlearn.store.records import Stage, newest_records
 
 
 def rollback(bench: Workbench, task: str) -> None:

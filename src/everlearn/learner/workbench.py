@@ -89,6 +89,14 @@ class Workbench:
         bench._predictor = Predictor(kind(backbone, checked).eval())
         return bench
 
+    def first_change(self, asked: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+        """The first field, option or setting that is not as the learner was made: its name, then and now."""
+        made = asdict(build(Settings, self.header.settings)) | asdict(self.header) | self.header.options
+        made |= self.header.run or {}
+        return next(
+            ((name, made[name], value) for name, value in asked.items() if made.get(name, value) != value), None
+        )
+
     def establish(self) -> None:
         """Write learner.json if this learner is still only in memory."""
         world.once(lambda: None if self.folder.exists() else self.folder.write_header(self.header))

@@ -54,11 +54,19 @@ def resolve(
     own = {field.name for field in fields(cls.Options)}
     published = {key: value for key, value in (recipe or {}).items() if key in own}
     checked = build(cls.Options, {**published, **preset, **(options or {})}, f"{name} option")
-    if checked.replay and (cls.isolated or cls.joint):
-        raise InputError(f"No task of {name} can disturb another, so replay would only store text. Leave it out.")
-    if checked.migu and cls.trained_maps is Method.trained_maps:
-        raise InputError(f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method.")
+    for key in ("replay", "migu"):
+        if getattr(checked, key) and (reason := refusal(name, cls, key)):
+            raise InputError(reason)
     return cls, checked
+
+
+def refusal(name: str, cls: type[Method], key: str) -> str | None:
+    """Why the method cannot take one of the options that all methods have."""
+    if key == "replay" and (cls.isolated or cls.joint):
+        return f"No task of {name} can disturb another, so replay would only store text. Leave it out."
+    if key == "migu" and cls.trained_maps is Method.trained_maps:
+        return f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method."
+    return None
 
 
 def _load(name: str) -> type[Method]:

@@ -57,8 +57,8 @@ class Method(nn.Module):
     """It needs rates far above an adapter's, so it takes none from a recipe."""
     newest_state_suffices: ClassVar[bool] = False
     """Loading may skip the states of earlier stages."""
-    search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr": (1.0, 0.3, 3.0)}
-    """Values for `compare` to try, the default first. Those of `lr` are multiples of `learning_rate()`."""
+    search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr_scale": (1.0, 0.3, 3.0)}
+    """Values of settings and options for `compare` to try, the default first."""
 
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__()

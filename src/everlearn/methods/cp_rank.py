@@ -68,7 +68,7 @@ class CpRank(LoraMethod):
     """A new LoRA for each task, whose rank grows layer by layer where it is unlike the earlier tasks'."""
 
     Options = CpRankOptions
-    search = {"lr": (1.0, 0.3, 3.0), "penalty": (0.02, 0.1, 0.005)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.02, 0.1, 0.005)}
     history: Tensor
 
     def __init__(self, backbone: Backbone, options: Any) -> None:

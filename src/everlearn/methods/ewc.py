@@ -22,7 +22,7 @@ class Ewc(SeqFt):
     """Full fine-tuning that holds each weight in place as firmly as earlier tasks depended on it."""
 
     Options = EwcOptions
-    search = {"lr": (1.0, 0.3, 3.0), "penalty": (400.0, 2e4, 1e6)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (400.0, 2e4, 1e6)}
 
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)

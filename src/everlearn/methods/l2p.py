@@ -32,7 +32,7 @@ class L2p(PromptMethod):
     """A shared pool of soft prompts, of which each input takes those whose keys are nearest to it."""
 
     Options = L2pOptions
-    search = {"lr": (1.0, 0.3, 3.0), "length": (5, 20)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "length": (5, 20)}
 
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)

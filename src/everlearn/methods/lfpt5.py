@@ -58,7 +58,7 @@ class Lfpt5(PromptMethod):
     """One soft prompt that learns to answer and to write rows, and rehearses rows that it writes itself."""
 
     Options = Lfpt5Options
-    search = {"lr": (1.0, 0.3, 3.0), "per_label": (2, 16)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "per_label": (2, 16)}
     sizes: Tensor
     labels: Tensor
 

@@ -24,7 +24,7 @@ class Lwf(SeqFt):
     """Full fine-tuning that keeps its outputs on the new rows near those it gave before the task."""
 
     Options = LwfOptions
-    search = {"lr": (1.0, 0.3, 3.0), "penalty": (1.0, 0.3, 3.0)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (1.0, 0.3, 3.0)}
     teacher: Backbone | None = None
 
     def examples(self, rows: list[Row]) -> list[Row]:

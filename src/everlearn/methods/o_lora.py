@@ -22,7 +22,7 @@ class OLora(LoraMethod):
     """A new LoRA for each task, whose input directions are pushed away from the earlier ones'."""
 
     Options = OLoraOptions
-    search = {"lr": (1.0, 0.3, 3.0), "penalty": (0.5, 0.05, 5.0)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.5, 0.05, 5.0)}
 
     def add_task(self) -> None:
         super().add_task()

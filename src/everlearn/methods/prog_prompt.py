@@ -26,7 +26,7 @@ class ProgPrompt(PromptMethod):
     Options = ProgPromptOptions
     needs_task_id = True
     isolated = True
-    search = {"lr": (1.0, 0.3, 3.0), "length": (10, 30)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "length": (10, 30)}
 
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)

@@ -46,7 +46,7 @@ class Sapt(TaskLoras):
     """A LoRA for each task, mixed by an attention that generated inputs keep true to the earlier tasks."""
 
     Options = SaptOptions
-    search = {"lr": (1.0, 0.3, 3.0), "penalty": (0.1, 1.0, 10.0)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.1, 1.0, 10.0)}
     attention: Tensor
     row_count: Tensor
 

@@ -15,7 +15,6 @@ class SeqFt(Method):
 
     mergeable = True
     newest_state_suffices = True
-    search = {"lr": (1.0, 0.3, 3.0)}
 
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)

@@ -139,7 +139,7 @@ class Sparta(Method):
     """Two LoRA branches for the whole stream, gated for each token by components that freeze with their task."""
 
     Options = SpartaOptions
-    search = {"lr": (1.0, 0.3, 3.0), "orthogonality": (10.0, 1.0, 100.0)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "orthogonality": (10.0, 1.0, 100.0)}
 
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)

@@ -26,8 +26,18 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def sha256_of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
 def damaged(path: Path, problem: str) -> InputError:
     return InputError(f"{path} is damaged: {problem}. Restore it from a copy, or roll back to a stage before it.")
+
+
+def check_can_be_folder(path: Path) -> None:
+    nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, so {path} cannot be a folder. Choose another.")
 
 
 @contextmanager

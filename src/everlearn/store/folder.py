@@ -29,9 +29,7 @@ class Folder:
         """Refuse a place where a new learner would mix with other files."""
         if self.exists():
             raise InputError(f"{self.path} already holds a learner. Open it, or choose another folder.")
-        nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
-        if not nearest.is_dir():
-            raise InputError(f"{nearest} is a file, so {self.path} cannot be a learner's folder. Choose another.")
+        files.check_can_be_folder(self.path)
         if any(not entry.name.startswith((_LOCK, files.TEMPORARY)) for entry in self.path.glob("*")):
             raise InputError(f"{self.path} holds other files and no learner.json. Choose a new or empty folder.")
 

@@ -1,5 +1,6 @@
 """The JSON records of a learner's folder. docs/format.md describes them for other programs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -113,3 +114,8 @@ class Score:
     """None where answers were reused from the stage before."""
     predictions: list[str] | None = None
     """Only on request."""
+
+
+def newest_records(stages: Sequence[Stage]) -> dict[str, tuple[Stage, TaskRecord]]:
+    """For each task, the last stage that learned it."""
+    return {record.spec.name: (stage, record) for stage in stages for record in stage.tasks}

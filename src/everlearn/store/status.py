@@ -29,7 +29,7 @@ def status(folder: Folder) -> dict[str, Any]:
         "base": base,
         "options": header.options,
         "needs_task_id": header.needs_task_id or any(stage.needs_task_id for stage in stages[-1:]),
-        "keeps_examples": header.keeps_examples,
+        "keeps_examples": any(kept.startswith("TEXT") for kept in keeps),
         "keeps": list(dict.fromkeys(keeps)),
         "bytes": folder.size(),
         "run": header.run,

@@ -43,9 +43,7 @@ class Comparison:
         return {benchmark: (name, seed) for benchmark, (name, seed) in record["tuned_on"].items()}
 
     def _check_place(self) -> None:
-        nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
-        if not nearest.is_dir():
-            raise InputError(f"{nearest} is a file, so {self.path} cannot hold a comparison. Choose another.")
+        files.check_can_be_folder(self.path)
         # Listed before the record is looked for, since a process beside this one writes the record first.
         others = list(self.path.glob("[!.]*"))
         if others and not (self.path / COMPARISON).is_file():

@@ -1,9 +1,7 @@
-"""A run: a loop of `learn` calls over a stream."""
+"""A run: a stream taught task by task, each as `learn` would teach it."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -14,16 +12,16 @@ from everlearn.data.stream import load_stream, load_tasks
 from everlearn.data.task import Task, digest
 from everlearn.errors import InputError
 from everlearn.evaluation.predictor import Predictor
-from everlearn.evaluation.scoring import score_task
 from everlearn.evaluation.suite import Suite, check_suites, holds
 from everlearn.evaluation.suite_scores import measure
-from everlearn.learner import Learner
-from everlearn.learner.lesson import Lesson
-from everlearn.learner.scores import write_score
+from everlearn.learner.lesson import Lesson, read_anchor
+from everlearn.learner.scores import fill_scores
+from everlearn.learner.teach import teach
 from everlearn.learner.workbench import Workbench, model_name, resolve
 from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import Header, Score, Stage
+from everlearn.store.status import status
+from everlearn.streams.forward import score_before_learning
 from everlearn.training.tracking import check_tracker
 
 
@@ -86,12 +84,11 @@ def run_stream(
         "task_names": plan.task_names,
         "dev": plan.dev,
         "anchor": files.sha256_of(plan.anchor) if plan.anchor and plan.anchor.is_file() else None,
-        "sha256": _hash(content),
+        "sha256": files.sha256_of_json(content),
     }
     suites = [Suite(name, _suite_data(plan, name), plan.suite_size) for name in plan.suite]
     bench = _open_or_create(plan, out, hardware, run)
     lessons = [tasks] if resolve(plan.method, plan.options, plan.recipe)[0].joint else [[task] for task in tasks]
-    learner = Learner(bench)
     with bench.writing():
         bench.tests |= {digest(task.test): task.test for task in tasks}
         done = [stage.names for stage in bench.stages()]
@@ -99,13 +96,18 @@ def run_stream(
             raise InputError(f"{out} has been taught or has forgotten tasks since its run. Choose another --out.")
         if not done:
             _check_tasks(bench, tasks)
-        for index in range(max(0, len(done) - 1), len(lessons)):  # the last one done may lack scores
-            learner.learn(lessons[index], lessons[index][0].name, anchor=None if index else plan.anchor, track=track)
+        for index in range(max(0, len(done) - 1), len(lessons)):
+            if index < len(done):  # never taught again, even if a default has changed since; it may lack scores
+                world.once(lambda: files.remove(bench.folder.resume))
+                fill_scores(bench, bench.stages())
+            else:
+                anchor = read_anchor(None if index else plan.anchor)
+                teach(bench, Lesson(tasks=lessons[index], anchor=anchor, track=track))
             if suites and (plan.suite_when != "end" or index == len(lessons) - 1):
                 _score_general(bench, suites, base_scores, every_stage=plan.suite_when != "end")
         if plan.forward_transfer:
-            _score_before_learning(bench, tasks, base_scores)
-    return learner.status()
+            score_before_learning(bench, tasks, base_scores)
+    return status(bench.folder)
 
 
 def _open_or_create(plan: Plan, out: Path, hardware: Hardware, run: dict[str, Any]) -> Workbench:
@@ -115,27 +117,13 @@ def _open_or_create(plan: Plan, out: Path, hardware: Hardware, run: dict[str, An
     bench = Workbench.open(out, hardware)
     if bench.header.run is None:
         raise InputError(f"{out} holds a learner that no run made. Choose another --out.")
-    wanted = replace(
-        bench.header,
-        model=model_name(plan.model),
-        method=plan.method,
-        options=asdict(resolve(plan.method, plan.options, plan.recipe)[1]),
-        settings=plan.settings,
-        recipe=plan.recipe,
-        four_bit=plan.four_bit,
-        run=run,
-    )
-    theirs, ours = _facts(bench.header), _facts(wanted)
-    for name, value in ours.items():
-        if theirs.get(name, value) != value:
-            difference = "its rows differ" if name == "sha256" else f"its {name} is {theirs[name]}, not {value}"
-            raise InputError(f"{out} holds a different run: {difference}. Repeat its command, or choose another --out.")
+    asked = {"model": model_name(plan.model), "method": plan.method, "recipe": plan.recipe, "four_bit": plan.four_bit}
+    asked |= asdict(build(Settings, plan.settings)) | asdict(resolve(plan.method, plan.options, plan.recipe)[1]) | run
+    if change := bench.first_change(asked):
+        name, made, wanted = change
+        difference = "its rows differ" if name == "sha256" else f"its {name} is {made}, not {wanted}"
+        raise InputError(f"{out} holds a different run: {difference}. Repeat its command, or choose another --out.")
     return bench
-
-
-def _facts(header: Header) -> dict[str, Any]:
-    named = {name: getattr(header, name) for name in ("model", "method", "recipe", "four_bit")}
-    return named | asdict(build(Settings, header.settings)) | header.options | (header.run or {})
 
 
 def _check_tasks(bench: Workbench, tasks: Sequence[Task]) -> None:
@@ -157,43 +145,3 @@ def _score_general(bench: Workbench, suites: list[Suite], shared: Path | None, e
     measure(suites, bench.folder, 0, bench.base, shared)
     for count in range(1 if every_stage else len(stages), len(stages) + 1):
         measure(suites, bench.folder, stages[count - 1].number, partial(bench.predictor, stages[:count]))
-
-
-def _score_before_learning(bench: Workbench, tasks: Sequence[Task], shared: Path | None) -> None:
-    """For forward transfer: each task on the base model, and on the stage before the one that learned it."""
-    stages, base = bench.stages(), None
-    for stage, task in zip(stages, tasks, strict=True):
-        if task.name in bench.folder.scores(0):
-            continue
-        record, max_length = stage.tasks[0], stage.settings["max_length"]
-        key = [bench.header.fingerprint, asdict(record.spec), record.test_sha256, max_length]
-        cached = shared and shared / f"{_hash(key)}.json"
-        if cached and cached.exists():
-            score = Score(**files.read_json(cached))
-        else:
-            base = base or bench.base()
-            base.specs.clear()
-            base.know(record.spec, max_length)
-            score = score_task(base, task.name, task.test)
-            if cached and world.rank() == 0:
-                files.write_json(cached, asdict(score))
-        write_score(bench, 0, score)
-    del base
-    for index, task in enumerate(tasks[1:], 1):
-        if task.name not in bench.folder.scores(stages[index - 1].number):
-            predictor = bench.predictor(stages[:index])
-            write_score(bench, stages[index - 1].number, _score_unseen(predictor, stages[index], task))
-
-
-def _score_unseen(predictor: Predictor, stage: Stage, task: Task) -> Score:
-    """A method that must be told a task is told the newest that it has."""
-    ahead, spec = Predictor(predictor.method), stage.tasks[0].spec
-    for name, known in predictor.specs.items():
-        ahead.know(known, predictor.max_lengths[name])
-    name = predictor.method.tasks[-1] if predictor.method.needs_task_id else task.name
-    ahead.know(replace(spec, name=name), stage.settings["max_length"])
-    return replace(score_task(ahead, name, task.test), task=task.name)
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -21,7 +21,7 @@ def search_space(method: str, fixed: Collection[str], given: Mapping[str, Sequen
     Of the method's own, what a variant or its preset has `fixed` stays so: an ablation is not tuned away.
     """
     own = methods.resolve(method)[0].search if given is None else given
-    space = {"lr_scale" if key == "lr" else key: list(dict.fromkeys(values)) for key, values in own.items()}
+    space = {key: list(dict.fromkeys(values)) for key, values in own.items()}
     if given is not None:
         return space
     preset = methods.PRESETS.get(method, (method, {}))[1]

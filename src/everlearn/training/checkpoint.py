@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from everlearn.errors import InputError
 from everlearn.methods.base import Method
 from everlearn.store import files
 
@@ -84,3 +86,11 @@ def _digest(tensors: Mapping[str, Tensor], record: str) -> str:
         hasher.update(name.encode())
         hasher.update(tensors[name].detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hasher.hexdigest()
+
+
+def checkpoint_seconds() -> float:
+    given = os.environ.get("EVERLEARN_CHECKPOINT_SECONDS", "60")
+    try:
+        return float(given)
+    except ValueError:
+        raise InputError(f"EVERLEARN_CHECKPOINT_SECONDS is {given!r}. Give it a number, or unset it.") from None

@@ -1,7 +1,6 @@
 """The training loop of every method, model family and process count."""
 
 import math
-import os
 import random
 import time
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from everlearn.config import Settings
 from everlearn.errors import DivergedError
 from everlearn.methods.base import Method
 from everlearn.terminal import progress as progress_bar
-from everlearn.training.checkpoint import Checkpoint, Progress
+from everlearn.training.checkpoint import Checkpoint, Progress, checkpoint_seconds
 from everlearn.training.gradient import compute_gradient
 from everlearn.training.seeds import seed_of, seeded
 from everlearn.training.tracking import Track
@@ -45,7 +44,7 @@ def train(
     parameters = [parameter for parameter in method.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, settings.lr, weight_decay=settings.weight_decay, fused=True)
     progress = checkpoint.load(method, optimizer) if checkpoint else Progress()
-    save_every = float(os.environ.get("EVERLEARN_CHECKPOINT_SECONDS", 60))
+    save_every = checkpoint_seconds()
     saved_at = progress.seconds
     method.train()
     backbone.set_training(True, settings.model_dropout)
