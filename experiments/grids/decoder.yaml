@@ -4,4 +4,4 @@ task_names: false
 streams: [../streams/two-tasks.yaml]
 settings: {train_size: 128, test_size: 60, schedule: constant}
 forward_transfer: true
-methods: [sparta, cp-rank]
+methods: [sparta, {method: cp-rank, options: {penalty: 0.02}}]

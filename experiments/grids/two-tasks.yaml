@@ -6,7 +6,7 @@ settings: {train_size: 400, test_size: 150, schedule: constant}
 forward_transfer: true
 methods:
   - seq-lora
-  - o-lora-migu
+  - {method: o-lora-migu, settings: &common {lr: 0.001}}
   - sapt
   # In 50 steps a prompt learns only the form of an answer, so these get 200.
   - {method: l2p, settings: &longer {epochs: 2, batch_size: 4, lr_scale: 2, schedule: linear}}
@@ -18,5 +18,5 @@ methods:
   - lwf
   - per-task
   - mtl
-  - {label: per-task-lora, method: per-task, options: {weights: lora}}
-  - {label: mtl-lora, method: mtl, options: {weights: lora}}
+  - {label: per-task-lora, method: per-task, options: {weights: lora}, settings: *common}
+  - {label: mtl-lora, method: mtl, options: {weights: lora}, settings: *common}

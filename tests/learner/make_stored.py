@@ -1,6 +1,7 @@
 """Writes a folder of stored learners, one of each method, for a newly released format.
 
     PYTHONPATH=tests python tests/learner/make_stored.py tests/learner/format_N
+    PYTHONPATH=tests python tests/learner/make_stored.py tests/learner/format_N/t5 t5
 
 A folder that is already there must never be written again: it stands for what users have on their disks.
 """
@@ -19,16 +20,32 @@ TEXTS = ["taste this lemon lime", "look there wolf tiger shark", "12 + 30 = ?"]
 SMALL = {"per-task": {"weights": "lora"}, "lfpt5": {"length": 4}, "anchored": {"directions": 4}}
 
 
-def main(root):
+# On T5, one of each kind: routed, merged, gated, prompted and trained whole.
+FAMILIES = {
+    "llama": (
+        transformers.AutoModelForCausalLM,
+        {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "tie_word_embeddings": True},
+        [name for name in methods.names() if name not in methods.PRESETS] + ["lora-replay"],
+    ),
+    "t5": (
+        transformers.AutoModelForSeq2SeqLM,
+        {"d_model": 8, "d_kv": 2, "d_ff": 8, "num_layers": 1, "num_decoder_layers": 1},
+        ["routed", "anchored", "sparta", "l2p", "seq-ft"],
+    ),
+}
+
+
+def main(root, family="llama"):
+    auto, sizes, names = FAMILIES[family]
     root.mkdir()
     torch.manual_seed(0)
-    tokenizer = tiny.tokenizer("llama")
-    config = tiny.config("llama", len(tokenizer))
-    config.update({"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "tie_word_embeddings": True})
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(root / "model")
+    tokenizer = tiny.tokenizer(family)
+    config = tiny.config(family, len(tokenizer))
+    config.update(sizes)
+    auto.from_config(config).save_pretrained(root / "model")
     tokenizer.save_pretrained(root / "model")
     expected = {}
-    for name in [name for name in methods.names() if name not in methods.PRESETS] + ["lora-replay"]:
+    for name in names:
         learner = Learner.create(root / name, root / "model", name, options=SMALL.get(name), **tiny.CPU)
         for task in ("fruit", "beasts"):
             status = learner.learn(tiny.rows(task, 12), task, epochs=2, lr_scale=20, keep_test=task == "fruit")
@@ -42,4 +59,4 @@ def main(root):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

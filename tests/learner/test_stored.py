@@ -12,7 +12,7 @@ from everlearn import Learner
 from everlearn.data.splits import held_out_count
 from everlearn.routing import Router
 
-STORED = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("format_*/expected.json")}
+STORED = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("format_*/**/expected.json")}
 CASES = [pytest.param(root, name, id=f"{root.name}-{name}") for root in STORED for name in STORED[root]["learners"]]
 
 

@@ -147,3 +147,12 @@ def test_either_form_of_the_task_names_flag_replaces_the_grids(grid_of, in_grid,
 def test_a_searched_rate_means_what_the_setting_means(grid_of):
     text = "methods: [{method: seq-lora, search: {lr: [0.01, 0.02]}}]"
     assert grid_of("grid.yaml standard-1 --model m --trials 2", text).variants[0].trials == [{"lr": 0.01}, {"lr": 0.02}]
+
+
+EXPERIMENTS = sorted(Path(__file__).parents[2].glob("experiments/grids/*.yaml"))
+
+
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
+def test_the_projects_own_grids_are_valid_and_name_no_tasks(path):
+    grid = make_grid(read_grid(str(path)))
+    assert grid.variants and grid.shared["task_names"] is False

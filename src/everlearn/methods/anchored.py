@@ -52,6 +52,7 @@ class Anchored(LoraMethod):
     """One set of weights, whose every update is held back where it would move the outputs on earlier inputs."""
 
     Options = AnchoredOptions
+    small_t5_rate = 3e-3
     search = {"lr_scale": (1.0, 0.3, 3.0), "strength": (3.0, 10.0, 1.0)}
     output_sizes: Tensor
     anchors: Tensor

@@ -57,6 +57,8 @@ class Method(nn.Module):
     """It needs rates far above an adapter's, so it takes none from a recipe."""
     newest_state_suffices: ClassVar[bool] = False
     """Loading may skip the states of earlier stages."""
+    small_t5_rate: ClassVar[float] = 1e-3
+    """The default rate on an encoder-decoder as narrow as t5-small. docs/results.md has the trials."""
     search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr_scale": (1.0, 0.3, 3.0)}
     """Values of settings and options for `compare` to try, the default first."""
 
@@ -76,8 +78,9 @@ class Method(nn.Module):
         return False
 
     def learning_rate(self) -> float:
-        """The default. On decoders it falls with the width, to the papers' 1e-4 or so at 7B."""
-        return 1e-3 if self.backbone.encoder_decoder else 1e-3 * min(1.0, 512 / self.backbone.width)
+        """The default. It falls with the width: to the papers' 1e-3 on T5, and their 1e-4 or so on a 7B decoder."""
+        narrowness = min(1.0, 512 / self.backbone.width)
+        return max(1e-3, self.small_t5_rate * narrowness) if self.backbone.encoder_decoder else 1e-3 * narrowness
 
     def add_task(self) -> None:
         """Allocate and freeze for `self.tasks[-1]`. It sees no data, and torch's generator is seeded."""

@@ -27,11 +27,13 @@ class BoundOptions(LoraOptions):
 
 
 class PerTaskLora(TaskLoras):
+    small_t5_rate = 3e-3
     needs_task_id = True
     isolated = True
 
 
 class MtlLora(SeqLora):
+    small_t5_rate = 3e-3
     joint = True
 
 

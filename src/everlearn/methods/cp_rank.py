@@ -26,7 +26,7 @@ NEW_COLUMN_SIZE = 1e-4
 class CpRankOptions(LoraOptions):
     rank: int = option(8, "of the first task", low=1, high=4096)
     max_rank: int = option(16, "of each later task", low=1, high=4096)
-    penalty: float = option(0.02, "λ₁, on the overlap with earlier tasks; 0 is the paper's 'without OP'", low=0)
+    penalty: float = option(0.1, "λ₁, on the overlap with earlier tasks; 0 is the paper's 'without OP'", low=0)
     threshold: float | None = option(
         None, "ε: a layer grows while its similarity is below it (default: 0.001, or 0.5 with no penalty)", low=0
     )
@@ -68,7 +68,8 @@ class CpRank(LoraMethod):
     """A new LoRA for each task, whose rank grows layer by layer where it is unlike the earlier tasks'."""
 
     Options = CpRankOptions
-    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.02, 0.1, 0.005)}
+    small_t5_rate = 3e-3
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.1, 0.02, 0.5)}
     history: Tensor
 
     def __init__(self, backbone: Backbone, options: Any) -> None:

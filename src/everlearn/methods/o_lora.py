@@ -22,6 +22,7 @@ class OLora(LoraMethod):
     """A new LoRA for each task, whose input directions are pushed away from the earlier ones'."""
 
     Options = OLoraOptions
+    small_t5_rate = 3e-3
     search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.5, 0.05, 5.0)}
 
     def add_task(self) -> None:

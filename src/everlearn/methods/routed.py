@@ -28,6 +28,7 @@ class Routed(TaskLoras):
     """A LoRA for each task, and a router that sends an input to its task, or else to the untouched model."""
 
     Options = RoutedOptions
+    small_t5_rate = 3e-3
     routes = True
     isolated = True
     router: Router
@@ -35,11 +36,6 @@ class Routed(TaskLoras):
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)
         self.router = Router(backbone, options.blocks, options.tolerance)
-
-    def learning_rate(self) -> float:
-        """Each LoRA starts from nothing, and on a small T5 the usual rate leaves a short task half learned."""
-        usual = super().learning_rate()
-        return max(usual, 3e-3 * min(1.0, 512 / self.backbone.width)) if self.backbone.encoder_decoder else usual
 
     def add_task(self) -> None:
         super().add_task()
