@@ -72,8 +72,7 @@ def _given(args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     seeds = _listed(args.seeds) + (given["settings"].pop("seed") if args.seed is not None else [])
     if (streams or seeds) and (runs := given.pop("runs", None)):
         given["streams"], given["seeds"] = (list(dict.fromkeys(column)) for column in zip(*runs, strict=True))
-    del typed["task_names"]  # the one flag whose false is not the same as its absence
-    if args.task_names is not None:
+    if args.task_names is not None:  # the one flag whose false is not the same as its absence
         given["task_names"] = args.task_names
     typed |= {"streams": streams, "seeds": seeds, "trials": args.trials}
     given |= {key: value for key, value in typed.items() if value}

@@ -27,10 +27,9 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
-    """All of a `Plan` but its stream and method."""
+    """All of a `Plan` but its stream, method and `task_names`."""
     names = ("model", "recipe", "four_bit", "data", "dev", "anchor", "forward_transfer")
     fields = {name: getattr(args, name) for name in (*names, "suite_data", "suite_size", "suite_when")}
-    fields["task_names"] = args.task_names is not False
     fields["suite"] = tuple(name.strip() for name in (args.suite or "").split(",") if name.strip())
     return fields | {"options": flags.method_options(args), "settings": flags.given(args, Settings)}
 
@@ -50,5 +49,5 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.streams.run import Plan, run_stream
 
     method = args.method or DEFAULT_METHOD
-    plan = Plan(stream=args.stream, method=method, **plan_fields(args))
+    plan = Plan(stream=args.stream, method=method, task_names=args.task_names is not False, **plan_fields(args))
     show_status(run_stream(plan, args.out, flags.hardware(args), track=args.track), args.json)

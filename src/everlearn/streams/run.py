@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from everlearn import world
 from everlearn.config import Hardware, Settings, build
 from everlearn.data.stream import load_stream, load_tasks
 from everlearn.data.task import Task, digest
@@ -15,8 +14,7 @@ from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.suite import Suite, check_suites, holds
 from everlearn.evaluation.suite_scores import measure
 from everlearn.learner.lesson import Lesson, read_anchor
-from everlearn.learner.scores import fill_scores
-from everlearn.learner.teach import teach
+from everlearn.learner.teach import finish, teach
 from everlearn.learner.workbench import Workbench, model_name, resolve
 from everlearn.store import files
 from everlearn.store.folder import Folder
@@ -98,8 +96,7 @@ def run_stream(
             _check_tasks(bench, tasks)
         for index in range(max(0, len(done) - 1), len(lessons)):
             if index < len(done):  # never taught again, even if a default has changed since; it may lack scores
-                world.once(lambda: files.remove(bench.folder.resume))
-                fill_scores(bench, bench.stages())
+                finish(bench)
             else:
                 anchor = read_anchor(None if index else plan.anchor)
                 teach(bench, Lesson(tasks=lessons[index], anchor=anchor, track=track))
