@@ -13,6 +13,8 @@ _MOST_NAMED = 8
 _LEAST_SPAN = 5
 """Points along an axis, so that a tenth of a point never looks like a gulf."""
 _HELPED = "*"
+_BESIDE = 12
+"""A label this near to a point is read as that point's."""
 
 Rectangle = tuple[float, float, float, float]  # left, top, right, bottom
 
@@ -97,7 +99,7 @@ def trade_off(group: Group, height: float) -> Panel | None:
     labels: list[Rectangle] = []
     for (rank, entry, *_), spot in zip(found, spots, strict=True):
         label = "~" * entry.estimated + (f"{rank}{_HELPED * bool(entry.help)}" if numbered else _name(entry, 130, 10))
-        box = _free_place(spot, text_width(label, 10) + 2, taken, labels, (x.start, y.end - 6, WIDTH, y.start))
+        box = _free_place(spot, spots, text_width(label, 10) + 2, taken, labels, (x.start, y.end - 6, WIDTH, y.start))
         labels.append(box)
         if leader := _leader(spot, box):
             panel.add(Line([spot, leader[-1][:2]], MUTED, 0.6))
@@ -112,9 +114,13 @@ def _padded(values: list[float], start: float, end: float) -> Axis:
     return Axis.around([*values, max(values) + 0.04 * (max(values) - min(values))], start, end)
 
 
+def _nearest(spot: Point, box: Rectangle) -> Point:
+    return min(max(spot[0], box[0]), box[2]), min(max(spot[1], box[1]), box[3])
+
+
 def _leader(spot: Point, box: Rectangle) -> list[Rectangle]:
     """Points along the line from `spot` to its label, as empty rectangles. A close label needs no line."""
-    end = min(max(spot[0], box[0]), box[2]), min(max(spot[1], box[1]), box[3])
+    end = _nearest(spot, box)
     steps = int(math.dist(spot, end) / 4) if math.dist(spot, end) > 8 else 0
     along = (
         (spot[0] + (end[0] - spot[0]) * k / steps, spot[1] + (end[1] - spot[1]) * k / steps)
@@ -128,9 +134,9 @@ def _overlap(one: Rectangle, other: Rectangle) -> bool:
 
 
 def _free_place(
-    spot: Point, width: float, taken: list[Rectangle], labels: list[Rectangle], frame: Rectangle
+    spot: Point, spots: list[Point], width: float, taken: list[Rectangle], labels: list[Rectangle], frame: Rectangle
 ) -> Rectangle:
-    """The box nearest to `spot` that lies in `frame`, covers nothing and has a clear line, if any."""
+    """The box nearest to `spot` that lies in `frame`, covers nothing, is plainly its own and has a clear line."""
 
     def candidate(distance: float, angle: float) -> Rectangle:
         across, up = math.cos(math.radians(angle)), math.sin(math.radians(angle))
@@ -138,11 +144,12 @@ def _free_place(
         centre, middle = spot[0] + distance * across + side * width / 2, spot[1] - (distance + 6) * up
         return centre - width / 2, middle - 6, centre + width / 2, middle + 6
 
-    def trouble(box: Rectangle) -> tuple[bool, bool, bool, bool]:
+    def trouble(box: Rectangle) -> tuple[bool, ...]:
         return (
             box[0] < frame[0] or box[1] < frame[1] or box[2] > frame[2] or box[3] > frame[3],
             any(_overlap(box, label) for label in labels),
             any(_overlap(box, other) for other in taken),
+            any(math.dist(other, _nearest(other, box)) < _BESIDE for other in spots if other != spot),
             any(_overlap(point, label) for point in _leader(spot, box) for label in labels),
         )
 
