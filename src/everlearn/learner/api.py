@@ -101,8 +101,10 @@ class Learner:
         sizes = build(Settings, self._bench.header.settings | settings, "setting")
         reading = build(Reading, how, "setting")
         check_name(name)
-        if metric is None and (before := newest_records(self._bench.stages()).get(name)):
-            metric = before[1].spec.metric
+        if before := newest_records(self._bench.stages()).get(name):
+            stage, record = before
+            metric = metric or record.spec.metric
+            settings = {"max_length": stage.settings["max_length"]} | settings  # it also limits what `predict` reads
         limits: dict[str, Any] = {"train_size": sizes.train_size, "test_size": sizes.test_size}
         lesson = Lesson(
             tasks=[own_task(name, data, test, reading=reading, instruction=instruction, metric=metric, **limits)],
