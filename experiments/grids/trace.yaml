@@ -2,8 +2,9 @@ description: A shortened TRACE on a decoder, with general ability before and aft
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task_names: false
 streams: [../streams/short-trace.yaml]
-settings: {train_size: 200, test_size: 60, epochs: 2, max_length: 512}
+settings: {train_size: 96, test_size: 40, epochs: 1, batch_size: 4, max_length: 256}
+score_when: end
 suite: [mmlu, bbh, gsm8k, agieval]
-suite_size: 200
+suite_size: 100
 suite_when: end
-methods: [routed, anchored, sparta, seq-lora]
+methods: [routed, seq-lora, anchored, sparta]

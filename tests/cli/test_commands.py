@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -87,6 +88,25 @@ def test_a_finished_run_is_not_taught_again_when_a_default_has_changed(run, here
     before = run("--method", "seq-lora", "--json")[1], snapshot(here / "out")
     monkeypatch.setattr("everlearn.learner.lesson.Lesson.identity", lambda *_: "as a later release would hash it")
     assert (run("--method", "seq-lora", "--json")[1], snapshot(here / "out")) == before
+
+
+def test_a_run_whose_option_differs_names_the_flag_that_resumes_it(run):
+    assert run("--set", "tolerance=none")[0] == 0
+    code, _, error = run()
+    assert code == 2
+    assert run("--set", re.search(r"Give --set (\S+),", error)[1])[0] == 0
+
+
+@pytest.mark.parametrize("method", ["seq-lora", "routed", "prog-prompt"])
+def test_scoring_at_the_end_gives_the_same_figures_and_its_gaps_can_be_filled(run, method):
+    def status(*more):
+        return json.loads(run("--method", method, "--lr", 0.01, "--json", *more)[1])
+
+    whole, ends = status("--out", "whole"), status("--score-when", "end")
+    assert ends["matrix"] == [whole["matrix"][0], [None, *whole["matrix"][1][1:]], whole["matrix"][2]]
+    assert all(ends[key] == whole[key] is not None for key in ("fp", "ap", "forget", "bwt"))
+    assert status("--score-when", "end") == ends
+    assert status()["matrix"] == whole["matrix"]
 
 
 @pytest.mark.parametrize("method", ["seq-lora", "routed", "prog-prompt"])

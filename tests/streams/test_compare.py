@@ -77,6 +77,11 @@ def test_every_cell_runs_once_and_additions_join(training, capsys):
     assert len(find_runs(["out"])) == 7
 
 
+def test_runs_scored_only_at_the_end_join_the_others(training):
+    assert compare(TWO) == compare(f"{TWO} --seeds 1 --score-when end") == 0
+    assert [plan.score_when for plan in training.plans] == [None, None, "end", "end"]
+
+
 def test_a_failed_cell_spares_the_others_and_is_tried_again(training, capsys):
     training.before = failing("seq-lora", RuntimeError("out of memory"))
     assert compare(TWO) == 1

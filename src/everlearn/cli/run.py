@@ -18,6 +18,9 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dev", action="store_true", help="score on rows held out of train, for tuning")
     parser.add_argument("--forward-transfer", action="store_true", help="also score each task before learning it")
+    parser.add_argument(
+        "--score-when", choices=("stage", "end"), help="score old tasks again after each stage (default), or the last"
+    )
     parser.add_argument("--suite", metavar="NAME,...", help="also score general ability, as `evaluate` does")
     parser.add_argument(
         "--suite-data", type=Path, metavar="DIR", help="the suites' files (default: in --data, or the hub's)"
@@ -28,7 +31,7 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
     """All of a `Plan` but its stream, method and `task_names`."""
-    names = ("model", "recipe", "four_bit", "data", "dev", "anchor", "forward_transfer")
+    names = ("model", "recipe", "four_bit", "data", "dev", "anchor", "forward_transfer", "score_when")
     fields = {name: getattr(args, name) for name in (*names, "suite_data", "suite_size", "suite_when")}
     fields["suite"] = tuple(name.strip() for name in (args.suite or "").split(",") if name.strip())
     return fields | {"options": flags.method_options(args), "settings": flags.given(args, Settings)}

@@ -38,7 +38,7 @@ def matrix_text(status: dict[str, Any]) -> str:
     lines += ["Each score was measured with the task's name given."] * status["needs_task_id"]
     marks = {cell[:1] for row in rows[1:] for cell in row[1:]}
     lines += ["~ estimated from kept router features, because the test rows are gone"] * ("~" in marks)
-    lines += ["? not measured: the test rows are gone, or scoring was interrupted"] * ("?" in marks)
+    lines += ["? not measured: the test rows are gone, or scoring was skipped or interrupted"] * ("?" in marks)
     if suites := sorted({suite for found in status["general"]["stages"] for suite in found}):
         named = [("base model", status["general"]["base"])]
         named += zip(map(_name, status["stages"]), status["general"]["stages"], strict=True)

@@ -34,6 +34,8 @@ class Lesson:
     max_forget: float | None = None
     keep_test: bool = False
     save_predictions: bool = False
+    score_old: bool = True
+    """Whether the earlier tasks are scored again after it."""
     adopt: Mapping[str, Factors] | None = None
     anchor: Sequence[Example] = ()
     track: str | None = None

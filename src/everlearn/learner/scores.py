@@ -51,15 +51,20 @@ def measure(
 
 
 def fill_scores(
-    bench: Workbench, stages: Sequence[Stage], *, keep_predictions: bool = False, ms_per_row: float | None = None
+    bench: Workbench,
+    stages: Sequence[Stage],
+    *,
+    score_old: bool = True,
+    keep_predictions: bool = False,
+    ms_per_row: float | None = None,
 ) -> None:
     """Write the scores that the last of `stages` still lacks."""
     number = stages[-1].number
     have = bench.folder.scores(number)
     previous = bench.folder.scores(stages[-2].number) if len(stages) > 1 else {}
     for name, (stage, record) in newest_records(stages).items():
-        if name not in have:
-            just_learned = stage.number == number
+        just_learned = stage.number == number
+        if name not in have and (just_learned or score_old):
             score = measure(
                 bench,
                 bench.predictor(stages),

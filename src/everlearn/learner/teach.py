@@ -53,13 +53,15 @@ def teach(bench: Workbench, lesson: Lesson) -> None:
                 gate.check(predictor)
                 timing = stage.write(progress)
             gate.record(stage.number)
-        finish(bench, keep_predictions=lesson.save_predictions, ms_per_row=timing)
+        finish(bench, score_old=lesson.score_old, keep_predictions=lesson.save_predictions, ms_per_row=timing)
 
 
-def finish(bench: Workbench, *, keep_predictions: bool = False, ms_per_row: float | None = None) -> None:
+def finish(
+    bench: Workbench, *, score_old: bool, keep_predictions: bool = False, ms_per_row: float | None = None
+) -> None:
     """What is left once the newest stage is written: its checkpoint goes, and its scores are filled in."""
     world.once(lambda: files.remove(bench.folder.resume))
-    fill_scores(bench, bench.stages(), keep_predictions=keep_predictions, ms_per_row=ms_per_row)
+    fill_scores(bench, bench.stages(), score_old=score_old, keep_predictions=keep_predictions, ms_per_row=ms_per_row)
 
 
 @contextmanager

@@ -119,7 +119,7 @@ def curves(label: str, runs: list[Run]) -> Panel | None:
             panel.add(Line([*before, (x(own - 1), before[-1][1]), spots[own]], MUTED, 1, dashed=True))
         later = [row for row in spots if row >= own]
         for start, end in zip(later, later[1:], strict=False):
-            panel.add(Line([spots[start], spots[end]], BLUE, 2, dashed=scores[end][1]))
+            panel.add(Line([spots[start], spots[end]], BLUE, 2, dashed=scores[end][1] or end > start + 1))
         if own in spots:
             panel.add(Dot(*spots[own], 2.6, hollow=True))
     return panel
@@ -165,7 +165,7 @@ CHARTS: dict[str, tuple[Chart, str, str]] = {
         curves,
         "Each task over the stages",
         "Each frame runs from 0 to 100, and from the untrained model to the last stage. "
-        "The ring is where the task was learned, and the number is its final score.",
+        "The ring is where the task was learned, and the number is its final score. A dashed part was not measured.",
     ),
     "losses": (losses, "Training loss", "Without any penalty. Each stage has the same width, whatever its steps."),
 }

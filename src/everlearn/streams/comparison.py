@@ -18,7 +18,7 @@ from everlearn.streams.grid import Grid, Order
 
 TRIALS = "tuning"
 _LOCKS, _FORMAT = ".locks", 1
-_PLACES = ("data", "suite_data")  # they may differ from one machine to the next
+_FREE = ("data", "suite_data", "score_when")  # they change no figure, so they may differ from one command to the next
 
 
 class Comparison:
@@ -123,7 +123,7 @@ def _read(path: Path) -> Any:
 
 
 def _record(grid: Grid) -> dict[str, Any]:
-    shared = {key: value for key, value in grid.shared.items() if key not in _PLACES}
+    shared = {key: value for key, value in grid.shared.items() if key not in _FREE}
     tuned_on = {order.benchmark: grid.tune_on or order for order in reversed(grid.orders) if grid.trials}
     record = {
         "format": _FORMAT,

@@ -24,6 +24,7 @@ class _Switches:
     task_names: bool = True
     dev: bool = False
     forward_transfer: bool = False
+    score_when: Literal["stage", "end"] | None = None
     suite_size: int | None = option(None, "rows of each suite", low=1)
     suite_when: Literal["stage", "end"] | None = None
     trials: int = option(0, "tuning trials for each method", low=0)

@@ -13,7 +13,7 @@ BUILT_IN = tuple(sorted(path.stem for path in _FOLDER.glob("*.yaml")))
 
 _SINGLE = (
     *("description", "model", "recipe", "four_bit", "data", "task_names", "dev", "forward_transfer"),
-    *("anchor", "suite_data", "suite_size", "suite_when", "trials", "tune_on"),
+    *("anchor", "score_when", "suite_data", "suite_size", "suite_when", "trials", "tune_on"),
 )
 _LISTS = ("streams", "seeds", "suite")
 _PATHS = ("data", "suite_data", "anchor")

@@ -14,10 +14,12 @@ from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.suite import Suite, check_suites, holds
 from everlearn.evaluation.suite_scores import measure
 from everlearn.learner.lesson import Lesson, read_anchor
+from everlearn.learner.scores import fill_scores
 from everlearn.learner.teach import finish, teach
 from everlearn.learner.workbench import Workbench, model_name, resolve
 from everlearn.store import files
 from everlearn.store.folder import Folder
+from everlearn.store.records import newest_records
 from everlearn.store.status import status
 from everlearn.streams.forward import score_before_learning
 from everlearn.training.tracking import check_tracker
@@ -37,6 +39,7 @@ class Plan:
     dev: bool = False
     anchor: Path | None = None
     forward_transfer: bool = False
+    score_when: Literal["stage", "end"] | None = None
     suite: tuple[str, ...] = ()
     suite_data: Path | None = None
     suite_size: int | None = None
@@ -95,13 +98,17 @@ def run_stream(
         if not done:
             _check_tasks(bench, tasks)
         for index in range(max(0, len(done) - 1), len(lessons)):
+            last = index == len(lessons) - 1
+            score_old = last or plan.score_when != "end"
             if index < len(done):  # never taught again, even if a default has changed since; it may lack scores
-                finish(bench)
+                finish(bench, score_old=score_old)
             else:
                 anchor = read_anchor(None if index else plan.anchor)
-                teach(bench, Lesson(tasks=lessons[index], anchor=anchor, track=track))
-            if suites and (plan.suite_when != "end" or index == len(lessons) - 1):
+                teach(bench, Lesson(tasks=lessons[index], anchor=anchor, track=track, score_old=score_old))
+            if suites and (last or plan.suite_when != "end"):
                 _score_general(bench, suites, base_scores, every_stage=plan.suite_when != "end")
+        if plan.score_when != "end":
+            _score_skipped(bench)
         if plan.forward_transfer:
             score_before_learning(bench, tasks, base_scores)
     return status(bench.folder)
@@ -119,7 +126,9 @@ def _open_or_create(plan: Plan, out: Path, hardware: Hardware, run: dict[str, An
     if change := bench.first_change(asked):
         name, made, wanted = change
         difference = "its rows differ" if name == "sha256" else f"its {name} is {made}, not {wanted}"
-        raise InputError(f"{out} holds a different run: {difference}. Repeat its command, or choose another --out.")
+        # The very same command fails too, once a release has changed that option's default.
+        way_out = f"Give --set {name}={made}" if name in bench.header.options else "Repeat its command"
+        raise InputError(f"{out} holds a different run: {difference}. {way_out}, or choose another --out.")
     return bench
 
 
@@ -130,6 +139,14 @@ def _check_tasks(bench: Workbench, tasks: Sequence[Task]) -> None:
         settings = Lesson(tasks=[task]).settings_of(task, bench.header)
         predictor.know(task.spec, settings.max_length)
         predictor.requests(task.train[:1], task.name)
+
+
+def _score_skipped(bench: Workbench) -> None:
+    """Complete a matrix that an earlier call, with `score_when` at "end", left gaps in."""
+    stages = bench.stages()
+    for count in range(1, len(stages)):
+        if newest_records(stages[:count]).keys() - bench.folder.scores(stages[count - 1].number).keys():
+            fill_scores(bench, stages[:count])
 
 
 def _suite_data(plan: Plan, name: str) -> Path | None:
