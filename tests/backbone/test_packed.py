@@ -26,9 +26,9 @@ METHODS = [
 
 @pytest.fixture(params=METHODS, ids=str)
 def taught(request):
-    def teach(model):
+    def teach(model, precision="fp32"):
         name, options = request.param
-        method = tiny.method_on(model, name, **options)
+        method = tiny.method_on(model, name, {"precision": precision}, **options)
         tiny.teach(method, "fruit")
         tiny.teach(method, "beasts")
         return method
@@ -58,6 +58,32 @@ def test_logits_and_gradients_are_the_models_own(tiny_model, taught, kind, repea
         return tiny.logits(method, rows), torch.autograd.grad(method.loss(rows), trained, materialize_grads=True)
 
     torch.testing.assert_close(*both_ways(method.backbone, work), atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["t5", "t5-relu"])
+def test_in_bf16_it_differs_from_the_models_own_by_rounding_alone(tiny_model, taught, kind):
+    method = taught(tiny_model(kind), "bf16")
+    if type(method).trains_weights(method.options):
+        assert not method.backbone.packed  # its weights stay in fp32, which takes autocast
+        return
+    rows = tiny.encoded(method, "beasts", 5)
+    trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
+
+    def work():
+        gradients = torch.autograd.grad(method.loss(rows), trained, materialize_grads=True)
+        return tiny.logits(method, rows), torch.cat([gradient.flatten() for gradient in gradients])
+
+    for found, expected in zip(*both_ways(method.backbone, work), strict=True):
+        assert found.dtype == torch.float32 and (found - expected).norm() < 0.1 * expected.norm()
+
+
+def test_in_bf16_decoding_step_by_step_agrees_with_a_whole_pass(tiny_model):
+    method = tiny.method_on(tiny_model("t5-relu"), "seq-lora", {"precision": "bf16"})
+    packed, prompts = method.backbone.packed, [row.prompt for row in tiny.encoded(method, "fruit", 2)]
+    decoder = packed.begin(prompts)
+    stepped = torch.stack([packed.step(decoder, [token] * len(prompts)) for token in (0, 5, 7)], dim=1).flatten(0, 1)
+    whole = packed.logits(prompts, [(0, 5, 7)] * len(prompts))
+    assert (stepped - whole).norm() < 0.03 * whole.norm()
 
 
 def test_sampled_text_is_the_models_own(tiny_model, taught):
@@ -101,14 +127,16 @@ def test_an_export_is_checked_against_the_models_own_pass(tiny_model, tmp_path, 
         learner.export(tmp_path / "faulty", format="merged")
 
 
-def test_the_sparse_feed_forward_is_the_dense_one():
+@pytest.mark.parametrize("dtype", [torch.double, torch.bfloat16], ids=str)
+def test_the_sparse_feed_forward_is_the_dense_one(dtype):
     torch.manual_seed(0)
-    x, up, down = torch.randn(2500, 8, dtype=torch.double), *torch.randn(2, 24, 8, dtype=torch.double)
+    draw = torch.randn if dtype == torch.double else lambda *shape, dtype: torch.randint(-1, 2, shape, dtype=dtype)
+    x, up, down, weights = (draw(rows, 8, dtype=dtype) for rows in (2500, 24, 24, 2500))  # bf16 is exact on these
     x[[0, 1024, -1]] = 0  # tokens with no active unit
     x.requires_grad_()
     found, expected = sparse.relu_feed_forward(x, up, down.T), (x @ up.T).relu() @ down
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (found, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), x) for y in (found, expected)))
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -19,7 +19,6 @@ from everlearn.config import Hardware
 from everlearn.errors import InputError
 
 T = TypeVar("T")
-_PACKS_ON = ("cpu", torch.float32)
 _WORTH_SHARING = 64  # tokens saved, below which a pass of its own for the prefix costs more than it saves
 
 
@@ -67,7 +66,8 @@ class Backbone:
         self._real: dict[bool, Tensor] = {}  # masks of real tokens, by Layer.reads_encoder; none when packed
         self._place()
         self._packed = None
-        if self.model.config.model_type == "t5" and (self.device.type, self.dtype) == _PACKS_ON and not four_bit:
+        one_type = stored == self.dtype and not four_bit
+        if self.model.config.model_type == "t5" and self.device.type == "cpu" and one_type:
             self._packed = PackedT5(self.model, self._is_open, self._adapters_of)
             if not (full_precision or self.sharded):
                 self._packed.store_for_frozen_weights()
@@ -246,7 +246,7 @@ class Backbone:
         if packed := self.packed:
             with self.unadapted():
                 states = packed.encode(queries, blocks)
-            return torch.stack([row.mean(dim=0) for row in states[0].split([*map(len, queries)])])
+            return torch.stack([row.mean(dim=0) for row in states[0].float().split([*map(len, queries)])])
         ids, mask = self.pad(queries)
         whole = stack.blocks
         setattr(stack.module, stack.attribute, whole[:blocks])

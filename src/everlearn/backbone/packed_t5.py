@@ -69,14 +69,14 @@ class PackedT5:
         stack, lengths = self.model.decoder, [*map(len, shifted)]
         memories = self._remember(prompts, sum(lengths) / len(lengths))
         states, bias = _embed(stack, shifted), _position_bias(stack, max(lengths))
-        bias = bias + torch.full(bias.shape[-2:], -torch.inf).triu(1)
+        bias = bias + torch.full(bias.shape[-2:], -torch.inf, dtype=bias.dtype).triu(1)
         for block, own in zip(stack.block, memories, strict=True):
             states = self._attend_within(block.layer[0], states, lengths, bias)
             states = self._feed_forward(block.layer[-1], self._attend_across(block.layer[1], states, lengths, own))
         return self._project(states)
 
     def begin(self, prompts: Sequence[Ids]) -> Decoder:
-        empty = torch.empty(len(prompts), self.heads, 0, self.head_size, dtype=torch.float32)
+        empty = torch.empty(len(prompts), self.heads, 0, self.head_size, dtype=self.model.dtype)
         return Decoder(self._remember(prompts, 1), [(empty, empty)] * len(self.model.decoder.block))
 
     def step(self, decoder: Decoder, tokens: list[int]) -> Tensor:
@@ -109,8 +109,7 @@ class PackedT5:
         mixed = []
         for length, *row in zip(lengths, *parts, strict=True):
             queries, keys, values = (part.transpose(1, 2) for part in row)
-            own = scaled_dot_product_attention(queries, keys, values, bias[..., :length, :length], scale=1.0)
-            mixed.append(own.transpose(1, 2))
+            mixed.append(_attend(queries, keys, values, bias[..., :length, :length]).transpose(1, 2))
         return states + layer.SelfAttention.o(torch.cat(mixed, dim=1).flatten(2))
 
     def _remember(self, prompts: Sequence[Ids], asking: float) -> list[list[Memory]]:
@@ -163,9 +162,15 @@ class PackedT5:
 
     def _project(self, states: Tensor) -> Tensor:
         states = self.model.decoder.final_layer_norm(states)[0]
-        return self.model.lm_head(
-            states * states.shape[1] ** -0.5 if self.model.config.scale_decoder_outputs else states
-        )
+        scaled = states * states.shape[1] ** -0.5 if self.model.config.scale_decoder_outputs else states
+        return self.model.lm_head(scaled).float()
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """For one row. In bf16, the fused kernel's backward pass is three times as slow as plain products."""
+    if queries.dtype == torch.bfloat16 and torch.is_grad_enabled():
+        return (torch.baddbmm(bias[0], queries[0], keys[0].mT).softmax(dim=-1) @ values[0])[None]
+    return scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
 
 
 def _embed(stack: Any, sequences: Sequence[Ids]) -> Tensor:

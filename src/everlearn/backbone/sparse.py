@@ -1,6 +1,6 @@
 """A frozen ReLU feed-forward that skips its inactive units, which in a trained T5 are over nine in ten.
 
-Of the four large products of a forward and a backward pass, only the first needs every unit.
+Of the four large products of a forward and a backward pass, only the first needs every unit. bf16 also keeps the third.
 """
 
 from typing import Any
@@ -21,7 +21,24 @@ def store_by_unit(down: nn.Linear) -> None:
 def relu_feed_forward(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """relu(x·upᵀ)·downᵀ for x of shape (tokens, width), on the CPU. Only x gets a gradient."""
     values, units, starts = _ActiveUnits.apply(x, up)
+    if x.dtype == torch.bfloat16:
+        return _Sum.apply(values, units, starts, down.T.contiguous())
     return embedding_bag(units, down.T.contiguous(), starts, mode="sum", per_sample_weights=values)
+
+
+class _Sum(torch.autograd.Function):
+    """embedding_bag with a dense backward pass, which in bf16 is faster than its own product for each active unit."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, units: Tensor, starts: Tensor, by_unit: Tensor) -> Tensor:
+        ctx.save_for_backward(units, starts, by_unit)
+        return embedding_bag(units, by_unit, starts, mode="sum", per_sample_weights=values.detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        units, starts, by_unit = ctx.saved_tensors
+        tokens = torch.repeat_interleave(starts.diff(append=torch.tensor([len(units)])))
+        return (gradient @ by_unit.T)[tokens, units], None, None, None
 
 
 class _ActiveUnits(torch.autograd.Function):
@@ -32,7 +49,9 @@ class _ActiveUnits(torch.autograd.Function):
         values, places = [], []
         for first in range(0, len(x), _TOKENS_AT_ONCE):
             every = (x[first : first + _TOKENS_AT_ONCE] @ up.T).flatten()
-            active = torch.from_numpy(np.flatnonzero(every.numpy() > 0))  # several times as fast as torch's
+            # numpy searches several times as fast as torch. It has no bf16, whose bits keep the sign as an integer.
+            signed = every.view(torch.int16) if every.dtype == torch.bfloat16 else every
+            active = torch.from_numpy(np.flatnonzero(signed.numpy() > 0))
             values.append(every[active])
             places.append(active + first * len(up))
         flat = torch.cat(places)
