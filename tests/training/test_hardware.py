@@ -5,6 +5,8 @@ import tiny
 import torch
 
 from everlearn import InputError, Learner, methods
+from everlearn.backbone import Backbone
+from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
 from everlearn.evaluation import predictor
 from everlearn.training.gradient import compute_gradient
@@ -26,6 +28,18 @@ def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(m
     assert min(losses[-3:]) < losses[0]
     task = "fruit" if kind.needs_task_id else None
     assert Learner.open(tmp_path, **hardware).predict("mango", task=task) == learner.predict("mango", task=task)
+
+
+def test_a_four_bit_model_passes_gradients_after_answering_on_a_cpu_with_bf16(model, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    kind, options = methods.resolve("seq-lora")
+    method = kind(Backbone(model, Hardware(**tiny.CPU), four_bit=True), options).eval()
+    tiny.teach(method, "fruit")
+    rows, parameters = tiny.encoded(method, "beasts"), list(method.parameters())
+    tiny.logits(method, rows)
+    compute_gradient(method, parameters, rows)
+    factors_b = [parameter for name, parameter in method.named_parameters() if name.endswith("B")]
+    assert factors_b and all(parameter.grad is not None and parameter.grad.any() for parameter in factors_b)
 
 
 @needs_cuda

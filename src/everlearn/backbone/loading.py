@@ -83,7 +83,16 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
         raise InputError(f"The model {name} has no tokenizer. Save one into its folder.")
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = False  # or a later tie_weights() destroys Flan-T5's own head
+    _keep_trainable_layout(model)
     return model.requires_grad_(False).eval(), tokenizer
+
+
+def _keep_trainable_layout(model: Any) -> None:
+    """On a CPU with bf16, bitsandbytes repacks a 4-bit layer at its first input that needs no gradient. The repacked
+    layer passes no gradient back ever again, and one whose width is no multiple of 64 fails."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _auto_class(name: str, config: Any) -> Any:

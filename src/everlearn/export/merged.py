@@ -37,7 +37,7 @@ def write_merged(folder: Path, update: Update | None, predictor: Predictor, head
 
 
 def _dequantised(backbone: Backbone, layer: Layer) -> Tensor:
-    """Read off the layer's own outputs, since bitsandbytes repacks its weights for some devices."""
+    """Read off the layer's own outputs, since bitsandbytes packs the weights in a layout of its own."""
     weight = layer.module.weight
     dtype = weight.dtype if weight.is_floating_point() else backbone.dtype
     inputs = torch.eye(layer.d_in + 1, layer.d_in, dtype=dtype, device=backbone.device)  # the last row is 0
