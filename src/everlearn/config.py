@@ -40,7 +40,7 @@ class Hardware:
     """Where and how the model runs. A learner does not keep these: they may differ on every call."""
 
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
-    precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto takes bf16 where the device has it")
+    precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto takes bf16 where it is faster")
     micro_tokens: int | None = option(None, "tokens in one forward pass (default: by device)", low=1)
     checkpointing: bool = option(False, "recompute activations in the backward pass, to save memory")
     shard: bool = option(False, "under torchrun, split the frozen model over the processes (FSDP2)")

@@ -6,6 +6,7 @@ import torch
 
 from everlearn import InputError, Learner, methods
 from everlearn.backbone import Backbone
+from everlearn.backbone.loading import choose_dtype
 from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
 from everlearn.evaluation import predictor
@@ -28,6 +29,21 @@ def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(m
     assert min(losses[-3:]) < losses[0]
     task = "fruit" if kind.needs_task_id else None
     assert Learner.open(tmp_path, **hardware).predict("mango", task=task) == learner.predict("mango", task=task)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "dtype"),
+    [
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, torch.bfloat16),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, torch.float32),
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, torch.bfloat16),
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": False, "amx_bf16": False}, torch.float32),
+        ({"architecture": "arm64", "neon": True}, torch.float32),
+    ],
+)
+def test_a_cpu_takes_bf16_only_where_that_is_faster(cpu, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    assert choose_dtype("auto", torch.device("cpu")) == dtype
 
 
 def test_a_four_bit_model_passes_gradients_after_answering_on_a_cpu_with_bf16(model, monkeypatch):

@@ -46,11 +46,17 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     """There is no fp16: T5 overflows in it."""
     if precision == "auto":
         if device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
+            faster = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-        precision = "bf16" if native else "fp32"
+            faster = device.type == "cpu" and _cpu_is_faster_in_bf16()
+        precision = "bf16" if faster else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def _cpu_is_faster_in_bf16() -> bool:
+    """AVX-512's bf16 products beat fp32 on AMD. On Intel they are slower than fp32, and only AMX is faster."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu.get("cpu_name", "")))
 
 
 def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, four_bit: bool) -> tuple[Any, Any]:
