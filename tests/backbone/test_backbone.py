@@ -131,6 +131,14 @@ def test_shortened_rows_are_counted(model, tmp_path, caplog):
     assert "1 of 8 training rows of fruit were too long" in caplog.text
 
 
+def test_shortened_test_rows_are_counted_once_though_misrouted_ones_are_answered_again(model, tmp_path, caplog):
+    test = [*tiny.rows("fruit", 7, seed=1), {"text": "12 + 34 = ? " * 40, "label": "sweet"}]
+    with caplog.at_level(logging.WARNING):
+        learner = Learner.create(tmp_path, model, method="routed", **tiny.CPU)
+        learner.learn(tiny.rows("fruit"), "fruit", test=test, epochs=1, max_length=32)
+    assert [line.partition(" of fruit")[0] for line in caplog.messages if "too long" in line] == ["1 of 8 test rows"]
+
+
 def test_a_chat_has_one_start_token_and_users_cannot_write_special_ones(backbone):
     tokens = backbone("llama").tokens
     start, turn, end = tokens.tokenizer.convert_tokens_to_ids(["<s>", "<turn>", "<end>"])

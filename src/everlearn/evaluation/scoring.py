@@ -37,7 +37,7 @@ def score_task(
     """
     metric, scores = predictor.specs[name].metric, {} if keep_predictions else dict(known or {})
     asked = [index for index in range(len(examples)) if index not in scores]
-    started = time.perf_counter()
+    answered_all, started = len(asked) == len(examples), time.perf_counter()
     requests = predictor.requests(
         [examples[index] for index in asked],
         name if told else None,
@@ -46,7 +46,7 @@ def score_task(
     )
     answers = predictor.answer(requests, description=f"scoring {name}")
     milliseconds = 1000 * (time.perf_counter() - started)
-    if name == (predictor.method.tasks or [name])[-1]:
+    if answered_all and name == (predictor.method.tasks or [name])[-1]:
         warn_of_shortened([request.row for request in requests], f"test rows of {name}")
     for index, answer in zip(asked, answers, strict=True):
         scores[index] = round(score_answer(metric, answer.text, examples[index]), 4)
@@ -59,7 +59,7 @@ def score_task(
         row_scores=[scores[index] for index in range(len(examples))],
         test_sha256=digest(examples),
         routes=list(routes) if routes else None,
-        ms_per_row=milliseconds / len(asked) if len(asked) == len(examples) else None,
+        ms_per_row=milliseconds / len(asked) if answered_all else None,
         predictions=[answer.text for answer in answers] if keep_predictions else None,
     )
 
