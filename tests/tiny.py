@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -15,6 +16,8 @@ from everlearn.learner.workbench import add_task
 from everlearn.training.loop import plan_steps, train
 
 CPU = {"device": "cpu", "precision": "fp32"}
+CUDA = {"device": "cuda", "precision": "fp32"}
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 TASKS = {
     "fruit": {"sweet": "mango honey melon peach", "sour": "lemon lime vinegar pickle"},
     "beasts": {"wild": "tiger wolf shark eagle", "tame": "sheep puppy pony kitten"},

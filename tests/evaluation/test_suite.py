@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -255,3 +256,10 @@ def test_runs_share_the_base_model_s_score_and_check_names_first(
     first, second = (run(method, "agieval")["general"] for method in ("seq-lora", "prog-prompt"))
     assert first["base"] == second["base"] != {}
     assert scored == ["base model", "stage 1", "stage 2", "stage 1", "stage 2"]
+
+
+@tiny.needs_cuda
+def test_a_gpu_gives_the_cpus_scores(learner, data, tmp_path):
+    on_gpu = Learner.open(shutil.copytree(tmp_path / "learner", tmp_path / "copy"), **tiny.CUDA)
+    names = "mmlu,bbh,agieval"
+    assert on_gpu.evaluate_suite(names, data=data) == learner.evaluate_suite(names, data=data)

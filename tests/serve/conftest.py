@@ -59,9 +59,9 @@ def serve(taught, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ExitStack() as stack:
 
-        def start(path=None, api_key=None, **limits):
+        def start(path=None, api_key=None, hardware=tiny.CPU, **limits):
             server = Server(
-                path or taught(), Hardware(**tiny.CPU), Limits(**limits), host="127.0.0.1", port=0, api_key=api_key
+                path or taught(), Hardware(**hardware), Limits(**limits), host="127.0.0.1", port=0, api_key=api_key
             )
             thread = threading.Thread(target=server.run, daemon=True)
             thread.start()

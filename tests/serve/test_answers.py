@@ -156,3 +156,13 @@ def test_the_model_list_offers_the_learner_and_its_tasks(taught, serve):
     assert [model.id for model in told.client.models.list()] == ["desk:fruit", "desk:beasts"]
     with pytest.raises(openai.BadRequestError, match="desk:fruit, desk:beasts"):
         chat(told, "hello", stream=True)
+
+
+@tiny.needs_cuda
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_a_gpu_serves_the_cpus_answers(serve, taught, kind):
+    servers = [serve(taught(kind), hardware=hardware) for hardware in (tiny.CPU, tiny.CUDA)]
+    for text in [*TEXTS, STRANGER]:
+        for sampling in ({"temperature": 0}, {"temperature": 1, "seed": 3}):
+            on_cpu, on_gpu = (content(chat(server, text, max_tokens=6, **sampling)) for server in servers)
+            assert on_gpu == on_cpu

@@ -12,8 +12,7 @@ from everlearn.errors import EverlearnError
 from everlearn.evaluation import predictor
 from everlearn.training.gradient import compute_gradient
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+DEVICES = ["cpu", pytest.param("cuda", marks=tiny.needs_cuda)]
 BASES = [name for name in methods.names() if name not in methods.PRESETS]
 
 
@@ -58,7 +57,7 @@ def test_a_four_bit_model_passes_gradients_after_answering_on_a_cpu_with_bf16(mo
     assert factors_b and all(parameter.grad is not None and parameter.grad.any() for parameter in factors_b)
 
 
-@needs_cuda
+@tiny.needs_cuda
 @pytest.mark.parametrize("name", BASES)
 def test_a_gpu_gives_the_cpus_gradient(model, name):
     found, states = [], []
@@ -114,7 +113,7 @@ def test_answering_halves_a_batch_that_does_not_fit(model, tmp_path, monkeypatch
     assert [one["prediction"] for one in learner.predict(texts)] == expected
 
 
-@needs_cuda
+@tiny.needs_cuda
 def test_a_gpu_that_really_runs_out_of_memory_goes_on(tiny_model, tmp_path, caplog):
     rows = [{"text": f"{index}" + " tiger" * 500, "label": "ab"[index % 2]} for index in range(256)]
     learner = Learner.create(tmp_path, tiny_model("t5"), "seq-lora", device="cuda", micro_tokens=2**20)

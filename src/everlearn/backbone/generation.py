@@ -75,6 +75,8 @@ def generate(
     while True:
         logits = batch.logits()
         chosen = logits.argmax(dim=1).tolist()
+        if any(choosers[index].node or choosers[index].random for index in present):
+            logits = logits.cpu()  # once, or every row would wait for the GPU in its turn
         for place, index in enumerate(present):
             if not (chooser := choosers[index]).done:
                 chosen[place] = chooser.choose(logits[place], chosen[place])
@@ -108,7 +110,7 @@ class _Chooser:
     def choose(self, logits: Tensor, likeliest: int) -> int:
         if self.node:
             return self._follow_labels(self.node, logits)
-        token = self._sample(logits.cpu()) if self.random else likeliest
+        token = self._sample(logits) if self.random else likeliest
         self.result.ended = token in self.stops
         if not self.result.ended:
             self.result.tokens.append(token)

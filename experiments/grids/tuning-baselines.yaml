@@ -1,0 +1,26 @@
+description: Three trials for each of the other methods and presets, on the rows of tuning.yaml
+model: google-t5/t5-small
+task_names: false
+dev: true
+streams: [../streams/tuning.yaml]
+settings: {train_size: 1000, test_size: 300, max_length: 128}
+score_when: end
+methods:
+  - {label: ewc lr=0.0003 penalty=400, method: ewc, settings: {lr: 0.0003}, options: {fisher_rows: 100, penalty: 400}}
+  - {label: ewc lr=0.0003 penalty=20000, method: ewc, settings: {lr: 0.0003}, options: {fisher_rows: 100, penalty: 20000}}
+  - {label: ewc lr=0.0003 penalty=1000000, method: ewc, settings: {lr: 0.0003}, options: {fisher_rows: 100, penalty: 1000000}}
+  - {method: lfpt5, settings: &prompt {lr_scale: [0.3, 1, 3]}}
+  - {method: l2p, settings: *prompt}
+  - {method: prog-prompt, settings: *prompt}
+  - {method: sapt, settings: &lora {lr: [0.001, 0.003, 0.008]}}
+  - {label: mtl-lora, method: mtl, settings: *lora, options: {weights: lora}}
+  - {method: o-lora-migu, settings: *lora}
+  - {method: inc-lora, settings: &slower {lr: [0.0003, 0.001, 0.003]}}
+  - {method: lora-replay, settings: *slower}
+  - {method: sparta-replay, settings: *slower}
+  - {method: cp-rank-no-op, settings: *slower}
+  - {method: mtl, settings: &full {lr: [0.0001, 0.0003, 0.001]}}
+  - {method: per-task, settings: *full}
+  - {method: replay, settings: *full}
+  - {method: lwf, settings: *full}
+  - {method: seq-ft, settings: {lr: [0.00003, 0.0001, 0.0003]}}
