@@ -14,3 +14,4 @@ methods:
   - sparta
   - seq-lora
   - {label: mtl-lora, method: mtl, options: {weights: lora}}
+  - mtl
