@@ -19,3 +19,7 @@ methods:
   - {label: sparta targets=all, method: sparta, options: *all}
   - {label: cp-rank targets=all, method: cp-rank, options: *all}
   - {label: anchored targets=all, method: anchored, options: *all}
+  - o-lora
+  - {label: o-lora targets=all, method: o-lora, options: *all}
+  - routed
+  - {label: routed targets=all, method: routed, options: *all}
