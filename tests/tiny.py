@@ -1,11 +1,13 @@
 """Tiny random models and toy tasks, on which a whole stream takes a moment."""
 
+import gc
 import random
 from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+import transformers.modeling_utils
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from everlearn import methods
@@ -14,6 +16,9 @@ from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example
 from everlearn.learner.workbench import add_task
 from everlearn.training.loop import plan_steps, train
+
+# Each load of a model collects garbage, and would walk the 400,000 objects that the imports above have made.
+gc.freeze()
 
 CPU = {"device": "cpu", "precision": "fp32"}
 CUDA = {"device": "cuda", "precision": "fp32"}

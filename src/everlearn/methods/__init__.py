@@ -47,7 +47,7 @@ def resolve(
     name: str, options: Mapping[str, Any] | None = None, recipe: Mapping[str, Any] | None = None
 ) -> tuple[type[Method], Any]:
     """A method's class and its checked options. Those of a `recipe` apply only where the method has them."""
-    if name not in names():
+    if name not in _BUILT_IN | PRESETS and name not in names():  # looking for plugins reads every installed package
         raise unknown("method", name, names())
     base, preset = PRESETS.get(name, (name, {}))
     cls = _load(base)
