@@ -2,9 +2,9 @@ description: A shortened TRACE on a decoder, with general ability before and aft
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task_names: false
 streams: [../streams/short-trace.yaml]
-settings: {train_size: 500, test_size: 100, epochs: 1, batch_size: 8, max_length: 512}
+settings: {train_size: 96, test_size: 40, epochs: 1, batch_size: 4, max_length: 256}
 score_when: end
 suite: [mmlu, bbh, gsm8k, agieval]
-suite_size: 400
+suite_size: 100
 suite_when: end
 methods: [routed, seq-lora, anchored, sparta]
