@@ -57,6 +57,15 @@ def test_a_four_bit_model_passes_gradients_after_answering_on_a_cpu_with_bf16(mo
     assert factors_b and all(parameter.grad is not None and parameter.grad.any() for parameter in factors_b)
 
 
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_no_kernels_are_sought_on_the_hub_when_loading_or_turning_dropout_on(model, four_bit, monkeypatch):
+    sought = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *given, **named: sought.append(named))
+    backbone = Backbone(model, Hardware(**tiny.CPU), four_bit=four_bit)
+    backbone.set_training(True, dropout=True)
+    assert not sought and not backbone.model.use_kernels
+
+
 @tiny.needs_cuda
 @pytest.mark.parametrize("name", BASES)
 def test_a_gpu_gives_the_cpus_gradient(model, name):

@@ -65,7 +65,8 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     source = {"revision": revision, "trust_remote_code": hardware.trust_remote_code}
-    extra: dict[str, Any] = {}
+    # On a GPU, Transformers would fetch compiled kernels from the hub. That fails offline, and runs unpinned code.
+    extra: dict[str, Any] = {"use_kernels": False}
     if four_bit:
         require("bitsandbytes", "4bit", "A 4-bit base model")
         extra["quantization_config"] = transformers.BitsAndBytesConfig(
