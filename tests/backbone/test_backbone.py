@@ -131,6 +131,15 @@ def test_shortened_rows_are_counted(model, tmp_path, caplog):
     assert "1 of 8 training rows of fruit were too long" in caplog.text
 
 
+def test_shortened_answers_are_counted(model, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("everlearn.learner.lesson.MOST_ANSWER_TOKENS", 40)
+    rows = [{"prompt": row["text"], "answer": row["text"]} for row in tiny.rows("fruit", 8)]
+    rows[0]["answer"] *= 40
+    with caplog.at_level(logging.WARNING):
+        Learner.create(tmp_path, model, **tiny.CPU).learn(rows, "fruit", test=rows[1:], epochs=1, max_length=32)
+    assert "1 of 8 answers of fruit were too long, and lost their end" in caplog.text
+
+
 def test_shortened_test_rows_are_counted_once_though_misrouted_ones_are_answered_again(model, tmp_path, caplog):
     test = [*tiny.rows("fruit", 7, seed=1), {"text": "12 + 34 = ? " * 40, "label": "sweet"}]
     with caplog.at_level(logging.WARNING):

@@ -93,7 +93,7 @@ def prepare(
     warn_of_shortened(rows, f"training rows of {spec.name}")
     if cut := sum(row.answer != answers[example.answer] for row, example in zip(rows, task.train, strict=True)):
         part = "middle" if spec.metric in _KEPT_ENDING else "end"
-        log.warning("%d answers of %s were too long, and lost their %s.", cut, spec.name, part)
+        log.warning("%d of %d answers of %s were too long, and lost their %s.", cut, len(rows), spec.name, part)
     predictor.know(spec, settings.max_length)
     predictor.requests(task.test, spec.name)  # a test row that cannot be encoded should cost no training
     record = TaskRecord(
