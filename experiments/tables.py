@@ -2,24 +2,35 @@
 
     python experiments/tables.py
 
-A table stands between `<!-- results: NAME -->` and `<!-- end -->`, and is made from experiments/results/NAME.json.
+A table stands between `<!-- results: NAME -->` and `<!-- end -->`, and is the first of the report on
+experiments/results/NAME.json. `<!-- results: NAME, TITLE -->` takes the report's table of that title.
 """
 
 import re
+import tempfile
 from pathlib import Path
 
-from everlearn.report import summary_table
+from everlearn.report import write_report
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "results.md"
 
 
-def refreshed(page: str) -> str:
-    def table(found: re.Match) -> str:
-        lines = summary_table([HERE / "results" / f"{found[2]}.json"], None).splitlines()
-        return "\n".join([found[1], *(line for line in lines if line.startswith("|")), "<!-- end -->"])
+def table(name: str, title: str | None) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        report = write_report([HERE / "results" / f"{name}.json"], Path(folder) / "report.md")
+        first, *others = report.read_text(encoding="utf-8").split("\n### ")
+    by_title = {section.partition("\n")[0]: section for section in others}
+    return [line for line in (by_title[title] if title else first).splitlines() if line.startswith("|")]
 
-    return re.sub(r"(<!-- results: (\S+) -->).*?<!-- end -->", table, page, flags=re.S)
+
+def refreshed(page: str) -> str:
+    return re.sub(
+        r"(<!-- results: ([\w-]+)(?:, ([\w ]+))? -->).*?<!-- end -->",
+        lambda found: "\n".join([found[1], *table(found[2], found[3]), "<!-- end -->"]),
+        page,
+        flags=re.S,
+    )
 
 
 if __name__ == "__main__":
