@@ -10,6 +10,7 @@ from everlearn.backbone.loading import choose_dtype
 from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
 from everlearn.evaluation import predictor
+from everlearn.report import write_report
 from everlearn.training.gradient import compute_gradient
 
 DEVICES = ["cpu", pytest.param("cuda", marks=tiny.needs_cuda)]
@@ -28,6 +29,13 @@ def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(m
     assert min(losses[-3:]) < losses[0]
     task = "fruit" if kind.needs_task_id else None
     assert Learner.open(tmp_path, **hardware).predict("mango", task=task) == learner.predict("mango", task=task)
+
+
+def test_a_report_names_each_precision_that_trained_a_learner(model, tmp_path):
+    folder = tmp_path / "learner"
+    Learner.create(folder, model, "seq-lora", **tiny.CPU).learn(tiny.rows("fruit", 4), "fruit")
+    Learner.open(folder, device="cpu", precision="bf16").learn(tiny.rows("beasts", 4), "beasts")
+    assert "on cpu in bf16, cpu in fp32," in write_report([folder], tmp_path / "report.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ class Backbone:
         """`full_precision` holds the weights in float32 whatever the arithmetic, as training them needs."""
         self.device = loading.choose_device(hardware.device)
         self.dtype = loading.choose_dtype(hardware.precision, self.device)
+        self.precision = "fp32" if self.dtype == torch.float32 else "bf16"
         stored = torch.float32 if full_precision else self.dtype
         self.model, tokenizer = loading.load(name, revision, hardware, stored, four_bit)
         self.revision = None if Path(name).is_dir() else loading.commit(name, revision)

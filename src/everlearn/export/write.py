@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
 from everlearn import world
@@ -73,7 +72,7 @@ def export(
             result["weight_error"] = max(result["weight_error"], error)
         result["rank"] = max(map(rank_of, updates.values()))
     result["adapters"] = names = {name: _adapter_name(name) for name in updates if name is not None}
-    result["precision"] = "fp32" if backbone.dtype == torch.float32 else "bf16"
+    result["precision"] = backbone.precision
     compressed = result["rank"] != result["full_rank"]
 
     newest = newest_records(folder.stages())

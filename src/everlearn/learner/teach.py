@@ -199,4 +199,5 @@ def _cost(method: Method, steps: Sequence[Sequence[Row]], progress: Progress) ->
         trainable_parameters=method.trainable_count(),
         model_parameters=backbone.parameter_count,
         device=f"{world.size()} x {device}" if world.size() > 1 else device,
+        precision=backbone.precision,
     )

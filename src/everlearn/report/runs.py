@@ -60,6 +60,7 @@ class RunCost:
     stored_bytes: int
     ms_per_row: float | None
     device: str
+    """What trained it, such as `cpu in bf16`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,7 +234,7 @@ def _cost(stages: Sequence[Stage], scores: Sequence[dict[str, Score]], size: int
         seconds=round(sum(cost.seconds for cost in costs), 1),
         stored_bytes=size,
         ms_per_row=_rounded(fmean(timings.values())) if timings else None,
-        device=", ".join(sorted({cost.device for cost in costs})),
+        device=", ".join(sorted({" in ".join(filter(None, (cost.device, cost.precision))) for cost in costs})),
     )
 
 

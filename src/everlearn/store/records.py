@@ -67,6 +67,7 @@ class Cost:
     trainable_parameters: int = 0
     model_parameters: int = 0
     device: str = ""
+    precision: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
