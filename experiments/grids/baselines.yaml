@@ -1,9 +1,10 @@
-description: Every other method and preset on the first standard order, at its defaults
+description: Every other method and preset beside plain LoRA on the first standard order, at its defaults
 model: google-t5/t5-small
 task_names: false
 streams: [standard-1]
 settings: {train_size: 1000, test_size: 500}
 methods:
+  - seq-lora
   - inc-lora
   - lora-replay
   - sparta-replay

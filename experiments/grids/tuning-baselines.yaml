@@ -1,4 +1,4 @@
-description: Three trials for each of the other methods and presets, on the rows of tuning.yaml
+description: Three trials for each of the other methods, on the rows of tuning.yaml. A preset takes its method's rate
 model: google-t5/t5-small
 task_names: false
 dev: true
@@ -14,13 +14,8 @@ methods:
   - {method: prog-prompt, settings: *prompt}
   - {method: sapt, settings: &lora {lr: [0.001, 0.003, 0.008]}}
   - {label: mtl-lora, method: mtl, settings: *lora, options: {weights: lora}}
-  - {method: o-lora-migu, settings: *lora}
-  - {method: inc-lora, settings: &slower {lr: [0.0003, 0.001, 0.003]}}
-  - {method: lora-replay, settings: *slower}
-  - {method: sparta-replay, settings: *slower}
-  - {method: cp-rank-no-op, settings: *slower}
+  - {method: inc-lora, settings: {lr: [0.0003, 0.001, 0.003]}}
   - {method: mtl, settings: &full {lr: [0.0001, 0.0003, 0.001]}}
   - {method: per-task, settings: *full}
-  - {method: replay, settings: *full}
   - {method: lwf, settings: *full}
   - {method: seq-ft, settings: {lr: [0.00003, 0.0001, 0.0003]}}
