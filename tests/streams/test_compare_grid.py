@@ -54,6 +54,21 @@ def test_flags_lie_over_a_grid_and_under_a_variant(grid_of):
     assert all(variant.settings == {"epochs": 2} for variant in grid.variants)
 
 
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        ("o-lora", ["o-lora rank=2", "o-lora rank=8"]),
+        ("sparta", ["sparta"]),
+        ("o-lora-migu,o-lora", ["o-lora-migu", "o-lora rank=2", "o-lora rank=8"]),
+    ],
+)
+def test_a_name_picks_its_own_label_or_else_those_that_open_with_it(grid_of, names, labels):
+    text = """
+    {model: m, streams: [standard-1], methods: [{method: o-lora, options: {rank: [2, 8]}}, o-lora-migu,
+     sparta, {label: sparta plain, method: sparta, options: {gate: plain}}]}"""
+    assert [variant.label for variant in grid_of(f"grid.yaml --methods {names}", text).variants] == labels
+
+
 def test_listed_values_multiply(grid_of):
     grid = grid_of("standard-1 --model m --methods o-lora,sparta --set rank=2,8 --epochs 1,2")
     assert [variant.label for variant in grid.variants] == [

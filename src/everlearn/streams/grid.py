@@ -73,12 +73,15 @@ class Grid:
     """None tunes each benchmark on the first of its orders."""
 
     def only(self, labels: Sequence[str]) -> "Grid":
-        """The grid with just these variants."""
+        """The grid with just these variants. A name that is no whole label picks those that open with it."""
         by_label = {variant.label: variant for variant in self.variants}
-        for label in labels:
-            if label not in by_label:
-                raise unknown("label of this grid:", label, by_label)
-        return replace(self, variants=[by_label[label] for label in dict.fromkeys(labels)])
+        picked = []
+        for name in labels:
+            found = [name] if name in by_label else [label for label in by_label if label.startswith(f"{name} ")]
+            if not found:
+                raise unknown("label of this grid:", name, by_label)
+            picked += found
+        return replace(self, variants=[by_label[label] for label in dict.fromkeys(picked)])
 
 
 def make_grid(given: Mapping[str, Any]) -> Grid:
