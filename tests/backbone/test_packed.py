@@ -127,16 +127,17 @@ def test_an_export_is_checked_against_the_models_own_pass(tiny_model, tmp_path, 
         learner.export(tmp_path / "faulty", format="merged")
 
 
-@pytest.mark.parametrize("dtype", [torch.double, torch.bfloat16], ids=str)
-def test_the_sparse_feed_forward_is_the_dense_one(dtype):
+@pytest.mark.parametrize(("dtype", "trained"), [(torch.double, 1), (torch.double, 3), (torch.bfloat16, 1)], ids=str)
+def test_the_sparse_feed_forward_is_the_dense_one(dtype, trained):
     torch.manual_seed(0)
     draw = torch.randn if dtype == torch.double else lambda *shape, dtype: torch.randint(-1, 2, shape, dtype=dtype)
     x, up, down, weights = (draw(rows, 8, dtype=dtype) for rows in (2500, 24, 24, 2500))  # bf16 is exact on these
     x[[0, 1024, -1]] = 0  # tokens with no active unit
-    x.requires_grad_()
+    up[[0, 7, -1]] = 0  # units that are never active
+    inputs = [tensor.requires_grad_() for tensor in (x, up, down)[:trained]]
     found, expected = sparse.relu_feed_forward(x, up, down.T), (x @ up.T).relu() @ down
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), x) for y in (found, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), inputs) for y in (found, expected)))
 
 
 @pytest.mark.parametrize("seed", range(30))

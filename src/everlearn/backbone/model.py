@@ -88,7 +88,7 @@ class Backbone:
         return self.shortcuts and not (recomputing or self.model.training)
 
     def _is_open(self, linear: Any) -> bool:
-        return type(linear) is nn.Linear and not linear.weight.requires_grad and linear not in self._watched
+        return type(linear) is nn.Linear and linear not in self._watched
 
     def _adapters_of(self, linear: nn.Module) -> list[Adapt]:
         return self._adapters.get(linear, []) if self._adapting else []

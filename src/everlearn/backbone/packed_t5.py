@@ -47,7 +47,7 @@ class PackedT5:
     def __init__(
         self, model: Any, is_open: Callable[[nn.Module], bool], adapters: Callable[[nn.Module], list[Adapt]]
     ) -> None:
-        """A linear layer that `is_open` is neither trained nor watched, so its product may be rearranged."""
+        """A linear layer that `is_open` is plain and not watched, so its product may be rearranged."""
         self.model, self.is_open, self.adapters = model, is_open, adapters
         self.heads, self.head_size = model.config.num_heads, model.config.d_kv
         self.relu = model.config.dense_act_fn == "relu" and not model.config.is_gated_act

@@ -1,6 +1,6 @@
-"""A frozen ReLU feed-forward that skips its inactive units, which in a trained T5 are over nine in ten.
+"""A ReLU feed-forward that skips its inactive units, which in a trained T5 are over nine in ten.
 
-Of the four large products of a forward and a backward pass, only the first needs every unit. bf16 also keeps the third.
+Of the large products of a forward and a backward pass, only the first needs every unit. bf16 also keeps the third.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ def store_by_unit(down: nn.Linear) -> None:
 
 
 def relu_feed_forward(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """relu(x·upᵀ)·downᵀ for x of shape (tokens, width), on the CPU. Only x gets a gradient."""
+    """relu(x·upᵀ)·downᵀ for x of shape (tokens, width), on the CPU. In bf16, the weights must be frozen."""
     values, units, starts = _ActiveUnits.apply(x, up)
     if x.dtype == torch.bfloat16:
         return _Sum.apply(values, units, starts, down.T.contiguous())
@@ -37,8 +37,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         units, starts, by_unit = ctx.saved_tensors
-        tokens = torch.repeat_interleave(starts.diff(append=torch.tensor([len(units)])))
-        return (gradient @ by_unit.T)[tokens, units], None, None, None
+        return (gradient @ by_unit.T)[_tokens(units, starts), units], None, None, None
 
 
 class _ActiveUnits(torch.autograd.Function):
@@ -56,10 +55,21 @@ class _ActiveUnits(torch.autograd.Function):
             places.append(active + first * len(up))
         flat = torch.cat(places)
         units, starts = flat % len(up), torch.searchsorted(flat, torch.arange(len(x)) * len(up))
-        ctx.save_for_backward(up, units, starts)
+        ctx.save_for_backward(x if up.requires_grad else None, up, units, starts)
         return torch.cat(values), units, starts
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor, None]:
-        up, units, starts = ctx.saved_tensors
-        return embedding_bag(units, up, starts, mode="sum", per_sample_weights=gradient), None
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, up, units, starts = ctx.saved_tensors
+        of_x = embedding_bag(units, up, starts, mode="sum", per_sample_weights=gradient)
+        if x is None:
+            return of_x, None
+        # The same sum with the roles swapped: each unit adds up the tokens that it was active on.
+        in_order, order = units.sort(stable=True)
+        tokens, firsts = _tokens(units, starts)[order], torch.searchsorted(in_order, torch.arange(len(up)))
+        return of_x, embedding_bag(tokens, x, firsts, mode="sum", per_sample_weights=gradient[order])
+
+
+def _tokens(units: Tensor, starts: Tensor) -> Tensor:
+    """The token that each active unit belongs to."""
+    return torch.repeat_interleave(starts.diff(append=torch.tensor([len(units)])))
