@@ -51,6 +51,7 @@ def test_logits_and_gradients_are_the_models_own(tiny_model, taught, kind, repea
         replace(row, prompt=row.prompt * (1 + 9 * (index % 3)), answer=row.answer + row.answer * (repeats * index))
         for index, row in enumerate(tiny.encoded(method, "beasts", 5))
     ]
+    rows.insert(2, replace(rows[3], prompt=rows[0].prompt))  # two rows that share an encoding
     assert (2 * sum(len(row.answer) for row in rows) / len(rows) > method.backbone.packed.head_size) == bool(repeats)
     trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
 
@@ -98,7 +99,7 @@ def test_sampled_text_is_the_models_own(tiny_model, taught):
 def test_features_and_watched_layers_are_the_models_own(tiny_model):
     method = tiny.method_on(tiny_model("t5-relu"), "inc-lora")
     tiny.teach(method, "fruit")
-    backbone, rows = method.backbone, tiny.encoded(method, "fruit")
+    backbone, rows = method.backbone, 2 * tiny.encoded(method, "fruit")  # a repeated prompt counts each time
 
     def work():
         seen = {}

@@ -205,7 +205,7 @@ class Backbone:
             prompts, answers = [row.prompt for row in rows], [(start, *row.answer[:-1]) for row in rows]
             if packed := self.packed:
                 self._real = {}
-                return packed.logits(prompts, answers)
+                return packed.logits(prompts, answers, watched=bool(self._watched))
             (ids, mask), (shifted, wanted) = self.pad(prompts), self.pad(answers)
             self._real = {True: mask, False: wanted}
             inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}

@@ -64,10 +64,17 @@ class PackedT5:
             states = self._feed_forward(block.layer[-1], self._attend_within(block.layer[0], states, lengths, bias))
         return stack.final_layer_norm(states)
 
-    def logits(self, prompts: Sequence[Ids], shifted: Sequence[Ids]) -> Tensor:
-        """(tokens, vocabulary) for every token of the decoder's inputs."""
+    def logits(self, prompts: Sequence[Ids], shifted: Sequence[Ids], *, watched: bool = False) -> Tensor:
+        """(tokens, vocabulary) for every token of the decoder's inputs.
+
+        Rows with the same prompt share its encoding, unless layers are `watched` and must see every row's tokens.
+        """
         stack, lengths = self.model.decoder, [*map(len, shifted)]
-        memories = self._remember(prompts, sum(lengths) / len(lengths))
+        encoded = prompts if watched else [*dict.fromkeys(prompts)]
+        memories = self._remember(encoded, sum(lengths) / len(lengths))
+        if len(encoded) < len(prompts):
+            places = [encoded.index(prompt) for prompt in prompts]
+            memories = [[rows[place] for place in places] for rows in memories]
         states, bias = _embed(stack, shifted), _position_bias(stack, max(lengths))
         bias = bias + torch.full(bias.shape[-2:], -torch.inf, dtype=bias.dtype).triu(1)
         for block, own in zip(stack.block, memories, strict=True):
