@@ -30,7 +30,7 @@ def main(data: Path, model: str, folder: Path) -> None:
         learner, scores = Learner.create(folder / side, model, method, options=options), []
         for task, scenarios in TASKS.items():
             train, test = hold_out([row for row in examples if row.answer in scenarios], 100, seed=1)
-            learner.learn(train, task, test=test, **{"train_size": 200, "epochs": 5, "lr_scale": 2} | settings)
+            learner.learn(train, task, test=test, **{"train_size": 200, "epochs": 5} | settings)
             scores.append(learner.evaluate(test, task=task)["score"])
         print(side, *(f"{score:.1f}" for score in scores), learner._bench.stages()[-1].details or "", flush=True)
 

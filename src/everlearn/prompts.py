@@ -38,8 +38,9 @@ class SoftPrompts:
         backbone.embedding.register_forward_hook(self._fill)
 
     def learning_rate(self) -> float:
-        """On T5, whose embeddings are large, this is near the papers' 0.3."""
-        return float(f"{0.02 * self.scale:.2g}")
+        """It follows the embeddings, which are large on a T5. docs/results.md has the trials on t5-small."""
+        share = 0.06 if self.backbone.encoder_decoder else 0.02
+        return float(f"{share * self.scale:.2g}")
 
     def fresh(self, *shape: int) -> Tensor:
         """Embeddings of random tokens, (*shape, width). They are drawn on the CPU, like a LoRA's A."""
