@@ -54,6 +54,7 @@ class Bound(SeqFt):
 class Mtl(Bound):
     """One model trained on all of a stream's tasks at once: the usual upper bound."""
 
+    small_t5_rate = 1e-3
     joint = True
     with_lora = MtlLora
 

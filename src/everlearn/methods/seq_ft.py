@@ -13,6 +13,7 @@ from everlearn.methods.base import Method, TrainedMap
 class SeqFt(Method):
     """All the model's weights, trained on each task in turn."""
 
+    small_t5_rate = 1e-4
     mergeable = True
     newest_state_suffices = True
 
@@ -29,7 +30,9 @@ class SeqFt(Method):
 
     def learning_rate(self) -> float:
         """A decoder's weights are far smaller than T5's. The rate falls with the width, to 1e-5 at 7B."""
-        return 1e-4 if self.backbone.encoder_decoder else 5e-5 * min(1.0, 800 / self.backbone.width)
+        if self.backbone.encoder_decoder:
+            return max(1e-4, self.small_t5_rate * min(1.0, 512 / self.backbone.width))
+        return 5e-5 * min(1.0, 800 / self.backbone.width)
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Those that train, by name. Tied weights are there once."""
