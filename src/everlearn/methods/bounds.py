@@ -41,6 +41,7 @@ class Bound(SeqFt):
     """Trains all weights. With `weights=lora`, constructing it gives its `with_lora` instead."""
 
     Options = BoundOptions
+    small_t5_rate = 1e-3
     with_lora: ClassVar[type[Method]]
 
     def __new__(cls, backbone: Backbone, options: Any) -> Any:
@@ -54,7 +55,6 @@ class Bound(SeqFt):
 class Mtl(Bound):
     """One model trained on all of a stream's tasks at once: the usual upper bound."""
 
-    small_t5_rate = 1e-3
     joint = True
     with_lora = MtlLora
 

@@ -24,6 +24,7 @@ class Lwf(SeqFt):
     """Full fine-tuning that keeps its outputs on the new rows near those it gave before the task."""
 
     Options = LwfOptions
+    small_t5_rate = 3e-4
     search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (1.0, 0.3, 3.0)}
     teacher: Backbone | None = None
 
