@@ -18,5 +18,5 @@ methods:
   - per-task
   - seq-ft
   - replay
-  - ewc
+  - {method: ewc, options: {fisher_rows: 100}}  # as in its trials
   - lwf

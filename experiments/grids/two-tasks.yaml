@@ -14,7 +14,7 @@ methods:
   - {method: lfpt5, settings: *longer, options: {length: 30}}
   - {method: seq-ft, settings: &full {lr: 0.0001}}
   - {method: replay, settings: *full}
-  - {method: ewc, settings: *full}
+  - {method: ewc, settings: *full, options: {penalty: 400}}
   - {method: lwf, settings: *full}
   - {method: per-task, settings: *full}
   - {method: mtl, settings: *full}

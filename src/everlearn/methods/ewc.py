@@ -14,7 +14,7 @@ from everlearn.methods.seq_ft import SeqFt
 
 @dataclass(frozen=True, kw_only=True)
 class EwcOptions(Options):
-    penalty: float = option(400.0, "λ, on the Fisher-weighted distance from the earlier weights", low=0)
+    penalty: float = option(2e4, "λ, on the Fisher-weighted distance from the earlier weights", low=0)
     fisher_rows: int = option(1000, "most rows of a task on which the Fisher is measured", low=1)
 
 
@@ -22,7 +22,8 @@ class Ewc(SeqFt):
     """Full fine-tuning that holds each weight in place as firmly as earlier tasks depended on it."""
 
     Options = EwcOptions
-    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (400.0, 2e4, 1e6)}
+    small_t5_rate = 3e-4
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (2e4, 400.0, 1e6)}
 
     def __init__(self, backbone: Backbone, options: Any) -> None:
         super().__init__(backbone, options)
