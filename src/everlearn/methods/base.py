@@ -79,8 +79,13 @@ class Method(nn.Module):
 
     def learning_rate(self) -> float:
         """The default. It falls with the width: to the papers' 1e-3 on T5, and their 1e-4 or so on a 7B decoder."""
-        narrowness = min(1.0, 512 / self.backbone.width)
-        return max(1e-3, self.small_t5_rate * narrowness) if self.backbone.encoder_decoder else 1e-3 * narrowness
+        if self.backbone.encoder_decoder:
+            return max(1e-3, self._narrowed(self.small_t5_rate, 512))
+        return self._narrowed(1e-3, 512)
+
+    def _narrowed(self, rate: float, width: int) -> float:
+        """`rate` on models up to `width` wide, and less in proportion on wider ones."""
+        return rate * min(1.0, width / self.backbone.width)
 
     def add_task(self) -> None:
         """Allocate and freeze for `self.tasks[-1]`. It sees no data, and torch's generator is seeded."""

@@ -31,8 +31,8 @@ class SeqFt(Method):
     def learning_rate(self) -> float:
         """A decoder's weights are far smaller than T5's. The rate falls with the width, to 1e-5 at 7B."""
         if self.backbone.encoder_decoder:
-            return max(1e-4, self.small_t5_rate * min(1.0, 512 / self.backbone.width))
-        return 5e-5 * min(1.0, 800 / self.backbone.width)
+            return max(1e-4, self._narrowed(self.small_t5_rate, 512))
+        return self._narrowed(5e-5, 800)
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Those that train, by name. Tied weights are there once."""

@@ -1,0 +1,55 @@
+"""The defaults are the best trials in experiments/results/."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from statistics import mean
+
+import pytest
+import tiny
+
+RESULTS = Path(__file__).parents[2] / "experiments/results"
+T5_SMALL_EMBEDDING_RMS = 23.2
+
+
+def best_trials():
+    runs = [
+        run
+        for name in ("tuning", "tuning-baselines")
+        for run in json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))["runs"]
+    ]
+    runs.sort(key=lambda run: mean(run["stages"][-1]["scores"]))
+    return {run["label"].split()[0]: run for run in runs}
+
+
+BEST = best_trials()
+
+
+@pytest.mark.parametrize("label", sorted(BEST))
+def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tiny_model):
+    run = BEST[label]
+    variant = {key: value for key, value in run["options"].items() if key in ("weights", "fisher_rows")}
+    method = tiny.method_on(tiny_model("t5"), run["method"], **variant)
+    if method.trains_prompts:
+        method.soft.scale = T5_SMALL_EMBEDDING_RMS
+    rate = run["settings"]["lr"] * run["settings"]["lr_scale"]
+    assert method.learning_rate() == pytest.approx(rate, rel=0.02)  # a prompt's is rounded to two digits
+    assert asdict(method.options) == run["options"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "width", "rate"),
+    [
+        ("anchored", "t5", 1024, 1.5e-3),
+        ("anchored", "t5", 4096, 1e-3),
+        ("anchored", "llama", 4096, 1.25e-4),
+        ("ewc", "t5", 1024, 1.5e-4),
+        ("ewc", "t5", 4096, 1e-4),
+        ("ewc", "llama", 576, 5e-5),
+        ("ewc", "llama", 4000, 1e-5),
+    ],
+)
+def test_the_default_rate_falls_with_the_width(name, kind, width, rate, tiny_model):
+    method = tiny.method_on(tiny_model(kind), name)
+    method.backbone.width = width
+    assert method.learning_rate() == pytest.approx(rate)
