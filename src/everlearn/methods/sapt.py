@@ -1,7 +1,8 @@
 """SAPT-LoRA (Zhao et al. 2024). A task's generator trains beside its LoRA, in the same steps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -88,8 +89,8 @@ class Sapt(TaskLoras):
     def imitate(self, stage: int) -> list[Row]:
         """Inputs like those of an earlier stage, sampled from its generator."""
         tokens = self.backbone.tokens
-        self._write_with(stage)
-        drawn = pseudo.sample(self.backbone, self.cue, self.earlier[stage].seeds, self.limit, _TOP_K)
+        with self._writing_with(stage):
+            drawn = pseudo.sample(self.backbone, self.cue, self.earlier[stage].seeds, self.limit, _TOP_K)
         return [tokens.encode(Example(tokens.decode(one.tokens)), _NO_LIMIT) for one in drawn]
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
@@ -158,16 +159,23 @@ class Sapt(TaskLoras):
         targets = (pseudo.as_target(self.backbone, row.query, self.limit) for row in rows)
         return [replace(self.cue, answer=(*target, self.backbone.tokens.end)) for target in targets]
 
-    def _write_with(self, stage: int) -> None:
+    @contextmanager
+    def _writing_with(self, stage: int) -> Iterator[None]:
+        """A generator is the same for every row, so the backbone may take its shortcuts."""
         self.selection.tasks, self.writing.tasks, self.writing.weights = (), [stage], None
+        self.backbone.rowwise = False
+        try:
+            yield
+        finally:
+            self.backbone.rowwise = True
 
     def _answer_and_write(self, rows: Sequence[Row], written: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The logits of `rows` under the mixed LoRAs, and of `written` under the newest generator alone."""
         self.condition(rows)
         if not self.backbone.checkpointing:  # apart, they need far less padding
             logits = self.backbone.logits(rows)
-            self._write_with(len(self.earlier))
-            return logits, self.backbone.logits(written)
+            with self._writing_with(len(self.earlier)):
+                return logits, self.backbone.logits(written)
         # The backward pass will run the layers again, so one selection has to serve both kinds of row.
         weights = self.selection.weights
         assert weights is not None
