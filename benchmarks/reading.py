@@ -1,6 +1,6 @@
 """CPU time and peak memory of `everlearn check --json`, by format and number of rows. Linux only.
 
-Run: python benchmarks/reading.py [ROWS ...]
+Run, with the `dev` extra installed: python benchmarks/reading.py [ROWS ...]
 """
 
 import random
