@@ -1,4 +1,4 @@
-description: Every other method and preset beside plain LoRA on the first standard order, at its defaults
+description: Every other method and preset beside plain LoRA on the first standard order, at its defaults but for EWC's rows
 model: google-t5/t5-small
 task_names: false
 streams: [standard-1]

@@ -28,6 +28,7 @@ BEST = best_trials()
 @pytest.mark.parametrize("label", sorted(BEST))
 def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tiny_model):
     run = BEST[label]
+    # EWC's trials measure the Fisher on fewer rows than its default, to save time.
     variant = {key: value for key, value in run["options"].items() if key in ("weights", "fisher_rows")}
     method = tiny.method_on(tiny_model("t5"), run["method"], **variant)
     if method.trains_prompts:

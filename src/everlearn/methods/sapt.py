@@ -164,11 +164,11 @@ class Sapt(TaskLoras):
     def _writing_with(self, stage: int) -> Iterator[None]:
         """A generator is the same for every row, so the backbone may take its shortcuts."""
         self.selection.tasks, self.writing.tasks, self.writing.weights = (), [stage], None
-        self.backbone.rowwise = False
+        before, self.backbone.rowwise = self.backbone.rowwise, False
         try:
             yield
         finally:
-            self.backbone.rowwise = True
+            self.backbone.rowwise = before
 
     def _answer_and_write(self, rows: Sequence[Row], written: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The logits of `rows` under the mixed LoRAs, and of `written` under the newest generator alone."""
