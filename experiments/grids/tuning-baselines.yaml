@@ -1,4 +1,4 @@
-description: Three trials for each of the other methods but lfpt5, on the rows of tuning.yaml. A preset takes its method's rate
+description: Three trials for each of the other methods, on the rows of tuning.yaml. A preset takes its method's rate
 model: google-t5/t5-small
 task_names: false
 dev: true
@@ -11,6 +11,7 @@ methods:
   - {label: ewc lr=0.0003 penalty=1000000, method: ewc, settings: {lr: 0.0003}, options: {fisher_rows: 100, penalty: 1000000}}
   - {method: l2p, settings: &prompt {lr: 0.46, lr_scale: [0.3, 1, 3]}}
   - {method: prog-prompt, settings: *prompt}
+  - {method: lfpt5, settings: *prompt}
   - {method: sapt, settings: &lora {lr: [0.001, 0.003, 0.008]}}
   - {label: mtl-lora, method: mtl, settings: *lora, options: {weights: lora}}
   - {method: inc-lora, settings: {lr: [0.0003, 0.001, 0.003]}}
