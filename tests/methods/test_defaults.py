@@ -1,25 +1,20 @@
 """The defaults are the best trials in experiments/results/."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
-from statistics import mean
 
 import pytest
 import tiny
+
+from everlearn.report.sources import find_runs
 
 RESULTS = Path(__file__).parents[2] / "experiments/results"
 T5_SMALL_EMBEDDING_RMS = 23.2
 
 
 def best_trials():
-    runs = [
-        run
-        for name in ("tuning", "tuning-baselines")
-        for run in json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))["runs"]
-    ]
-    runs.sort(key=lambda run: mean(run["stages"][-1]["scores"]))
-    return {run["label"].split()[0]: run for run in runs}
+    runs = find_runs([RESULTS / "tuning.json", RESULTS / "tuning-baselines.json"])
+    return {run.label.split()[0]: run for run in sorted(runs, key=lambda run: run.summary()["fp"])}
 
 
 BEST = best_trials()
@@ -29,13 +24,13 @@ BEST = best_trials()
 def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tiny_model):
     run = BEST[label]
     # EWC's trials measure the Fisher on fewer rows than its default, to save time.
-    variant = {key: value for key, value in run["options"].items() if key in ("weights", "fisher_rows")}
-    method = tiny.method_on(tiny_model("t5"), run["method"], **variant)
+    variant = {key: value for key, value in run.options.items() if key in ("weights", "fisher_rows")}
+    method = tiny.method_on(tiny_model("t5"), run.method, **variant)
     if method.trains_prompts:
         method.soft.scale = T5_SMALL_EMBEDDING_RMS
-    rate = run["settings"]["lr"] * run["settings"]["lr_scale"]
+    rate = run.settings["lr"] * run.settings["lr_scale"]
     assert method.learning_rate() == pytest.approx(rate, rel=0.02)  # a prompt's is rounded to two digits
-    assert asdict(method.options) == run["options"]
+    assert asdict(method.options) == run.options
 
 
 @pytest.mark.parametrize(
