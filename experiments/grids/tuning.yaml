@@ -18,3 +18,6 @@ methods:
   - {label: cp-rank lr=0.003 penalty=0.1, method: cp-rank, settings: *fast, options: {penalty: 0.1}}
   - {label: routed lr=0.008, method: routed, settings: {lr: 0.008}}
   - {label: seq-lora lr=0.0003, method: seq-lora, settings: {lr: 0.0003}}
+  # A fourth for the two whose best rate was the highest tried.
+  - {label: o-lora lr=0.008, method: o-lora, settings: {lr: 0.008}}
+  - {label: cp-rank lr=0.008 penalty=0.1, method: cp-rank, settings: {lr: 0.008}, options: {penalty: 0.1}}
