@@ -1,4 +1,4 @@
-description: The main methods and a jointly trained LoRA at their defaults, each standard order with a seed of its own
+description: The main methods and joint training at their defaults, each standard order with a seed of its own
 model: google-t5/t5-small
 task_names: false
 runs:
@@ -14,3 +14,4 @@ methods:
   - sparta
   - seq-lora
   - {label: mtl-lora, method: mtl, options: {weights: lora}}
+  - mtl
