@@ -5,10 +5,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+# Persian, the Indic scripts and emoji are spelled with these. They change only how their neighbours join.
+_JOINERS = "\u200c\u200d"
+
+
+def is_printable(text: str) -> bool:
+    """Whether `text` is one line with nothing in it that could drive a terminal or reorder what it shows."""
+    return all(char.isprintable() or char in _JOINERS for char in text)
+
 
 def printable(text: str) -> str:
     """`text` on one line, with control characters spelled out so that they cannot drive a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return "".join(char if is_printable(char) else repr(char)[1:-1] for char in text)
 
 
 def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:

@@ -32,7 +32,11 @@ def here(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(cli, here, tiny_model):
-    return lambda *more: cli("run", "toys.yaml", "--model", tiny_model("t5"), "--out", "out", "--epochs", 1, *more)
+    def run(*more):
+        usual = {"--model": tiny_model("t5"), "--out": "out", "--epochs": 1}
+        return cli("run", "toys.yaml", *(word for pair in usual.items() if pair[0] not in more for word in pair), *more)
+
+    return run
 
 
 def snapshot(folder):

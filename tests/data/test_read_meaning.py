@@ -6,8 +6,10 @@ import pandas
 import pytest
 
 from everlearn.data.reading import Reading, example_from_messages, read_examples
+from everlearn.data.table import quoted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
+from everlearn.terminal import is_printable, printable
 
 CHAT = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "2+2?"), ("assistant", "4")]
 MESSAGES = [{"role": role, "content": content} for role, content in CHAT]
@@ -105,10 +107,19 @@ def test_notes_give_each_row_left_out_and_none_of_its_text(read):
     assert "SECRET" not in str(data.notes)
 
 
-def test_two_stray_quotes_that_swallow_rows_are_noted(read):
-    notes = read('text,label\na,x\n"opens,x\nb,y\nscreen 15",y\nc,y\n').notes
-    assert any("line 3 runs over lines that look like rows" in note for note in notes)
-    assert read('text,label\n"Dear all,\nyes, it broke",x\nb,x\n').notes == []
+def test_a_first_row_whose_label_recurs_is_data(read):
+    data = read("1,a,x\n2,b,y\n3,c,x\n", text_column="2", answer_column="3")
+    assert data.examples == [Example("a", "x"), Example("b", "y"), Example("c", "x")]
+    assert len(read("n,t,l\n1,a,x\nn,t,l\n2,b,x\n", text_column="2", answer_column="3").examples) == 2
+
+
+def test_joiners_survive_and_direction_overrides_are_not_printed(read):
+    persian, family = "می\u200cخواهم", "👨\u200d👩\u200d👧"
+    assert read(f"text,label\n{persian},{family}\n").examples == [Example(persian, family)]
+    for text in (persian, family):
+        assert is_printable(text) and printable(text) == text and quoted([text]) == f"'{text}'"
+    for char in "\u202e\u2066\x1b\n\x9b\u200b":
+        assert not is_printable(f"a{char}") and printable(char).isascii() and printable(char).isprintable()
 
 
 def test_labels_that_look_alike(read):

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from everlearn.cli.flags import refuse_repeats
 from everlearn.errors import EverlearnError, InputError, unknown
 from everlearn.terminal import printable
 
@@ -104,4 +105,5 @@ def _parse_command(parser: argparse.ArgumentParser, argv: list[str]) -> argparse
         raise unknown("flag", extra[0].split("=")[0], flags)
     if extra:
         parser.error(f"unexpected argument {extra[0]!r}; put quotes around a text that has spaces")
+    refuse_repeats(parser, argv[1:], args)
     return args

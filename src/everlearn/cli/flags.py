@@ -1,8 +1,10 @@
 """Flags that several commands share. Those of a dataclass come from its fields, so each is defined once."""
 
 import argparse
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import fields
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -28,6 +30,19 @@ def given(args: argparse.Namespace, cls: type) -> dict[str, Any]:
     """The values of `cls`'s flags that the user typed, still unchecked."""
     values = {field.name: getattr(args, field.name, None) for field in fields(cls)}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def refuse_repeats(parser: argparse.ArgumentParser, argv: Sequence[str], args: argparse.Namespace) -> None:
+    """argparse would keep the last value of a flag that is given twice, and drop the others without a word."""
+    actions = parser._option_string_actions
+    typed = (actions.get(word.split("=")[0]) for word in takewhile("--".__ne__, argv))
+    names = [action.option_strings[-1] for action in typed if isinstance(action, argparse._StoreAction)]
+    names += [f"--set {pair.split('=')[0].replace('-', '_')}" for pair in getattr(args, "set", ())]
+    for name, count in Counter(names).items():
+        if count > 1:
+            several = name in actions and actions[name].nargs in ("+", "*")
+            way_out = "Give it once, with all its values after it" if several else "It takes one value, so give it once"
+            parser.error(f"{name} is given {count} times. {way_out}")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -64,16 +64,17 @@ def with_header(rows: list[Row], reading: Reading, unit: str) -> Table:
     """The table in a grid of cells: what lies under its header, down to the last row that holds anything."""
     while rows and all(map(is_empty, rows[-1][1])):
         rows.pop()
-    if reading.no_header or not rows:
+    start, named = find_header(rows, reading)
+    by_number = not named and (reading.text_column or "").isdecimal()
+    if reading.no_header or not rows or (by_number and _is_data(rows[start][1], rows[start + 1 :])):
         width = max((filled_width(cells) for _, cells in rows[:HEADER_SEARCH]), default=0)
         return Table(columns=[f"column {n + 1}" for n in range(width)], rows=rows, unit=unit)
-    start, named = find_header(rows, reading)
     number, header = rows[start]
     names = [as_text(cell) for cell in header[: filled_width(header)]]
     table = Table(columns=[name or f"column {n + 1}" for n, name in enumerate(names)], rows=[], unit=unit)
     if title := [above for above, cells in rows[:start] if not all(map(is_empty, cells))]:
         table.notes.append(f"Passed over {numbered(unit, title)}, above the header.")
-    if not named and (reading.text_column or "").isdecimal():
+    if by_number:
         table.notes.append(f"Took {unit} {number} as the header. If it is data, give --no-header.")
     repeats = []
     for row in rows[start + 1 :]:
@@ -86,6 +87,16 @@ def with_header(rows: list[Row], reading: Reading, unit: str) -> Table:
     if repeats:
         table.notes.append(f"Passed over {numbered(unit, repeats)}: the header again.")
     return table
+
+
+def _is_data(first: Sequence[Any], rows: Sequence[Row]) -> bool:
+    """A column's name does not come again among its values, as a label does."""
+    return any(
+        cell == above and not is_empty(cell)
+        for _, cells in rows
+        if cells[1:] != first[1:] or plain(cells[0] if cells else "") != plain(first[0] if first else "")
+        for cell, above in zip(cells, first, strict=False)
+    )
 
 
 def filled_width(cells: Sequence[Any]) -> int:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from everlearn.data.columns import HEADER_SEARCH, filled_width, find_header, with_header
+from everlearn.data.quotes import check_quotes
 from everlearn.data.table import MAX_CELLS, MAX_FIELD, MAX_ROWS, Reading, Row, Table, numbered, within
 from everlearn.errors import InputError
 
@@ -41,7 +42,7 @@ def read_delimited(text: str, reading: Reading) -> Table:
         "format": "TSV" if separator == "\t" else "CSV",
         "separator": SEPARATOR_NAMES.get(separator, separator),
     }
-    table.notes += notes
+    table.notes += notes + check_quotes(text, rows, separator, len(table.columns))
     if len(table.columns) > 1:  # with one column, an empty line is a row whose cell is empty
         table.rows = [row for row in table.rows if len(row[1]) > 1 or any(row[1])]
     return table
@@ -61,23 +62,6 @@ def check_widths(table: Table) -> None:
             f"There are fewer cells than columns on {numbered('line', short)}. "
             "A text with a line break needs double quotes around it."
         )
-
-
-def swallowed_rows(table: Table, column: int, labels: set[str]) -> list[int]:
-    """Rows whose text has lines that look like rows: two stray quotes make valid CSV of all between them."""
-    separator = _checked(table.how["separator"])
-
-    def looks_like_rows(text: str) -> bool:
-        lines = [line.split(separator) for line in text.split("\n")]
-        return any(cells[-1].strip() in labels for cells in lines[:-1] if len(cells) > 1) or any(
-            cells[0].strip() in labels for cells in lines[1:] if len(cells) > 1
-        )
-
-    return [
-        number
-        for number, cells in table.rows
-        if column < len(cells) and "\n" in cells[column] and looks_like_rows(cells[column])
-    ]
 
 
 def _checked(given: str) -> str:
@@ -114,7 +98,9 @@ def _parse(text: str, separator: str) -> tuple[list[Row], list[str]]:
         widths = {len(cells) for _, cells in bare if cells}
         if len(widths) == 1 and widths != {1}:
             with suppress(InputError):
-                if len(rows := list(_rows(text, separator, strict=True))) == len(bare):
+                rows = list(_rows(text, separator, strict=True))
+                indented = sum(cell.count("\n\t") for _, cells in rows for cell in cells)  # as code is
+                if len(rows) + indented == len(bare):
                     return rows, []
             return bare, ["Kept double quotes as part of the text, as they do not enclose whole cells."]
     return list(_rows(text, separator, strict=True)), []

@@ -2,52 +2,115 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 
-from everlearn.data.table import Reading, normalized, quoted
+from everlearn.data.table import Reading, normalized, numbered, quoted
+from everlearn.data.task import Example
 from everlearn.errors import InputError
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?([eE]\+0+)?", re.ASCII)
+_PRIVATE = re.compile(
+    r"""
+    \S@\S+\.\w | :// | \bwww\.             # an address
+    | (\d[-\s()./]{0,2}){7}                # a phone, card or account number, or a date
+    | \s\S*[.!?]["')]?$ | [。！？，؟]      # a sentence, by its punctuation
+    | \s\S+\s+\S+\s                        # or by its length,
+    | [\u0e00-\u0eff]{25} | [\u3040-\u30ff\u3400-\u9fff]{11}  # also in scripts that have no spaces
+    """,
+    re.VERBOSE,
+)
 
 
-def are_labels(answers: Counter[str], named_as_labels: bool) -> bool:
-    """Under a name such as "label" they are unless they plainly cannot be. Others must be short and recur."""
-    if (longest := max(map(len, answers))) > 200:
+def folded(label: str) -> str:
+    """What is the same in labels that differ only in case, spacing, letter width or a final full stop."""
+    return " ".join(normalized("NFKC", label).casefold().removesuffix(".").split())
+
+
+def are_labels(examples: Mapping[int, Example], unit: str, named_as_labels: bool, known: Collection[str]) -> bool:
+    """Whether the answers, by row number, are labels. Labels are stored, so no row's own text may pass for one."""
+    keys = {answer: folded(answer) for answer in {example.answer for example in examples.values()}}
+    counts = Counter(keys[example.answer] for example in examples.values())
+    old = set(map(folded, known))
+    if old >= counts.keys():
+        return True
+    likely = named_as_labels or 2 * sum(counts[key] for key in old) >= len(examples)
+    # A row that was exported twice does not make its answer recur.
+    inputs = Counter(key for key, *_ in {(keys[one.answer], one.history, one.prompt) for one in examples.values()})
+    recurring = {answer for answer, key in keys.items() if inputs[key] > 1 or key in old}
+    odd = _unlike_labels(keys.keys() - recurring, recurring)
+    strays = [number for number, example in examples.items() if example.answer in odd]
+    if len(strays) >= len(examples) * (0.5 if likely else 0.1):
         return False
-    counts: Counter[str] = Counter()
-    for answer, count in answers.items():
-        counts[_folded(answer)] += count
-    rows = answers.total()
-    # The share of rows with an answer of their own estimates how often a new input needs a new answer.
-    unseen = sum(count == 1 for count in counts.values()) / rows
-    if named_as_labels:
-        return rows < 200 or unseen <= 0.5
-    # Labels are stored, so a sentence that only one row has must never be taken for one.
-    personal = any(count == 1 and len(answer.split()) > 3 for answer, count in answers.items())
-    return longest <= 50 and unseen <= 0.05 and len(counts) <= 200 and not personal
+    rest = {answer: counts[key] for answer, key in keys.items() if answer not in odd and key not in old}
+    if not _closed(rest, len(examples) - len(strays), likely):
+        return False
+    if strays:
+        raise InputError(
+            f"The answers are labels, but on {numbered(unit, strays)} there is one that no other input has and that "
+            "looks like a sentence, a name or contact details. Labels are stored in the learner, so correct or "
+            "remove it. If it is a label, give --answers labels; if the answers are free text, give --answers text."
+        )
+    return True
 
 
-def respell(answers: Counter[str], reading: Reading, notes: list[str]) -> dict[str, str]:
+def _unlike_labels(one_offs: set[str], recurring: set[str]) -> set[str]:
+    """A rare label is a word or two, or is written as the recurring ones are."""
+    usual = {"word", *map(_shape, recurring)}
+    if len(usual) > 1:
+        usual |= {"pair", "phrase"}
+    shapes = {answer: _shape(answer) for answer in one_offs}
+    if recurring or 2 * Counter(shapes.values())["word"] >= len(shapes):
+        usual.add("pair")
+    return {answer for answer, shape in shapes.items() if shape == "private" or shape not in usual}
+
+
+def _shape(answer: str) -> str:
+    if len(answer) > 80 or _PRIVATE.search(answer):
+        return "private"
+    words = answer.split()
+    if any(word[0].isupper() for word in words[1:]):
+        return "name"
+    return {1: "word", 2: "pair"}.get(len(words), "phrase")
+
+
+def _closed(counts: Mapping[str, int], rows: int, likely: bool) -> bool:
+    """The share of rows with an answer of their own estimates how often a new input needs a new answer."""
+    lone, longest = [answer for answer, count in counts.items() if count == 1], max(map(len, counts), default=0)
+    if not likely:
+        return longest <= 50 and len(counts) <= 200 and len(lone) <= max(0.05 * rows, rows >= 5)
+    if 2 * len(lone) <= rows or rows <= 10:
+        return longest <= 200
+    # One example for each of many labels, unless these are first names, serial numbers or remarks.
+    tags = sum(bool(re.fullmatch(r"[^\d\s]+", answer)) and (answer.islower() or "_" in answer) for answer in lone)
+    return longest <= 200 and rows < 200 and 2 * tags > len(lone)
+
+
+def respell(answers: Counter[str], reading: Reading, known: Collection[str], notes: list[str]) -> dict[str, str]:
     """The new spelling of each label that needs one."""
     if reading.label_case == "keep":
         return {}
+    old = {folded(label): label for label in sorted(known)}
+    adopted = {label: label if label in known else old[key] for label in answers if (key := folded(label)) in old}
+    new = Counter({label: count for label, count in answers.items() if label not in adopted})
     # Spreadsheets and pandas write a truth value as TRUE or True, and a whole number as 1.0.
     if all(label.lower() in ("true", "false") for label in answers):
-        spelled, how = {label: label.lower() for label in answers}, "true and false in lower case"
+        spelled, how = {label: label.lower() for label in new}, "true and false in lower case"
     elif all(map(_WHOLE_NUMBER.fullmatch, answers)):
-        spelled = {label: _WHOLE_NUMBER.sub(r"\1", label) for label in answers}
-        how = "whole numbers with no .0"
+        spelled, how = {label: _WHOLE_NUMBER.sub(r"\1", label) for label in new}, "whole numbers with no .0"
     else:
-        spelled, how = _merge_case(answers, reading), "look-alikes as the commonest of them"
-    changed = {label: spelling for label, spelling in spelled.items() if label != spelling}
-    if changed:
-        notes.append(f"Respelled the labels: {how}. To leave them as written, give --label-case keep.")
+        spelled, how = _merge_case(new, reading), "look-alikes as the commonest of them"
+    changed: dict[str, str] = {}
+    for spellings, way in ((adopted, "as the learner already spells them"), (spelled, how)):
+        if differing := {label: spelling for label, spelling in spellings.items() if label != spelling}:
+            notes.append(f"Respelled the labels: {way}. To leave them as written, give --label-case keep.")
+            changed |= differing
     return changed
 
 
 def _merge_case(answers: Counter[str], reading: Reading) -> dict[str, str]:
     alike = defaultdict(list)
     for label in sorted(answers, key=lambda label: (-answers[label], label)):
-        alike[_folded(label)].append(label)
+        alike[folded(label)].append(label)
     clashes = [labels for labels in alike.values() if len(labels) > 1]
     if clashes and reading.label_case == "refuse":
         listed = "; ".join(map(quoted, clashes[:5]))
@@ -56,7 +119,3 @@ def _merge_case(answers: Counter[str], reading: Reading) -> dict[str, str]:
             "Give --label-case merge to make them one, or --label-case keep if they mean different things."
         )
     return {label: labels[0] for labels in clashes for label in labels}
-
-
-def _folded(label: str) -> str:
-    return " ".join(normalized("NFKC", label).casefold().removesuffix(".").split())

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -13,7 +13,7 @@ from typing import Any
 from everlearn.data.chat import example_from_messages
 from everlearn.data.columns import LABEL_NAMES, Columns, choose, is_chat, plain
 from everlearn.data.decoding import decode, read_bytes
-from everlearn.data.delimited import check_widths, swallowed_rows
+from everlearn.data.delimited import check_widths
 from everlearn.data.labels import are_labels, respell
 from everlearn.data.records import parse_json
 from everlearn.data.sources import read_table
@@ -25,6 +25,7 @@ __all__ = ["Dataset", "Reading", "example_from_messages", "read_examples", "read
 
 # A workbook holds these as cells with no value, and a CSV file saved from it spells them out.
 _FORMULA_ERRORS = {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+_AUTOMATIC = Reading()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,17 +45,20 @@ class Dataset:
             logging.getLogger(__name__).warning("%s", note)
 
 
-def read_examples(source: Any, reading: Reading = Reading(), *, need_answers: bool = True) -> Dataset:  # noqa: B008
+def read_examples(
+    source: Any, reading: Reading = _AUTOMATIC, *, need_answers: bool = True, known: Collection[str] = ()
+) -> Dataset:
     """Read a path, `hf:NAME[:CONFIG]`, a list of dicts or Examples, a DataFrame or a `datasets.Dataset`.
 
     Without `need_answers` no row is left out, so that predictions line up with the rows.
+    `known` are the labels that a learner already has: an answer that looks like one is given its spelling.
     """
     with _naming(source):
         if isinstance(source, Iterator) and not hasattr(source, "read"):
             source = list(islice(source, MAX_ROWS + 1))
         if isinstance(source, list | tuple) and source and all(isinstance(one, Example) for one in source):
             table = Table(columns=[], rows=[], unit="example", how={"format": "examples"})
-            return _dataset(table, None, dict(enumerate(source, 1)), reading, need_answers)
+            return _dataset(table, dict(enumerate(source, 1)), reading, need_answers, known)
         table = read_table(source, reading, need_answers)
         if not table.rows or not table.columns:
             raise InputError("It has no rows of data." + " There is only a header." * bool(table.columns))
@@ -62,7 +66,7 @@ def read_examples(source: Any, reading: Reading = Reading(), *, need_answers: bo
         if "separator" in table.how:
             check_widths(table)
         _describe(table, columns, reading)
-        return _dataset(table, columns, _examples(table, columns, need_answers), reading, need_answers)
+        return _dataset(table, _examples(table, columns, need_answers), reading, need_answers, known)
 
 
 def read_records(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -139,7 +143,7 @@ def _value(cell: Any) -> str:
 
 
 def _dataset(
-    table: Table, columns: Columns | None, examples: dict[int, Example], reading: Reading, need_answers: bool
+    table: Table, examples: dict[int, Example], reading: Reading, need_answers: bool, known: Collection[str]
 ) -> Dataset:
     lacking = defaultdict(list)
     for number, example in examples.items():
@@ -157,17 +161,18 @@ def _dataset(
                 " ".join(["No row has both an input and an answer.", *table.notes])
                 + " Fill them in, or choose other columns with --text-column and --answer-column."
             )
-        labels = _settle_labels(table, columns, examples, reading)
+        labels = _settle_labels(table, examples, reading, known)
     return Dataset(examples=list(examples.values()), skipped=skipped, labels=labels, notes=table.notes, how=table.how)
 
 
 def _settle_labels(
-    table: Table, columns: Columns | None, examples: dict[int, Example], reading: Reading
+    table: Table, examples: dict[int, Example], reading: Reading, known: Collection[str]
 ) -> dict[str, int] | None:
     """The label set, if there is one. `examples` is changed to use its spellings."""
-    answers = Counter(example.answer for example in examples.values())
     named = plain(table.how.get("answer column", "")) in LABEL_NAMES
-    closed = are_labels(answers, named) if reading.answers == "auto" else reading.answers == "labels"
+    closed = (
+        are_labels(examples, table.unit, named, known) if reading.answers == "auto" else reading.answers == "labels"
+    )
     if reading.answers == "auto" and closed != named:
         table.notes.append(
             "Took the answers as labels, being short and recurring. If not, give --answers text."
@@ -176,16 +181,11 @@ def _settle_labels(
         )
     if not closed:
         return None
-    spellings = respell(answers, reading, table.notes)
+    spellings = respell(Counter(example.answer for example in examples.values()), reading, known, table.notes)
     for number, example in examples.items():
         if example.answer in spellings:
             examples[number] = replace(example, answer=spellings[example.answer])
     counts = Counter(example.answer for example in examples.values())
     if lone := [number for number, example in examples.items() if counts[example.answer] == 1]:
         table.notes.append(f"No other row shares the label of {numbered(table.unit, lone)}.")
-    if columns and "separator" in table.how and (merged := swallowed_rows(table, columns.text, set(counts))):
-        table.notes.append(
-            f"The quoted text on {numbered('line', merged)} runs over lines that look like rows. "
-            "If they are, close its double quote."
-        )
     return dict(sorted(counts.items()))

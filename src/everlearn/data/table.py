@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from everlearn.config import option
 from everlearn.errors import InputError
+from everlearn.terminal import printable
 
 MAX_BYTES = 500_000_000
 MAX_ROWS = 2_000_000
@@ -128,5 +129,5 @@ def numbered(unit: str, numbers: Sequence[int]) -> str:
 
 def quoted(names: Iterable[str], most: int = 12) -> str:
     """Names for a message, kept short however many and long they are."""
-    shown = [repr(name if len(name) <= 40 else name[:37] + "...") for name in names]
+    shown = [f"'{printable(name if len(name) <= 40 else name[:37] + '...')}'" for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
