@@ -21,15 +21,11 @@ def printable(text: str) -> str:
 
 def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
     """Aligned columns. With `numbers`, all but the first are set to the right."""
+    from tabulate import tabulate
+
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if numbers and index else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
+    sides = {"colglobalalign": "right" if numbers else "left", "colalign": ["left"] if rows else None}
+    return tabulate(cells, tablefmt="plain", disable_numparse=True, preserve_whitespace=True, **sides)
 
 
 def progress(description: str | None, total: int, unit: str, done: int = 0) -> Any:
