@@ -166,6 +166,26 @@ def test_sheets(tmp_path):
         assert read_examples(both, Reading(sheet=sheet)).examples == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("encoding", "rows"),
+    [
+        ("cp1250", [("Paczka nie dotarła", "wysyłka"), ("Proszę o fakturę", "płatność"), ("Oddaję buty", "zwrot")]),
+        ("cp1250", [("Błąd logowania", "konto")]),
+        ("cp1250", [("Kde je můj balíček?", "doprava"), ("Děkuji za odpověď", "přihlášení")]),
+        ("cp1252", [("Très déçu, où est le reçu ?", "problème")]),
+        ("cp1252", [("Die Größe paßt nicht", "Rückgabe"), ("Nur 5 m³h", "Zähler")]),
+        ("cp1252", [("Não recebi o cartão", "cobrança")]),
+        ("cp1252", [("INFORMAÇÕES", "DEVOLUÇÃO")]),
+        ("cp1252", [("hola¿dónde está?", "envío"), ("mañana", "otro")]),
+        ("cp1252", [("It cost £20", "billing")]),
+    ],
+)
+def test_short_files_in_windows_encodings(tmp_path, encoding, rows):
+    (tmp_path / "a.csv").write_bytes(delimited(rows).encode(encoding))
+    data = read_examples(tmp_path / "a.csv")
+    assert (data.examples, data.how["encoding"]) == ([Example(*row) for row in rows], encoding)
+
+
 def test_tsv_written_without_quoting(tmp_path):
     for texts in (['"Great" film', "bad"], ['"opens', "between", 'closes"']):
         (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts))

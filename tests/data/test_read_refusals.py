@@ -36,6 +36,7 @@ REFUSED = {
     "long.csv": (HEAD + "b" * (MAX_FIELD + 1) + ",x\n", "Line 3 .* limit of 1,000,000"),
     "nul.csv": (HEAD + "b\0,x\n", "Line 3 holds a NUL"),
     "cyrillic.csv": ((HEAD + "привет,x\n").encode("cp1251"), "Line 3 is not UTF-8.*--encoding"),
+    "mac.csv": ((HEAD + "très déçu,x\n").encode("mac_roman"), "Line 3 is not UTF-8.*--encoding"),
     "mixed.csv": ((HEAD + "é,x\n").encode() + "é,x\n".encode("cp1252"), "Line 4 .* mixes two"),
     "cut.csv": (HEAD.encode("utf-16")[:-1], "Line 2 is not valid utf-16"),
     "packed.csv": (gzip.compress(HEAD.encode()), "compressed"),

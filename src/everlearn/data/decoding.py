@@ -16,9 +16,12 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 # UTF-8's commonest sequences, or the long runs of high bytes that other alphabets make.
-_NOT_WESTERN = re.compile(
+_NOT_LATIN = re.compile(
     rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f|[\xc0-\xff]{4}|[\x80-\xff]{8}|[\x81\x8d\x8f\x90\x9d]"
 )
+# Polish and Czech letters where Windows-1252 would put ³, ¹, ì, ù or øí inside a word. Detectors that go by
+# statistics, such as charset-normalizer, take many French, Portuguese and English files for Windows-1250.
+_CENTRAL = re.compile(r"\w\w[łą][a-z]|\w[łą][a-z]{2}|[b-df-hj-np-tvz][ěů][a-z]|ří")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -80,13 +83,14 @@ def _detect(data: bytes, notes: list[str]) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         if b"\0" in data:  # not text at all, which `decode` goes on to say
             return "latin-1"
-        if _NOT_WESTERN.search(data):
+        if _NOT_LATIN.search(data):
             raise InputError(
-                f"Line {line} is not UTF-8, and the file does not look like Windows-1252 either: it is in "
+                f"Line {line} is not UTF-8, and the file does not look like Windows-1252 or 1250 either: it is in "
                 "another encoding, or mixes two. Save it as UTF-8, or give --encoding, such as cp1251."
             ) from None
-        notes.append(f"Read as Windows-1252, as line {line} is not UTF-8. If that is wrong, give --encoding.")
-        return "cp1252"
+        page = 1250 if _CENTRAL.search(data.decode("cp1250", "replace")) else 1252
+        notes.append(f"Read as Windows-{page}, as line {line} is not UTF-8. If that is wrong, give --encoding.")
+        return f"cp{page}"
     return "utf-8"
 
 
