@@ -24,8 +24,8 @@ def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
     from tabulate import tabulate
 
     cells = [[printable(cell) for cell in row] for row in rows]
-    sides = {"colglobalalign": "right" if numbers else "left", "colalign": ["left"] if rows else None}
-    return tabulate(cells, tablefmt="plain", disable_numparse=True, preserve_whitespace=True, **sides)
+    sides = ["right" if numbers and index else "left" for index in range(max(map(len, rows), default=0))]
+    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True)
 
 
 def progress(description: str | None, total: int, unit: str, done: int = 0) -> Any:

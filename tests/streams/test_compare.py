@@ -124,7 +124,8 @@ def test_a_different_grid_is_refused(training, capsys, change, named):
     compare(f"{TWO} --lr 1e-3")
     record = Path("out/compare.json").read_text()
     assert compare(f"{TWO} --lr 0.001") == 0
-    assert compare(f"{TWO} --lr 0.001 {change}") == 2
+    grid = TWO.replace("--model m", "") if change.startswith("--model") else TWO
+    assert compare(f"{grid} --lr 0.001 {change}") == 2
     assert named in capsys.readouterr().err
     assert len(training.plans) == 2 and Path("out/compare.json").read_text() == record
 
