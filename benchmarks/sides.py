@@ -14,8 +14,9 @@ from everlearn.backbone import Backbone, Row
 from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example, Task
 from everlearn.evaluation.predictor import Predictor
-from everlearn.learner.lesson import encode
-from everlearn.learner.workbench import add_task
+from everlearn.learner.fit import encode
+from everlearn.learner.loading import add_task
+from everlearn.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.training.loop import plan_steps, train
 
 BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50
@@ -37,7 +38,14 @@ class Ours:
         train(self.method, plan_steps(rows, steps, 8)[:steps], Settings(lr=lr, schedule="constant"))
         with torch.no_grad():
             self.method.end_task(rows)
-        self.predictor.know(replace(task.spec, name=name), MAX_LENGTH)
+        self.predictor.know(spec := replace(task.spec, name=name), MAX_LENGTH)
+        if self.method.routes:
+            reader, taught = Reader(self.method.backbone, self.method.options.blocks, None), task.train[:count]
+            classes, keys = torch.zeros(len(taught), dtype=torch.long), [row.text for row in taught]
+            profile = fit_profile(reader.features(taught, MAX_LENGTH), classes, keys, states=True)
+            earlier = self.predictor.router.stages if self.predictor.router else []
+            stage = RoutedStage(number=len(earlier), version=0, spec=spec, profile=profile, labels=None)
+            self.predictor.router = Router([*earlier, stage], self.method.options.tolerance, reader)
 
     def train(self, task: Task) -> float:
         rows = [replace(row, task=self.method.tasks[-1]) for row in self.rows(task, task.train)]

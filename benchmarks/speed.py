@@ -22,7 +22,7 @@ from sides import Ours, Stock
 
 from everlearn.data.stream import load_stream, load_tasks
 from everlearn.data.task import Task
-from everlearn.learner.workbench import add_task
+from everlearn.learner.loading import add_task
 
 T5, DECODER = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 Side = Callable[[Task], float]

@@ -15,12 +15,14 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """Gives the folder of a tiny random model of a kind: t5, llama, gpt2, llava or another model type."""
+    """Gives the folder of a tiny random model: t5, llama, gpt2, llava or another type. Routers read a tiny encoder."""
     import tiny
     import torch
 
     torch.set_num_threads(1)  # more only slow down tensors this small
-    return functools.cache(lambda kind: tiny.save_model(kind, tmp_path_factory.mktemp(kind)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EVERLEARN_ENCODER", tiny.save_encoder(tmp_path_factory.mktemp("encoder")))
+        yield functools.cache(lambda kind: tiny.save_model(kind, tmp_path_factory.mktemp(kind)))
 
 
 @pytest.fixture(params=["t5", "llama"])

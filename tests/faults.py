@@ -28,8 +28,12 @@ def fail_at_write(count, fail):
     return sync
 
 
-def killed_at_write(folder, count):
+def forget_first(folder):
+    return Learner.open(folder, **tiny.CPU).forget("fruit")
+
+
+def killed_at_write(folder, count, command=second_task):
     torch.set_num_threads(1)
     os.environ["EVERLEARN_CHECKPOINT_SECONDS"] = "0"
     files._sync = fail_at_write(count, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    second_task(folder)
+    command(folder)

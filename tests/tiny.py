@@ -13,8 +13,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from everlearn import methods
 from everlearn.backbone import Backbone
 from everlearn.config import Hardware, Settings
-from everlearn.data.task import Example
-from everlearn.learner.workbench import add_task
+from everlearn.data.task import Example, TaskSpec
+from everlearn.evaluation.predictor import Predictor
+from everlearn.learner.loading import add_task
+from everlearn.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.training.loop import plan_steps, train
 
 # Each load of a model collects garbage, and would walk the 400,000 objects that the imports above have made.
@@ -102,6 +104,31 @@ def save_model(kind, folder, seed=0):
     getattr(transformers, auto).from_config(config(kind, len(made) + 1)).save_pretrained(folder)
     made.save_pretrained(folder)
     return str(folder)
+
+
+def save_encoder(folder):
+    """A sentence encoder that is all but a bag of words."""
+    torch.manual_seed(0)
+    made, sizes = tokenizer("gpt2"), {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 2}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(made), num_hidden_layers=1, **sizes))
+    with torch.no_grad():
+        model.embeddings.word_embeddings.weight.normal_()
+    model.save_pretrained(folder)
+    made.save_pretrained(folder)
+    return str(folder)
+
+
+def predictor_of(method, instruction=None):
+    """With the method's tasks as free text and, if it routes, a router on the model's own states."""
+    predictor, reader, stages = Predictor(method), Reader(method.backbone, 2, None), []
+    for number, task in enumerate(method.tasks):
+        predictor.know(spec := TaskSpec(name=task, instruction=instruction), 512)
+        if method.routes:
+            texts = [row["text"] for row in rows(task, 8)]
+            profile = fit_profile(reader.features([*map(Example, texts)], 64), torch.arange(8) % 2, texts, states=True)
+            stages.append(RoutedStage(number=number, version=0, spec=spec, profile=profile, labels=None))
+            predictor.router = Router(stages, 3.0, reader)
+    return predictor
 
 
 def method_on(model, name, hardware=None, **options):

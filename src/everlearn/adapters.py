@@ -109,10 +109,14 @@ class SelectedLora(Lora):
         if self.newest is not None:
             self.finished[self.newest] = self.own()
         self.newest = task
-        if before := self.finished.pop(task, None):
-            self.assign(before.A, before.B / self.scale)
+        if task in self.finished:
+            self.start_from(task)
+            del self.finished[task]
         else:
             self.renew(rank)
+
+    def start_from(self, task: Hashable) -> None:
+        self.assign(self.finished[task].A, self.finished[task].B / self.scale)
 
     def of(self, task: Hashable) -> Factors:
         return self.finished[task] if task in self.finished else Factors(self.A, self.scale * self.B)

@@ -28,6 +28,10 @@ class DivergedError(EverlearnError):
     """Training met a loss or a gradient that is not finite. The learner is as it was."""
 
 
+class RoundingError(EverlearnError):
+    """A merged export in bf16, which nobody asked for, answers too differently."""
+
+
 class OutOfMemoryError(EverlearnError):
     def __str__(self) -> str:
         return (

@@ -108,8 +108,8 @@ def test_cp_rank_grows_at_each_check(tiny_model, tmp_path):
 def test_routes_are_those_that_predict_takes_and_the_learner_is_untouched(tiny_model, tmp_path, cli):
     learner = teach(tmp_path / "l", tiny_model("llama"), "routed", ("fruit",), rows=32)
     test = [*tiny.rows("tools", 4, 9), *tiny.rows("fruit", 2, 9), {"text": "QZX 0192 ~~ {[#]}", "label": "sharp"}]
-    learner.learn(tiny.rows("tools", 32), ODD, test=test)
-    sent = [answer["task"] for answer in learner.predict([row["text"] for row in test])]
+    learner.learn(tiny.rows("tools", 32), ODD, test=test, answers="text")
+    sent = [answer["task"] for answer in learner.predict([row["text"] for row in test], abstain=0)]
     assert set(sent) == {"fruit", ODD, None}
     before = {path: path.read_bytes() for path in (tmp_path / "l").rglob("*") if path.is_file()}
     status, out, _ = cli("analyze", tmp_path / "l", "--out", tmp_path / "out", "--json", "--device", "cpu")

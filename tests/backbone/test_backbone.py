@@ -3,18 +3,22 @@
 import itertools
 import logging
 import random
+import string
 from dataclasses import replace
 
 import pytest
 import tiny
 import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
 
 from everlearn import InputError, Learner
 from everlearn.backbone import Backbone, batching, loading
 from everlearn.backbone.generation import Decoding, LabelTree, generate
 from everlearn.config import Hardware
 from everlearn.data.task import Example, TaskSpec
-from everlearn.learner.lesson import default_epochs, encode
+from everlearn.learner.fit import encode
+from everlearn.learner.plan import default_epochs
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
@@ -94,7 +98,7 @@ def test_label_confidence_and_features_ignore_the_rest_of_the_batch(tiny_model, 
         expected *= scores[allowed].softmax(dim=0)[allowed.index(chosen[place])].item()
     assert alone.label == beside.label
     assert [alone.confidence, beside.confidence] == pytest.approx([expected] * 2, rel=1e-3)
-    features = [method.router.features(some).means[0] for some in (rows[:1], rows)]
+    features = [backbone.early_means(some, 2)[0] for some in (rows[:1], rows)]
     torch.testing.assert_close(*features, atol=1e-4, rtol=1e-4)
 
 
@@ -104,7 +108,7 @@ def test_the_end_token_is_learned_when_it_is_also_the_padding(tiny_model, tmp_pa
         for word in ["mango", "honey", "melon", "peach", "tiger", "wolf", "shark", "eagle"]
     ]
     learner = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", options={"targets": "all"}, **tiny.CPU)
-    assert (tokens := learner._bench.predictor().tokens).pad == tokens.end
+    assert (tokens := learner.predictor().tokens).pad == tokens.end
     learner.learn(rows, "words", test=rows, epochs=40, lr=0.01, answers="text")
     assert {one["prediction"] for one in learner.predict([row["prompt"] for row in rows])} == {"sour"}
 
@@ -127,16 +131,19 @@ def test_shortened_rows_are_counted(model, tmp_path, caplog):
     rows = tiny.rows("fruit", 8)
     rows[0]["text"] *= 40
     with caplog.at_level(logging.WARNING):
-        Learner.create(tmp_path, model, **tiny.CPU).learn(rows, "fruit", test=rows[1:], epochs=1, max_length=32)
+        Learner.create(tmp_path, model, **tiny.CPU).learn(
+            rows, "fruit", test=tiny.rows("fruit", 2, 1), epochs=1, max_length=32
+        )
     assert "1 of 8 training rows of fruit were too long" in caplog.text
 
 
 def test_shortened_answers_are_counted(model, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("everlearn.learner.lesson.MOST_ANSWER_TOKENS", 40)
+    monkeypatch.setattr("everlearn.learner.plan.MOST_ANSWER_TOKENS", 40)
     rows = [{"prompt": row["text"], "answer": row["text"]} for row in tiny.rows("fruit", 8)]
     rows[0]["answer"] *= 40
+    test = [{"prompt": "look there", "answer": "a wolf"}]
     with caplog.at_level(logging.WARNING):
-        Learner.create(tmp_path, model, **tiny.CPU).learn(rows, "fruit", test=rows[1:], epochs=1, max_length=32)
+        Learner.create(tmp_path, model, **tiny.CPU).learn(rows, "fruit", test=test, epochs=1, max_length=32)
     assert "1 of 8 answers of fruit were too long, and lost their end" in caplog.text
 
 
@@ -160,6 +167,39 @@ def test_a_chat_has_one_start_token_and_users_cannot_write_special_ones(backbone
     assert tokens.decode(tokens.answer("a<end>b")) == "a<end>b"
 
 
+def unigram_model(folder):
+    """As T5's does, its ordinary vocabulary holds its control tokens, and it has no Chinese."""
+    special = ["<pad>", "</s>", "<unk>", "<extra_id_0>"]
+    letters = [(letter, -5.0) for letter in string.ascii_lowercase + string.digits + " /_>"]
+    core = Tokenizer(models.Unigram([(token, 0.0) for token in special] + letters, unk_id=2))
+    core.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(special)
+    tiny.save_model("t5", folder)
+    names = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **names).save_pretrained(folder)
+    return str(folder)
+
+
+def test_text_that_spells_a_control_token_stays_text_where_the_vocabulary_has_no_other_spelling(tmp_path):
+    tokens, text = Backbone(unigram_model(tmp_path), Hardware(**tiny.CPU)).tokens, "a</s>b<extra_id_0>c<pad>d"
+    for ids in (tokens.encode(Example(text), 64).prompt, tokens.answer(text)):
+        assert [token for token in ids if token in (0, 1, 3)] == [1] == [ids[-1]]
+        assert tokens.decode(ids) == text.replace("<", "")
+
+
+@pytest.mark.parametrize("method", ["routed", "seq-lora"])
+def test_text_that_the_model_cannot_read_is_neither_learned_nor_answered(tmp_path, method):
+    learner = Learner.create(tmp_path / "desk", unigram_model(tmp_path / "model"), method, epochs=1, **tiny.CPU)
+    chinese = [{"text": "我的包裹没有到" + "啊" * n, "label": ["lost", "late"][n % 2]} for n in range(12)]
+    with pytest.raises(InputError, match=r"cannot read \d+ of the \d+ inputs.*Qwen"):
+        learner.learn(chinese, "parcels")
+    with pytest.raises(InputError, match="cannot write"):
+        learner.learn([{"text": f"say {'a' * n}", "answer": f'{{"n": {n}}}'} for n in range(12)], "json")
+    assert learner.learn(tiny.rows("fruit"), "fruit")["tasks"] == ["fruit"]
+    assert learner.predict("我的包裹没有到")[0]["abstained"]
+
+
 def test_a_long_chat_loses_its_oldest_turns_first(backbone):
     tokens = backbone("llama").tokens
     history = (
@@ -175,7 +215,7 @@ def test_a_long_chat_loses_its_oldest_turns_first(backbone):
 
 @pytest.mark.parametrize("cue", ["Answer:", "Answer: ", "Answer:\n"])
 def test_training_and_inference_see_the_same_prompt(tiny_model, tmp_path, cue):
-    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU)._bench.predictor()
+    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU).predictor()
     spec, example = TaskSpec(name="task", max_new_tokens=8), Example("mango", "sweet", suffix=cue)
     predictor.know(spec, 64)
     (row,) = encode(predictor, spec, [example], 64)
@@ -191,7 +231,7 @@ def test_prompts_and_answers_stay_within_the_models_positions(tiny_model, tmp_pa
 
 @pytest.mark.parametrize(("metric", "ending"), [("math", " #### 42"), ("text_overlap", " tiger")])
 def test_a_long_solution_keeps_its_result(tiny_model, tmp_path, metric, ending):
-    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU)._bench.predictor()
+    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU).predictor()
     spec = TaskSpec(name="task", max_new_tokens=24, metric=metric)
     (row,) = encode(predictor, spec, [Example("mango", "wild" + " tiger" * 99 + " #### 42")], 64)
     text = predictor.tokens.decode(row.answer)

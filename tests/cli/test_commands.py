@@ -15,7 +15,7 @@ from everlearn import InputError, methods
 from everlearn.cli import COMMANDS
 from everlearn.config import build
 from everlearn.data.reading import Reading
-from everlearn.learner import teach
+from everlearn.learner import fit
 
 STATUS_KEYS = {"model", "method", "tasks", "matrix", "fp", "ap", "forget", "bwt"}
 
@@ -56,12 +56,12 @@ def test_learn_predict_evaluate_and_status(cli, here, tiny_model, monkeypatch):
     monkeypatch.setattr(
         sys, "stdin", io.TextIOWrapper(io.BytesIO(b"look there wolf tiger\r\n\r\ntaste this mango melon\n"))
     )
-    piped = [json.loads(line) for line in cli("predict", "desk", "--json")[1].splitlines()]
+    piped = [json.loads(line) for line in cli("predict", "desk", "--json", "--abstain", 0)[1].splitlines()]
     assert len(piped) == 3 and [piped[0]["task"], piped[2]["task"]] == ["beasts", "fruit"]
     answers = cli("predict", "desk", "--input", "fruit.json", "--task", "fruit")[1].split()
     right = sum(answer == row["label"] for answer, row in zip(answers, tiny.rows("fruit", 30), strict=True))
     scored = json.loads(cli("evaluate", "desk", "fruit.json", "--task", "fruit", "--json")[1])
-    assert scored == {"score": pytest.approx(100 * right / 30), "metric": "accuracy", "rows": 30}
+    assert (scored["score"], scored["metric"], scored["rows"]) == (pytest.approx(100 * right / 30), "accuracy", 30)
 
     (here / "fruit.json").unlink()
     table = cli("learn", "desk", "tools.json", "--name", "tools", "--epochs", 1)[1]
@@ -71,7 +71,7 @@ def test_learn_predict_evaluate_and_status(cli, here, tiny_model, monkeypatch):
 
 
 def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
-    train, trained = teach.train, []
+    train, trained = fit.train, []
 
     def interrupted_in_task_two(method, *rest):
         trained.append(method.tasks[-1])
@@ -79,7 +79,7 @@ def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
             raise KeyboardInterrupt
         return train(method, *rest)
 
-    monkeypatch.setattr(teach, "train", interrupted_in_task_two)
+    monkeypatch.setattr(fit, "train", interrupted_in_task_two)
     assert run("--method", "sparta")[0] == 130
     (here / "out/scores/001/fruit.json").unlink()
     status = json.loads(run("--method", "sparta", "--json")[1])
@@ -90,7 +90,7 @@ def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
 
 def test_a_finished_run_is_not_taught_again_when_a_default_has_changed(run, here, monkeypatch):
     before = run("--method", "seq-lora", "--json")[1], snapshot(here / "out")
-    monkeypatch.setattr("everlearn.learner.lesson.Lesson.identity", lambda *_: "as a later release would hash it")
+    monkeypatch.setattr("everlearn.learner.plan.default_epochs", lambda _: 7)
     assert (run("--method", "seq-lora", "--json")[1], snapshot(here / "out")) == before
 
 
@@ -128,13 +128,13 @@ def test_joint_training_is_one_stage_with_a_final_score_only(run):
 
 def test_joint_training_shuffles_the_tasks_together_each_for_its_own_epochs(cli, here, tiny_model, monkeypatch):
     (here / "two.yaml").write_text("tasks:\n  - {train: fruit.json, epochs: 1}\n  - {train: beasts.json, epochs: 3}\n")
-    train, seen = teach.train, []
+    train, seen = fit.train, []
 
     def watched(method, steps, *rest):
         seen.extend(row.task for step in steps for row in step)
         return train(method, steps, *rest)
 
-    monkeypatch.setattr(teach, "train", watched)
+    monkeypatch.setattr(fit, "train", watched)
     assert (
         cli("run", "two.yaml", "--model", tiny_model("t5"), "--method", "mtl", "--train-size", 16, "--out", "o")[0] == 0
     )
@@ -258,7 +258,22 @@ def test_answers_that_a_model_cannot_write_are_warned_of_before_training(cli, he
     (here / "model/tokenizer.json").write_text(json.dumps(tokenizer))
     rows = [{"prompt": f"{n}", "completion": text} for n, text in enumerate(['{"a": 1}', "two\nlines", "fine"])]
     (here / "odd.json").write_text(json.dumps(rows))
-    notes = cli("learn", "desk", "odd.json", "--test", "odd.json", "--name", "odd", "--model", folder, "--epochs", 1)[2]
+    (here / "test.json").write_text(json.dumps([{"prompt": "other", "completion": "It is fine."}]))
+    notes = cli(
+        "learn",
+        "desk",
+        "odd.json",
+        "--test",
+        "test.json",
+        "--answers",
+        "text",
+        "--name",
+        "odd",
+        "--model",
+        folder,
+        "--epochs",
+        1,
+    )[2]
     assert notes.index("cannot write 2 of the 3 answers") < notes.index("Learning odd")
 
 

@@ -66,10 +66,10 @@ def test_recurring_labels_need_no_usual_name():
     assert read(["x", "y"] * 3 + ["z"], "team", answer_column="team").labels == {"x": 3, "y": 3, "z": 1}
 
 
-@pytest.mark.parametrize("column", ["category", "answer"])
 @pytest.mark.parametrize("strays", [*PRIVATE.values(), ["so long " * 40, "and on " * 40, "and off " * 40]])
-def test_strays_among_labels_are_refused_by_line(column, strays):
-    answers = ["billing", "shipping"] * 20 + strays
+def test_strays_are_refused_under_a_labels_name_and_are_free_text_under_another(strays):
+    column, answers = "category", ["billing", "shipping"] * 20 + strays
+    assert read(answers, "answer").labels is None
     with pytest.raises(InputError, match="records 41-43 .*--answers labels.*--answers text") as refusal:
         read(answers, column)
     assert not any(stray in str(refusal.value) for stray in strays)

@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 
 from everlearn.cli import main
-from everlearn.data.own import own_task, reread_test
-from everlearn.data.reading import Reading
 from everlearn.data.splits import held_out_count
 from everlearn.data.stream import BUILT_IN, load_stream, load_tasks
 from everlearn.errors import InputError
@@ -78,7 +76,7 @@ def test_own_files_lie_beside_the_stream_and_take_its_options(stream_file, tmp_p
     )
     plain, full = load_tasks(stream, train_size=30)
     assert (stream.name, plain.name, plain.spec.metric, plain.settings) == ("mine", "may", "accuracy", {})
-    assert (len(plain.train), len(plain.test), set(plain.spec.labels)) == (30, 6, {"x", "y"})
+    assert (len(plain.train), len(plain.test), set(plain.spec.labels)) == (30, 4, {"x", "y"})
     assert (full.name, full.spec.instruction, full.spec.metric) == ("2024.10", "no", "exact_match")
     assert (full.settings, full.spec.max_new_tokens) == ({"epochs": 3}, 4)
     assert full.test[0].text == "june note 0"
@@ -145,54 +143,13 @@ def test_how_many_rows_are_held_out():
     assert [held_out_count(rows) for rows in (2, 100, 3000, 100_000)] == [1, 15, 450, 500]
 
 
-def test_held_out_rows_do_not_depend_on_train_size_and_are_announced(caplog):
-    caplog.set_level("INFO", "everlearn")
-    whole, small = own_task("t", tickets(100)), own_task("t", tickets(100), train_size=10)
-    assert [len(whole.train), len(whole.test), len(small.train)] == [85, 15, 10]
-    assert small.test == whole.test
-    assert "15 of 100 are held out" in caplog.text
-
-
-@pytest.mark.parametrize("test_size", [None, 4])
-@pytest.mark.parametrize("test", [None, tickets(10, "new")])
-def test_test_rows_can_be_read_again_in_silence(caplog, test, test_size):
-    train = [*tickets(60), {"text": "", "label": "open"}]
-    task = own_task("t", train, test, train_size=20, test_size=test_size)
-    assert [record.levelname for record in caplog.records].count("WARNING") == 1
-    caplog.clear()
-    assert reread_test(test or train, Reading(), held_out=test is None, test_size=test_size) == task.test
-    assert not caplog.text
-
-
-def test_development_rows_are_neither_test_rows_nor_training_rows():
-    ordinary, development = own_task("t", tickets(100)), own_task("t", tickets(100), dev=True)
+def test_development_rows_are_neither_test_rows_nor_training_rows(stream_file, tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps(tickets(100)))
+    stream = load_stream(stream_file("tasks: [train: t.json]"))
+    [ordinary], [development] = load_tasks(stream), load_tasks(stream, dev=True)
     assert Counter([*development.train, *development.test]) == Counter(ordinary.train)
-    assert len(own_task("t", tickets(100), "never-opened.csv", dev=True).test) == 15
-
-
-def test_free_text_needs_no_labels_and_no_extra():
-    rows = [{"text": f"question {n}", "answer": f"A long reply that is only about case {n}."} for n in range(40)]
-    spec = own_task("t", rows).spec
-    assert (spec.labels, spec.metric) == (None, "text_overlap")
-
-
-def test_leaked_rows_and_unseen_labels_are_reported(caplog):
-    own_task("t", tickets(20), tickets(2) + tickets(2, "new", ["odd"]))
-    assert "2 of 4 test rows are also training rows" in caplog.text
-    assert "labels of the test rows: 'odd'." in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("name", "rows", "message"),
-    [
-        *[(name, tickets(9), "name must be printable") for name in ("", " ", "a\nb", None)],
-        ("t", tickets(1), "too few rows"),
-        ("t", tickets(1) * 9, "too few different rows"),
-    ],
-)
-def test_a_bad_name_or_too_few_rows_is_refused(name, rows, message):
-    with pytest.raises(InputError, match=message):
-        own_task(name, rows)
+    stream = load_stream(stream_file("tasks: [{train: t.json, test: never-opened.csv}]"))
+    assert len(load_tasks(stream, dev=True)[0].test) == 15
 
 
 def test_the_command_lists_streams_and_licences(capsys):

@@ -8,9 +8,8 @@ import torch
 import transformers
 
 from everlearn import InputError, Learner, methods
-from everlearn.data.task import Example, TaskSpec
+from everlearn.data.task import Example
 from everlearn.evaluation.live import batch_tokenizer, live_model
-from everlearn.evaluation.predictor import Predictor
 
 TEXTS = [tiny.rows("fruit", 8)[0]["text"], tiny.rows("beasts", 8)[1]["text"], "what is 2 + 2? " * 3 + "Say."]
 UNLIKE_METHODS = ["routed", "sapt", "l2p"]
@@ -18,11 +17,10 @@ UNLIKE_METHODS = ["routed", "sapt", "l2p"]
 
 def taught(model, name, instruction=None):
     torch.manual_seed(0)
-    predictor = Predictor(tiny.method_on(model, name))
+    method = tiny.method_on(model, name)
     for task in ("fruit", "beasts"):
-        tiny.teach(predictor.method, task, epochs=1)
-        predictor.know(TaskSpec(name=task, instruction=instruction), 512)
-    return predictor
+        tiny.teach(method, task, epochs=1)
+    return tiny.predictor_of(method, instruction)
 
 
 def encode(tokenizer, texts):
@@ -69,9 +67,9 @@ def test_a_batch_of_mixed_routes_is_routed_and_conditioned_once_and_gets_its_ins
     predictor = taught(model, "routed", instruction="Answer briefly.")
     expected, method, calls = predicted(predictor), predictor.method, []
     assert [answer.task for answer in expected] == ["fruit", "beasts", None]
-    for owner, name in ((method, "condition"), (method.router, "route")):
+    for owner, name in ((method, "condition"), (predictor.router, "route")):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda x, real=real, name=name: calls.append(name) or real(x))
+        monkeypatch.setattr(owner, name, lambda x, real=real, name=name, **more: calls.append(name) or real(x, **more))
     found = written(live_model(predictor, None), batch_tokenizer(predictor.backbone), TEXTS)
     assert (found, calls) == ([answer.text for answer in expected], ["route", "condition"])
 

@@ -18,6 +18,7 @@ from everlearn.streams.run import Plan, run_stream
 pytest.importorskip("lm_eval")
 
 from everlearn.evaluation.suite_model import HarnessModel
+from everlearn.routing import Route
 
 CPU = ("--device", "cpu", "--precision", "fp32")
 
@@ -76,7 +77,7 @@ def test_it_answers_as_the_harness_own_model_does(tiny_model, kind):
 
     method = tiny.method_on(tiny_model(kind), "seq-lora")
     tiny.teach(method, "fruit")
-    ours = HarnessModel(method, "test")
+    ours = HarnessModel(tiny.predictor_of(method), "test")
     theirs = HFLM(pretrained=method.backbone.model, tokenizer=method.backbone.tokens.tokenizer)
     contexts = ["taste this mango", "look there " * 40, "hand over:\n"]
     pairs = asking(*((c, a) for c in contexts for a in (" lime", " wolf", " lime wolf", " lime pony", "zq")))
@@ -94,12 +95,12 @@ def test_it_answers_as_the_harness_own_model_does(tiny_model, kind):
 
 def test_a_question_is_routed_without_its_answers_and_a_stranger_meets_the_base_model(tiny_model):
     routed, base = (tiny.method_on(tiny_model("llama"), "routed") for _ in range(2))
-    base.router = None
     tiny.teach(routed, "fruit")
-    seen = []
-    routed.router.route = lambda features: seen.append(len(features.means)) or ["fruit", None]
+    routed, base, seen = tiny.predictor_of(routed), tiny.predictor_of(base), []
+    routes = [Route(routed.router.stages[0]), Route(None)]
+    routed.router.route = lambda features, abstain: seen.append(len(features.means)) or routes
     pairs = asking(*((context, answer) for context in ("taste", "look") for answer in (" lime", " wolf")))
-    found, plain = (HarnessModel(method, "test").loglikelihood(pairs) for method in (routed, base))
+    found, plain = (HarnessModel(predictor, "test").loglikelihood(pairs) for predictor in (routed, base))
     assert seen == [2]
     assert [one[0] for one in found[2:]] == pytest.approx([one[0] for one in plain[2:]], abs=1e-5)
     assert abs(found[0][0] - plain[0][0]) > 1e-3
@@ -121,7 +122,7 @@ def test_right_answers_score_100_on_every_suite_and_wrong_ones_0(data, tiny_mode
     for name, rows in {"mmlu": 12, "bbh": 3, "gsm8k": 2, "agieval": 2}.items():
         suite = Suite(name, data)
         for sign in (1, -1):
-            result = suite.score(method, "test")
+            result = suite.score(tiny.predictor_of(method), "test")
             assert (name, result["score"], result["rows"]) == (name, 100 * (sign > 0), rows)
 
 
@@ -135,7 +136,7 @@ def test_every_model_is_asked_the_same_prompts(data, tiny_model, monkeypatch):
     monkeypatch.setattr(HarnessModel, "generate_until", record)
     method, suite = tiny.method_on(tiny_model("llama"), "seq-lora"), Suite("gsm8k", data)
     for one in (suite, suite, Suite("gsm8k", data)):
-        one.score(method, "test")
+        one.score(tiny.predictor_of(method), "test")
     assert asked[0] == asked[1] == asked[2]
     assert asked[0][0].count("Question:") == 6
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from everlearn import InputError, Learner, methods
 from everlearn.adapters import Factors
+from everlearn.backbone import loading
 from everlearn.errors import EverlearnError
 from everlearn.export import check, load_router, write
 from everlearn.export.adapter import compress
@@ -123,7 +125,7 @@ def test_a_merged_model_stands_alone_and_is_prompted_and_stopped_as_the_learner(
 
 def test_uneven_ranks_are_padded_into_the_form_that_vllm_reads(tiny_model, tmp_path):
     learner = taught(tmp_path / "learner", tiny_model("llama"), "cp-rank")
-    loras = learner._bench.trained().method.loras
+    loras = learner.trained().method.loras
     loras[0].earlier = Factors(loras[0].earlier.A[:0], loras[0].earlier.B[:, :0])
     ranks = {len(lora.total().A) for lora in loras}
     assert len(ranks) > 1
@@ -173,7 +175,8 @@ def test_a_routed_export_routes_and_answers_without_the_learner(model, tmp_path)
     shutil.rmtree(tmp_path / "learner")
     routes = load_router(tmp_path / "out", **tiny.CPU).route(TEXTS)
     assert [route.task for route in routes] == expected
-    assert [route.prompt for route in routes] == [f"Taste it.\n{TEXTS[0]}", *TEXTS[1:]]
+    assert [route.prompt for route in routes[:2]] == [f"Taste it.\n{TEXTS[0]}", TEXTS[1]]
+    assert routes[2].adapter is not None  # a learner of labels never sends a text to the base model
     name = routes[1].adapter
     adapted = peft.PeftModel.from_pretrained(plain(model), tmp_path / "out", name, subfolder=f"adapters/{name}")
     torch.testing.assert_close(logits(adapted), wild, atol=1e-4, rtol=1e-4)
@@ -186,10 +189,61 @@ def test_a_routed_export_routes_and_answers_without_the_learner(model, tmp_path)
         load_router(other)
 
 
+def test_a_task_learned_in_two_stages_exports_both_adapters_and_no_single_one(tiny_model, tmp_path):
+    learner = taught(tmp_path / "learner", tiny_model("llama"), "routed", ["fruit"])
+    learner.learn([{"text": f"salt {'brine ' * n}", "label": "salty"} for n in range(1, 13)], "fruit")
+    result = learner.export(tmp_path / "out")
+    assert result["check"]["same_routes"] == result["check"]["same_answers"] == result["check"]["prompts"]
+    old, new = load_router(tmp_path / "out", **tiny.CPU).route([TEXTS[0], "salt brine brine"])
+    assert (old.task, new.task, new.adapter) == ("fruit", "fruit", "fruit") and old.adapter != "fruit"
+    assert {path.name for path in (tmp_path / "out/adapters").iterdir()} == {old.adapter, "fruit"}
+    with pytest.raises(InputError, match="no one adapter has all its labels"):
+        learner.export(tmp_path / "merged", format="merged", task="fruit")
+
+
+@pytest.mark.parametrize("format", ["peft", "merged"])
+def test_an_export_onto_a_full_disk_leaves_nothing_and_harms_no_earlier_one(tiny_model, tmp_path, format):
+    resource = pytest.importorskip("resource")
+    taught(tmp_path / "learner", tiny_model("llama"), "seq-lora", ["fruit"]).export(tmp_path / "old", format=format)
+    before, limits = (stored(tmp_path), set(tmp_path.rglob("*"))), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            Learner.open(tmp_path / "learner", **tiny.CPU).export(tmp_path / "new/out", format=format)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (stored(tmp_path), set(tmp_path.rglob("*"))) == before
+
+
 def test_adapters_for_each_task_need_no_router(tiny_model, tmp_path):
     learner = taught(tmp_path / "learner", tiny_model("llama"), "per-task", options={"weights": "lora"})
     result = learner.export(tmp_path / "out")
     assert (result["adapters"], result["check"]["same_routes"]) == ({"fruit": "fruit", "beasts": "beasts"}, None)
+
+
+def test_a_merge_is_checked_after_rounding_and_by_default_is_not_left_in_bf16_if_that_changes_answers(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loading, "_cpu_is_faster_in_bf16", lambda: True)
+    learner = Learner.create(tmp_path / "learner", tiny_model("llama"), "seq-lora", device="cpu", epochs=1)
+    learner.learn([{"text": row["text"], "answer": f"{row['text'][::-1]}."} for row in tiny.rows("fruit", 99)], "fruit")
+    rounded = Learner.open(tmp_path / "learner", device="cpu", precision="bf16")
+    rounded.learn(tiny.rows("tools"), "tools", answers="text", keep_test=True)
+    monkeypatch.setattr(check, "PROBES", [row["text"] for row in tiny.rows("beasts", 30)])
+    found = rounded.export(tmp_path / "asked", format="merged")["check"]
+    assert found["same_answers"] < 0.95 * found["prompts"] and plain(tmp_path / "asked").dtype == torch.bfloat16
+    found = learner.export(tmp_path / "default", format="merged")["check"]
+    assert found["same_answers"] == found["prompts"] and plain(tmp_path / "default").dtype == torch.float32
+
+
+def test_a_router_that_a_release_exported_still_routes():
+    stored = Path(__file__).parents[1] / "learner/format_1"
+    expected = json.loads((stored / "expected.json").read_text())
+    router = load_router(Path(__file__).parent / "format_1", model=stored / "model", **tiny.CPU)
+    tasks = [one["task"] for one in expected["learners"]["routed"]["answers"]]
+    assert [(route.task, route.adapter) for route in router.route(expected["texts"])] == [
+        (task, task) for task in tasks
+    ]
 
 
 def test_a_bf16_merge_measures_what_rounding_costs(tiny_model, tmp_path):
@@ -203,7 +257,7 @@ def test_a_four_bit_learner_is_merged_into_the_weights_that_it_was_trained_on(ti
     pytest.importorskip("bitsandbytes")
     base = tiny_model("llama")
     learner = taught(tmp_path / "learner", base, "seq-lora", ["fruit"], four_bit=True)
-    with learner._bench.trained().backbone.unadapted():
+    with learner.trained().backbone.unadapted():
         quantisation = (logits(learner.model()) - logits(plain(base))).abs().max()
     for format in ("peft", "merged"):
         assert learner.export(tmp_path / format, format=format)["check"]["logit_difference"] < quantisation / 4

@@ -10,6 +10,7 @@ import tiny
 
 from everlearn import ForgettingError, InputError, Learner
 from everlearn.data.task import Example
+from everlearn.training import loop
 
 STRANGER = "Kira's cat eats 12 pounds of kibble every 48 hours; how many does it eat in a week, and why?"
 
@@ -41,34 +42,39 @@ def desk(tiny_model, tmp_path):
     return make
 
 
-def rival(count=60, seed=3):
-    """The inputs of fruit, with other answers."""
-    return [
-        {"text": row["text"], "label": ["wild", "tame"][i % 2]} for i, row in enumerate(tiny.rows("fruit", count, seed))
-    ]
+def rival(count=60, seed=0):
+    """A third of its inputs are sour ones of fruit, and have another answer."""
+    sour = [row | {"label": "tart"} for row in tiny.rows("fruit", 2 * count // 3, seed) if row["label"] == "sour"]
+    return sour + tiny.rows("tools", 2 * count // 3, seed)
 
 
-def test_inputs_go_to_their_task_and_strangers_to_the_untouched_model(desk):
+def test_inputs_go_to_their_task_and_a_learner_of_labels_abstains_on_strangers(desk, cli, tmp_path):
     learner = desk()
     texts = ["taste this lemon lime pickle", STRANGER, "look there pony sheep puppy"]
-    fruit, stranger, beast = learner.predict(texts, max_new_tokens=6)
-    assert (fruit["task"], fruit["prediction"], beast["task"], beast["prediction"]) == (
-        "fruit",
-        "sour",
-        "beasts",
-        "tame",
-    )
-    assert 0.5 < fruit["confidence"] <= 1
-    base = learner._bench.base()
-    (expected,) = base.answer(base.requests([Example(STRANGER)], max_new_tokens=6))
-    assert stranger == {"prediction": expected.text, "task": None, "confidence": None}
+    fruit, stranger, beast = learner.predict(texts)
+    assert [(one["task"], one["prediction"]) for one in (fruit, beast)] == [("fruit", "sour"), ("beasts", "tame")]
+    assert 0.5 < fruit["confidence"] <= 1 and not fruit["abstained"]
+    assert (stranger["abstained"], stranger["task"]) == (True, None)
+    assert stranger["prediction"] in {*tiny.TASKS["fruit"], *tiny.TASKS["beasts"]}
+    assert cli("predict", tmp_path / "desk", STRANGER)[1] == "?\n"
+    assert cli("predict", tmp_path / "desk", STRANGER, "--abstain", 0)[1].strip() == stranger["prediction"]
     assert learner.predict(STRANGER, task="fruit")[0]["prediction"] in tiny.TASKS["fruit"]
+    assert cli("predict", tmp_path / "desk", STRANGER, "--abstain", 5)[0] == 2
+
+
+@pytest.mark.parametrize("method", ["routed", "seq-lora"])
+def test_base_asks_the_untouched_model(desk, method):
+    learner, text = desk(method, ["fruit"]), "taste this lemon lime"
+    found, base = learner.predict(text, base=True, max_new_tokens=6), learner.base()
+    (expected,) = base.answer(base.requests([Example(text)], max_new_tokens=6))
+    assert found == [{"prediction": expected.text, "task": None, "confidence": None, "abstained": False}]
+    assert learner.predict(text)[0]["prediction"] == "sour" != expected.text
 
 
 def test_an_instruction_is_added_after_routing(desk):
     learner = desk(tasks=["beasts"])
     learner.learn(tiny.rows("fruit", 60), "fruit", instruction="Name the taste.")
-    predictor = learner._bench.predictor()
+    predictor = learner.predictor()
     fruit, beast = predictor.requests([Example("taste this lemon lime"), Example("look there pony sheep")])
     assert "Name the taste.\ntaste this lemon lime" in predictor.tokens.decode(fruit.row.prompt)
     assert "Name" not in predictor.tokens.decode(beast.row.prompt)
@@ -94,53 +100,61 @@ def test_an_edited_test_file_is_not_taken_for_the_old_one(desk, tmp_path, caplog
 def test_the_estimate_equals_the_truth_and_confusion_is_reported(desk, tmp_path, caplog):
     desk(tasks=["fruit"])
     shutil.copytree(tmp_path / "desk", tmp_path / "blind")
-    truth = Learner.open(tmp_path / "desk", **tiny.CPU).learn(rival(), "rival")["matrix"]
+    truth = Learner.open(tmp_path / "desk", **tiny.CPU).learn(rival(), "rival", max_forget=100)["matrix"]
     (tmp_path / "fruit.csv").unlink()
     with caplog.at_level(logging.WARNING):
-        estimates = Learner.open(tmp_path / "blind", **tiny.CPU).learn(rival(), "rival")["estimates"]
+        blind = Learner.open(tmp_path / "blind", **tiny.CPU)
+        estimates = blind.learn(rival(), "rival", max_forget=100)["estimates"]
     assert truth[1][0] < truth[0][0] - 10
     assert estimates[1][0] == truth[1][0]
-    assert "cannot be told from those of" in caplog.text and "--task" in caplog.text
+    assert "test rows of fruit are routed to rival" in caplog.text and "--task" in caplog.text
 
 
 def test_reused_scores_equal_fresh_ones(desk):
     learner = desk(tasks=["fruit"])
-    tests = {"beasts": tiny.rows("beasts", 20, seed=1), "rival": rival(20, seed=4)}
+    tests = {"beasts": tiny.rows("beasts", 20, seed=1), "rival": rival(20, seed=41)}
     learner.learn(tiny.rows("beasts", 60), "beasts", test=tests["beasts"])
-    learner.learn(rival(), "rival", test=tests["rival"])
-    status = learner.learn(tiny.rows("fruit", 30, seed=8), "fruit")
+    learner.learn(rival(), "rival", test=tests["rival"], max_forget=100)
+    status = learner.learn(tiny.rows("fruit", 30, seed=8), "fruit", max_forget=100)
     assert status["matrix"][-1][1:] == [learner.evaluate(rows)["score"] for rows in tests.values()]
 
 
 @pytest.mark.parametrize(("method", "deleted"), [("seq-lora", False), ("routed", False), ("routed", True)])
-def test_the_gate_refuses_a_costly_stage_and_leaves_the_learner_as_it_was(desk, tmp_path, cli, method, deleted):
+def test_the_gate_refuses_a_costly_stage_and_leaves_the_learner_as_it_was(
+    desk, tmp_path, cli, monkeypatch, method, deleted
+):
     learner = desk(method, ["fruit"])
     if deleted:
         (tmp_path / "fruit.csv").unlink()
     before, answers = contents(tmp_path / "desk"), learner.predict("taste this lemon lime")
+    limit = [] if method == "routed" else ["--max-forget", 10]
     with pytest.raises(ForgettingError, match="would cost fruit") as refusal:
-        learner.learn(rival(), "rival", max_forget=5)
+        learner.learn(rival(), "rival", max_forget=10 if limit else None)
     assert ("estimated" in str(refusal.value)) == deleted
     assert learner.predict("taste this lemon lime") == answers
-    command = ["learn", tmp_path / "desk", write(tmp_path / "rival.csv", rival()), "--name", "rival", "--max-forget"]
-    assert cli(*command, 5)[0] == 3
-    assert contents(tmp_path / "desk") == before
-    assert cli(*command, 100)[0] == 0
+    monkeypatch.setattr(loop, "compute_gradient", None)  # the refused stage needs no more training
+    command = ["learn", tmp_path / "desk", write(tmp_path / "rival.csv", rival()), "--name", "rival"]
+    assert cli(*command, *limit)[0] == 3
+    assert {path: data for path, data in contents(tmp_path / "desk").items() if "refused" not in path.parts} == before
+    assert "rival was refused" in cli("status", tmp_path / "desk")[1]
+    assert cli(*command, "--max-forget", 100)[0] == 0
+    assert learner.status()["tasks"] == ["fruit", "rival"] and not (tmp_path / "desk/refused").exists()
 
 
 def test_a_gate_that_cannot_tell_refuses_before_training_unless_the_test_was_kept(desk, tmp_path):
     blind, keeping = desk("anchored", ["fruit"]), desk("anchored", ["fruit"], "keeping", keep_test=True)
     (tmp_path / "fruit.csv").unlink()
     with pytest.raises(ForgettingError, match=r"cannot tell what fruit would lose.*Put back \.\./fruit.csv"):
-        blind.learn(tiny.rows("beasts"), "beasts", max_forget=100)
-    status = keeping.learn(tiny.rows("beasts"), "beasts", max_forget=100)
+        blind.learn(tiny.rows("beasts"), "beasts", max_forget=99)
+    assert blind.learn(tiny.rows("beasts"), "beasts", max_forget=100)["fp"] is None
+    status = keeping.learn(tiny.rows("beasts"), "beasts", max_forget=99)
     assert status["fp"] is not None and "TEXT: test rows" in status["keeps"]
 
 
 def test_forgetting_equals_never_having_learned(desk, tmp_path):
-    never, forgot = desk(tasks=["fruit", "tools"], folder="never"), desk(tasks=["fruit"])
-    forgot.learn(rival(), "rival")
-    forgot.learn(tmp_path / "tools.csv", "tools")
+    never, forgot = desk(tasks=["fruit", "beasts"], folder="never"), desk(tasks=["fruit"])
+    forgot.learn(rival(), "rival", max_forget=100)
+    forgot.learn(tmp_path / "beasts.csv", "beasts")
     assert forgot.status()["matrix"][-1][0] < never.status()["matrix"][-1][0]
     status = forgot.forget("rival")
     assert (status["tasks"], status["matrix"]) == (never.status()["tasks"], never.status()["matrix"])
@@ -152,16 +166,16 @@ def test_forgetting_equals_never_having_learned(desk, tmp_path):
     ]
     assert states[0] == states[1]
     assert not any(b"rival" in data or "rival" in str(path) for path, data in contents(tmp_path / "desk").items())
-    assert forgot.learn(tiny.rows("beasts"), "beasts")["tasks"] == ["fruit", "tools", "beasts"]
+    assert forgot.learn(tiny.rows("tools"), "tools")["tasks"] == ["fruit", "beasts", "tools"]
 
 
 def test_other_methods_refuse_to_forget_and_roll_back_exactly(desk):
     learner = desk("sparta", ["fruit"])
     status, answers = learner.status(), learner.predict("taste this mango")
     learner.learn(tiny.rows("beasts"), "beasts")
-    with pytest.raises(InputError, match=r"rollback .* --to fruit"):
+    with pytest.raises(InputError, match=r"rollback .* --to 1 --erase"):
         learner.forget("beasts")
-    assert learner.rollback("fruit") == status
+    assert learner.rollback("fruit", erase=True) == status
     assert learner.predict("taste this mango") == answers
 
 
@@ -177,16 +191,14 @@ def test_a_task_is_learned_again_from_new_rows_but_not_from_the_same(desk, tmp_p
     assert [one["prediction"] for one in answers] == ["salty", "sweet", "wild"]
 
 
-def test_a_task_learned_again_keeps_its_labels_and_metric_and_is_not_waved_through_the_gate(desk, tmp_path):
+def test_a_task_learned_again_keeps_its_labels_and_metric(desk, tmp_path):
     learner = desk(tasks=["fruit"], metric="exact_match")
     few = [{"prompt": row["text"], "completion": row["label"]} for row in tiny.rows("fruit", 3, seed=4)]
     (tmp_path / "fruit.csv").unlink()
-    with pytest.raises(ForgettingError, match="cannot tell"):
-        learner.learn(few, "fruit", max_forget=100)
     with pytest.raises(InputError, match="--answers labels"):
-        learner.learn([*few, {"prompt": "taste this salt", "completion": "salty"}], "fruit", test=few)
+        learner.learn([*few, {"prompt": "taste this salt", "completion": "It is salty."}], "fruit", answers="text")
     learner.learn(few, "fruit", test=few, answers="text")
-    spec = learner._bench.stages()[-1].tasks[0].spec
+    spec = learner.stages()[-1].tasks[0].spec
     assert (spec.labels, spec.metric) == (("sour", "sweet"), "exact_match")
 
 

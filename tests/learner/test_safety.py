@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from faults import fail_at_write, killed_at_write, second_task
+from faults import fail_at_write, forget_first, killed_at_write, second_task
 from safetensors.torch import load_file, save_file
 
 from everlearn import InputError, Learner
@@ -33,20 +33,38 @@ def weights_and_scores(folder):
     return states, names, Learner.open(folder).status()["matrix"]
 
 
-def test_a_real_kill_at_any_write_resumes_to_identical_weights(desk, tmp_path):
-    second_task(shutil.copytree(desk, tmp_path / "unbroken"))
+def killed(desk, command):
+    """Copies of the learner, in which the command was killed at its first write, its second, and so on."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["everlearn.learner", "transformers.models.t5.modeling_t5", "transformers.models.auto.modeling_auto"]
+        ["everlearn.learner", *(f"transformers.models.{name}.modeling_{name}" for name in ("t5", "bert", "auto"))]
     )
     for count in range(1, 100):
-        folder = shutil.copytree(desk, tmp_path / f"killed-{count}")
-        process = context.Process(target=killed_at_write, args=(folder, count))
+        folder = shutil.copytree(desk, desk.with_name(f"killed-{count}"))
+        process = context.Process(target=killed_at_write, args=(folder, count, command))
         process.start()
         process.join()
         if process.exitcode == 0:
-            break
+            return
         assert process.exitcode == -signal.SIGKILL
+        yield count, folder
+
+
+def test_forget_killed_at_any_write_has_happened_whole_or_not_at_all(desk, tmp_path):
+    tart = [row | {"label": "tart"} for row in tiny.rows("fruit", 24, 3) if row["label"] == "sour"]
+    Learner.open(desk, **tiny.CPU).learn(tart + tiny.rows("tools"), "tools", epochs=1, max_forget=100, keep_test=True)
+    before, after = second_task(desk), forget_first(shutil.copytree(desk, tmp_path / "unbroken"))
+    found = []
+    for count, folder in killed(desk, forget_first):
+        found.append([before, after].index(Learner.open(folder).status()))
+        assert forget_first(folder) == after
+        assert weights_and_scores(folder) == weights_and_scores(tmp_path / "unbroken"), count
+    assert set(found) == {0, 1} and found == sorted(found)
+
+
+def test_a_real_kill_at_any_write_resumes_to_identical_weights(desk, tmp_path):
+    second_task(shutil.copytree(desk, tmp_path / "unbroken"))
+    for count, folder in killed(desk, second_task):
         assert Learner.open(folder, **tiny.CPU).predict("taste this mango", task="fruit")[0]["task"] == "fruit"
         second_task(folder)
         assert weights_and_scores(folder) == weights_and_scores(tmp_path / "unbroken"), count
@@ -131,6 +149,32 @@ def test_a_missing_stage_and_a_damaged_checkpoint_are_named(desk, caplog):
     shutil.rmtree(desk / "stages" / "001-fruit")
     with pytest.raises(InputError, match="stage 001 is missing"):
         Learner.open(desk).status()
+
+
+@pytest.mark.parametrize("scores_too", [False, True])
+def test_a_missing_last_stage_never_passes_for_a_shorter_history(desk, cli, scores_too):
+    second_task(desk)
+    for part in ["stages/002-beasts", "scores/002"][: 1 + scores_too]:
+        shutil.rmtree(desk / part)
+    for command in (["predict", desk, "mango"], ["status", desk], ["rollback", desk, "--to", 2]):
+        status, _, error = cli(*command)
+        assert status == 2 and "stage 002 is missing" in error
+    assert cli("rollback", desk, "--to", "fruit")[0] == 0 and second_task(desk)["tasks"] == ["fruit", "beasts"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="there is no umask")
+@pytest.mark.parametrize("mask", [0o022, 0o007])
+def test_every_file_is_as_readable_as_the_umask_says(tiny_model, tmp_path, mask):
+    before = os.umask(mask)
+    try:
+        learner = Learner.create(tmp_path / "desk", tiny_model("t5"), **tiny.CPU)
+        learner.learn(tiny.rows("fruit"), "fruit", epochs=1)
+        learner.export(tmp_path / "adapters")
+        learner.export(tmp_path / "merged", format="merged", task="fruit")
+    finally:
+        os.umask(before)
+    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*") if path.name != ".lock"}
+    assert modes == {(True, 0o777 & ~mask), (False, 0o666 & ~mask)}
 
 
 def edit_header(desk, **changes):

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 import tiny
 
-from everlearn import Learner
+from everlearn import InputError, Learner
 from everlearn.data.splits import held_out_count
-from everlearn.routing import Router
+from everlearn.data.task import Example, hold_out
+from everlearn.routing import Reader
 
 STORED = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("format_*/**/expected.json")}
 CASES = [pytest.param(root, name, id=f"{root.name}-{name}") for root in STORED for name in STORED[root]["learners"]]
@@ -23,13 +24,36 @@ def test_a_stored_learner_opens_whole(root, name, tmp_path, monkeypatch):
     expected = STORED[root]["learners"][name]
     assert learner.status()["matrix"] == expected["matrix"]
     answers = learner.predict(STORED[root]["texts"], task=expected["task"], max_new_tokens=2)
-    assert answers == [one | {"confidence": pytest.approx(one["confidence"], abs=1e-4)} for one in expected["answers"]]
-    status = learner.learn(tiny.rows("tools", 12), "tools", epochs=1)
+    assert answers == [
+        {"abstained": False} | one | {"confidence": pytest.approx(one["confidence"], abs=1e-4)}
+        for one in expected["answers"]
+    ]
+    status = learner.learn(tiny.rows("tools", 12), "tools", epochs=1, max_forget=100)
     assert status["tasks"] == ["fruit", "beasts", "tools"] and status["matrix"][2][0] is not None
 
 
+@pytest.mark.parametrize("name", ["routed", "seq-lora"])
+def test_format_1_knows_its_rows_again_in_the_same_file_and_in_a_grown_one(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(root := Path(__file__).parent / "format_1")
+    learner = Learner.open(shutil.copytree(root / name, tmp_path / name), **tiny.CPU)
+    assert len(learner.learn(tiny.rows("beasts", 12), "beasts")["stages"]) == 2
+    trained = {row.text for row in hold_out([Example(*row.values()) for row in tiny.rows("beasts", 12)], 2)[0]}
+    monkeypatch.setattr("everlearn.data.splits.fraction", lambda _: 0)  # every row that may be is held out
+    status = learner.learn(tiny.rows("beasts", 40), "beasts", epochs=1, keep_test=True, max_forget=100)
+    held = json.loads((tmp_path / name / "stages/003-beasts/tests.json").read_text())["beasts"]
+    assert len(held) == status["scores"]["beasts"]["rows"] > 20 and not trained & {row["text"] for row in held}
+    assert learner.rollback(2)["matrix"] == STORED[root]["learners"][name]["matrix"]
+
+
+def test_format_1_names_a_missing_last_stage(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "format_1/routed", tmp_path / "desk")
+    shutil.rmtree(folder / "stages/002-beasts")
+    with pytest.raises(InputError, match="stage 002 is missing"):
+        Learner.open(folder).status()
+
+
 def test_rules_that_loading_applies_again_and_tiny_learners_do_not_reach(tiny_model):
-    signs = Router(SimpleNamespace(width=4096), 2, None)._projection * 32
+    signs = Reader(SimpleNamespace(width=4096), 2, None)._projection * 32
     assert signs.shape == (4096, 1024)
     assert (int(signs.sum()), signs[-1, -8:].tolist()) == (-876, [-1, 1, 1, 1, 1, -1, 1, -1])
     assert [held_out_count(rows) for rows in (2, 100, 1000, 10**5)] == [1, 15, 150, 500]

@@ -138,7 +138,7 @@ def test_the_gradient_ignores_micro_batches_and_checkpointing(model, name):
 
 def test_only_methods_that_say_so_change_the_base_model_or_keep_text(model, name, tmp_path):
     learner = create(tmp_path, model, name, epochs=1, weight_decay=0.1)
-    method = learner._bench.predictor().method
+    method = learner.predictor().method
     before = {key: tensor.clone() for key, tensor in method.backbone.model.state_dict().items()}
     learn(learner, "fruit")
     status = learn(learner, "beasts")

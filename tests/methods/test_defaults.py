@@ -30,7 +30,8 @@ def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tin
         method.soft.scale = T5_SMALL_EMBEDDING_RMS
     rate = run.settings["lr"] * run.settings["lr_scale"]
     assert method.learning_rate() == pytest.approx(rate, rel=0.02)  # a prompt's is rounded to two digits
-    assert asdict(method.options) == run.options
+    # On a benchmark, `auto` is the model's own states, which the trials read.
+    assert asdict(method.options) == run.options | ({"encoder": "auto"} if run.method == "routed" else {})
 
 
 @pytest.mark.parametrize(

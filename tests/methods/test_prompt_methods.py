@@ -9,7 +9,7 @@ import torch
 from everlearn import methods
 from everlearn.backbone.generation import Decoding, Generated, generate
 from everlearn.errors import InputError
-from everlearn.learner.workbench import add_task
+from everlearn.learner.loading import add_task
 from everlearn.methods.lfpt5 import PseudoRow
 from everlearn.methods.pseudo import as_target
 

@@ -1,11 +1,11 @@
 """The router's two questions, on made-up features."""
 
-from types import SimpleNamespace
-
 import numpy as np
+import pytest
 import torch
 
-from everlearn.routing import Features, Profile, Router
+from everlearn.data.task import TaskSpec
+from everlearn.routing import Features, RoutedStage, Router, fit_profile
 
 WIDTH = 40
 
@@ -18,9 +18,15 @@ def texts(count, lengths, centre, topic=0.0):
 
 
 def accepted(own, asked):
-    profile = Profile()
-    profile.fit(own, torch.zeros(len(own.lengths), dtype=torch.long))
-    return [float((profile.surprise(features) <= 3).float().mean()) for features in asked]
+    profile = fit_profile(own, torch.zeros(len(own.lengths), dtype=torch.long), range(len(own.lengths)), states=True)
+    return [float((profile.strangeness(features) <= 3).float().mean()) for features in asked]
+
+
+def stage(task, features, classes, labels=None, number=1):
+    profile = fit_profile(features, classes, range(len(classes)), states=False)
+    return RoutedStage(
+        number=number, version=0, spec=TaskSpec(name=task, labels=labels), profile=profile, labels=labels
+    )
 
 
 def test_a_task_of_long_texts_turns_short_strangers_away():
@@ -39,12 +45,12 @@ def test_a_task_of_short_texts_turns_long_strangers_away():
 
 def test_the_route_is_the_nearest_label_by_angle_after_whitening():
     torch.manual_seed(0)
-    router, mixing = Router(SimpleNamespace(width=WIDTH), 1, None), torch.randn(WIDTH, WIDTH)
+    stages, mixing = [], torch.randn(WIDTH, WIDTH)
     owners, means, residuals = [], [], []
     for task in ("b", "a", "c"):
         classes = torch.arange(60) % 3
         rows = (torch.randn(3, WIDTH)[classes] + torch.randn(60, WIDTH)) @ mixing
-        router.add(task).fit(Features(rows, torch.ones(60)), classes)
+        stages.append(stage(task, Features(rows, torch.ones(60)), classes, number=len(stages)))
         for label in range(3):
             own = rows[classes == label].double().numpy()
             owners.append(task)
@@ -60,4 +66,33 @@ def test_the_route_is_the_nearest_label_by_angle_after_whitening():
 
     asked = torch.randn(50, WIDTH) @ mixing
     expected = [owners[np.argmax([unit(row) @ unit(mean) for mean in means])] for row in asked.double().numpy()]
-    assert router.route(Features(asked, torch.ones(50))) == expected and len(set(expected)) == 3
+    routes = Router(stages, None).route(Features(asked, torch.ones(50)))
+    assert [route.stage.task for route in routes] == expected and len(set(expected)) == 3
+
+
+def test_a_rows_strangeness_is_measured_without_it_and_its_near_duplicates():
+    torch.manual_seed(0)
+    rows, classes, keys = torch.randn(12, WIDTH), torch.arange(12) % 2, [0, 1, 0, 3, 0, *range(5, 12)]
+    expected = []
+    for row, key in zip(rows, keys, strict=True):
+        others = torch.tensor([one != key for one in keys])
+        expected.append(min((row - rows[others & (classes == label)].mean(dim=0)).norm() for label in (0, 1)))
+    found = fit_profile(Features(rows, torch.ones(12)), classes, keys, states=False).held_out
+    torch.testing.assert_close(found, torch.stack(expected).sort().values)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.05, 0.2])
+def test_each_task_abstains_on_the_share_asked_for_however_tight_or_loose_it_is(share):
+    torch.manual_seed(0)
+    centres, classes, spreads = 4 * torch.randn(2, 2, WIDTH), torch.arange(2000) % 2, (0.2, 1.0)
+
+    def draw(task):
+        return Features(centres[task][classes] + spreads[task] * torch.randn(2000, WIDTH), torch.ones(2000))
+
+    router = Router([stage(str(task), draw(task), classes, ("a", "b"), task) for task in (0, 1)], 3.0)
+    for task in (0, 1):
+        abstained = [route.abstained for route in router.route(draw(task), abstain=share)]
+        assert np.mean(abstained) == pytest.approx(share, rel=0.4)
+    strangers = Features(4 * torch.randn(20, WIDTH), torch.ones(20))
+    assert all(route.abstained and route.stage for route in router.route(strangers, abstain=share))
+    assert not any(route.abstained for route in router.route(strangers, abstain=0))

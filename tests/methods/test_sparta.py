@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from everlearn.backbone.generation import Decoding, generate
-from everlearn.learner.workbench import add_task
+from everlearn.learner.loading import add_task
 
 
 @pytest.fixture

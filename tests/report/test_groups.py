@@ -106,7 +106,7 @@ def test_estimates_are_marked_and_have_no_interval(tmp_path):
 
 
 def test_a_missing_score_gives_no_final_score(tmp_path):
-    make_run(tmp_path).remove_score(4, "amazon")
+    (make_run(tmp_path).scores_path(4) / "amazon.json").unlink()
     assert "no final score" in words.verdict(groups_of(tmp_path)[0])[0]
 
 

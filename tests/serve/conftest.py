@@ -25,12 +25,13 @@ def taught(tiny_model, tmp_path_factory):
     """Gives the folder of a learner called desk that knows fruit and beasts. Tests must not change it."""
 
     @functools.cache
-    def teach(kind="llama", method="routed"):
+    def teach(kind="llama", method="routed", free_text=True):
         path = tmp_path_factory.mktemp("served") / "desk"
         learner = Learner.create(path, tiny_model(kind), method, epochs=1, **tiny.CPU)
         for task in ("fruit", "beasts"):
             rows = tiny.rows(task, 48 if method == "routed" else 8)
-            learner.learn(rows, task, test=tiny.rows(task, 2, seed=1))
+            free = free_text and method == "routed" and task == "beasts"  # so that strangers reach the base model
+            learner.learn(rows, task, test=tiny.rows(task, 2, seed=1), answers="text" if free else "labels")
         return path
 
     return teach

@@ -31,7 +31,8 @@ def streamed(server, text, **parameters):
 
 def assert_as_predicted(responses, predicted):
     for response, expected in zip(responses, predicted, strict=True):
-        assert (content(response), response.everlearn["task"]) == (expected["prediction"], expected["task"])
+        said = "?" if expected["abstained"] else expected["prediction"]
+        assert (content(response), response.everlearn["task"]) == (said, expected["task"])
         assert response.everlearn["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
 
 
@@ -65,11 +66,27 @@ def test_one_batch_holds_every_route_and_limit(kind, taught, serve, held, wait_u
     assert sizes == [1, len(asks)]
 
 
+def test_a_learner_of_labels_abstains_whole_or_streamed_unless_told_not_to(taught, serve):
+    path = taught(free_text=False)
+    server, [expected] = serve(path), Learner.open(path, **tiny.CPU).predict(STRANGER)
+    response = chat(server, STRANGER)
+    assert content(response) == "".join(streamed(server, STRANGER)[0]) == "?"
+    assert (response.everlearn["abstained"], response.everlearn["prediction"]) == (True, expected["prediction"])
+    assert content(chat(serve(path, abstain=0), STRANGER)) == expected["prediction"]
+
+
+def test_tasks_that_take_the_same_inputs_each_answer(own_desk, serve):
+    learner = Learner.open(own_desk, **tiny.CPU)
+    learner.learn([row | {"label": "ab"[len(row["text"]) % 2]} for row in tiny.rows("fruit", 48)], "other")
+    [expected], response = learner.predict(TEXTS[0], abstain=0), chat(serve(own_desk, abstain=0), TEXTS[0])
+    assert response.everlearn["answers"] == expected["answers"] and content(response) == expected["answers"]["fruit"]
+
+
 def test_a_chat_has_its_history_and_one_start_token(taught, serve):
     server, turns = (serve(), [("system", "be brief"), ("user", "hi"), ("assistant", "yes"), ("user", TEXTS[0])])
     messages = [{"role": role, "content": text} for role, text in turns]
-    response = chat(server, messages, "desk:fruit")
-    assert_as_predicted([response], Learner.open(taught(), **tiny.CPU).predict([messages], task="fruit"))
+    response = chat(server, messages, "desk:beasts")
+    assert_as_predicted([response], Learner.open(taught(), **tiny.CPU).predict([messages], task="beasts"))
     tokenizer = tiny.tokenizer("llama")
     rendered = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     ids = tokenizer.encode(rendered, add_special_tokens=False)
@@ -82,7 +99,7 @@ def test_both_routes_stream_what_they_answer_whole(serve):
     whole = chat(server, STRANGER, max_completion_tokens=24)
     assert (whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("length", 24)
     assert whole.usage.total_tokens == whole.usage.prompt_tokens + 24
-    assert whole.everlearn == {"task": None, "confidence": None, "stage": 2, "shortened": False}
+    assert whole.everlearn == {"task": None, "confidence": None, "stage": 2, "shortened": False, "abstained": False}
     pieces, chunks = streamed(server, STRANGER, max_tokens=24, stream_options={"include_usage": True})
     assert "".join(pieces) == content(whole)
     assert len(pieces) > 4

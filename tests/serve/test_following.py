@@ -12,7 +12,6 @@ import pytest
 import tiny
 
 from everlearn import Learner
-from everlearn.learner.workbench import Workbench
 from everlearn.serve import follower
 
 TEXT = "hand over knife razor needle"
@@ -77,7 +76,7 @@ def test_it_follows_learning_rollback_and_forgetting_without_dropping_a_request(
         ask(server)
 
 
-def test_a_stage_learned_anew_under_the_same_number_is_noticed(own_desk, serve, monkeypatch):
+def test_a_stage_learned_anew_after_a_rollback_is_noticed(own_desk, serve, monkeypatch):
     monkeypatch.setattr(follower, "POLL_SECONDS", 3600)
     learner, server = learn_tools(own_desk), serve(own_desk)
     before = ask(server).everlearn
@@ -85,7 +84,7 @@ def test_a_stage_learned_anew_under_the_same_number_is_noticed(own_desk, serve, 
     learn_tools(own_desk, seed=1)
     server.follower.check()
     after = ask(server).everlearn
-    assert before["stage"] == after["stage"] == 3
+    assert (before["stage"], after["stage"]) == (3, 4)
     assert after["confidence"] == pytest.approx(learner.predict(TEXT)[0]["confidence"], abs=1e-5)
     assert after["confidence"] != pytest.approx(before["confidence"], abs=1e-5)
 
@@ -116,7 +115,7 @@ def test_a_load_that_ran_out_of_memory_is_tried_again_later(own_desk, serve, mon
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(Workbench, "predictor", fail)
+        patch.setattr(Learner, "predictor", fail)
         server.follower.check()
     server.follower.check()
     assert (health(server)["problem"], health(server)["stage"]) == ("MemoryError", 2)

@@ -45,11 +45,11 @@ def main(out, cases, shard=False, die=None):
                 )
         task = "fruit" if methods.resolve(name)[0].needs_task_id else None
         answers = learner.predict([row["text"] for row in tiny.rows("fruit", 7, seed=1)], task=task)
-        state = learner._bench.predictor().method.state()
+        state = learner.predictor().method.state()
         own = {"answers": answers, "sums": {key: tensor.double().sum().item() for key, tensor in state.items()}}
         (folder / f"rank-{world.rank()}.json").write_text(json.dumps(own))
         if shard:
-            weight = learner._bench.predictor().backbone.all_layers[0].module.weight
+            weight = learner.predictor().backbone.all_layers[0].module.weight
             (folder / f"rank-{world.rank()}.held").write_text(str(weight.to_local().numel() / weight.numel()))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from everlearn import methods
 from everlearn.analysis import branches
-from everlearn.analysis.inputs import FindTest, Inputs, advice, from_files, of_tasks
+from everlearn.analysis.inputs import Inputs, advice, from_files, of_tasks
 from everlearn.analysis.routes import confusion
 from everlearn.analysis.updates import Replay, analyze_updates, stage_names
 from everlearn.errors import InputError, require, unknown
@@ -26,7 +26,7 @@ FORMATS = ("png", "pdf")
 def analyze(
     folder: Folder,
     replay: Replay,
-    find_test: FindTest,
+    tests: Inputs,
     *,
     out: str | Path | None = None,
     data: str | Path | None = None,
@@ -35,8 +35,6 @@ def analyze(
 ) -> dict[str, Any]:
     """Every analysis that the learner's method has. Those that could not be made are in `skipped`."""
     header, stages = folder.header(), folder.stages()
-    if not stages:
-        raise InputError(f"{folder.path} has learned no task yet. Teach it one with `everlearn learn`.")
     if data is not None and inputs:
         raise InputError("Give --data or --inputs, not both.")
     if format not in FORMATS:
@@ -51,7 +49,7 @@ def analyze(
     elif inputs:
         sets = from_files([inputs] if isinstance(inputs, str | Path) else inputs)
     else:
-        sets = of_tasks(header, stages, find_test, None if data is None else Path(data))
+        sets = of_tasks(header, tests, None if data is None else Path(data))
 
     # Each is its numbers, or the reason why there are none.
     found = analyze_updates(stages, replay)

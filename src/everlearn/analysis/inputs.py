@@ -1,7 +1,7 @@
 """Finding inputs for the analyses that run the model, when a learner keeps no text."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from everlearn.analysis.divergence import FOLDS
@@ -10,13 +10,12 @@ from everlearn.data.reading import read_examples
 from everlearn.data.stream import BUILT_IN, Entry, Stream, load_stream, load_tasks
 from everlearn.data.task import Example, sample
 from everlearn.errors import InputError
-from everlearn.store.records import Header, Stage, TaskRecord, newest_records
+from everlearn.store.records import Header
 
 log = logging.getLogger(__name__)
 
 MOST_ROWS = 500
 Inputs = dict[str, Sequence[Example]]
-FindTest = Callable[[Stage, TaskRecord], Sequence[Example] | None]
 
 
 def from_files(paths: Sequence[str | Path]) -> Inputs:
@@ -33,16 +32,15 @@ def from_files(paths: Sequence[str | Path]) -> Inputs:
     return found
 
 
-def of_tasks(header: Header, stages: Sequence[Stage], find_test: FindTest, data: Path | None) -> Inputs:
+def of_tasks(header: Header, tests: Mapping[str, Sequence[Example]], data: Path | None) -> Inputs:
     """The test rows of each task that still has them."""
     of_run = _of_run(header, data)
     found: Inputs = {}
-    newest = newest_records(stages)
-    for name, learned in newest.items():
-        rows = of_run.get(name) or find_test(*learned) or ()
+    for name in tests:
+        rows = of_run.get(name) or tests[name]
         if len(rows) >= FOLDS:
             found[name] = sample(rows, MOST_ROWS)
-    if found and (missing := [name for name in newest if name not in found]):
+    if found and (missing := [name for name in tests if name not in found]):
         log.warning("Left out for lack of %d test rows: %s. %s", FOLDS, ", ".join(missing), advice(header))
     return found
 

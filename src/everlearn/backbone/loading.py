@@ -28,6 +28,11 @@ _WELL_KNOWN = (
 )
 
 
+def model_name(given: str | Path) -> str:
+    """A local model is remembered by its absolute path, so that the learner opens from anywhere."""
+    return str(Path(given).resolve()) if Path(given).is_dir() else str(given)
+
+
 def choose_device(name: str) -> torch.device:
     present = ["cpu"]
     if torch.backends.mps.is_available():
@@ -61,9 +66,7 @@ def _cpu_is_faster_in_bf16() -> bool:
 
 def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, four_bit: bool) -> tuple[Any, Any]:
     """The frozen model, on the CPU unless it is quantised, and its tokenizer."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    quiet()
     source = {"revision": revision, "trust_remote_code": hardware.trust_remote_code}
     # On a GPU, Transformers would fetch compiled kernels from the hub. That fails offline, and runs unpinned code.
     extra: dict[str, Any] = {"use_kernels": False}
@@ -92,6 +95,12 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
         model.config.tie_word_embeddings = False  # or a later tie_weights() destroys Flan-T5's own head
     _keep_trainable_layout(model)
     return model.requires_grad_(False).eval(), tokenizer
+
+
+def quiet() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
 def _keep_trainable_layout(model: Any) -> None:

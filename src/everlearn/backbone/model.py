@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,8 +32,13 @@ class Backbone:
         revision: str | None = None,
         four_bit: bool = False,
         full_precision: bool = False,
+        chat_template: Any = None,
+        today: date | None = None,
     ) -> None:
-        """`full_precision` holds the weights in float32 whatever the arithmetic, as training them needs."""
+        """`full_precision` holds the weights in float32 whatever the arithmetic, as training them needs.
+
+        `chat_template` stands in for the model's own, and an empty one for its having none.
+        """
         self.device = loading.choose_device(hardware.device)
         self.dtype = loading.choose_dtype(hardware.precision, self.device)
         self.precision = "fp32" if self.dtype == torch.float32 else "bf16"
@@ -41,7 +47,9 @@ class Backbone:
         self.revision = None if Path(name).is_dir() else loading.commit(name, revision)
         self.fingerprint = loading.fingerprint(self.model)
         self.four_bit = four_bit
-        self.tokens = Tokens(tokenizer, self.model)
+        if chat_template is not None:
+            tokenizer.chat_template = chat_template or None
+        self.tokens = Tokens(tokenizer, self.model, today)
         self.encoder_decoder: bool = self.model.config.is_encoder_decoder
         self.stacks = layers.find_stacks(self.model)
         self.all_layers = layers.find_layers(self.model, self.stacks)

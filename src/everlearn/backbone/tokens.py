@@ -1,8 +1,12 @@
 """Text to token ids and back. Training, scoring and serving all encode through here."""
 
+import hashlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import date
+from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,6 +17,7 @@ from everlearn.errors import InputError
 Ids = tuple[int, ...]
 _SLOT = "\ue000{}\ue001"  # private-use characters, which mark where a chat template puts each message
 _MOST_CHARACTERS_A_TOKEN = 32
+_NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,18 +28,25 @@ class Row:
     answer: Ids = ()
     """With the end token. Empty when the answer is to be generated."""
     query: Ids = ()
-    """What a router reads: the input as it was sent, without the chat template or a task's instruction."""
+    """The input as it was sent, without the chat template or a task's instruction."""
     task: str | None = None
     """The task being learned; at inference the one told or routed to, if any."""
     shortened: bool = False
+    version: int | None = None
+    """Which of the task's adapters, from 0, where each stage has its own. None is the newest."""
 
 
 class Tokens:
-    def __init__(self, tokenizer: Any, model: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, model: Any, today: date | None = None) -> None:
+        """`today` is the date that a chat template is told. A task is always asked as it was taught."""
+        self.tokenizer, self.today = tokenizer, today
         self.chat = bool(tokenizer.chat_template) and not model.config.is_encoder_decoder
-        special = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._special = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
+        special = {index: str(token) for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._special = re.compile("|".join(map(re.escape, sorted(special.values()))) or "(?!)")
+        self._controls = {index: text for index, text in special.items() if index != tokenizer.unk_token_id}
+        whole, letter = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        start = whole.index(letter[0])
+        self._around = tuple(whole[:start]), tuple(whole[start + len(letter) :])
         configured = model.generation_config.eos_token_id
         ends = [self._turn_end(), tokenizer.eos_token_id]
         ends += configured if isinstance(configured, list) else [configured]
@@ -62,8 +74,37 @@ class Tokens:
     def plain(self, text: str) -> Ids:
         """Users' text stays text: `</s>` in it is four characters, not the end token."""
         ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-        unknown = self.tokenizer.unk_token_id  # T5 has no other spelling of its end token
-        return tuple(unknown if token in self.stops and unknown is not None else token for token in ids)
+        if self._controls.keys().isdisjoint(ids):
+            return tuple(ids)
+        return tuple(part for token in ids for part in self._spelled(token))
+
+    def _spelled(self, token: int) -> Sequence[int]:
+        """T5's ordinary vocabulary holds its control tokens too, so one is encoded in two parts."""
+        if (text := self._controls.get(token)) is None or len(text) < 2:
+            return [token]
+        return self.plain(text[0]) + self.plain(text[1:])
+
+    def cannot_read(self, text: str) -> bool:
+        """Whether over a third of its letters become the unknown token, as Chinese does on T5."""
+        if text.isascii() or self.tokenizer.unk_token_id not in (ids := self.plain(text[:2000])):
+            return False
+        return sum(map(str.isalpha, self.decode(ids))) < 2 / 3 * sum(map(str.isalpha, text[:2000]))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
+
+    def example(self, prompt: Ids) -> Example:
+        """The user's messages in a prompt that a caller has put through the chat template."""
+        if self.chat:
+            roles = ("user", "assistant", "user")
+            first, reply, second, last = self._render([(role, _SLOT) for role in roles]).split(_SLOT)
+            opening, closing = commonprefix([first[::-1], second[::-1]])[::-1], commonprefix([reply, last])
+            opening = opening.removeprefix(closing).strip() or opening
+            text = self.tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
+            pattern = f"{re.escape(opening)}(.*?){re.escape(closing.strip() or closing)}"
+            if opening and closing and (said := [one.strip() for one in re.findall(pattern, text, re.DOTALL)]):
+                return Example(said[-1], history=tuple(("user", one) for one in said[:-1]))
+        return Example(self.decode(self.query(prompt)))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -99,7 +140,7 @@ class Tokens:
         turns = [*example.history, ("user", example.prompt)]
         if not self.chat:
             text = "".join(f"{role}: {content}\n" for role, content in example.history) + example.prompt
-            return tuple(self.tokenizer.encode(text, split_special_tokens=True)) or (self.end,)
+            return self._around[0] + self.plain(text) + self._around[1] or (self.end,)
         if not any(self._special.search(content) for _, content in turns):
             return self._template_ids(self._render(turns))
         slots = [(role, _SLOT.format(index)) for index, (role, _) in enumerate(turns)]
@@ -114,9 +155,16 @@ class Tokens:
 
     def _render(self, turns: Sequence[tuple[str, str]]) -> str:
         messages = [{"role": role, "content": content} for role, content in turns]
+        template = self.tokenizer.get_chat_template()
+        if today := self.today:
+            template = _NOW.sub(lambda call: json.dumps(today.strftime(call[2])), template)
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=turns[-1][0] == "user", enable_thinking=False
+                messages,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=turns[-1][0] == "user",
+                enable_thinking=False,
             )
         except TemplateError as error:
             raise InputError(f"The model's chat template refuses these turns: {error}") from None

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from everlearn.cli import flags
-from everlearn.cli.show import show
+from everlearn.cli.show import evaluation_text, show
 from everlearn.config import Hardware
 from everlearn.data.reading import Reading
 from everlearn.errors import InputError
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE", help="labelled rows")
     parser.add_argument("--task", help="tell the learner whose rows these are")
     parser.add_argument("--metric", help="default: the task's")
+    flags.add_abstain(parser)
     flags.add_json(parser)
     general = parser.add_argument_group("general ability, in place of FILE")
     general.add_argument(
@@ -33,8 +34,9 @@ def main(args: argparse.Namespace) -> None:
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
     if args.suite is None:
-        result = learner.evaluate(args.file, task=args.task, metric=args.metric, **flags.given(args, Reading))
-        show(result, args.json, f"{result['metric']} {result['score']:.1f} on {result['rows']} rows")
+        asked = {name: getattr(args, name) for name in ("task", "metric", "abstain")}
+        result = learner.evaluate(args.file, **asked, **flags.given(args, Reading))
+        show(result, args.json, evaluation_text(result))
         return
     results = learner.evaluate_suite(args.suite, data=args.suite_data, size=args.suite_size)
     rows = [["suite", "metric", "rows", "base model", "learner", "change"]]
@@ -47,7 +49,7 @@ def main(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> None:
     if (args.file is None) == (args.suite is None):
         raise InputError("Give either a FILE of labelled rows, or --suite for general ability.")
-    of_file = ["task", "metric", *flags.given(args, Reading)]
+    of_file = ["task", "metric", "abstain", *flags.given(args, Reading)]
     for name in of_file if args.file is None else ["suite_data", "suite_size"]:
         if getattr(args, name) is not None:
             partner = "a FILE" if args.file is None else "--suite"

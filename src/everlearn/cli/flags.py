@@ -49,6 +49,11 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_abstain(parser: argparse.ArgumentParser) -> None:
+    text = "share of in-scope inputs that may go unanswered (default: 0.05 on routed; 0 always answers)"
+    parser.add_argument("--abstain", type=float, metavar="SHARE", help=text)
+
+
 def add_folder(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the learner's folder")
 

@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", metavar="FILE", help="a data file, or a .txt file with an input a line")
     parser.add_argument("--task", help="tell the learner whose inputs these are")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: by the training answers")
+    parser.add_argument("--base", action="store_true", help="ask the untouched base model")
+    flags.add_abstain(parser)
     flags.add_json(parser)
     flags.add_hardware(parser)
     flags.add_fields(parser, Reading, "reading files", without=("answers", "label_case"))
@@ -30,8 +32,10 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.learner import Learner
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
-    for answer in learner.predict(inputs, task=args.task, max_new_tokens=args.max_new_tokens):
-        show(answer, args.json, printable(answer["prediction"]))
+    asked = {name: getattr(args, name) for name in ("task", "max_new_tokens", "abstain", "base")}
+    for answer in learner.predict(inputs, **asked):
+        each = [printable(f"{task}: {text}") for task, text in answer.get("answers", {}).items()]
+        show(answer, args.json, "?" if answer["abstained"] else "\t".join(each) or printable(answer["prediction"]))
 
 
 def _inputs(args: argparse.Namespace) -> list[Any]:

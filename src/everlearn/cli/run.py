@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     if args.model is None:
         raise InputError("A run needs --model, such as google-t5/t5-small.")
-    from everlearn.learner.api import DEFAULT_METHOD
+    from everlearn.learner.learner import DEFAULT_METHOD
     from everlearn.streams.run import Plan, run_stream
 
     method = args.method or DEFAULT_METHOD

@@ -1,9 +1,11 @@
 """Printing a learner's status."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from everlearn import world
+from everlearn.data.table import quoted
 from everlearn.terminal import printable, table
 
 _SUMMARY = {"fp": "FP", "ap": "AP", "forget": "Forget", "bwt": "BWT", "fwt": "FWT"}
@@ -16,6 +18,9 @@ def show(result: Any, as_json: bool, text: str) -> None:
 
 def show_status(status: dict[str, Any], as_json: bool, *, full: bool = False) -> None:
     lines = [printable(f"{status['method']} on {status['model']}"), "", matrix_text(status)]
+    lines += ["", _scores_text(status)] * bool(status["scores"])
+    if notes := list(map(printable, _notes(status))):
+        lines += ["", *notes]
     if full and status["stages"]:
         lines += ["", _stages_text(status), "", f"{status['bytes'] / 1e6:.1f} MB on disk. Kept of the data:"]
         lines += [f"  - {kept}" for kept in status["keeps"]]
@@ -37,7 +42,7 @@ def matrix_text(status: dict[str, Any]) -> str:
     lines.append("   ".join(f"{name} {status[key]:.1f}" for key, name in _SUMMARY.items() if status[key] is not None))
     lines += ["Each score was measured with the task's name given."] * status["needs_task_id"]
     marks = {cell[:1] for row in rows[1:] for cell in row[1:]}
-    lines += ["~ estimated from kept router features, because the test rows are gone"] * ("~" in marks)
+    lines += ["~ estimated from kept router features, because test rows are gone"] * ("~" in marks)
     lines += ["? not measured: the test rows are gone, or scoring was skipped or interrupted"] * ("?" in marks)
     if suites := sorted({suite for found in status["general"]["stages"] for suite in found}):
         named = [("base model", status["general"]["base"])]
@@ -45,6 +50,48 @@ def matrix_text(status: dict[str, Any]) -> str:
         body = [[name, *(f"{found[s]['score']:.1f}" if s in found else "" for s in suites)] for name, found in named]
         lines += ["", table([["general ability", *suites], *body], numbers=True)]
     return "\n".join(lines).rstrip()
+
+
+def _scores_text(status: dict[str, Any]) -> str:
+    rows = [["task", "score", "95% interval", "test rows", "macro F1"]]
+    for name, one in status["scores"].items():
+        mark, (low, high) = "~" * one["estimated"], one["interval"]
+        f1 = f"{mark}{one['macro_f1']:.1f}" if "macro_f1" in one else ""
+        rows.append([name, f"{mark}{one['score']:.1f}", f"{low:.1f} to {high:.1f}", str(one["rows"]), f1])
+    return table(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows], numbers=True)
+
+
+def _notes(status: dict[str, Any]) -> Iterator[str]:
+    for name, one in status["scores"].items():
+        if trivial := _trivial(one):
+            yield f"The score of {name} {trivial}"
+        if labels := one["labels_without_test_rows"]:
+            yield f"The score of {name} leaves out {quoted(labels, 5)}: no test row has them."
+    for first, second in status["shared_inputs"]:
+        yield f"{first} and {second} take the same inputs, so predict answers for each, unless --task names one."
+    for stage in status["undone"]:
+        yield f"Stage {stage['number']} ({_name(stage)}) is undone. `rollback --to {stage['number']}` brings it back."
+    for stage in status["refused"]:
+        yield f"A stage of {_name(stage)} was refused for costing {' and '.join(stage['losses'])}. It is kept."
+
+
+def _trivial(score: dict[str, Any]) -> str:
+    if "commonest" not in score or score["interval"][0] > score["commonest"]:
+        return ""
+    surely = "" if score["score"] <= score["commonest"] else ", within its interval,"
+    return f"is{surely} no better than always giving the commonest label ({score['commonest']:.1f})."
+
+
+def evaluation_text(result: dict[str, Any]) -> str:
+    low, high = result["interval"]
+    line = f"{result['metric']} {result['score']:.1f} on {result['rows']} rows (95% interval {low:.1f} to {high:.1f})"
+    if "macro_f1" in result:
+        line += f", macro F1 {result['macro_f1']:.1f}, abstained on {result['abstained']:.1f}%"
+    lines = [line, *([f"That {trivial}"] if (trivial := _trivial(result)) else [])]
+    if count := result.get("trained_rows"):
+        rest = "" if result["fresh_score"] is None else f" The other rows score {result['fresh_score']:.1f}."
+        lines.append(f"{count} of the rows were trained on, which flatters that score.{rest}")
+    return "\n".join(lines)
 
 
 def _name(stage: dict[str, Any]) -> str:

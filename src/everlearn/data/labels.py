@@ -39,7 +39,7 @@ def are_labels(examples: Mapping[int, Example], unit: str, named_as_labels: bool
     recurring = {answer for answer, key in keys.items() if inputs[key] > 1 or key in old}
     odd = _unlike_labels(keys.keys() - recurring, recurring)
     strays = [number for number, example in examples.items() if example.answer in odd]
-    if len(strays) >= len(examples) * (0.5 if likely else 0.1):
+    if strays and (not likely or 2 * len(strays) >= len(examples)):
         return False
     rest = {answer: counts[key] for answer, key in keys.items() if answer not in odd and key not in old}
     if not _closed(rest, len(examples) - len(strays), likely):

@@ -1,21 +1,47 @@
 """A task made of a user's own rows."""
 
 import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from everlearn.data.reading import Dataset, Reading, read_examples
-from everlearn.data.splits import development_split, held_out_count, set_aside, warn_of_overlap
-from everlearn.data.task import Example, Task, TaskSpec, hold_out, sample
+from everlearn.data.keys import choose_numbers, key_of
+from everlearn.data.message import alone, sentences
+from everlearn.data.reading import Reading, read_examples
+from everlearn.data.splits import choose_held_out, development_split, too_few
+from everlearn.data.table import quoted
+from everlearn.data.task import Example, Task, TaskSpec, sample
 from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
+from everlearn.terminal import is_printable
 
 log = logging.getLogger(__name__)
 
 _AUTOMATIC = Reading()
 
 
+@dataclass(frozen=True)
+class Rows:
+    """A task as it was read, before any row is held out."""
+
+    spec: TaskSpec
+    examples: Sequence[Example]
+    test: Sequence[Example]
+    """Those that the user gave, if any."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a learner remembers of the rows of earlier stages."""
+
+    sides: Mapping[str, bool] = field(default_factory=dict)
+    """By key, whether a row was held out."""
+    tested: Collection[str] = ()
+    """The task's labels that have test rows. Free text has one label, the empty one."""
+
+
 def check_name(name: str) -> None:
-    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+    if not isinstance(name, str) or not name.strip() or not is_printable(name):
         raise InputError(f"A task's name must be printable text on one line, such as billing, not {name!r}.")
 
 
@@ -23,7 +49,7 @@ def default_metric(labels: object) -> str:
     return "accuracy" if labels else "text_overlap"
 
 
-def own_task(
+def read_rows(
     name: str,
     train: Any,
     test: Any = None,
@@ -31,55 +57,78 @@ def own_task(
     reading: Reading = _AUTOMATIC,
     instruction: str | None = None,
     metric: str | None = None,
-    train_size: int | None = None,
-    test_size: int | None = None,
-    dev: bool = False,
-) -> Task:
-    """Read and check a task. `train` and `test` are any source that `read_examples` takes.
+    earlier: Mapping[str, TaskSpec] | None = None,
+) -> Rows:
+    """`train` and `test` are any source that `read_examples` takes, and `earlier` is the tasks learned so far.
 
-    Without `test`, some training rows are held out in its place. With `dev`, the task is scored on a further
-    split of the training rows, and the test rows play no part.
+    A task learned again keeps its kind of answer, its metric and its instruction. Labels keep their spelling.
     """
     check_name(name)
     if metric is not None:
         check_metric(metric)
-    dataset = _read(name, train, reading)
-    labels = tuple(dataset.labels) if dataset.labels else None
-    rows = list(dataset.examples)
-    if len(rows) < 2:
-        raise InputError(f"The task {name!r} has too few rows to learn from: {len(rows)}. Add more rows.")
-    if test is None:
-        rows, scored = set_aside(name, rows)
-        log.info("%s: no test rows given, so %d of %d are held out.", name, len(scored), len(dataset.examples))
-    elif not dev:
-        scored = list(_read(f"{name} (test)", test, reading).examples)
-    if dev:
-        rows, scored = development_split(name, rows, train_size, test_size)
-    else:
-        rows, scored = sample(rows, train_size), sample(scored, test_size)
-    warn_of_overlap(name, rows, scored)
-    if labels:
-        _warn_of_unseen_labels(name, rows, scored)
-    metric = metric or default_metric(labels)
-    spec = TaskSpec(name=name, metric=metric, labels=labels, instruction=instruction)
-    return Task(spec=spec, train=rows, test=scored)
+    known = [label for spec in (earlier or {}).values() for label in spec.labels or ()]
+    before = (earlier or {}).get(name)
+    if before and not before.labels:
+        reading = replace(reading, answers="text")
+    examples, labels = _read(name, train, reading, known)
+    if before and before.labels and not labels:
+        if not {row.answer for row in examples} <= set(before.labels):
+            raise InputError(
+                f"{name} is a task of labels, and the new answers were read as free text. "
+                "If they are labels, give --answers labels; if not, use another --name."
+            )
+        labels = tuple(sorted({row.answer for row in examples}))
+    if len(examples) < 2 and not before:
+        raise InputError(f"The task {name!r} has too few rows to learn from: {len(examples)}. Add more rows.")
+    given = [] if test is None else _read(f"{name} (test)", test, reading, [*known, *labels])[0]
+    shouted = sum(row.text.isupper() for row in examples) / len(examples)
+    spec = TaskSpec(
+        name=name,
+        metric=metric or (before.metric if before else default_metric(labels)),
+        labels=labels or None,
+        instruction=instruction or (before.instruction if before else None),
+        history=len({row.history for row in examples}) > 1,
+        capitals=0.1 <= shouted <= 0.9,
+        one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.1 * len(examples),
+        numbers=before.numbers if before else choose_numbers(examples, bool(labels)),
+    )
+    return Rows(spec, examples, given)
 
 
-def reread_test(source: Any, reading: Reading, *, held_out: bool, test_size: int | None) -> list[Example]:
-    """The test rows that `own_task` gave. `source` is its test, or its train if they were `held_out`."""
-    rows = read_examples(source, reading).examples
-    return sample(hold_out(rows, held_out_count(len(rows)))[1] if held_out else rows, test_size)
+def split(rows: Rows, seen: Seen | None = None, train_size: int | None = None, test_size: int | None = None) -> Task:
+    """No test row is one that is or was trained on, or nearly so. Without given test rows, some are held out."""
+    spec, name, seen = rows.spec, rows.spec.name, seen or Seen()
+    keys = {row: key_of(row, spec.numbers) for row in (*rows.examples, *rows.test)}
+    train = list(rows.examples)
+    trained = {keys[row] for row in sample(train, train_size)} | {key for key, held in seen.sides.items() if not held}
+    test = [row for row in rows.test if keys[row] not in trained]
+    if left_out := len(rows.test) - len(test):
+        log.warning("%s: %d of %d test rows are also training rows, so are not scored.", name, left_out, len(rows.test))
+    if not test:
+        held = choose_held_out({keys[row]: row.answer * bool(spec.labels) for row in train}, seen.sides, seen.tested)
+        train, test = ([row for row in train if (keys[row] in held) == side] for side in (False, True))
+        if not test and not seen.tested:
+            raise too_few(name)
+        log.info("%s: %d of %d rows are held out for scoring.", name, len(test), len(rows.examples))
+    train, test = sample(train, train_size), sample(test, test_size)
+    if spec.labels:
+        spec = replace(spec, labels=tuple(sorted({row.answer for row in train})))
+        if unseen := sorted({row.answer for row in test}.difference(spec.labels or (), seen.tested)):
+            log.warning("%s: no training row has these labels of the test rows: %s.", name, quoted(unseen, 5))
+    return Task(spec=spec, train=train, test=test)
 
 
-def _read(name: str, source: Any, reading: Reading) -> Dataset:
-    dataset = read_examples(source, reading)
+def for_development(spec: TaskSpec, rows: Sequence[Example], train_size: int | None, test_size: int | None) -> Task:
+    """A task that is scored on a further split of its training rows."""
+    train, test = development_split(spec.name, rows, train_size, test_size)
+    trained = {key_of(row, spec.numbers) for row in train}
+    if not (test := [row for row in test if key_of(row, spec.numbers) not in trained]):
+        raise too_few(spec.name)
+    return Task(spec=spec, train=train, test=test)
+
+
+def _read(name: str, source: Any, reading: Reading, known: Collection[str]) -> tuple[list[Example], tuple[str, ...]]:
+    dataset = read_examples(source, reading, known=known)
     for note in dataset.notes:
         log.warning("%s: %s", name, note)
-    return dataset
-
-
-def _warn_of_unseen_labels(name: str, train: list[Example], test: list[Example]) -> None:
-    unseen = sorted({row.answer for row in test} - {row.answer for row in train})
-    if unseen:
-        shown = ", ".join(map(repr, unseen[:5])) + (f" and {len(unseen) - 5} more" if unseen[5:] else "")
-        log.warning("%s: no training row has these labels of the test rows: %s.", name, shown)
+    return dataset.examples, tuple(dataset.labels or ())

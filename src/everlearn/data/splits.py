@@ -1,25 +1,44 @@
 """Which rows train and which are scored. Nothing here depends on a run's seed, so runs are paired."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
+from everlearn.data.keys import fraction
 from everlearn.data.task import Example, hold_out, sample
 from everlearn.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_SHARE, _MOST = 0.15, 500
+_FEWEST_TO_SPARE_ONE = 3
+
+
+def choose_held_out(labels: Mapping[str, str], sides: Mapping[str, bool], tested: Collection[str] = ()) -> set[str]:
+    """Which keys to hold out. `labels` gives each key's label, which is empty for free text.
+
+    A key's hash decides, unless `sides` remembers whether it was held out. Then every label gets a row to train
+    on and, unless earlier rows have `tested` it, one to be scored on. A row that was trained on never moves.
+    """
+    share = min(_SHARE, _MOST / len(labels))
+    held = {key for key in labels if sides.get(key, fraction(key) < share)}
+    by_label = defaultdict(list)
+    for key in sorted(labels):
+        by_label[labels[key]].append(key)
+    for label, keys in by_label.items():
+        if held.issuperset(keys):
+            held.remove(keys[-1])
+        elif held.isdisjoint(keys) and len(keys) >= _FEWEST_TO_SPARE_ONE and label not in tested:
+            held.update([key for key in keys if sides.get(key, True)][:1])
+    if not held and not tested:
+        fullest = max(by_label.values(), key=len)
+        held.update([key for key in fullest if sides.get(key, True)][: len(labels) > 1])
+    return held
+
 
 def held_out_count(rows: int) -> int:
-    """About 15% of the rows, and at most 500. Stored learners find their test rows again by this rule."""
-    return max(1, min(500, round(0.15 * rows)))
-
-
-def set_aside(name: str, rows: Sequence[Example]) -> tuple[list[Example], list[Example]]:
-    """Split into (rows to train on, rows to score)."""
-    rest, held = hold_out(rows, held_out_count(len(rows)))
-    if not held:
-        raise InputError(f"The task {name!r} has too few different rows to set any aside for scoring. Add more rows.")
-    return rest, held
+    """Of a development split. Learners of format 1 also find their test rows again by this rule."""
+    return max(1, min(_MOST, round(_SHARE * rows)))
 
 
 def development_split(
@@ -35,8 +54,14 @@ def development_split(
     usual = held_out_count(len(rows))
     if len(spare) >= min(usual, test_size or usual):
         return train, sample(spare, test_size or usual)
-    rest, held = set_aside(name, rows)
+    rest, held = hold_out(rows, usual)
+    if not held:
+        raise too_few(name)
     return sample(rest, train_size), sample(held, test_size)
+
+
+def too_few(name: str) -> InputError:
+    return InputError(f"The task {name!r} has too few different rows to set any aside for scoring. Add more rows.")
 
 
 def warn_of_overlap(name: str, train: Sequence[Example], test: Sequence[Example]) -> None:

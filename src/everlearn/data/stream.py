@@ -6,7 +6,7 @@ from pathlib import Path
 from everlearn.data.benchmarks import Benchmark
 from everlearn.data.download import locate
 from everlearn.data.layouts import frame, read_split
-from everlearn.data.own import own_task
+from everlearn.data.own import for_development, read_rows, split
 from everlearn.data.splits import development_split, warn_of_overlap
 from everlearn.data.stream_file import BUILT_IN, Entry, Limits, Stream, load_stream
 from everlearn.data.task import Task, TaskSpec, hold_out, sample
@@ -29,22 +29,25 @@ def load_tasks(
 
     With `dev`, each task's test rows are a development split of its training file.
     """
-    tasks = {}
+    tasks: dict[str, Task] = {}
     for entry in stream.entries:  # the user's part comes first, so that a mistake in it costs no download
         if entry.benchmark:
             check_metric(entry.metric or entry.benchmark.metric)
         else:
-            tasks[entry.name] = own_task(
+            rows = read_rows(
                 entry.name,
                 entry.train,
-                entry.test,
+                None if dev else entry.test,
                 reading=entry.reading,
                 instruction=entry.instruction,
                 metric=entry.metric,
-                train_size=train_size,
-                test_size=test_size,
-                dev=dev,
+                earlier={name: task.spec for name, task in tasks.items()},
             )
+            if dev:
+                train = rows.examples if entry.test else split(rows).train
+                tasks[entry.name] = for_development(rows.spec, train, train_size, test_size)
+            else:
+                tasks[entry.name] = split(rows, None, train_size, test_size)
     benchmarks = {entry.name: entry.benchmark for entry in stream.entries if entry.benchmark}
     if benchmarks:
         root = locate(list(benchmarks.values()), ["train"] if dev else ["train", "test"], data)
@@ -78,7 +81,7 @@ def _benchmark_task(
         name=name, metric=benchmark.metric, prefix=prefix, suffix=suffix, max_new_tokens=benchmark.max_new_tokens
     )
     settings: dict[str, object] = {"epochs": benchmark.epochs, "max_length": benchmark.max_length}
-    return Task(spec=spec, train=train, test=test, settings=settings)
+    return Task(spec=spec, train=train, test=test, settings=settings, published=True)
 
 
 def _overridden(task: Task, metric: str | None, limits: Limits) -> Task:

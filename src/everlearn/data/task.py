@@ -5,7 +5,10 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+Numbers = Literal["ignored", "amounts", "counted"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,13 @@ class TaskSpec:
     """A benchmark's prompt around the text. Its examples already carry both, as part of the input."""
     max_new_tokens: int | None = None
     """None follows the longest training answer."""
+    history: bool = True
+    capitals: bool = False
+    """Whether its rows differ in their earlier turns, and in being all capitals. A label may then depend on it."""
+    one_sentence: bool = False
+    """Whether nearly all its rows are. Of a longer message, such a task reads the sentence that is most like them."""
+    numbers: Numbers = "ignored"
+    """Which numbers tell two rows apart: none, all but ticket numbers and the like, or all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +60,21 @@ class Task:
     test: Sequence[Example]
     settings: dict[str, object] = field(default_factory=dict)
     """Training settings that its stream gives it, such as epochs. The user's own take precedence."""
+    published: bool = False
+    """A benchmark, whose prompts and rows are used as its makers gave them."""
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+
+def merged(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
+    """A task that was learned again: asked as it last was, with the labels of both times."""
+    if before is None:
+        return spec
+    labels = spec.labels and tuple(sorted({*spec.labels, *(before.labels or ())}))
+    history, capitals = before.history or spec.history, before.capitals or spec.capitals
+    return replace(spec, labels=labels, history=history, capitals=capitals)
 
 
 def digest(examples: Iterable[Example]) -> str:

@@ -24,7 +24,7 @@ def in_batches(
     """
     batches = [
         [same_route[place] for place in batch]
-        for same_route in grouped(range(len(rows)), lambda index: rows[index].task)
+        for same_route in grouped(range(len(rows)), lambda index: (rows[index].task, rows[index].version))
         for batch in cut(same_route)
     ]
     mine = backbone.share(batches)

@@ -14,9 +14,8 @@ from transformers import GenerationConfig
 
 from everlearn.backbone import Backbone, Row
 from everlearn.backbone.tokens import Ids, shared_length
-from everlearn.data.task import Example
 from everlearn.errors import InputError
-from everlearn.evaluation.predictor import DEFAULT_NEW_TOKENS, Predictor
+from everlearn.evaluation.predictor import DEFAULT_NEW_TOKENS, Predictor, framed
 
 log = logging.getLogger(__name__)
 
@@ -179,22 +178,22 @@ class _Calls:
 
     def _rows(self, prompts: list[Ids]) -> list[Row]:
         """Routed, and with the instruction that `predict` would add. The caller's text is never shortened."""
-        rows = [Row(prompt, query=self.tokens.query(prompt)) for prompt in prompts]
-        router = None if self.task else self.method.router
-        routes = router.route(router.features(rows)) if router else None
-        unlimited = Predictor(self.method)
-        for spec in self.predictor.specs.values():
-            unlimited.know(replace(spec, labels=None), sys.maxsize)
-        examples = [Example(self.tokens.decode(row.query)) for row in rows]
-        requests = unlimited.requests(examples, self.task, max_new_tokens=1, routes=routes)
-        for index, (example, request) in enumerate(zip(examples, requests, strict=True)):
-            bare = self.tokens.encode(example, sys.maxsize).prompt
-            if bare == prompts[index] and not request.row.shortened:
-                rows[index] = request.row
+        predictor, rows = self.predictor, []
+        examples = [self.tokens.example(prompt) for prompt in prompts]
+        routes = predictor.route(examples, self.task) if predictor.router else [None] * len(prompts)
+        for prompt, example, route in zip(prompts, examples, routes, strict=True):
+            row = Row(prompt, query=self.tokens.query(prompt))
+            if route and route.stage is None:
+                rows.append(row)
                 continue
-            rows[index] = replace(rows[index], task=request.row.task)
-            if request.row.prompt != bare:
+            spec = route.stage.spec if route and route.stage else predictor.specs[self.task or [*predictor.specs][-1]]
+            if predictor.base_tokens.encode(example, sys.maxsize).prompt == prompt and not example.history:
+                row = self.tokens.encode(framed(example, spec) if self.task else example, sys.maxsize, spec.instruction)
+            elif spec.instruction:
                 log.warning("A prompt is not one plain user's text, so its task's instruction was not added.")
+            if route and route.stage:
+                row = replace(row, task=spec.name, version=route.stage.version)
+            rows.append(replace(row, task=self.task) if self.method.needs_task_id else row)
         return rows
 
 
@@ -205,7 +204,7 @@ def _unpadded(ids: Tensor, mask: Tensor) -> list[Ids]:
 def _places(given: Ids, run: Ids, width: int) -> list[int]:
     """Where each of the caller's tokens lies in a left-padded row into which others were inserted."""
     same = shared_length([given[:-1], run])
-    return [width - len(run if index < same else given) + index for index in range(len(given))]
+    return [max(0, width - len(run if index < same else given) + index) for index in range(len(given))]
 
 
 def _refuse(what: str, way: str) -> NoReturn:

@@ -15,8 +15,8 @@ from statistics import fmean
 from typing import Any
 
 from everlearn.errors import InputError, require, unknown
+from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.suite_files import STANDARD, Splits, read_standard
-from everlearn.methods.base import Method
 
 log = logging.getLogger(__name__)
 
@@ -67,13 +67,13 @@ class Suite:
         self.sha256 = self._digest()
         """Of the rows, the worked examples and the prompts. Two scores are comparable only if it is equal."""
 
-    def score(self, method: Method, whose: str) -> dict[str, Any]:
+    def score(self, predictor: Predictor, whose: str) -> dict[str, Any]:
         """All processes call this together."""
         from lm_eval.evaluator import evaluate
 
         from everlearn.evaluation.suite_model import HarnessModel
 
-        model = HarnessModel(method, f"{self.name}, {whose}")
+        model = HarnessModel(predictor, f"{self.name}, {whose}")
         for task in self.tasks.values():
             _keep_prompts(task)
         with _quiet(), redirect_stderr(io.StringIO()):  # it draws a bar for each of MMLU's 57 subjects

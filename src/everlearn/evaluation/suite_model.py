@@ -21,8 +21,9 @@ from everlearn import world
 from everlearn.backbone import Row
 from everlearn.backbone.generation import Decoding, Generated, generate
 from everlearn.backbone.tokens import Ids
+from everlearn.data.task import Example
 from everlearn.evaluation.batched import in_batches
-from everlearn.methods.base import Method
+from everlearn.evaluation.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,9 @@ _STOP_TOKENS = 16  # a stop text is looked for in this many of the newest tokens
 
 
 class HarnessModel(LM):
-    def __init__(self, method: Method, description: str) -> None:
+    def __init__(self, predictor: Predictor, description: str) -> None:
         super().__init__()
+        self.predictor, method = predictor, predictor.method
         self.method, self.backbone, self.tokens = method, method.backbone, method.backbone.tokens
         self.description, self.stderr = description, sys.stderr
         self.window = (self.backbone.positions or _WINDOW) - method.added_tokens
@@ -140,10 +142,14 @@ class HarnessModel(LM):
         for prompt in distinct:
             ids = prompt or (self.start,)
             rows.append(Row(ids, query=ids[-self.window :], task=told))
-        if router := self.method.router:
-            routes = router.route(router.features(rows))
-            rows = [replace(row, task=route) for row, route in zip(rows, routes, strict=True)]
-            adapted = sum(route is not None for route in routes)
+        if router := self.predictor.router:
+            examples = [Example(self.tokens.decode(row.query), keep_end=True) for row in rows]
+            stages = [route.stage for route in router.route(router.read(examples, self.window)[0], abstain=0)]
+            rows = [
+                replace(row, task=stage.task, version=stage.version) if stage else row
+                for row, stage in zip(rows, stages, strict=True)
+            ]
+            adapted = sum(stage is not None for stage in stages)
             log.info("%s: %d of %d prompts went to a task's adapter.", self.description, adapted, len(rows))
         by_prompt = dict(zip(distinct, rows, strict=True))
         return [by_prompt[prompt] for prompt in prompts]

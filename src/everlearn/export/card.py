@@ -26,7 +26,7 @@ def findings(result: dict[str, Any]) -> list[str]:
     if (rank := result["rank"]) is not None:
         room = next((size for size in _VLLM_RANKS if size >= rank), None)
         server = f"vLLM needs --max-lora-rank {room} or more" if room else "that is more than vLLM takes"
-        lines.append(f"Total rank {rank}{' an adapter' * (len(result['adapters']) > 1)}; {server}.")
+        lines.append(f"Total rank {rank}{' an adapter' * (len(result['all_adapters']) > 1)}; {server}.")
     if rank != result["full_rank"]:
         lines.append(
             f"Compressed from rank {result['full_rank']}, which loses {result['weight_error']:.1%} "

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from everlearn.adapters import grouped
 from everlearn.backbone import Backbone, Row
 from everlearn.config import Hardware
 from everlearn.data.task import Example
 from everlearn.errors import require
 from everlearn.evaluation.predictor import Answer, Predictor, Request
-from everlearn.export.router import MANIFEST, read_predictor
+from everlearn.export.router import MANIFEST, Adapter, read_predictor, taught_in
 from everlearn.methods.base import Method, Options
 from everlearn.metrics.answers import score_answer
 from everlearn.store import files
@@ -34,9 +35,9 @@ def require_peft() -> Any:
 
 
 class _Stock(Method):
-    """Runs whatever PEFT has put into the model, by task. The key None is one adapter for every row."""
+    """Runs whatever PEFT has put into the model, by each row's route."""
 
-    def __init__(self, backbone: Backbone, adapters: Mapping[str | None, Path]) -> None:
+    def __init__(self, backbone: Backbone, adapters: Mapping[Adapter, Path]) -> None:
         super().__init__(backbone, Options())
         backbone.stock = True
         self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
@@ -48,12 +49,12 @@ class _Stock(Method):
                 self.tuner.load_adapter(path, self.names[task])
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
-        if self.names and None not in self.names:
-            self.choose(rows[0].task)
+        if self.names and (None, None) not in self.names:
+            self.choose((rows[0].task, rows[0].version))
         return rows
 
-    def choose(self, task: str | None) -> None:
-        if task is None:
+    def choose(self, task: Adapter) -> None:
+        if task == (None, None):
             self.tuner.base_model.disable_adapter_layers()
         else:
             self.tuner.base_model.enable_adapter_layers()
@@ -62,7 +63,7 @@ class _Stock(Method):
 
 def check(
     folder: Path,
-    adapters: Mapping[str | None, Path],
+    adapters: Mapping[Adapter, Path],
     learner: Predictor,
     tests: Mapping[str, Sequence[Example]],
     hardware: Hardware,
@@ -70,18 +71,19 @@ def check(
     """The disagreement, and the largest logit as its scale. With no `adapters`, of a merged model."""
     manifest = files.read_json(folder / MANIFEST)
     base = {"revision": manifest["revision"], "four_bit": manifest["four_bit"]} if adapters else {}
+    base |= taught_in(manifest) if adapters else {"today": taught_in(manifest)["today"]}
     stock = _Stock(Backbone(manifest["model"] if adapters else str(folder), hardware, **base), adapters)
     exported = read_predictor(folder, stock)
     # Tasks are named to the learner only where that chooses their weights.
     told = learner.method.isolated
-    vars(stock)["needs_task_id"] = told and not stock.router
-    vars(stock)["routes"] = bool(stock.router)
-
+    vars(stock)["needs_task_id"] = told and not exported.router
     same, gaps, scores, everything = [], [], {}, []
     for name, spec in exported.specs.items():
         rows = list(tests.get(name, ()))
         probes = [*map(Example, [*PROBES, *(spec.labels or ())[:_LABELS]])]
         everything += rows + probes
+        if exported.router:
+            stock.choose((None, None))  # a router may read the base model
         asked = [
             one.requests(rows, name if told else None, scoring=name)
             + one.requests(probes, name if told else None, scoring=name, max_new_tokens=_TOKENS)
@@ -96,9 +98,12 @@ def check(
                 for side, found in (("learner", ours), ("export", theirs))
             }
     same_routes = None
-    if stock.router:
-        stock.choose(None)  # a router reads the base model
-        routes = [[request.row.task for request in one.requests(everything)] for one in (learner, exported)]
+    if exported.router:
+        stock.choose((None, None))
+        routes = [
+            [(request.row.task, request.row.version, request.abstained) for request in one.requests(everything)]
+            for one in (learner, exported)
+        ]
         same_routes = sum(a == b for a, b in zip(*routes, strict=True))
     difference, largest = torch.stack(gaps).amax(dim=0).tolist()
     found = {"prompts": len(same), "same_answers": sum(same), "same_routes": same_routes}
@@ -113,7 +118,13 @@ def _logit_gaps(
     written = [learner.tokens.answer(answer.text)[:_TOKENS] for answer in answers]
     rows = [[replace(one.row, answer=ids) for one, ids in zip(own, written, strict=True)] for own in asked]
     gaps = []
-    for batch in learner.backbone.batches(rows[0], training=True):
+    same_routes = grouped(range(len(answers)), lambda index: (rows[0][index].version, rows[1][index].version))
+    batches = [
+        [same[i] for i in batch]
+        for same in same_routes
+        for batch in learner.backbone.batches([rows[0][i] for i in same], training=True)
+    ]
+    for batch in batches:
         ours, theirs = (
             one.backbone.logits(one.method.condition([own[index] for index in batch]))
             for one, own in zip((learner, exported), rows, strict=True)

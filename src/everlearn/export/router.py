@@ -1,46 +1,66 @@
 """A routed learner's router as a file, and routing from an export alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from everlearn.backbone import Backbone
+from everlearn.backbone.encoder import Encoder
 from everlearn.config import Hardware, build
+from everlearn.data.message import as_taught
 from everlearn.data.table import as_text
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import InputError
 from everlearn.evaluation.predictor import Predictor
 from everlearn.methods.base import Method, Options
-from everlearn.routing import Router
+from everlearn.routing import ABSTAIN, Profile, Reader, RoutedStage, Router
 from everlearn.store import files
 
 MANIFEST, ROUTER = "everlearn.json", "router.safetensors"
-FORMAT = 1
+FORMAT = 2
+
+Adapter = tuple[str | None, int | None]
+"""A task, and which of its adapters. No task is one adapter for every input."""
 
 
 class Route(NamedTuple):
     task: str | None
+    """None for a text that is unlike every task."""
     adapter: str | None
-    """The name of a folder in `adapters/`. None stands for the base model."""
+    """The name of a folder in `adapters/`. None stands for the base model, which no learner of labels uses."""
     prompt: str
-    """The text, after its task's instruction if there is one."""
+    """The text as its adapter was taught to read it, after its task's instruction if there is one."""
 
 
 class ExportedRouter:
-    def __init__(self, predictor: Predictor, adapters: dict[str, str]) -> None:
+    def __init__(self, predictor: Predictor, adapters: dict[int, str]) -> None:
         self._predictor, self._adapters = predictor, adapters
 
-    def route(self, texts: str | Iterable[str]) -> list[Route]:
+    def route(self, texts: str | Iterable[str], task: str | None = None) -> list[Route]:
+        """With `task`, it chooses only among that task's adapters."""
+        self._predictor.check_task(task)
         examples = [Example(as_text(text)) for text in ([texts] if isinstance(texts, str) else texts)]
         routes = []
-        for example, request in zip(examples, self._predictor.requests(examples), strict=True):
-            task = request.row.task
-            instruction = task and self._predictor.specs[task].instruction
-            prompt = f"{instruction}\n{example.text}" if instruction else example.text
-            routes.append(Route(task, task and self._adapters[task], prompt))
+        for example, found in zip(examples, self._predictor.route(examples, task, ABSTAIN * (not task)), strict=True):
+            if (stage := found.stage) is None:
+                routes.append(Route(None, None, example.text))
+                continue
+            prompt = "\n".join(
+                filter(
+                    None,
+                    [
+                        stage.spec.instruction,
+                        as_taught(stage.spec.labels and found.message or example, stage.spec).text,
+                    ],
+                )
+            )
+            routes.append(Route(None if found.abstained else stage.task, self._adapters[stage.number], prompt))
         return routes
 
 
@@ -49,43 +69,74 @@ def load_router(folder: str | Path, *, model: str | Path | None = None, **hardwa
     folder = Path(folder)
     if not ((folder / MANIFEST).is_file() and (folder / ROUTER).is_file()):
         raise InputError(f"{folder} holds no router. Export a routed learner with --format peft and no --task.")
+    manifest = _manifest(folder)
+    name, revision = (manifest["model"], manifest["revision"]) if model is None else (str(model), None)
+    choices = build(Hardware, hardware, "setting")
+    backbone = Backbone(name, choices, revision=revision, four_bit=manifest["four_bit"], **taught_in(manifest))
+    if backbone.fingerprint != manifest["fingerprint"]:
+        raise InputError(f"{name} is not the base model of {folder}: its weights differ. Give that one as `model`.")
+    adapters = {stage["number"]: stage["adapter"] for stage in manifest["router"]["stages"]}
+    return ExportedRouter(read_predictor(folder, Method(backbone, Options())), adapters)
+
+
+def taught_in(manifest: dict[str, Any]) -> dict[str, Any]:
+    today = manifest.get("today")
+    return {"chat_template": manifest.get("chat_template"), "today": today and date.fromisoformat(today)}
+
+
+def write_router(folder: Path, router: Router, adapters: Mapping[Adapter, str]) -> dict[str, Any]:
+    """Gives the rest of the router, for the manifest."""
+    assert (reader := router.reader) is not None
+    profiles = enumerate(vars(stage.profile) for stage in router.stages)
+    save_file(
+        {f"{i}.{name}": one.contiguous() for i, tensors in profiles for name, one in tensors.items()}, folder / ROUTER
+    )
+    stages = [
+        {name: getattr(stage, name) for name in ("number", "version", "labels", "replaces", "shares_inputs")}
+        | {"task": asdict(stage.spec), "adapter": adapters.get((stage.task, stage.version))}
+        for stage in router.stages
+    ]
+    encoder = reader.encoder and [reader.encoder.name, reader.encoder.revision, reader.encoder.fingerprint]
+    return {"blocks": reader.blocks, "tolerance": router.tolerance, "encoder": encoder, "stages": stages}
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
     manifest = files.read_json(folder / MANIFEST)
     if manifest["format"] > FORMAT:
         raise InputError(f"{folder} was written by a newer everlearn. Upgrade this one.")
-    name, revision = (manifest["model"], manifest["revision"]) if model is None else (str(model), None)
-    choices = build(Hardware, hardware, "setting")
-    backbone = Backbone(name, choices, revision=revision, four_bit=manifest["four_bit"])
-    if backbone.fingerprint != manifest["fingerprint"]:
-        raise InputError(f"{name} is not the base model of {folder}: its weights differ. Give that one as `model`.")
-    predictor = read_predictor(folder, Method(backbone, Options()))
-    return ExportedRouter(predictor, {task["name"]: task["adapter"] for task in manifest["tasks"]})
-
-
-def write_router(folder: Path, router: Router) -> dict[str, Any]:
-    """Gives the rest of the router, for the manifest."""
-    tensors = {
-        f"{index}.{name}": tensor.cpu().contiguous()
-        for index, (_, profile) in enumerate(router.profiles)
-        for name, tensor in profile.named_buffers()
-    }
-    save_file(tensors, folder / ROUTER)
-    return {"blocks": router.blocks, "tolerance": router.tolerance, "tasks": [task for task, _ in router.profiles]}
+    if manifest["format"] == 1 and (router := manifest["router"]):  # it has one adapter a task
+        tasks = {task["name"]: task for task in manifest["tasks"]}
+        router["stages"] = [
+            {"number": number, "version": 0, "task": tasks[name], "adapter": tasks[name]["adapter"]}
+            for number, name in enumerate(router["tasks"])
+        ]
+    return manifest
 
 
 def read_predictor(folder: Path, method: Method) -> Predictor:
     """`method`, with the export's tasks and its router, if it has one."""
-    manifest, predictor = files.read_json(folder / MANIFEST), Predictor(method)
+    manifest, predictor, spec_of = _manifest(folder), Predictor(method), TypeAdapter(TaskSpec).validate_python
     for task in manifest["tasks"]:
-        asked = {key: task[key] for key in ("name", "metric", "instruction", "prefix", "suffix", "max_new_tokens")}
-        predictor.know(TaskSpec(**asked, labels=task["labels"] and tuple(task["labels"])), task["max_length"])
-    if described := manifest["router"]:
-        method.router = router = Router(method.backbone, described["blocks"], described["tolerance"])
-        try:
-            tensors = load_file(folder / ROUTER)
-            for index, task in enumerate(described["tasks"]):
-                profile = router.add(task)
-                for name in dict(profile.named_buffers()):
-                    setattr(profile, name, tensors[f"{index}.{name}"])
-        except (SafetensorError, KeyError) as error:
-            raise InputError(f"{folder / ROUTER} is damaged ({error}). Export the learner again.") from None
+        predictor.know(spec_of(task), task["max_length"])
+    if not (described := manifest["router"]):
+        return predictor
+    try:
+        tensors = load_file(folder / ROUTER)
+        stages = [
+            RoutedStage(
+                number=stage["number"],
+                version=stage["version"],
+                spec=spec_of(stage["task"]),
+                profile=Profile.of({key.split(".")[1]: tensors[key] for key in tensors if key.startswith(f"{index}.")}),
+                labels=stage.get("labels"),
+                replaces={int(number): labels for number, labels in stage.get("replaces", {}).items()},
+                shares_inputs=stage.get("shares_inputs", ()),
+            )
+            for index, stage in enumerate(described["stages"])
+        ]
+    except (SafetensorError, TypeError) as error:
+        raise InputError(f"{folder / ROUTER} is damaged ({error}). Export the learner again.") from None
+    name, revision, fingerprint = described.get("encoder") or (None, None, None)
+    encoder = Encoder(name, revision, method.backbone.device, fingerprint) if name else None
+    predictor.router = Router(stages, described["tolerance"], Reader(method.backbone, described["blocks"], encoder))
     return predictor

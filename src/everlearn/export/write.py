@@ -2,36 +2,39 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 
 from everlearn import world
 from everlearn.backbone import Row
 from everlearn.config import Hardware
+from everlearn.data.table import quoted
 from everlearn.data.task import Example, sample
-from everlearn.errors import EverlearnError, InputError, unknown
+from everlearn.errors import EverlearnError, InputError, RoundingError, unknown
 from everlearn.evaluation.predictor import Predictor
 from everlearn.export.adapter import Update, compress, rank_of, write_adapter
 from everlearn.export.card import card
 from everlearn.export.check import check, require_peft
 from everlearn.export.merged import write_merged
-from everlearn.export.router import FORMAT, MANIFEST, write_router
+from everlearn.export.router import FORMAT, MANIFEST, Adapter, write_router
+from everlearn.methods.routed import Routed
 from everlearn.store import files
-from everlearn.store.folder import Folder
-from everlearn.store.records import Stage, TaskRecord, newest_records
-from everlearn.store.status import status
+from everlearn.store.records import Header
 
 log = logging.getLogger(__name__)
 
 _TEST_ROWS, _TEST_ROWS_COMPRESSED = 16, 200  # of each task
+_MOSTLY = 0.95  # share of answers that a merge in bf16 must leave as they are
 _ROUNDING = 1e-3  # of the largest logit: more than float32 can explain
 
 
-def check_request(folder: Folder, out: Path, format: str, rank: int | None) -> None:
+def check_request(folder: Path, out: Path, format: str, rank: int | None) -> None:
     """All that can be refused without loading a model."""
     if format not in ("peft", "merged"):
         raise unknown("format", format, ["peft", "merged"])
@@ -44,7 +47,7 @@ def check_request(folder: Folder, out: Path, format: str, rank: int | None) -> N
         raise InputError(f"{out} already exists, and an export overwrites nothing. Choose a new folder.")
     if place == Path.cwd() or place.is_mount():
         raise InputError(f"An export takes the place of its folder, and {out} is in use. Name one inside it.")
-    if place.is_relative_to(folder.path.resolve()):
+    if place.is_relative_to(folder.resolve()):
         raise InputError(f"{out} is inside the learner's folder. Choose one outside it.")
     files.check_can_be_folder(out)
     if format == "peft":
@@ -52,17 +55,18 @@ def check_request(folder: Folder, out: Path, format: str, rank: int | None) -> N
 
 
 def export(
-    folder: Folder,
+    header: Header,
+    summary: dict[str, Any],
     learner: Predictor,
     hardware: Hardware,
-    find_test: Callable[[Stage, TaskRecord], Sequence[Example] | None],
+    found_tests: Mapping[str, Sequence[Example]],
     out: Path,
     *,
     format: str,
     task: str | None,
     rank: int | None,
 ) -> dict[str, Any]:
-    header, backbone, summary = folder.header(), learner.backbone, status(folder)
+    backbone = learner.backbone
     updates = _updates(learner, header.method, format, task)
     result: dict[str, Any] = {"format": format, "rank": None, "full_rank": None, "weight_error": 0.0}
     if format == "peft":
@@ -71,43 +75,66 @@ def export(
             updates[name], error = compress(updates[name], rank or 0)
             result["weight_error"] = max(result["weight_error"], error)
         result["rank"] = max(map(rank_of, updates.values()))
-    result["adapters"] = names = {name: _adapter_name(name) for name in updates if name is not None}
+    names = _adapter_names(list(updates))
+    newest = {owner: name for (owner, _), name in names.items()}
+    result["adapters"], result["all_adapters"] = newest, list(names.values())
     result["precision"] = backbone.precision
     compressed = result["rank"] != result["full_rank"]
 
-    newest = newest_records(folder.stages())
     tasks = [task] if task else list(learner.specs)
     size = _TEST_ROWS_COMPRESSED if compressed else _TEST_ROWS
-    tests = {name: sample(find_test(*newest[name]) or (), size) for name in tasks}
+    tests = {name: sample(found_tests[name], size) for name in tasks}
 
-    with files.replacing(out.resolve()) as draft:
+    with _drafting(out.resolve()) as draft:
         draft.mkdir()
-        adapters = {name: draft / "adapters" / names[name] if name else draft for name in updates}
+        adapters = {name: draft / "adapters" / names[name] if name in names else draft for name in updates}
         if format == "merged":
-            write_merged(draft, updates.get(None), learner, header, hardware)
+            write_merged(draft, updates.get((None, None)), learner, header, hardware)
             adapters = {}
         for name, path in adapters.items():
             write_adapter(path, updates[name], backbone, header)
-        router = learner.method.router if names else None
+        router = learner.router if names else None
         manifest = {
             "format": FORMAT,
             **{key: getattr(header, key) for key in ("model", "revision", "fingerprint", "four_bit", "method")},
+            **{"chat_template": header.chat_template, "today": header.today},
             "tasks": [
-                asdict(learner.specs[name]) | {"max_length": learner.max_lengths[name], "adapter": names.get(name)}
+                asdict(learner.specs[name]) | {"max_length": learner.max_lengths[name], "adapter": newest.get(name)}
                 for name in tasks
             ],
-            "router": router and write_router(draft, router),
+            "router": router and write_router(draft, router, names),
         }
         files.write_json(draft / MANIFEST, manifest)
         result["check"], largest = check(draft, adapters, learner, tests, hardware)
+        found, unasked = result["check"], hardware.precision == "auto" and backbone.precision == "bf16"
+        if format == "merged" and unasked and found["same_answers"] < _MOSTLY * found["prompts"]:
+            raise RoundingError(
+                f"In bf16, only {found['same_answers']} of {found['prompts']} answers are the learner's."
+            )
         _judge(result, largest, compressed, header.four_bit)
         text = card(header, manifest, summary, result, _auto_class(backbone.model))
         (draft / "README.md").write_text(text, encoding="utf-8")
     return result
 
 
-def _updates(learner: Predictor, name: str, format: str, task: str | None) -> dict[str | None, Update]:
-    """The update under None, or one for each task. Empty if the model's own weights were trained."""
+@contextmanager
+def _drafting(out: Path) -> Iterator[Path]:
+    """A failure, such as a full disk, leaves nothing: no draft, and no folder that was made to hold it."""
+    made = [place for place in out.parents if not place.exists()]
+    try:
+        with files.replacing(out) as draft:
+            yield draft
+    except Exception as error:
+        with suppress(OSError):
+            for place in made:
+                place.rmdir()
+        if isinstance(error, SafetensorError) or "os error" in str(error):  # as the Rust libraries report one
+            raise OSError(f"Could not write {out}: {error}") from None
+        raise
+
+
+def _updates(learner: Predictor, name: str, format: str, task: str | None) -> dict[Adapter, Update]:
+    """The one update, or each adapter's. Empty if the model's own weights were trained."""
     method = learner.method
     whole_model = method.trains_weights(method.options)
     if not (method.mergeable or method.isolated and whole_model):
@@ -127,9 +154,22 @@ def _updates(learner: Predictor, name: str, format: str, task: str | None) -> di
     if whole_model:
         method.condition([Row((), task=task)])
         return {}
-    if method.mergeable or task:
-        return {None: method.deltas(task)}
-    return {one: method.deltas(one) for one in learner.specs}
+    if not (isinstance(method, Routed) and learner.router):
+        one_for_all = method.mergeable or task
+        return (
+            {(None, None): method.deltas(task)}
+            if one_for_all
+            else {(one, None): method.deltas(one) for one in learner.specs}
+        )
+    if task is None:
+        return {(stage.task, stage.version): method.deltas(stage.task, stage.version) for stage in learner.router.live}
+    *earlier, newest = learner.router.of_task(task)
+    if absent := {label for stage in earlier for label in learner.router.labels(stage)} - set(newest.spec.labels or ()):
+        raise InputError(
+            f"{task} was learned in several stages, and no one adapter has all its labels: the newest lacks "
+            f"{quoted(sorted(absent), 3)}. Use --format peft and no --task, for the adapters and their router."
+        )
+    return {(None, None): method.deltas(task, newest.version)}
 
 
 def _refuse_unless_separate(learner: Predictor, name: str) -> None:
@@ -160,8 +200,14 @@ def _judge(result: dict[str, Any], largest: float, compressed: bool, four_bit: b
         log.warning("%d of %d answers differ from the learner's.%s", differing, found["prompts"], way)
 
 
-def _adapter_name(task: str) -> str:
-    return files.slug(task).replace(".", "-")  # PEFT takes no dot in a name
+def _adapter_names(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
+    """A task's newest adapter has its name, and an earlier one that and its number. PEFT takes no dot in a name."""
+    newest = dict(adapters)
+    return {
+        (task, version): files.slug(task if version == newest[task] else f"{task} ({version})").replace(".", "-")
+        for task, version in adapters
+        if task is not None
+    }
 
 
 def _auto_class(model: Any) -> str:

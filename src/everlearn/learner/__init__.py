@@ -1,5 +1,5 @@
 """A learner: a folder that is taught one task after another."""
 
-from everlearn.learner.api import Learner
+from everlearn.learner.learner import Learner
 
 __all__ = ["Learner"]

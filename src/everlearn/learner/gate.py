@@ -1,74 +1,97 @@
-"""The forgetting gate: a stage that costs an old task too much is never written."""
+"""The third step of a stage: one that costs an old task too much is not committed."""
 
+import logging
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
-from everlearn import world
+from everlearn.data.table import quoted
+from everlearn.data.task import TaskSpec
 from everlearn.errors import ForgettingError, InputError
-from everlearn.evaluation.predictor import Predictor
-from everlearn.learner import kept
-from everlearn.learner.lesson import Lesson
-from everlearn.learner.scores import measure, write_score
-from everlearn.learner.workbench import Workbench
-from everlearn.store import files
-from everlearn.store.records import Score, Stage, newest_records
+from everlearn.learner.history import ScoredRow, Taught, scored_rows
+from everlearn.learner.scores import Scorer
+from everlearn.store.records import Score
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LIMIT = 10.0
+_MOST_CORRECTED = 0.6  # share of a task's test rows. Rows that relabel more are another task, not a correction
 
 
-class Gate:
-    def __init__(self, bench: Workbench, stages: Sequence[Stage], lesson: Lesson) -> None:
-        """Find each old task's score before the lesson. Where that cannot be had afterwards, refuse now."""
-        self.bench, self.limit, self.lesson = bench, lesson.max_forget, lesson
-        self.learning = [task.name for task in lesson.tasks]
-        self.old = newest_records(stages) if self.limit is not None else {}
-        self.before: dict[str, Score] = {}
-        self.after: list[Score] = []
-        if self.limit is not None and not (math.isfinite(self.limit) and self.limit >= 0):
-            raise InputError(f"--max-forget takes points from 0 to 100, not {self.limit}.")
-        recorded = bench.folder.scores(stages[-1].number) if self.old else {}
-        for name, (stage, record) in self.old.items():
-            gone = kept.find_test(bench, stage, record) is None
-            if gone and (name in self.learning or kept.PROBES not in stage.files):
-                put_back = record.test_source and f"Put back {record.test_source.path} (from the learner's folder). "
-                raise ForgettingError(
-                    f"The gate cannot tell what {name} would lose: its test rows are gone, and its weights would "
-                    f"change. Nothing was learned. {put_back or ''}To learn unchecked, leave out --max-forget. "
-                    "For later tasks, --keep-test stores their test rows."
-                )
-            # Like is compared with like: an estimate with an estimate, a measurement with a measurement.
-            score = recorded.get(name)
-            if score is None or score.estimated != gone:
-                score = measure(bench, bench.predictor(stages), stage, record)
-            assert score is not None
-            self.before[name] = score
+@dataclass(frozen=True)
+class Baseline:
+    """An old task's score just before the stage, and the rows that it is judged on afterwards."""
 
-    def check(self, predictor: Predictor) -> None:
-        """Score the old tasks on the newly trained model, and refuse it if any lost too much."""
-        losses = []
-        for name, before in self.before.items():
-            after = measure(
-                self.bench,
-                predictor,
-                *self.old[name],
-                before=before,
-                changed=self.learning,
-                keep_predictions=self.lesson.save_predictions,
-            )
-            assert after is not None and self.limit is not None
-            if before.score - after.score > self.limit + 1e-9:
-                kind = ", estimated" if after.estimated else ""
-                losses.append(
-                    f"{name} {before.score - after.score:.1f} points ({before.score:.1f} to {after.score:.1f}{kind})"
-                )
-            self.after.append(after)
-        if losses:
-            world.once(lambda: files.remove(self.bench.folder.resume))
+    spec: TaskSpec
+    rows: Sequence[ScoredRow]
+    score: Score
+
+
+def limit_of(given: float | None, routes: bool) -> float | None:
+    """None is no gate. It is on by default where it can judge without the old rows."""
+    if given is not None and not (math.isfinite(given) and given >= 0):
+        raise InputError(f"--max-forget takes points from 0 to 100, not {given}.")
+    if given is None:
+        return DEFAULT_LIMIT if routes else None
+    return None if given >= 100 else given
+
+
+def baselines(
+    scorer: Scorer, specs: Mapping[str, TaskSpec], recorded: Mapping[str, Score], new: Sequence[Taught]
+) -> list[Baseline]:
+    """Before training. Where a task's loss could not be told afterwards, it refuses now."""
+    found = []
+    for name, spec in specs.items():
+        if not (rows := _uncorrected(scorer.history, name, new)):
+            continue
+        if (score := scorer.score(spec, rows, recorded.get(name))) is None:
+            sources = [one.record.test_source for one in scorer.history if one.spec.name == name]
+            paths = " and ".join(dict.fromkeys(source.path for source in sources if source))
+            put_back = f"Put back {paths} (from the learner's folder). " * bool(paths)
             raise ForgettingError(
-                f"Learning {', '.join(self.learning)} would cost {' and '.join(losses)}, and --max-forget is "
-                f"{self.limit:g}. The learner is as it was. Allow more, or try fewer --epochs or a lower --lr."
+                f"The gate cannot tell what {name} would lose: its test rows are gone, and its weights would "
+                f"change. Nothing was learned. {put_back}To learn unchecked, give --max-forget 100. "
+                "For later tasks, --keep-test stores their test rows."
             )
+        found.append(Baseline(spec, rows if scorer.router else [row for row in rows if row.example], score))
+    return found
 
-    def record(self, number: int) -> None:
-        """Keep the scores of a stage that passed, so that they are not measured twice."""
-        for score in self.after:
-            if score.task not in self.learning:
-                write_score(self.bench, number, score)
+
+def _uncorrected(history: Sequence[Taught], name: str, new: Sequence[Taught]) -> list[ScoredRow]:
+    """To stop giving a label that the user has corrected is no loss."""
+    rows = scored_rows(history, name)
+    for again in (one for one in new if one.spec.name == name):
+        labels, taught = again.labels, set(again.spec.labels or [""])
+        standing = [
+            row
+            for row in rows
+            if labels.get(row.key or "", row.label) == row.label
+            if row.label in taught or row.label not in again.replaces.get(row.stage, ())
+        ]
+        return standing if len(standing) >= (1 - _MOST_CORRECTED) * len(rows) else rows
+    return rows
+
+
+def judge(scorer: Scorer, before: Sequence[Baseline], limit: float) -> tuple[list[Score], list[str]]:
+    """The old tasks' scores on the newly trained model, and in words each loss that is over the limit."""
+    scores, losses = [], []
+    for old in before:
+        after = scorer.score(old.spec, old.rows, old.score if scorer.router else None)
+        assert after is not None
+        scores.append(after)
+        if (loss := old.score.score - after.score) > limit + 1e-9:
+            kind = ", estimated" if after.estimated else ""
+            losses.append(f"{old.spec.name} {loss:.1f} points ({old.score.score:.1f} to {after.score:.1f}{kind})")
+        if lost := _lost_labels(old, after):
+            log.warning("These labels of %s lose half their test rows or more: %s.", old.spec.name, quoted(lost, 5))
+    return scores, losses
+
+
+def _lost_labels(old: Baseline, after: Score) -> list[str]:
+    """One label of many can vanish without moving its task's score past the limit."""
+    losses = defaultdict(list)
+    for row, then, now in zip(old.rows, old.score.row_scores, after.row_scores, strict=True):
+        losses[row.label].append(then - now)
+    return sorted(label for label, each in losses.items() if label and len(each) >= 3 and fmean(each) >= 50)

@@ -1,99 +1,159 @@
-"""Scoring the tasks after a stage, each by the best means that is left."""
+"""Scoring a task: on its test rows, and from their kept router features once they are gone."""
 
 import logging
+import time
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
-from everlearn import world
-from everlearn.evaluation.predictor import Predictor
-from everlearn.evaluation.scoring import estimate, score_task
-from everlearn.learner import kept
-from everlearn.learner.workbench import Workbench
-from everlearn.store.records import Score, Stage, TaskRecord, newest_records
+import torch
+
+from everlearn.data.task import TaskSpec
+from everlearn.evaluation.predictor import Predictor, warn_of_shortened
+from everlearn.learner.history import ScoredRow, Taught
+from everlearn.metrics.answers import score_answer
+from everlearn.routing import Features, Route, Router
+from everlearn.store.files import sha256_of_json
+from everlearn.store.records import Score
 
 log = logging.getLogger(__name__)
 
-_CONFUSED = 0.15  # share of a task's test rows that may go to one other task without a warning
+_CONFUSED = 0.1  # share of a task's test rows that may be lost to one other task without a warning
+
+Result = tuple[float, str | None]
+"""A row's score and its answer, if that is known."""
 
 
-def measure(
-    bench: Workbench,
-    predictor: Predictor,
-    stage: Stage,
-    record: TaskRecord,
-    *,
-    before: Score | None = None,
-    changed: Collection[str] = (),
-    keep_predictions: bool = False,
-) -> Score | None:
-    """The present score of a task that `stage` learned. None if there is no way to tell.
+@dataclass(frozen=True)
+class Scorer:
+    """Scores a learner as some stages left it. `load` gives its model, only if some row must be answered."""
 
-    `before` is an earlier score of it, since which only the tasks in `changed` have been learned.
-    """
-    name, method = record.spec.name, predictor.method
-    examples = kept.find_test(bench, stage, record)
-    probes = kept.read_probes(bench.folder, stage)
-    if examples is None:
-        return estimate(method.router, record, probes) if method.router and probes and name not in changed else None
-    routes = method.router.route(probes.features) if method.router and probes else None
-    known: dict[int, float] = {}
-    if method.isolated:  # an answer stands as long as its route, and what lies behind that, is unchanged
-        now = routes or [name] * len(examples)
-        if before and not before.estimated and before.test_sha256 == record.test_sha256:
-            then = before.routes or now
-            known = {
-                i: score for i, score in enumerate(before.row_scores) if then[i] == now[i] and now[i] not in changed
-            }
-        if probes and name not in changed:
-            known |= {i: score for i, score in enumerate(probes.told) if now[i] == name}
-    return score_task(predictor, name, examples, routes=routes, known=known, keep_predictions=keep_predictions)
+    history: Sequence[Taught]
+    router: Router | None
+    load: Callable[[], Predictor]
+    keep_predictions: bool = False
+
+    def score(self, spec: TaskSpec, rows: Sequence[ScoredRow], earlier: Score | None = None) -> Score | None:
+        """None if there is no way to tell. `earlier` is a score that stands wherever a row's route is the same."""
+        if self.router is None:
+            rows = measurable(rows)
+        if not rows:
+            return None
+        sha256 = self._sha256(spec.name, rows)
+        routes = self.routes(spec.name, rows)
+        sent, versions = destinations(routes or ())
+        results: dict[int, Result] = {}
+        if (
+            earlier
+            and (earlier.test_sha256, earlier.metric) == (sha256, spec.metric)
+            and not (earlier.estimated or self.keep_predictions)
+        ):
+            then = list(zip(earlier.routes or (), earlier.versions or (), strict=False))
+            for i, score in enumerate(earlier.row_scores):
+                if not routes or then[i : i + 1] == [(sent[i], versions[i])] and self._whole(routes[i]):
+                    results[i] = score, earlier.answers[i] if earlier.answers else None
+        for i, (row, route) in enumerate(zip(rows, routes, strict=True) if routes else ()):
+            if known := self._without_the_model(row, route):
+                results[i] = known
+        asked = [i for i in range(len(rows)) if i not in results]
+        started = time.perf_counter()
+        answers = self._answer(spec.name, [rows[i] for i in asked], routes and [routes[i] for i in asked])
+        milliseconds = 1000 * (time.perf_counter() - started) / len(rows) if len(asked) == len(rows) else None
+        for i, answer in zip(asked, answers, strict=True):
+            results[i] = round(score_answer(spec.metric, answer, rows[i].example), 4), answer  # type: ignore[arg-type]
+        scores, given = [results[i][0] for i in range(len(rows))], [results[i][1] for i in range(len(rows))]
+        labelled = bool(spec.labels) and all(row.label for row in rows) and None not in given
+        return Score(
+            task=spec.name,
+            metric=spec.metric,
+            score=fmean(scores),
+            row_scores=scores,
+            test_sha256=sha256,
+            routes=sent or None,
+            versions=versions or None,
+            estimated=not all(row.example for row in rows),
+            distinct_rows=len({row.key or row for row in rows}),
+            labels=[row.label or "" for row in rows] if labelled else None,
+            answers=[one if one and one in (spec.labels or ()) else "" for one in given] if labelled else None,
+            ms_per_row=milliseconds,
+            predictions=[one or "" for one in given] if self.keep_predictions else None,
+        )
+
+    def _taught(self, stage: int, name: str | None = None) -> Taught:
+        return next(one for one in self.history if one.stage == stage and name in (None, one.spec.name))
+
+    def _sha256(self, name: str, rows: Sequence[ScoredRow]) -> str:
+        records = {stage: self._taught(stage, name).record for stage in {row.stage for row in rows}}
+        if len(records) == 1 and len(rows) == (record := records[rows[0].stage]).test_rows:
+            return record.test_sha256
+        return sha256_of_json([[records[row.stage].test_sha256, row.index] for row in rows])
+
+    def routes(self, name: str, rows: Sequence[ScoredRow]) -> list[Route] | None:
+        if self.router is None:
+            return None
+        parts = []
+        for stage in dict.fromkeys(row.stage for row in rows):
+            probes = self._taught(stage).probes
+            assert probes is not None
+            parts.append(probes.features.take([row.index for row in rows if row.stage == stage]))
+        return self.router.route(Features(*map(torch.cat, zip(*parts, strict=True))), prefer=name, abstain=0)
+
+    def _whole(self, route: Route) -> bool:
+        """Whether its stage still chooses among all the labels that it was taught."""
+        stage = route.stage
+        return not (stage and self.router and len(self.router.labels(stage)) < len(stage.spec.labels or ()))
+
+    def _without_the_model(self, row: ScoredRow, route: Route) -> Result | None:
+        """A row that reaches its own stage scores as it first did. Any other is answered, or else estimated."""
+        own, stage = self._taught(row.stage), route.stage
+        assert own.probes is not None and self.router is not None
+        if row.example and (self.keep_predictions or not (stage and stage.number == row.stage and self._whole(route))):
+            return None
+        if stage is None:
+            return 0.0, ""
+        labels = self.router.labels(stage)
+        if stage.number == row.stage and (not row.label or row.label in labels):
+            return own.probes.scores[row.index], own.probes.answers[row.index] if own.probes.answers else None
+        wanted = [row.label] if row.label else own.spec.labels
+        if not (set(wanted) <= set(labels) if wanted else stage.task == own.spec.name):
+            return 0.0, route.nearest or ""
+        # Another adapter that was taught this row's label is taken to do as well as on its own test rows.
+        there = self._taught(stage.number).probes
+        usual = fmean(there.scores) if there and there.scores else 100.0 * (route.nearest == row.label != "")
+        return usual, route.nearest or ""
+
+    def _answer(self, name: str, rows: Sequence[ScoredRow], routes: Sequence[Route] | None) -> list[str]:
+        if not rows:
+            return []
+        predictor = self.load()
+        requests = predictor.requests([row.example for row in rows if row.example], scoring=name, routes=routes)
+        if not routes and self.history[-1].spec.name == name:
+            warn_of_shortened([request.row for request in requests], f"test rows of {name}")
+        return [answer.text for answer in predictor.answer(requests, description=f"scoring {name}")]
 
 
-def fill_scores(
-    bench: Workbench,
-    stages: Sequence[Stage],
-    *,
-    score_old: bool = True,
-    keep_predictions: bool = False,
-    ms_per_row: float | None = None,
-) -> None:
-    """Write the scores that the last of `stages` still lacks."""
-    number = stages[-1].number
-    have = bench.folder.scores(number)
-    previous = bench.folder.scores(stages[-2].number) if len(stages) > 1 else {}
-    for name, (stage, record) in newest_records(stages).items():
-        just_learned = stage.number == number
-        if name not in have and (just_learned or score_old):
-            score = measure(
-                bench,
-                bench.predictor(stages),
-                stage,
-                record,
-                before=None if just_learned else previous.get(name),
-                changed=() if just_learned else stages[-1].names,
-                keep_predictions=keep_predictions,
-            )
-            if score is None:
-                log.warning("The test rows of %s are gone, so this method cannot tell how well it still does.", name)
-                continue
-            have[name] = replace(score, ms_per_row=ms_per_row) if just_learned and ms_per_row else score
-            write_score(bench, number, have[name])
-    _warn_of_confusion(have, stages[-1].names)
+def destinations(routes: Sequence[Route]) -> tuple[list[str | None], list[int | None]]:
+    """Each route's task, and which of its adapters."""
+    stages = [route.stage for route in routes]
+    return [stage.task if stage else None for stage in stages], [stage.version if stage else None for stage in stages]
 
 
-def write_score(bench: Workbench, number: int, score: Score) -> None:
-    world.once(lambda: bench.folder.write_score(number, score))
+def measurable(rows: Sequence[ScoredRow]) -> list[ScoredRow]:
+    """The rows whose text is at hand, or none if they lack a label or a stage that a score must cover."""
+    found = [row for row in rows if row.example]
+    kinds = [{row.label or row.stage for row in some} for some in (rows, found)]
+    return found if kinds[0] == kinds[1] else []
 
 
-def _warn_of_confusion(scores: dict[str, Score], newest: Collection[str]) -> None:
+def warn_of_confusion(scores: Mapping[str, Score], newest: Collection[str]) -> None:
     for name, score in scores.items():
-        for other, count in Counter(score.routes or ()).items():
+        lost = Counter(task for task, points in zip(score.routes or (), score.row_scores, strict=False) if points < 50)
+        for other, count in lost.items():
             share = count / len(score.row_scores)
             if other not in (name, None) and share > _CONFUSED and (name in newest or other in newest):
                 log.warning(
-                    "The inputs of %s cannot be told from those of %s: %.0f%% of its test rows are routed there. "
-                    "Name the task when you predict (--task), start each task's inputs with a word of its own, "
+                    "%.0f%% of the test rows of %s are routed to %s. Name the task when you predict (--task), "
                     "or teach the two as one task.",
-                    *(name, other, 100 * share),
+                    *(100 * share, name, other),
                 )

@@ -1,84 +1,79 @@
-"""Going back: to an earlier stage, or to a learner that never had some task."""
+"""Going back: to another stage, or to a learner that never had some task. Each is one write of learner.json."""
 
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from everlearn import methods, world
 from everlearn.errors import InputError, unknown
-from everlearn.learner import kept
-from everlearn.learner.scores import fill_scores
-from everlearn.learner.workbench import Workbench
-from everlearn.store import files
-from everlearn.store.records import Stage, newest_records
+from everlearn.evaluation.predictor import Predictor
+from everlearn.learner.history import Taught, scored_rows
+from everlearn.learner.scores import Scorer, destinations
+from everlearn.routing import RoutedStage, Router
+from everlearn.store.folder import Folder
+from everlearn.store.records import Header, Score, Stage, task_specs
 
 
-def rollback(bench: Workbench, task: str) -> None:
-    """Delete every stage after the last that learned `task`. Those may be damaged."""
-    folder = bench.folder
-    with bench.writing():
-        readable: list[Stage] = []
-        try:
-            readable.extend(folder.read_stages())
-        except InputError:
-            if task not in newest_records(readable):
-                raise
-        if task not in (learned := newest_records(readable)):
-            raise unknown("task", task, learned)
-        target = learned[task][0].number
-
-        def delete() -> None:
-            files.remove(folder.resume)
-            # Newest first, so that a kill at any point leaves a whole learner.
-            for number in reversed(folder.stage_paths()):
-                if number > target:
-                    folder.remove_stage(number)
-
-        world.once(delete)
+def rolled_back(folder: Folder, to: str | int, erase: bool) -> Header:
+    """The record of the learner at that stage. The stages after it may be damaged."""
+    header = folder.header()
+    numbers = [number for number in range(1, header.last + 1) if number not in header.forgotten]
+    stages = folder.readable(numbers)
+    named = [stage.number for stage in stages if to in stage.names]
+    numbered = [stage.number for stage in stages if str(to).isdecimal() and int(to) == stage.number]
+    if not (found := [number for number in named if number not in header.undone] or named or numbered):
+        folder.stages()  # it may be a damaged one that was asked for
+        choices = [*task_specs(stages), *(str(stage.number) for stage in stages)]
+        raise unknown("task or stage", str(to), choices)
+    later = [number for number in numbers if number > found[-1]]
+    if erase:
+        return replace(header, undone=[], forgotten=sorted([*header.forgotten, *later]))
+    return replace(header, undone=later)
 
 
-def forget(bench: Workbench, task: str) -> None:
-    folder = bench.folder
-    with bench.writing():
-        stages = bench.stages()
-        if task not in newest_records(stages):
-            raise unknown("task", task, newest_records(stages))
-        if not methods.resolve(bench.header.method, bench.header.options)[0].routes:
-            earlier = [stage.names[0] for stage in stages[: next(i for i, s in enumerate(stages) if task in s.names)]]
-            way = f"`everlearn rollback {folder.path} --to {earlier[-1]}`" if earlier else "rollback, or a new learner"
-            raise InputError(
-                f"Only routed can forget one task, and this learner is {bench.header.method}. "
-                f"Use {way}, and learn the later tasks again."
-            )
-        removed = [stage.number for stage in stages if task in stage.names]
-        remaining = [stage for stage in stages if task not in stage.names]
-        later = [remaining[: index + 1] for index, stage in enumerate(remaining) if stage.number > removed[0]]
-        stale = [(history[-1].number, name) for history in later for name in _rerouted(bench, history)]
-        header = replace(bench.header, forgotten=sorted([*bench.header.forgotten, *removed]))
-
-        def delete() -> None:
-            for number, name in [*stale, *((history[-1].number, task) for history in later)]:
-                folder.remove_score(number, name)
-            for history in later:
-                files.remove(folder.scores_path(history[-1].number) / "general")
-            files.remove(folder.resume)
-            folder.write_header(header)  # from here on the task is gone, and any writer finishes deleting it
-            for number in removed:
-                folder.remove_stage(number)
-            for number in [0, *folder.stage_paths()]:
-                folder.remove_score(number, task)
-
-        world.once(delete)
-        bench.header = header
-        for history in later:
-            fill_scores(bench, history)
+def name_hash(task: str) -> str:
+    return hashlib.sha256(task.encode()).hexdigest()[:16]
 
 
-def _rerouted(bench: Workbench, history: list[Stage]) -> list[str]:
-    """The tasks whose recorded routes are not those of a learner with only these stages."""
-    router = bench.predictor(history).method.router
-    recorded = bench.folder.scores(history[-1].number)
-    return [
-        name
-        for name, (stage, _) in newest_records(history).items()
-        if name in recorded and router and (probes := kept.read_probes(bench.folder, stage))
-        if router.route(probes.features) != recorded[name].routes
-    ]
+def without_task(folder: Folder, task: str, routes: bool) -> tuple[Header, list[int]]:
+    """The record of the learner without the task or any undone stage, and the numbers of the task's stages."""
+    header, stages = folder.header(), folder.stages()
+    removed = [stage.number for stage in stages if task in stage.names]
+    undone = [stage.number for stage in folder.readable(header.undone) if task in stage.names]
+    if not (removed or undone):
+        raise unknown("task", task, task_specs(stages))
+    if removed and not routes:
+        earlier = [stage.number for stage in stages if stage.number < removed[0]]
+        way = f"`everlearn rollback {folder.path} --to {earlier[-1]} --erase`" if earlier else "a new learner"
+        raise InputError(
+            f"Only routed can forget one task, and this learner is {header.method}. "
+            f"Use {way}, and learn the later tasks again."
+        )
+    forgotten = sorted([*header.forgotten, *header.undone, *removed])
+    names = sorted({*header.forgotten_tasks, name_hash(task)})
+    return replace(header, forgotten=forgotten, undone=[], forgotten_tasks=names), removed or undone
+
+
+def rescored(
+    folder: Folder,
+    stages: Sequence[Stage],
+    after: int,
+    history: Sequence[Taught],
+    routed: Sequence[RoutedStage],
+    load: Callable[[], Predictor],
+) -> dict[int, list[Score]]:
+    """For each of the remaining `stages` past number `after`, the scores that change with its router.
+
+    No adapter depends on another task's, so the one model that `load` gives answers for every stage.
+    """
+    found, tolerance = {}, folder.header().options["tolerance"]
+    for count in (count for count, stage in enumerate(stages, 1) if stage.number > after):
+        number = stages[count - 1].number
+        scorer, recorded = Scorer(history[:count], Router(routed[:count], tolerance), load), folder.scores(number)
+        found[number] = [
+            score
+            for name, spec in task_specs(stages[:count]).items()
+            if (old := recorded.get(name)) and (rows := scored_rows(history[:count], name))
+            if destinations(scorer.routes(name, rows) or ()) != (old.routes, old.versions)
+            if (score := scorer.score(spec, rows, old))
+        ]
+    return found

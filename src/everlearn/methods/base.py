@@ -11,7 +11,6 @@ from everlearn.backbone import Backbone, Layer, Row
 from everlearn.backbone.tokens import Ids
 from everlearn.config import option
 from everlearn.errors import InputError
-from everlearn.routing import Router
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +47,7 @@ class Method(nn.Module):
     mergeable: ClassVar[bool] = False
     """Its result is one set of weights, whatever the input."""
     routes: ClassVar[bool] = False
-    """It has a `router`, and tasks so separate that any one can be forgotten."""
+    """Each stage has an adapter of its own, among which the learner's router chooses."""
     isolated: ClassVar[bool] = False
     """Learning a task never changes the answers that are given under another task."""
     joint: ClassVar[bool] = False
@@ -67,8 +66,6 @@ class Method(nn.Module):
         self.backbone, self.options = backbone, options
         self.tasks: list[str] = []
         """Every stage's task so far, the one being added included. A task learned twice is there twice."""
-        self.router: Router | None = None
-        """At inference, it finds the task of each row whose caller named none."""
         self.added_tokens = 0
         """The most that `condition` adds to a prompt."""
 

@@ -1,53 +1,34 @@
-"""routed: a LoRA for each task that never changes again, and a router that needs no old data."""
+"""routed: a LoRA for each stage that is never trained again. `everlearn.routing` chooses among them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from everlearn import world
-from everlearn.backbone import Backbone, Row
 from everlearn.config import option
-from everlearn.methods.base import labels_of
 from everlearn.methods.lora import LoraOptions
 from everlearn.methods.selected import TaskLoras
-from everlearn.routing import Router
-
-_MOST_ROWS = 4000
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoutedOptions(LoraOptions):
-    blocks: int = option(2, "of the frozen model that the router reads", low=0)
+    encoder: str = option("auto", "the sentence encoder that the router reads; none for the base model's own states")
+    blocks: int = option(2, "of the base model that the router reads, where it has no encoder", low=0)
     tolerance: float | None = option(
-        3.0, "deviations from every task past which an input goes to the base model; none for never", low=0
+        3.0, "how unlike every task an input may be before it goes to the base model; none for never", low=0
     )
 
 
 class Routed(TaskLoras):
-    """A LoRA for each task, and a router that sends an input to its task, or else to the untouched model."""
+    """A LoRA for each stage, and a router that sends an input to the stage with the nearest label."""
 
     Options = RoutedOptions
     small_t5_rate = 3e-3
     routes = True
     isolated = True
-    router: Router
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
-        super().__init__(backbone, options)
-        self.router = Router(backbone, options.blocks, options.tolerance)
+    def adapter(self, task: str, version: int | None = None) -> Hashable:
+        return task, self.tasks.count(task) - 1 if version is None else version
 
-    def add_task(self) -> None:
-        super().add_task()
-        self.profile = self.router.add(self.tasks[-1])
-
-    def end_task(self, rows: list[Row]) -> None:
-        rows = [rows[index] for index in torch.randperm(len(rows))[:_MOST_ROWS]]
-        # A task of labels is a union of clusters, so each label gets a mean. Free text gets one in all.
-        labels = {label: index for index, label in enumerate(labels_of(rows))}
-        classes = torch.tensor([labels.get(row.answer, 0) for row in rows])
-        self.profile.fit(self.router.features(rows), classes)
-        world.agree(list(self.profile.buffers()))
-
-    def keeps(self) -> list[str]:
-        return ["router statistics: counts, means and covariances of each task's features"]
+    def start_from(self, version: int) -> None:
+        """Begin the newest stage with a copy of one of its task's earlier adapters."""
+        for lora in self.loras:
+            lora.start_from((self.tasks[-1], version))

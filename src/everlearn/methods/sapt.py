@@ -135,7 +135,7 @@ class Sapt(TaskLoras):
     def keeps(self) -> list[str]:
         return ["a LoRA trained to write inputs like each task's", "each task's mean attention over the LoRAs"]
 
-    def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
+    def deltas(self, task: str | None = None, version: int | None = None) -> dict[Layer, Factors]:
         raise InputError(
             "sapt mixes its LoRAs anew for every input, so no fixed update gives its answers. "
             "Use it through predict or serve, or choose routed, which has one adapter for each task."

@@ -7,7 +7,7 @@ Scores = Sequence[float | None]
 
 
 def summarise(matrix: Sequence[Scores], learned_at: Sequence[int], base: Scores) -> dict[str, float | None]:
-    """FP, AP, Forget, BWT and FWT. Task j was last learned at row `learned_at[j]`; `base` is the untuned model.
+    """FP, AP, Forget, BWT and FWT. Task j was first learned at row `learned_at[j]`; `base` is the untuned model.
 
     A figure is None when a score that it needs is missing: a mean over some tasks would pass for one over all.
     """

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ import torch
 from everlearn.config import Hardware
 from everlearn.errors import unknown
 from everlearn.evaluation.predictor import Predictor
-from everlearn.learner.workbench import Workbench
+from everlearn.learner import Learner
 from everlearn.serve.protocol import Refusal
 from everlearn.store.records import Header, Stage
 
@@ -56,10 +56,10 @@ class Follower:
         self.problem: str | None = None
         """Why the folder's newest state is not the one being served."""
         self._seen, self._tried = self._look(), time.monotonic()
-        bench = Workbench.open(path, hardware)
-        if not (stages := bench.stages()):
-            bench.trained()  # raises, with the way out
-        self.served: Served | None = self._load(bench, stages)
+        learner = Learner.open(path, **asdict(hardware))
+        if not (stages := learner.stages()):
+            learner.trained()  # raises, with the way out
+        self.served: Served | None = self._load(learner, stages)
         self._retired: Callable[[], object] = lambda: None
 
     def current(self) -> Served:
@@ -88,21 +88,18 @@ class Follower:
             torch.cuda.empty_cache()
 
     def _follow(self) -> None:
-        bench, old = Workbench.open(self.path, self.hardware), self.served
-        stages = bench.stages()
-        if old and (old.header, old.stages) == (bench.header, stages):
+        learner, old = Learner.open(self.path, **asdict(self.hardware)), self.served
+        stages = learner.stages()
+        if old and (old.header.made, old.stages) == (learner.header.made, stages):
             return
         # A task that was forgotten must stop answering, even if it was the only one.
-        self.served = self._load(bench, stages) if stages else None
+        self.served = self._load(learner, stages) if stages else None
         if old:
             self._retired = weakref.ref(old.predictor.backbone)
         log.info("Now serving %s", f"stage {stages[-1].number}" if stages else "nothing: no task is left")
 
-    def _load(self, bench: Workbench, stages: list[Stage]) -> Served:
-        try:
-            return Served(self.name, bench.header, stages, bench.predictor(stages), int(time.time()))
-        finally:
-            bench.unload()
+    def _load(self, learner: Learner, stages: list[Stage]) -> Served:
+        return Served(self.name, learner.header, stages, learner.predictor(stages), int(time.time()))
 
     def _look(self) -> list[tuple[Path, int, int, int]]:
         """Differs whenever the learner's files do, and is cheap enough to take every second."""

@@ -1,7 +1,7 @@
 """One request on its way through the worker: its text as it grows, its stop strings and its result."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from everlearn.backbone.generation import Generated
 from everlearn.data.task import Example
@@ -23,6 +23,8 @@ class Job:
     """It has been answered or refused, or its client has left."""
     sent: int = 0
     """Characters streamed so far."""
+    others: dict[str, str] = field(default_factory=dict)
+    """By task, the answers of the others that take the same inputs."""
 
     def end(self, event: Result | Refusal) -> None:
         if not self.over:
@@ -32,7 +34,7 @@ class Job:
     def hear(self, served: Served, request: Request, so_far: Generated) -> bool:
         """After each token. A row is answered as soon as it ends, not when its batch does. True stops it."""
         labelled = request.decoding.labels is not None
-        full = not labelled and len(so_far.tokens) >= request.decoding.max_new_tokens
+        full = not labelled and (request.abstained or len(so_far.tokens) >= request.decoding.max_new_tokens)
         if so_far.ended or full:
             self.finish(served, request, so_far)
         elif not labelled and (self.ask.stream or self.ask.stop):
@@ -47,12 +49,17 @@ class Job:
     def finish(self, served: Served, request: Request, generated: Generated) -> None:
         text = generated.label or served.predictor.tokens.decode(generated.tokens).lstrip()
         cut = before_stop(text, self.ask.stop)
-        facts = {
-            "task": request.row.task,
+        facts: dict[str, object] = {
+            "task": None if request.abstained else request.row.task,
+            "abstained": request.abstained,
             "confidence": generated.confidence,
             "stage": served.stages[-1].number,
             "shortened": request.row.shortened,
         }
+        if self.others:
+            facts["answers"] = {str(request.row.task): text} | self.others
+        if request.abstained:
+            facts["prediction"], cut = generated.label, "?"
         result = Result(
             text=(text if cut is None else cut).rstrip()[self.sent :],
             finish_reason="stop" if generated.ended or cut is not None else "length",

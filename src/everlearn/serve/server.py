@@ -41,6 +41,7 @@ class Server:
             log.warning("Anyone who can reach %s may use this learner. To stop that, set --api-key.", address)
         try:
             self.follower = Follower(path, hardware)
+            self.follower.current().predictor.check_abstain(limits.abstain)
         except BaseException:
             self.socket.close()
             raise

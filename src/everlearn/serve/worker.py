@@ -74,7 +74,10 @@ class Worker:
     def _encode(self, served: Served, alike: Sequence[Job]) -> dict[Job, Request]:
         """Of jobs with one `model` and one `max_tokens`, so that a router reads them all in one pass."""
         task, most = served.task_of(alike[0].ask.model), alike[0].ask.max_tokens
-        plain = served.predictor.requests([job.example for job in alike], task, max_new_tokens=most)
+        examples = [job.example for job in alike]
+        plain = served.predictor.requests(examples, task, max_new_tokens=most, abstain=self.limits.abstain)
+        for job, others in zip(alike, served.predictor.each_answer(examples, plain, most), strict=True):
+            job.others = others
         requests = {}
         for job, request in zip(alike, plain, strict=True):
             decoding = replace(

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +45,16 @@ def replacing(path: Path) -> Iterator[Path]:
     """A temporary path for a file or folder, which takes the name `path` once the block has filled it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{TEMPORARY}{os.getpid()}-{path.name}")
+    delete(temporary)  # in a container, a killed process has the same number as the next
     try:
+        temporary.touch()
+        usual = temporary.stat().st_mode  # as the umask says, where safetensors would let only its owner read
+        temporary.unlink()
         yield temporary
         for written in [*temporary.rglob("*"), temporary]:
+            if written.is_file() and written.stat().st_mode != usual:
+                with suppress(PermissionError):  # some shared disks have no modes
+                    written.chmod(usual)
             _sync(written)
         temporary.replace(path)
         _sync(path.parent)

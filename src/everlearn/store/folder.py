@@ -1,26 +1,29 @@
 """The layout of a learner's folder. One writer at a time; readers never wait."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 
-from everlearn.data.task import TaskSpec
 from everlearn.errors import InputError
 from everlearn.store import files
-from everlearn.store.records import FORMAT, Cost, Header, Score, Stage, TaskRecord, TestSource
+from everlearn.store.records import FORMAT, Header, Score, Stage
 
 T = TypeVar("T")
 _LOCK = ".lock"
+_NEXT_SCORES = "scores-without-"  # and the number of a stage that is being forgotten
 
 
 class Folder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.resume = self.path / "resume"
+        self.resume, self.refused = self.path / "resume", self.path / "refused"
 
     def exists(self) -> bool:
         return (self.path / "learner.json").is_file()
@@ -46,8 +49,8 @@ class Folder:
         try:
             for leftover in list(self.path.rglob(f"{files.TEMPORARY}*")):
                 files.delete(leftover)
-            for number in self.header().forgotten if self.exists() else ():
-                self.remove_stage(number)
+            if self.exists():
+                self.settle()
             yield
         finally:
             lock.release()
@@ -57,23 +60,51 @@ class Folder:
                     for place in made:
                         place.rmdir()
 
+    def settle(self) -> None:
+        """Finish what follows from the last commit. Readers see the same learner before, during and after."""
+        header, written = self.header(), self._written_header()
+        if header.last > written.last:  # a stage was added, and nothing trained on the one before can follow it
+            self.discard_unfinished()
+            self.write_header(header)
+        if (scores := self._scores_root()).name != "scores":
+            files.remove(self.path / "scores")
+            scores.replace(self.path / "scores")
+        for uncommitted in list(self.path.glob(f"{_NEXT_SCORES}*")):
+            files.remove(uncommitted)
+        paths = self.stage_paths()
+        for number in header.forgotten:
+            files.remove(self.scores_path(number))
+            if number in paths:
+                files.remove(paths[number])
+
+    def discard_unfinished(self) -> None:
+        files.remove(self.resume)
+        files.remove(self.refused)
+
     def header(self) -> Header:
+        """A stage is committed by its folder's appearing. That also discards the undone ones."""
+        header = self._written_header()
+        if (newest := max(self.stage_paths(), default=0)) > header.last:
+            return replace(header, last=newest, forgotten=sorted([*header.forgotten, *header.undone]), undone=[])
+        return header
+
+    def _written_header(self) -> Header:
         if not self.exists():
             raise InputError(
                 f"{self.path} is not a learner: it has no learner.json. "
                 "Check the path, or make one with `everlearn learn` or `everlearn run`."
             )
-        return _parse(self.path / "learner.json", self._header)
-
-    def _header(self, record: dict[str, Any]) -> Header:
-        if record["format"] > FORMAT:
-            raise InputError(
-                f"{self.path} has format {record['format']}, and this everlearn reads up to {FORMAT}. Upgrade it."
-            )
-        return Header(**record)
+        record = files.read_json(path := self.path / "learner.json")
+        if isinstance(record, dict) and isinstance(found := record.get("format"), int) and found > FORMAT:
+            raise InputError(f"{self.path} has format {found}, and this everlearn reads up to {FORMAT}. Upgrade it.")
+        header = _parse(path, Header, record)
+        if header.format == 1:  # it has no `last`, but a lost stage leaves its scores
+            scored = [int(path.name) for path in self.path.glob("scores/[0-9]*") if path.name.isdecimal()]
+            return replace(header, last=max([0, *self.stage_paths(), *scored, *header.forgotten]))
+        return header
 
     def write_header(self, header: Header) -> None:
-        files.write_json(self.path / "learner.json", asdict(header))
+        files.write_json(self.path / "learner.json", asdict(replace(header, format=FORMAT)))
 
     def stage_paths(self) -> dict[int, Path]:
         """Every stage's folder by its number, oldest first, whether or not it can be read."""
@@ -81,20 +112,23 @@ class Folder:
         return dict(sorted((int(path.name.split("-")[0]), path) for path in found))
 
     def stages(self) -> list[Stage]:
-        return list(self.read_stages())
+        """Those that make the learner, oldest first."""
+        header, paths = self.header(), self.stage_paths()
+        absent = {*header.forgotten, *header.undone}
+        return [self._stage(number, paths) for number in range(1, header.last + 1) if number not in absent]
 
-    def read_stages(self) -> Iterator[Stage]:
-        """The stages, oldest first, as far as the first damaged one."""
-        paths, forgotten = self.stage_paths(), self.header().forgotten
-        for number in range(1, max(paths, default=0) + 1):
-            if number in forgotten:
-                continue
-            if number not in paths:
-                raise files.damaged(self.path / "stages", f"stage {number:03d} is missing")
-            yield _parse(paths[number] / "stage.json", _stage)
+    def readable(self, numbers: Collection[int]) -> list[Stage]:
+        """Those of the stages, undone or not, that come before the first damaged one."""
+        found, paths = [], self.stage_paths()
+        with suppress(InputError):
+            for number in sorted(numbers):
+                found.append(self._stage(number, paths))
+        return found
 
-    def next_number(self) -> int:
-        return max([0, *self.stage_paths(), *self.header().forgotten]) + 1 if self.exists() else 1
+    def _stage(self, number: int, paths: Mapping[int, Path]) -> Stage:
+        if number not in paths:
+            raise files.damaged(self.path / "stages", f"stage {number:03d} is missing")
+        return _parse(paths[number] / "stage.json", Stage)
 
     def stage_file(self, stage: Stage, name: str) -> Path:
         """One of the stage's files, after checking it against its recorded hash."""
@@ -114,33 +148,54 @@ class Folder:
                 write(temporary / name)
             stage = replace(stage, files={name: files.sha256_of(temporary / name) for name in writers})
             files.write_json(temporary / "stage.json", asdict(stage))
+        self.settle()
         return stage
 
-    def remove_stage(self, number: int) -> None:
-        if path := self.stage_paths().get(number):
-            files.remove(path)
-        files.remove(self.scores_path(number))
+    def set_aside(self, checkpoint: Path, name: str, reasons: Mapping[str, Any]) -> None:
+        """Keep a stage that the gate refused, until another is committed."""
+        files.write_json(self.refused / f"{name}.json", reasons)
+        if checkpoint.exists():
+            checkpoint.replace(self.refused / f"{name}.safetensors")
+        files.remove(self.resume)
+
+    def roll_back(self, header: Header, erase: bool) -> None:
+        if erase:
+            self.discard_unfinished()
+        self.write_header(header)
+        self.settle()
+
+    def forget(self, header: Header, first: int, task: str, rescored: Mapping[int, Collection[Score]]) -> None:
+        """Commit `header`, which lists stage `first` as forgotten, and the later stages' new scores, as one step."""
+        with files.replacing(self.path / f"{_NEXT_SCORES}{first:03d}") as draft:
+            draft.mkdir()
+            if (self.path / "scores").exists():
+                shutil.copytree(self.path / "scores", draft, ignore=lambda *_: [_score_name(task)], dirs_exist_ok=True)
+            for number, scores in rescored.items():
+                files.delete(draft / f"{number:03d}" / "general")
+                for score in scores:
+                    files.write_json(draft / f"{number:03d}" / _score_name(score.task), asdict(score))
+        self.roll_back(header, erase=True)
 
     def _stage_path(self, stage: Stage) -> Path:
         name = files.slug(stage.names[0]) if len(stage.names) == 1 else "joint"
         return self.path / "stages" / f"{stage.number:03d}-{name}"
 
     def scores_path(self, number: int) -> Path:
-        return self.path / "scores" / f"{number:03d}"
+        return self._scores_root() / f"{number:03d}"
+
+    def _scores_root(self) -> Path:
+        for path in self.path.glob(f"{_NEXT_SCORES}[0-9]*"):
+            if int(path.name.removeprefix(_NEXT_SCORES)) in self.header().forgotten:
+                return path
+        return self.path / "scores"
 
     def scores(self, number: int) -> dict[str, Score]:
         """By task, the scores after stage `number`. Stage 0 is the base model."""
         paths = sorted(self.scores_path(number).glob("[!.]*.json"))
-        return {score.task: score for score in (_parse(path, lambda record: Score(**record)) for path in paths)}
+        return {score.task: score for score in (_parse(path, Score) for path in paths)}
 
     def write_score(self, number: int, score: Score) -> None:
-        files.write_json(self._score_path(number, score.task), asdict(score))
-
-    def remove_score(self, number: int, task: str) -> None:
-        files.remove(self._score_path(number, task))
-
-    def _score_path(self, number: int, task: str) -> Path:
-        return self.scores_path(number) / f"{files.slug(task)}.json"
+        files.write_json(self.scores_path(number) / _score_name(score.task), asdict(score))
 
     def general(self, number: int) -> dict[str, dict[str, Any]]:
         """By suite, the general ability after stage `number`: at least `score`, `metric` and `rows`."""
@@ -152,25 +207,22 @@ class Folder:
         files.write_json(path, {"suite": suite, **result})
 
     def size(self) -> int:
-        """Bytes in the finished stages."""
-        return sum(file.stat().st_size for path in self.stage_paths().values() for file in path.iterdir())
+        """Bytes in the finished stages, without the undone ones."""
+        header = self.header()
+        paths = [path for number, path in self.stage_paths().items() if number not in header.undone + header.forgotten]
+        return sum(file.stat().st_size for path in paths for file in path.iterdir())
 
 
-def _parse(path: Path, make: Callable[[Any], T]) -> T:
+def _score_name(task: str) -> str:
+    return f"{files.slug(task)}.json"
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def _parse(path: Path, kind: type[T], record: Any = None) -> T:
     try:
-        return make(files.read_json(path))
-    except (KeyError, TypeError, AttributeError) as error:
-        raise files.damaged(path, f"a field is missing or wrong ({error})") from None
-
-
-def _stage(record: dict[str, Any]) -> Stage:
-    record["tasks"] = [_task(task) for task in record["tasks"]]
-    record["cost"] = Cost(**record["cost"])
-    return Stage(**record)
-
-
-def _task(record: dict[str, Any]) -> TaskRecord:
-    spec, source = record["spec"], record["test_source"]
-    spec["labels"] = spec["labels"] and tuple(spec["labels"])
-    record["spec"], record["test_source"] = TaskSpec(**spec), source and TestSource(**source)
-    return TaskRecord(**record)
+        return _adapter(kind).validate_python(record or files.read_json(path))
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise files.damaged(path, f"a field is missing or wrong ({field})") from None

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from everlearn.data.task import TaskSpec
+from everlearn.data.task import TaskSpec, merged
 
-FORMAT = 1
+FORMAT = 2
+STATE, ROUTER, PROBES = "state.safetensors", "router.safetensors", "probes.safetensors"
+KEYS, REPLAY, TESTS = "rows.json", "replay.json", "tests.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,12 @@ class Header:
     revision: str | None
     fingerprint: str
     """Of the base model's weights, so that no other model is ever taken for it."""
+    vocabulary: str | None = None
+    """A hash of its tokenizer's vocabulary."""
+    chat_template: str | dict[str, str] | None = None
+    """The one that every task is taught and asked in; empty if the model had none."""
+    today: str | None = None
+    """The date that the template is told. These three are None in format 1, until the next `learn`."""
     four_bit: bool
     method: str
     options: dict[str, Any]
@@ -30,7 +38,27 @@ class Header:
     run: dict[str, Any] | None = None
     """For a learner made by `run`: its `stream`, `tasks` in order, `task_names`, `dev` and data `sha256`."""
     forgotten: list[int] = field(default_factory=list)
-    """Numbers of the stages that `forget` removed. Any other gap is damage."""
+    """Numbers of the stages that were deleted on purpose. Any other gap is damage."""
+    forgotten_tasks: list[str] = field(default_factory=list)
+    """A hash of the name of each task that `forget` removed, by which a repeated command is known."""
+    undone: list[int] = field(default_factory=list)
+    """Numbers of the stages that `rollback` set aside."""
+    last: int = 0
+    """The highest number that a stage has had."""
+
+    @property
+    def made(self) -> list[Any]:
+        """What never changes in one learner."""
+        return [
+            self.model,
+            self.fingerprint,
+            self.four_bit,
+            self.method,
+            self.options,
+            self.settings,
+            self.recipe,
+            self.run,
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +72,6 @@ class TestSource:
     reading: dict[str, Any]
     held_out: bool
     """Whether this is the training file, and the test rows were held out of it."""
-    size: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +82,20 @@ class TaskRecord:
     test_rows: int
     test_sha256: str
     test_source: TestSource | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """What a routed stage records beside its statistics."""
+
+    encoder: str | None = None
+    """None where the router reads the base model's own states."""
+    revision: str | None = None
+    fingerprint: str | None = None
+    labels: list[str] | None = None
+    """The label of each mean."""
+    shares_inputs: list[int] = field(default_factory=list)
+    """Earlier stages, of other tasks, whose inputs cannot be told from this one's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +115,7 @@ class Cost:
 class Stage:
     """stages/NNN-name/stage.json"""
 
+    format: int = 1
     number: int
     tasks: list[TaskRecord]
     """One, except under joint training."""
@@ -86,9 +128,12 @@ class Stage:
     details: dict[str, Any]
     """The method's own, such as CP-Rank's ranks."""
     needs_task_id: bool = False
-    """From this stage on: by the method, or because the tasks' instructions differ and nothing routes."""
+    """From this stage on: by the method, or because the tasks are asked in different ways and nothing routes."""
     keeps: list[str]
     """In words, what this stage retains of the data."""
+    replaces: dict[int, list[str]] = field(default_factory=dict)
+    """By earlier stage of its task, the labels whose rows it was taught again. Free text has the empty label."""
+    routing: Routing | None = None
     files: dict[str, str] = field(default_factory=dict)
     """SHA-256 of every other file in the stage's folder."""
 
@@ -109,14 +154,24 @@ class Score:
     test_sha256: str
     routes: list[str | None] | None = None
     """Where a router sent each row; None in the list is the base model."""
+    versions: list[int | None] | None = None
+    """Which of that task's adapters it got."""
     estimated: bool = False
-    """Worked out from kept router features, because the test rows are gone."""
+    """Worked out from kept router features, because some test rows are gone."""
+    distinct_rows: int | None = None
+    """With near-duplicates counted once."""
+    labels: list[str] | None = None
+    answers: list[str] | None = None
+    """In a task of labels, each row's label and the one that it was given. An answer that is no label is empty."""
     ms_per_row: float | None = None
     """None where answers were reused from the stage before."""
     predictions: list[str] | None = None
     """Only on request."""
 
 
-def newest_records(stages: Sequence[Stage]) -> dict[str, tuple[Stage, TaskRecord]]:
-    """For each task, the last stage that learned it."""
-    return {record.spec.name: (stage, record) for stage in stages for record in stage.tasks}
+def task_specs(stages: Sequence[Stage]) -> dict[str, TaskSpec]:
+    """Each task with all that its stages taught it, in the order of first learning."""
+    specs: dict[str, TaskSpec] = {}
+    for spec in (record.spec for stage in stages for record in stage.tasks):
+        specs[spec.name] = merged(specs.get(spec.name), spec)
+    return specs

@@ -4,15 +4,18 @@ from dataclasses import asdict
 from typing import Any
 
 from everlearn.metrics.summary import summarise
+from everlearn.metrics.uncertainty import describe
+from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import Score
+from everlearn.store.records import Score, Stage, task_specs
 
 
 def status(folder: Folder) -> dict[str, Any]:
     """The JSON of `everlearn status`. Rows of a matrix are stages and its columns are tasks."""
     header, stages = folder.header(), folder.stages()
-    learned_at = {name: row for row, stage in enumerate(stages) for name in stage.names}
-    tasks = list(learned_at)
+    specs = task_specs(stages)
+    tasks = list(specs)
+    learned_at = [next(row for row, stage in enumerate(stages) if name in stage.names) for name in tasks]
     scores = [folder.scores(stage.number) for stage in stages]
     matrix = [_row(found, tasks, estimated=False) for found in scores]
     base = _row(folder.scores(0), tasks, estimated=False)
@@ -24,8 +27,12 @@ def status(folder: Folder) -> dict[str, Any]:
         "method": header.method,
         "tasks": tasks,
         "matrix": matrix,
-        **summarise(matrix, list(learned_at.values()), base),
+        **summarise(matrix, learned_at, base),
         "estimates": [_row(found, tasks, estimated=True) for found in scores],
+        "scores": {name: _described(scores[-1][name], specs[name].labels) for name in tasks if name in scores[-1]},
+        "shared_inputs": _shared_inputs(stages),
+        "undone": [{"number": stage.number, "tasks": stage.names} for stage in folder.readable(header.undone)],
+        "refused": [files.read_json(path) for path in sorted(folder.refused.glob("[!.]*.json"))],
         "base": base,
         "options": header.options,
         "needs_task_id": header.needs_task_id or any(stage.needs_task_id for stage in stages[-1:]),
@@ -46,6 +53,24 @@ def status(folder: Folder) -> dict[str, Any]:
             for stage in stages
         ],
     }
+
+
+def _described(score: Score, labels: tuple[str, ...] | None) -> dict[str, Any]:
+    found = describe(score.metric, score.row_scores, score.labels, score.answers, score.distinct_rows)
+    unscored = sorted(set(labels or ()) - set(score.labels)) if score.labels else []
+    return found | {"estimated": score.estimated, "labels_without_test_rows": unscored}
+
+
+def _shared_inputs(stages: list[Stage]) -> list[list[str]]:
+    """Pairs of tasks that ask different questions of the same inputs."""
+    names = {stage.number: stage.names[0] for stage in stages}
+    pairs = [
+        (names[number], stage.names[0])
+        for stage in stages
+        for number in (stage.routing.shares_inputs if stage.routing else ())
+        if number in names
+    ]
+    return [*map(list, dict.fromkeys(pairs))]
 
 
 def _row(scores: dict[str, Score], tasks: list[str], *, estimated: bool) -> list[float | None]:

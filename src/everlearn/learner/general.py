@@ -31,7 +31,7 @@ def measure(
             # Another run may write it at any moment, and all the processes must take the same way.
             result = world.gather(files.read_json(cached) if cached and cached.exists() else None)[0]
             if result is None:
-                result = suite.score(load().method, whose)
+                result = suite.score(load(), whose)
                 log.info("%s, %s: %.1f on %d rows", suite.name, whose, result["score"], result["rows"])
                 if cached and world.rank() == 0:
                     files.write_json(cached, result)

@@ -1,0 +1,168 @@
+"""The second step of a stage: the method trains."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from everlearn import world
+from everlearn.backbone import Row
+from everlearn.backbone.generation import Decoding, generate
+from everlearn.backbone.tokens import Ids
+from everlearn.data.message import as_taught
+from everlearn.data.task import Example, TaskSpec
+from everlearn.evaluation.predictor import Predictor, warn_of_shortened
+from everlearn.learner.history import Taught
+from everlearn.learner.loading import add_task
+from everlearn.learner.plan import MOST_ANSWER_TOKENS, Part, Plan
+from everlearn.methods.routed import Routed
+from everlearn.metrics.answers import score_answer
+from everlearn.routing import Route
+from everlearn.store import files
+from everlearn.store.records import Cost, Stage
+from everlearn.training.checkpoint import Checkpoint
+from everlearn.training.loop import plan_steps, thin, train
+from everlearn.training.seeds import seeded
+from everlearn.training.tracking import tracking
+
+log = logging.getLogger(__name__)
+
+_KEPT_ENDING = {"gsm8k": 32, "math": 64}  # tokens of a long solution, by metric: its result comes last
+
+
+@dataclass(frozen=True)
+class Fitted:
+    taught: list[Taught]
+    cost: Cost
+    losses: list[dict[str, float]]
+    ms_per_row: float | None
+    """What answering a routed task's test rows took, which scoring will not spend again."""
+
+
+def prepare(
+    predictor: Predictor, plan: Plan, replayed: Sequence[tuple[Stage, Sequence[Example]]]
+) -> tuple[list[Row], list[list[Row]]]:
+    """Make room in the model for the stage. Gives its own rows, and those of each step. It writes nothing."""
+    method, settings, name = predictor.method, plan.settings, plan.names[0]
+    add_task(method, name, settings.seed)
+    if isinstance(method, Routed) and predictor.router and (earlier := predictor.router.of_task(name)):
+        # Of labels, the stage that knows the new rows' labels best: one that was taught a single label knows no other.
+        wanted = set(plan.parts[0].task.spec.labels or ())
+        best = max(
+            earlier,
+            key=lambda one: (len(wanted.intersection(one.spec.labels or ())), len(one.spec.labels or ()), one.number),
+        )
+        method.start_from(best.version)
+    predictor.router = plan.router
+    rows: list[Row] = []
+    for part in plan.parts:
+        predictor.know(part.taught.spec, part.settings.max_length)
+        # Joint training is one pass, in which each task is repeated for its own number of epochs.
+        rows += _rows(predictor, part) * (part.settings.epochs or 1 if len(plan.parts) > 1 else 1)
+    old = [
+        replace(row, task=name)
+        for stage, examples in replayed
+        for row in encode(predictor, stage.tasks[0].spec, examples, stage.settings["max_length"])
+    ]
+    with _hook(predictor, plan, "examples"):
+        if plan.choices.adopt:
+            method.adopt(plan.choices.adopt)
+        if plan.choices.anchor:
+            method.protect(_with_own_answers(predictor, plan.choices.anchor, settings.max_length))
+        mixed = [] if plan.choices.adopt else method.examples(rows) + old
+    epochs = 1 if len(plan.parts) > 1 else settings.epochs or 1
+    return rows, plan_steps(mixed, epochs, settings.batch_size, settings.seed, name)
+
+
+def fit(
+    predictor: Predictor, plan: Plan, rows: list[Row], steps: list[list[Row]], checkpoint: Checkpoint, logs: Path
+) -> Fitted:
+    method, backbone = predictor.method, predictor.backbone
+    log.info("Learning %s: %d rows, %d steps.", ", ".join(plan.names), len(rows), len(steps))
+    with tracking(plan.choices.track, logs, f"{plan.number:03d}-{files.slug(plan.names[0])}") as track:
+        progress = train(method, steps, plan.settings, checkpoint, track)
+    if steps and (plan.router or plan.choices.max_forget is not None):
+        # These score before the stage is written. Neither a crash there nor a refusal should cost the training.
+        world.once(lambda: checkpoint.save(method, None, progress))
+    with _hook(predictor, plan, "end"):
+        method.end_task(rows)
+    trained = [row for step in steps for row in step]
+    device = torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else backbone.device.type
+    cost = Cost(
+        steps=len(steps),
+        tokens=sum(len(row.prompt) + len(row.answer) for row in trained),
+        flops=method.flops(trained),
+        seconds=round(progress.seconds, 3),
+        trainable_parameters=method.trainable_count(),
+        model_parameters=backbone.parameter_count,
+        device=f"{world.size()} x {device}" if world.size() > 1 else device,
+        precision=backbone.precision,
+    )
+    if plan.router is None:
+        return Fitted([part.taught for part in plan.parts], cost, thin(progress.log), None)
+    started = time.perf_counter()
+    taught = _probed(predictor, plan.parts[0], Route(plan.router.stages[-1]))
+    each = 1000 * (time.perf_counter() - started) / len(taught.tested) + plan.routing_ms if taught.tested else None
+    return Fitted([taught], cost, thin(progress.log), each)
+
+
+def _probed(predictor: Predictor, part: Part, route: Route) -> Taught:
+    """The stage's test rows under its own adapter."""
+    test, spec, probes = part.task.test, part.taught.spec, part.taught.probes
+    assert probes is not None
+    requests = predictor.requests(test, scoring=spec.name, routes=[route] * len(test))
+    warn_of_shortened([request.row for request in requests], f"test rows of {spec.name}")
+    answers = [answer.text for answer in predictor.answer(requests, description=f"scoring {spec.name}")]
+    scores = [round(score_answer(spec.metric, *pair), 4) for pair in zip(answers, test, strict=True)]
+    return replace(part.taught, probes=replace(probes, scores=scores, answers=answers if spec.labels else None))
+
+
+@contextmanager
+def _hook(predictor: Predictor, plan: Plan, purpose: str) -> Iterator[None]:
+    with torch.no_grad(), seeded(predictor.backbone.device, plan.settings.seed, plan.names[0], purpose):
+        yield
+
+
+def _rows(predictor: Predictor, part: Part) -> list[Row]:
+    spec, examples = part.taught.spec, part.task.train
+    rows = encode(predictor, spec, examples, part.settings.max_length, part.answers)
+    warn_of_shortened(rows, f"training rows of {spec.name}")
+    if cut := sum(row.answer != part.answers[example.answer] for row, example in zip(rows, examples, strict=True)):
+        where = "middle" if spec.metric in _KEPT_ENDING else "end"
+        log.warning("%d of %d answers of %s were too long, and lost their %s.", cut, len(rows), spec.name, where)
+    return rows
+
+
+def encode(
+    predictor: Predictor,
+    spec: TaskSpec,
+    examples: Sequence[Example],
+    max_length: int,
+    answers: Mapping[str, Ids] | None = None,
+) -> list[Row]:
+    tokens, positions = predictor.tokens, predictor.backbone.positions
+    most = min(spec.max_new_tokens or MOST_ANSWER_TOKENS, (positions or 10**9) // 2)
+    limit = predictor.prompt_limit(max_length, most)
+    ending, rows = min(_KEPT_ENDING.get(spec.metric, 0), most // 2), []
+    for example in examples:
+        answer = answers[example.answer] if answers else tokens.answer(example.answer)
+        if len(answer) > most:
+            answer = answer[: most - ending] + answer[len(answer) - ending :]
+        row = tokens.encode(as_taught(example, spec), limit, spec.instruction)
+        rows.append(replace(row, answer=answer, task=spec.name))
+    return rows
+
+
+def _with_own_answers(predictor: Predictor, examples: Sequence[Example], max_length: int) -> list[Row]:
+    """General text has no answers, so the model's own stand in: they are what should not change."""
+    backbone, decoding = predictor.backbone, Decoding(max_new_tokens=16)
+    rows = [predictor.tokens.encode(example, predictor.prompt_limit(max_length, 17)) for example in examples]
+    answered = []
+    for batch in ([rows[index] for index in batch] for batch in backbone.batches(rows)):
+        for row, generated in zip(batch, generate(backbone, batch, [decoding] * len(batch)), strict=True):
+            answered.append(replace(row, answer=(*generated.tokens, predictor.tokens.end)))
+    return answered

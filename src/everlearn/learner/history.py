@@ -1,0 +1,239 @@
+"""What the stages remember of their rows, and which of those rows can still be found."""
+
+import json
+import logging
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from everlearn.data.keys import key_of
+from everlearn.data.own import Seen
+from everlearn.data.reading import Reading, read_examples
+from everlearn.data.splits import held_out_count
+from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, sample
+from everlearn.errors import InputError
+from everlearn.routing import Features
+from everlearn.store.folder import Folder
+from everlearn.store.records import KEYS, PROBES, TESTS, Stage, TaskRecord, TestSource, task_specs
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    """A test row. Its key and label are None for a benchmark, and where format 1 did not record them."""
+
+    stage: int
+    index: int
+    key: str | None = None
+    label: str | None = None
+    """Empty for free text."""
+    example: Example | None = None
+    """None once its text is gone."""
+
+
+@dataclass(frozen=True)
+class Probes:
+    """What a routed stage keeps of its test rows, in place of their text."""
+
+    features: Features
+    scores: list[float]
+    answers: list[str] | None
+    """Under the stage's own adapter, which never changes. Only labels are kept as answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Taught:
+    """One task in one stage."""
+
+    stage: int
+    record: TaskRecord
+    trained: Mapping[str, str]
+    """Each training row's label, by its key."""
+    tested: Sequence[ScoredRow]
+    replaces: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    probes: Probes | None = None
+
+    @property
+    def spec(self) -> TaskSpec:
+        return self.record.spec
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Of all its rows, by key."""
+        return {row.key: row.label or "" for row in self.tested if row.key} | dict(self.trained)
+
+
+def taught_now(number: int, record: TaskRecord, task: Task) -> Taught:
+    spec = record.spec
+    if task.published:
+        rows = [ScoredRow(number, index, example=row) for index, row in enumerate(task.test)]
+        return Taught(stage=number, record=record, trained={}, tested=rows)
+    trained = {key_of(row, spec.numbers): row.answer * bool(spec.labels) for row in task.train}
+    rows = [
+        ScoredRow(number, index, key_of(row, spec.numbers), row.answer * bool(spec.labels), row)
+        for index, row in enumerate(task.test)
+    ]
+    return Taught(stage=number, record=record, trained=trained, tested=rows)
+
+
+def keys_record(taught: Taught) -> dict[str, Any]:
+    """A task's part of rows.json. A test row also has a hash of its exact text, to be found again by."""
+    return {
+        "trained": dict(sorted(taught.trained.items())),
+        "tested": [[row.key, row.label, _exact(row.example)] for row in taught.tested if row.example],
+    }
+
+
+def _exact(example: Example) -> str:
+    return digest([example])[:16]
+
+
+def read_history(
+    folder: Folder,
+    stages: Sequence[Stage],
+    in_memory: Mapping[str, Sequence[Example]],
+    offered: Sequence[Example] = (),
+) -> list[Taught]:
+    """Test rows are sought in the stage, their file, the rows `offered` now, and `in_memory` by their hash."""
+    known = [label for spec in task_specs(stages).values() for label in spec.labels or ()]
+    offered_by_hash = {_exact(row): row for row in offered} if stages else {}
+    history = []
+    for stage in stages:
+        keys = json.loads(folder.stage_file(stage, KEYS).read_bytes()) if KEYS in stage.files else {}
+        for record in stage.tasks:
+            name, source = record.spec.name, record.test_source
+            whole = stored_examples(folder, stage, TESTS).get(name) or (
+                not source and in_memory.get(record.test_sha256)
+            )
+            in_file = [] if whole else _reread(folder, record, known)
+            if name in keys:
+                found = {_exact(row): row for row in whole or in_file}
+                trained = keys[name]["trained"]
+                tested: Sequence[ScoredRow] = [
+                    ScoredRow(stage.number, index, key, label, found.get(exact) or offered_by_hash.get(exact))
+                    for index, (key, label, exact) in enumerate(keys[name]["tested"])
+                ]
+            else:
+                trained, tested = _without_keys(stage, record, whole or (), [in_file, offered])
+            if in_file and PROBES not in stage.files and not any(row.example for row in tested):
+                log.warning(
+                    "%s has changed since %s was learned, so it cannot score it.",
+                    source and Path(source.path).name,
+                    name,
+                )
+            parts: dict[str, Any] = {"replaces": stage.replaces, "probes": read_probes(folder, stage)}
+            history.append(Taught(stage=stage.number, record=record, trained=trained, tested=tested, **parts))
+    return history
+
+
+def _reread(folder: Folder, record: TaskRecord, known: Collection[str]) -> list[Example]:
+    if not (source := record.test_source) or not (path := folder.path.resolve() / source.path).exists():
+        return []
+    reading: dict[str, Any] = source.reading | {"answers": "labels" if record.spec.labels else "text"}
+    try:
+        return read_examples(path, Reading(**reading), known=known).examples
+    except InputError:
+        return []
+
+
+def _without_keys(
+    stage: Stage, record: TaskRecord, test: Sequence[Example], files: Sequence[Sequence[Example]]
+) -> tuple[Mapping[str, str], Sequence[ScoredRow]]:
+    """A benchmark's stage, or one of format 1, whose rows are known again in a file that begins with them."""
+    train: Sequence[Example] = ()
+    for rows in (
+        some[:count]
+        for some in files
+        for count in {len(some), record.train_rows + record.test_rows, record.train_rows, record.test_rows}
+    ):
+        for rest, held in [(rows, rows), hold_out(rows, held_out_count(len(rows)))] if rows else ():
+            if not train and digest(part := sample(rest, stage.settings["train_size"])) == record.train_sha256:
+                train = part
+            if not test and digest(part := sample(held, stage.settings["test_size"])) == record.test_sha256:
+                test = part
+    found = taught_now(stage.number, record, Task(spec=record.spec, train=train, test=test, published=not train))
+    return found.trained, found.tested or [ScoredRow(stage.number, index) for index in range(record.test_rows)]
+
+
+def stored_examples(folder: Folder, stage: Stage, name: str) -> dict[str, list[Example]]:
+    """By task, the rows in one of the files of text that a stage holds on request."""
+    by_task = json.loads(folder.stage_file(stage, name).read_bytes()) if name in stage.files else {}
+    return {
+        task: [Example(**row | {"history": tuple(map(tuple, row["history"]))}) for row in rows]
+        for task, rows in by_task.items()
+    }
+
+
+def read_probes(folder: Folder, stage: Stage) -> Probes | None:
+    if PROBES not in stage.files:
+        return None
+    tensors, labels = load_file(folder.stage_file(stage, PROBES)), stage.tasks[0].spec.labels
+    answers = [labels[index] for index in tensors["answers"].tolist()] if labels and "answers" in tensors else None
+    return Probes(Features(tensors["means"], tensors["lengths"]), tensors["told"].tolist(), answers)
+
+
+def source_of(folder: Folder, data: Any, reading: Reading, held_out: bool) -> TestSource | None:
+    """None unless the test rows come from a file, which may still be there at the next stage."""
+    if not isinstance(data, str | os.PathLike) or not Path(data).exists():
+        return None
+    try:
+        path = Path(os.path.relpath(Path(data).resolve(), folder.path.resolve())).as_posix()
+    except ValueError:  # on another drive, and a learner holds no absolute path
+        return None
+    return TestSource(path=path, reading=asdict(reading), held_out=held_out)
+
+
+def scored_rows(history: Sequence[Taught], name: str) -> list[ScoredRow]:
+    """A task's test: that of each of its stages, less the rows that a later stage took up or trained on."""
+    rows = []
+    for place, taught in enumerate(history):
+        if taught.spec.name != name:
+            continue
+        again = [later for later in history[place + 1 :] if later.spec.name == name]
+        taken = set().union(*(later.labels for later in again))
+        replaced = {label for later in again for label in later.replaces.get(taught.stage, ())}
+        gone = replaced.difference(*(later.spec.labels or [""] for later in again))
+        others = [later.trained for later in history[place + 1 :] if later.spec.labels]
+        rows += [
+            row
+            for row in taught.tested
+            if row.key not in taken and row.label not in gone
+            if not any(row.key and trained.get(row.key) == row.label for trained in others)
+            if row.key or not replaced.issuperset(taught.spec.labels or [""])
+        ]
+    return rows
+
+
+def seen_by(history: Sequence[Taught], spec: TaskSpec) -> Seen:
+    """From the task's own stages, and those of any task that was taught the same answers under another name."""
+    labels = set(spec.labels or [""])
+    related = [one for one in history if one.spec.name == spec.name or labels.intersection(one.spec.labels or [""])]
+    sides = {row.key: True for one in related for row in one.tested if row.key}
+    sides |= {key: False for one in related for key in one.trained}
+    tested = {row.label for row in scored_rows(history, spec.name)}
+    if None in tested:  # format 1 held some of every label out
+        tested.update(*(one.spec.labels or [""] for one in history if one.spec.name == spec.name))
+    return Seen(sides, {label for label in tested if label is not None})
+
+
+def replaced_labels(history: Sequence[Taught], new: Taught) -> dict[int, list[str]]:
+    """By earlier stage of the task, the labels nearly all of whose rows are among the new ones."""
+    found, again = {}, new.labels
+    for taught in (one for one in history if one.spec.name == new.spec.name):
+        rows = Counter(taught.trained.values())
+        repeated = Counter(label for key, label in taught.trained.items() if key in again)
+        if labels := sorted(label for label in rows if repeated[label] >= 0.9 * rows[label]):
+            found[taught.stage] = labels
+    return found
+
+
+def found_tests(history: Sequence[Taught]) -> dict[str, Sequence[Example]]:
+    """By task, the test rows whose text is still at hand."""
+    names = dict.fromkeys(taught.spec.name for taught in history)
+    return {name: [row.example for row in scored_rows(history, name) if row.example] for name in names}

@@ -1,0 +1,492 @@
+"""The Learner class. It alone opens, locks, loads and changes a folder.
+
+Its methods that are named after commands return what those print with --json.
+"""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from everlearn import world
+from everlearn.analysis import analyze
+from everlearn.config import Hardware, Settings, build
+from everlearn.data.own import read_rows, split
+from everlearn.data.reading import Reading, read_examples
+from everlearn.data.task import Example, Task, digest
+from everlearn.errors import DivergedError, ForgettingError, InputError, OutOfMemoryError, RoundingError, unknown
+from everlearn.evaluation.live import batch_tokenizer, live_model
+from everlearn.evaluation.predictor import Predictor
+from everlearn.evaluation.suite import Suite, check_suites, suite_names
+from everlearn.export.write import check_request, export
+from everlearn.learner import answers, fit, gate, general, history, loading, undo
+from everlearn.learner.adopt import read_peft
+from everlearn.learner.commit import stage_files
+from everlearn.learner.forward import score_unseen
+from everlearn.learner.plan import Choices, Plan, already_learned, identity_of, plan_stage, read_anchor
+from everlearn.learner.scores import Scorer, warn_of_confusion
+from everlearn.store import files
+from everlearn.store.folder import Folder
+from everlearn.store.records import REPLAY, STATE, Header, Score, Stage, task_specs
+from everlearn.store.status import status
+from everlearn.training.checkpoint import Checkpoint, checkpoint_seconds
+from everlearn.training.tracking import check_tracker
+
+log = logging.getLogger(__name__)
+
+DEFAULT_METHOD = "routed"
+
+
+class Learner:
+    """A language model that is taught one task after another, and lives in a folder. Use `create` or `open`."""
+
+    def __init__(self, folder: Folder, header: Header, hardware: Hardware, predictor: Predictor | None = None) -> None:
+        self._folder, self.header, self.hardware = folder, header, hardware
+        self._predictor = predictor
+        self._loaded: list[Stage] = []
+        self._tests: dict[str, Sequence[Example]] = {}
+        """By their hash, the test rows that this process has been given. They are held in memory only."""
+        self._locked = False
+
+    @classmethod
+    def create(
+        cls,
+        path: str | Path,
+        model: str | Path,
+        method: str = DEFAULT_METHOD,
+        *,
+        options: Mapping[str, Any] | None = None,
+        recipe: str | None = None,
+        four_bit: bool = False,
+        **keywords: Any,
+    ) -> "Learner":
+        """A new learner in an empty folder.
+
+        `options` are the method's own. Other keywords are hardware choices (`device`, ...), and training
+        settings (`seed`, `lr`, ...) that become the defaults of every task.
+        """
+        settings, hardware = _split(keywords, Settings, Hardware)
+        made = {"model": model, "method": method, "options": options or {}, "recipe": recipe, "four_bit": four_bit}
+        learner = cls.unwritten(path, build(Hardware, hardware, "setting"), settings=settings, **made)
+        with learner.writing():
+            learner._establish()
+        return learner
+
+    @classmethod
+    def unwritten(cls, path: str | Path, hardware: Hardware, **made: Any) -> "Learner":
+        """A new learner whose folder appears only once its first task has passed every check."""
+        (folder := Folder(path)).check_free()
+        world.start(hardware.device)
+        header, predictor = loading.begin(hardware, **made)
+        return cls(folder, header, hardware, predictor)
+
+    @classmethod
+    def open(cls, path: str | Path, **hardware: Any) -> "Learner":
+        """An existing learner. Its model loads on first use, and follows the folder's newest stage."""
+        choices, folder = build(Hardware, hardware, "setting"), Folder(path)
+        world.start(choices.device)
+        return cls(folder, folder.header(), choices)
+
+    def learn(
+        self,
+        data: Any,
+        name: str,
+        *,
+        test: Any = None,
+        instruction: str | None = None,
+        metric: str | None = None,
+        max_forget: float | None = None,
+        keep_test: bool = False,
+        save_predictions: bool = False,
+        adopt: str | Path | None = None,
+        anchor: Any = None,
+        track: str | None = None,
+        **keywords: Any,
+    ) -> dict[str, Any]:
+        """Add a task, or add rows to one, and give the new `status()`. The same call again has nothing to do.
+
+        `data` and `test` are a path, a list of dicts, a DataFrame or a `datasets.Dataset`. Other keywords are
+        training settings (`epochs`, ...) and ways to read the rows (`text_column`, ...). It raises
+        `ForgettingError` if an old task would lose more than `max_forget` points: 10 by default, on `routed`.
+        """
+        settings, how = _split(keywords, Settings, Reading)
+        sizes, reading = build(Settings, self.header.settings | settings, "setting"), build(Reading, how, "setting")
+        choices = Choices(
+            settings=settings,
+            max_forget=gate.limit_of(max_forget, self._routes),
+            keep_test=keep_test,
+            save_predictions=save_predictions,
+            adopt=None if adopt is None else read_peft(adopt),
+            anchor=read_anchor(anchor),
+            track=track,
+        )
+        with self.writing():
+            stages = self.stages()
+            asked: dict[str, Any] = {"instruction": instruction, "metric": metric}
+            rows = read_rows(name, data, test, reading=reading, earlier=task_specs(stages), **asked)
+            choices = replace(choices, identity=identity_of(rows, choices, asked))
+            past = self._history(stages, [*rows.examples, *rows.test])
+            if done := already_learned(rows, choices, stages, past):
+                log.info("Nothing to do: stage %d has already learned %s from these rows.", done.number, name)
+                self._score(stages, past, choices)
+            elif any(one.identity == choices.identity for one in self._folder.readable(self.header.undone[:1])):
+                log.info("The undone stage %d had learned these rows, so it is brought back.", self.header.undone[0])
+                self.rollback(self.header.undone[0])
+            else:
+                task = split(rows, history.seen_by(past, rows.spec), sizes.train_size, sizes.test_size)
+                held_out = set(task.test).isdisjoint(rows.test)
+                source = history.source_of(self._folder, data if held_out else test, reading, held_out)
+                self._add_stage([task], replace(choices, test_source=source), past)
+        return self.status()
+
+    def learn_tasks(self, tasks: Sequence[Task], choices: Choices) -> None:
+        """Add a stage of tasks that are already split, as a stream's are."""
+        with self.writing():
+            self._add_stage(tasks, choices, self._history(self.stages()))
+
+    def _add_stage(self, tasks: Sequence[Task], choices: Choices, past: list[history.Taught]) -> None:
+        check_tracker(choices.track)
+        checkpoint_seconds()  # a bad value is refused before anything is written
+        self.offer_tests(tasks)
+        stages, folder = self.stages(), self._folder
+        predictor = self.predictor(stages)
+
+        plan = plan_stage(tasks, choices, self.header, self.header.last + 1, past, predictor)
+        before = []
+        if choices.max_forget is not None and stages:
+            scorer, recorded = Scorer(past, predictor.router, lambda: predictor), folder.scores(stages[-1].number)
+            before = gate.baselines(scorer, predictor.specs, recorded, [part.taught for part in plan.parts])
+
+        with self._changing(), self._leaving_no_dead_end():
+            replayed = [(one, rows) for one in stages for rows in history.stored_examples(folder, one, REPLAY).values()]
+            rows, steps = fit.prepare(predictor, plan, replayed)
+            self._establish()
+            checkpoint = self._checkpoint(plan, stages)
+            fitted = fit.fit(predictor, plan, rows, steps, checkpoint, folder.path)
+
+            past = [*past, *fitted.taught]
+            scorer = Scorer(past, plan.router, lambda: predictor)
+            judged, losses = gate.judge(scorer, before, choices.max_forget or 0)
+            if losses:
+                raise self._refusal(plan, checkpoint, losses)
+
+            stage, writers = stage_files(predictor, plan, fitted)
+            world.once(lambda: folder.add_stage(stage, writers))
+            self._loaded = self.stages()
+        self._score(self._loaded, past, choices, {score.task: score for score in judged}, fitted.ms_per_row)
+
+    def _checkpoint(self, plan: Plan, stages: Sequence[Stage]) -> Checkpoint:
+        identity = f"{plan.fingerprint}/{stages[-1].files[STATE] if stages else ''}"
+        refused = self._folder.refused / f"{files.sha256_of_json(identity)[:16]}.safetensors"
+        return Checkpoint(refused if refused.exists() else self._folder.resume / "checkpoint.safetensors", identity)
+
+    def _refusal(self, plan: Plan, checkpoint: Checkpoint, losses: Sequence[str]) -> ForgettingError:
+        """The trained weights are set aside, where the same call with a higher limit finds them."""
+        name = files.sha256_of_json(checkpoint.identity)[:16]
+        world.once(lambda: self._folder.set_aside(checkpoint.path, name, {"tasks": plan.names, "losses": losses}))
+        return ForgettingError(
+            f"Learning {', '.join(plan.names)} would cost {' and '.join(losses)}, and --max-forget is "
+            f"{plan.choices.max_forget:g}. The learner is as it was. To accept the loss, repeat the command with "
+            "--max-forget 100, which needs no more training."
+        )
+
+    def _score(
+        self,
+        stages: Sequence[Stage],
+        past: Sequence[history.Taught],
+        choices: Choices,
+        judged: Mapping[str, Score] | None = None,
+        ms_per_row: float | None = None,
+    ) -> None:
+        """Write the scores that the last of `stages` still lacks. The gate has `judged` some already."""
+        last, have = stages[-1], self._folder.scores(stages[-1].number)
+        specs = {
+            n: s for n, s in task_specs(stages).items() if n not in have and (n in last.names or choices.score_old)
+        }
+        if not specs:
+            return
+        predictor = self.predictor(stages)
+        scorer = Scorer(past, predictor.router, lambda: predictor, choices.save_predictions)
+        previous = self._folder.scores(stages[-2].number) if predictor.method.isolated and stages[1:] else {}
+        standing = {name: score for name, score in previous.items() if name not in last.names} | dict(judged or {})
+        for name, spec in specs.items():
+            if score := scorer.score(spec, history.scored_rows(past, name), standing.get(name)):
+                have[name] = replace(score, ms_per_row=ms_per_row) if ms_per_row and name in last.names else score
+                self._write_score(last.number, have[name])
+            else:
+                log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", name)
+        warn_of_confusion(have, last.names)
+
+    def finish_scores(self, count: int, score_old: bool = True) -> None:
+        """Write any score that is missing after the first `count` stages."""
+        with self.writing():
+            stages = self.stages()[:count]
+            if task_specs(stages).keys() - self._folder.scores(stages[-1].number).keys():
+                self._score(stages, self._history(stages), Choices(score_old=score_old))
+
+    def score_before_learning(self, tasks: Sequence[Task], shared: Path | None = None) -> None:
+        """Each stage's task on the base model, whose scores runs may keep in `shared`, and on the stage before."""
+        with self.writing():
+            pairs, base = list(zip(self.stages(), tasks, strict=True)), functools.cache(self.base)
+            for stage, task in (pair for pair in pairs if pair[1].name not in self._folder.scores(0)):
+                record = stage.tasks[0]
+                key = [self.header.fingerprint, asdict(record.spec), record.test_sha256, stage.settings["max_length"]]
+                cached = shared and shared / f"{files.sha256_of_json(key)}.json"
+                score = (
+                    Score(**files.read_json(cached))
+                    if cached and cached.exists()
+                    else score_unseen(base(), stage, task)
+                )
+                if cached and not cached.exists():
+                    files.write_json(cached, asdict(score))
+                self._write_score(0, score)
+            base.cache_clear()
+            for count, (stage, task) in enumerate(pairs[1:], 1):
+                if task.name not in self._folder.scores(number := pairs[count - 1][0].number):
+                    self._write_score(number, score_unseen(self.predictor(self.stages()[:count]), stage, task))
+
+    def _write_score(self, number: int, score: Score) -> None:
+        world.once(lambda: self._folder.write_score(number, score))
+
+    def predict(
+        self,
+        inputs: str | Iterable[Any],
+        *,
+        task: str | None = None,
+        max_new_tokens: int | None = None,
+        abstain: float | None = None,
+        base: bool = False,
+    ) -> list[dict[str, Any]]:
+        """For each text, or list of chat messages: `prediction`, `task`, `confidence` and whether it `abstained`.
+
+        `abstain` is the share of in-scope inputs that may go unanswered. `base` asks the untouched model.
+        """
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise InputError(f"The setting max_new_tokens must be at least 1, not {max_new_tokens}.")
+        if base and (task is not None or abstain):
+            raise InputError("--base asks the untouched model, which has no task and never abstains. Give it alone.")
+        examples = answers.as_examples(inputs)
+        predictor = self.base() if base and not self._routes else self.trained()
+        return answers.predictions(predictor, examples, task, max_new_tokens, abstain, base)
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        task: str | None = None,
+        metric: str | None = None,
+        abstain: float | None = None,
+        **reading: Any,
+    ) -> dict[str, Any]:
+        """Score labelled rows as `predict` answers them: `score` from 0 to 100, `interval`, `metric` and `rows`."""
+        stages, how = self.stages(), build(Reading, reading, "setting")
+        known = [label for spec in task_specs(stages).values() for label in spec.labels or ()]
+        dataset = read_examples(data, how, known=known)
+        dataset.warn()
+        return answers.evaluation(self.trained(), dataset, task, metric, abstain, self._history(stages))
+
+    def evaluate_suite(
+        self, suites: str | Sequence[str], *, data: str | Path | None = None, size: int | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """General ability on `size` rows of each suite: `score`, the `base` model's, `metric` and `rows`.
+
+        `data` is a folder of the suites' files. Results are kept in the learner, and not measured twice.
+        """
+        names, place = suite_names(suites), None if data is None else Path(data)
+        check_suites(names, place, size)
+        count, loaded = len(self._some_stages()), [Suite(name, place, size) for name in names]
+        base, own = self.score_general(loaded, 0), self.score_general(loaded, count)
+        return {name: result | {"base": base[name]["score"]} for name, result in own.items()}
+
+    def score_general(
+        self, suites: Sequence[Suite], count: int, shared: Path | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """After the first `count` stages. With none it is the base model, whose results runs may keep in `shared`."""
+        with self.writing():
+            if stages := self.stages()[:count]:
+                return general.measure(suites, self._folder, stages[-1].number, lambda: self.predictor(stages))
+            return general.measure(suites, self._folder, 0, self.base, shared)
+
+    def model(self, task: str | None = None) -> Any:
+        """The learner as a Transformers model, on the same weights. Without `task`, it routes each prompt."""
+        return live_model(self.trained(), task)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer that goes with `model()`. Each use makes a copy, so keep it in a variable."""
+        return batch_tokenizer(self.predictor().backbone)
+
+    def analyze(
+        self,
+        out: str | Path | None = None,
+        *,
+        data: str | Path | None = None,
+        inputs: Sequence[str | Path] | None = None,
+        format: str = "png",
+    ) -> dict[str, Any]:
+        """Ranks, subspaces and routers as numbers. The folder `out` also gets them, with their figures.
+
+        SPARTA's analyses need inputs. If the test rows are gone, give a run's `data`, or files as `inputs`.
+        """
+        tests = history.found_tests(self._history(self._some_stages()))
+        return analyze(self._folder, self.predictor, tests, out=out, data=data, inputs=inputs, format=format)
+
+    def export(
+        self, out: str | Path, *, format: str = "peft", task: str | None = None, rank: int | None = None
+    ) -> dict[str, Any]:
+        """Write adapters (`peft`) or a whole model (`merged`) to a new folder, and give its `check`.
+
+        `task` takes one task's weights where each has its own. `rank` compresses an adapter.
+        """
+        check_request(self._folder.path, Path(out), format, rank)
+        tests = history.found_tests(self._history(self._some_stages()))
+        asked: dict[str, Any] = {"format": format, "task": task, "rank": rank}
+        try:
+            return export(self.header, self.status(), self.trained(), self.hardware, tests, Path(out), **asked)
+        except RoundingError as error:
+            log.info("%s It is written in fp32; --precision bf16 would halve its size.", str(error))
+        self._unload()
+        exact = Learner(self._folder, self.header, replace(self.hardware, precision="fp32"))
+        return export(self.header, self.status(), exact.trained(), exact.hardware, tests, Path(out), **asked)
+
+    def status(self) -> dict[str, Any]:
+        """The stages, the score matrix and its summary, and what is kept of the data. It loads no model."""
+        return status(self._folder)
+
+    def rollback(self, to: str | int, *, erase: bool = False) -> dict[str, Any]:
+        """Return to the last stage that learned the task `to`, or to the stage of that number, even an undone one.
+
+        The later stages stay until the next `learn` or `forget`. `erase` deletes them now.
+        """
+        with self.writing():
+            header = undo.rolled_back(self._folder, to, erase)
+            if header == self.header and not erase:
+                log.info("Nothing to do: the learner is at that stage. To undo it, give the number of the one before.")
+            else:
+                world.once(lambda: self._folder.roll_back(header, erase))
+        return self.status()
+
+    def forget(self, task: str) -> dict[str, Any]:
+        """Leave a routed learner as if it had never learned `task`."""
+        with self.writing():
+            folder, stages = self._folder, self.stages()
+            present = task_specs([*stages, *folder.readable(self.header.undone)])
+            if task not in present and undo.name_hash(task) in self.header.forgotten_tasks:
+                log.info("Nothing to do: %s is already forgotten.", task)
+                return self.status()
+            header, removed = undo.without_task(folder, task, self._routes)
+            rest = [stage for stage in stages if stage.number not in removed]
+            scores = {}
+            if rest and rest[-1].number > removed[0]:
+                routed, load = loading.routed_stages(folder, rest), functools.partial(self.predictor, rest)
+                scores = undo.rescored(folder, rest, removed[0], self._history(rest), routed, load)
+            world.once(lambda: folder.forget(header, removed[0], task, scores))
+        return self.status()
+
+    def first_change(self, asked: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+        """The first field, option or setting that is not as the learner was made: its name, then and now."""
+        header = self.header
+        options = asdict(loading.resolve(header.method, header.options)[1])
+        made = asdict(build(Settings, header.settings)) | asdict(header) | options | (header.run or {})
+        return next(((key, made[key], value) for key, value in asked.items() if made.get(key, value) != value), None)
+
+    def offer_tests(self, tasks: Iterable[Task]) -> None:
+        """Hold these tasks' test rows in memory, for stages that know of no file for them."""
+        self._tests |= {digest(task.test): task.test for task in tasks}
+
+    def stages(self) -> list[Stage]:
+        return self._folder.stages() if self._folder.exists() else []
+
+    def _some_stages(self) -> list[Stage]:
+        if not (stages := self.stages()):
+            raise InputError(f"{self._folder.path} has learned no task yet. Teach it one with `everlearn learn`.")
+        return stages
+
+    def _history(self, stages: Sequence[Stage], offered: Sequence[Example] = ()) -> list[history.Taught]:
+        return history.read_history(self._folder, stages, self._tests, offered)
+
+    @property
+    def _routes(self) -> bool:
+        return loading.resolve(self.header.method, self.header.options)[0].routes
+
+    def predictor(self, stages: Sequence[Stage] | None = None) -> Predictor:
+        """The model as the newest stage left it, or as `stages` did."""
+        stages = self.stages() if stages is None else list(stages)
+        if self._predictor is None or stages[: len(self._loaded)] != self._loaded:
+            self._unload()
+            self._predictor = loading.untrained(self.header, self.hardware)
+        with self._changing():
+            loading.replay(self._predictor, self._folder, stages, len(self._loaded))
+        self._loaded = stages
+        return self._predictor
+
+    def trained(self) -> Predictor:
+        """As `predictor`, but the base model never answers in the learner's place."""
+        return self.predictor(self._some_stages())
+
+    def base(self) -> Predictor:
+        """The untouched base model. The learner's own is dropped first, and loads again when it is needed."""
+        self._unload()
+        return loading.untrained(self.header, self.hardware, base=True)
+
+    def _unload(self) -> None:
+        self._predictor, self._loaded = None, []
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """If the block fails, the model in memory is dropped, since it matches no stage."""
+        try:
+            yield
+        except BaseException:
+            self._unload()
+            raise
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the folder's lock. Every method that writes takes it, and a caller may hold it across several."""
+        with ExitStack() as stack:
+            if not self._locked:
+                world.once(lambda: stack.enter_context(self._folder.writing()))
+                self._locked = True
+                stack.callback(setattr, self, "_locked", False)
+            if self._folder.exists():
+                if (found := self._folder.header()).made != self.header.made:
+                    raise InputError(f"{self._folder.path} now holds another learner. Open it again.")
+                self.header = found
+            yield
+
+    def _establish(self) -> None:
+        """Write learner.json if this learner is still only in memory, or has yet to record its chat template."""
+        if self.header.chat_template is None and self._predictor:
+            self.header = loading.with_template(self.header, self._predictor.backbone)
+            world.once(lambda: self._folder.write_header(self.header))
+        world.once(lambda: None if self._folder.exists() else self._folder.write_header(self.header))
+        if not all(world.gather(self._folder.exists())):
+            raise InputError(f"Not every node sees {self._folder.path}. Put it on a disk that they share.")
+
+    @contextmanager
+    def _leaving_no_dead_end(self) -> Iterator[None]:
+        """These failures advise other flags, which a learner.json left by a failed first call would refuse."""
+        folder, new = self._folder, not self._folder.exists()
+        try:
+            yield
+        except (DivergedError, OutOfMemoryError) as error:
+            if world.rank() == 0:  # not `once`: the other processes may not have failed
+                if isinstance(error, DivergedError):
+                    files.remove(folder.resume)
+                if new and not folder.resume.exists():
+                    files.remove(folder.path / "logs")
+                    files.remove(folder.path / "learner.json")
+            raise
+
+
+def _split(keywords: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
+    """The keywords that belong to each dataclass. None stands for one that was not given."""
+    names = [[field.name for field in fields(cls)] for cls in classes]
+    for key in keywords:
+        if not any(key in own for own in names):
+            raise unknown("keyword", key, sum(names, []))
+    return [{key: value for key, value in keywords.items() if key in own and value is not None} for own in names]

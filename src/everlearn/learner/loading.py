@@ -1,0 +1,161 @@
+"""From a learner's records to its model and its router."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from everlearn import methods
+from everlearn.backbone import Backbone
+from everlearn.backbone.encoder import Encoder
+from everlearn.backbone.loading import model_name
+from everlearn.config import RECIPES, Hardware, Settings, build
+from everlearn.errors import InputError, unknown
+from everlearn.evaluation.predictor import Predictor
+from everlearn.learner.history import read_probes
+from everlearn.methods.base import Method, Options
+from everlearn.routing import Profile, Reader, RoutedStage, Router
+from everlearn.store import files
+from everlearn.store.folder import Folder
+from everlearn.store.records import ROUTER, STATE, Header, Routing, Stage
+from everlearn.training.seeds import seeded
+
+_PROFILE = "profile."  # format 1 keeps a router's statistics among the method's state
+
+
+def resolve(method: str, options: Mapping[str, Any], recipe: str | None = None) -> tuple[type[Method], Any]:
+    if recipe is not None and recipe not in RECIPES:
+        raise unknown("recipe", recipe, RECIPES)
+    return methods.resolve(method, options, RECIPES[recipe].options if recipe else None)
+
+
+def begin(
+    hardware: Hardware,
+    *,
+    model: str | Path,
+    method: str,
+    options: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    recipe: str | None = None,
+    four_bit: bool = False,
+    run: dict[str, Any] | None = None,
+) -> tuple[Header, Predictor]:
+    """A new learner's record and its model, with everything checked."""
+    kind, checked = resolve(method, options, recipe)
+    defaults = asdict(build(Settings, settings, "setting"))
+    backbone = _backbone(model_name(model), hardware, kind.trains_weights(checked), four_bit, today=date.today())
+    header = Header(
+        model=model_name(model),
+        revision=backbone.revision,
+        fingerprint=backbone.fingerprint,
+        four_bit=four_bit,
+        method=method,
+        options=asdict(checked),
+        settings={name: defaults[name] for name in settings},
+        recipe=recipe,
+        needs_task_id=kind.needs_task_id,
+        keeps_examples=checked.replay > 0,
+        run=run,
+    )
+    return with_template(header, backbone), Predictor(kind(backbone, checked).eval())
+
+
+def with_template(header: Header, backbone: Backbone) -> Header:
+    """The record, holding the chat template, its date and the vocabulary that the model is being taught in."""
+    tokens = backbone.tokens
+    template, today = tokens.tokenizer.chat_template or "", tokens.today.isoformat() if tokens.today else None
+    return replace(header, chat_template=template, today=today, vocabulary=header.vocabulary or tokens.fingerprint())
+
+
+def untrained(header: Header, hardware: Hardware, *, base: bool = False) -> Predictor:
+    """The learner before its first stage or, with `base`, the model with no method at all."""
+    gc.collect()  # a dropped model is tied in cycles by its hooks, and two may not fit
+    kind, options = (Method, Options()) if base else methods.resolve(header.method, header.options)
+    today = None if base else date.fromisoformat(header.today) if header.today else date.today()
+    taught_in = {"revision": header.revision, "chat_template": header.chat_template, "today": today}
+    backbone = _backbone(header.model, hardware, kind.trains_weights(options), header.four_bit, **taught_in)
+    weights = backbone.fingerprint != header.fingerprint
+    if weights or header.vocabulary not in (None, backbone.tokens.fingerprint()):
+        raise InputError(
+            f"{header.model} is no longer the base model that this learner was taught on: its "
+            f"{'weights differ' if weights else 'vocabulary differs'}. "
+            'Put that model back, or give its place as "model" in learner.json.'
+        )
+    return Predictor(kind(backbone, options).eval())
+
+
+def _backbone(name: str, hardware: Hardware, trains_weights: bool, four_bit: bool, **more: Any) -> Backbone:
+    if trains_weights and (four_bit or hardware.shard):
+        raise InputError(
+            "This method trains the model's own weights, so it cannot take --four-bit or --shard. "
+            "Leave them out, or choose an adapter method."
+        )
+    return Backbone(name, hardware, four_bit=four_bit, full_precision=trains_weights, **more)
+
+
+def replay(predictor: Predictor, folder: Folder, stages: Sequence[Stage], held: int) -> None:
+    """Bring a model that holds the first `held` of the stages up to the last."""
+    method = predictor.method
+    for stage in stages[held:]:
+        add_task(method, stage.names[0], stage.settings["seed"])
+        if stage is stages[-1] or not method.newest_state_suffices:
+            path = folder.stage_file(stage, STATE)
+            state = load_file(path)
+            try:
+                method.restore({key: state[key] for key in state if not (method.routes and key.startswith(_PROFILE))})
+            except KeyError as error:
+                raise files.damaged(path, f"it and learner.json disagree on the tensor {error}") from None
+        for task in stage.tasks:
+            predictor.know(task.spec, stage.settings["max_length"])
+    if method.routes and stages[held:]:
+        before = predictor.router
+        reader = before.reader if before else open_reader(method.backbone, method.options.blocks, stages[0].routing)
+        routed = routed_stages(folder, stages, before.stages if before else ())
+        predictor.router = Router(routed, method.options.tolerance, reader)
+
+
+def add_task(method: Method, name: str, seed: int) -> None:
+    """Seeded by the task's name and not its place, so that a routed task is the same whatever came before."""
+    with torch.no_grad(), seeded(method.backbone.device, seed, name, method.tasks.count(name), "add"):
+        method.tasks.append(name)
+        method.add_task()
+    method.eval()
+
+
+def open_reader(backbone: Backbone, blocks: int, routing: Routing | None) -> Reader:
+    if routing is None or routing.encoder is None:
+        return Reader(backbone, blocks, None)
+    return Reader(backbone, blocks, Encoder(routing.encoder, routing.revision, backbone.device, routing.fingerprint))
+
+
+def routed_stages(folder: Folder, stages: Sequence[Stage], known: Sequence[RoutedStage] = ()) -> list[RoutedStage]:
+    """What a router needs of each stage, of which the first are `known`. It loads no model."""
+    found = list(known)
+    for stage in stages[len(known) :]:
+        routing = stage.routing or Routing()
+        routed = RoutedStage(
+            number=stage.number,
+            version=sum(earlier.task == stage.names[0] for earlier in found),
+            spec=stage.tasks[0].spec,
+            profile=_profile(folder, stage),
+            labels=routing.labels,
+            replaces=stage.replaces,
+            shares_inputs=routing.shares_inputs,
+        )
+        found.append(routed)
+    return found
+
+
+def _profile(folder: Folder, stage: Stage) -> Profile:
+    if ROUTER in stage.files:
+        return Profile.of(load_file(folder.stage_file(stage, ROUTER)))
+    state = load_file(folder.stage_file(stage, STATE))
+    tensors: dict[str, Tensor] = {key.removeprefix(_PROFILE): state[key] for key in state if key.startswith(_PROFILE)}
+    profile, probes = Profile.of(tensors), read_probes(folder, stage)
+    return replace(profile, held_out=profile.strangeness(probes.features)) if probes else profile

@@ -1,0 +1,306 @@
+"""The first step of a stage: settings, checks and routes. It changes no weight and writes nothing."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+
+from everlearn import methods, world
+from everlearn.adapters import Factors
+from everlearn.backbone.generation import LabelTree
+from everlearn.backbone.tokens import Ids
+from everlearn.config import RECIPES, Settings, build
+from everlearn.data.keys import key_of
+from everlearn.data.message import messages
+from everlearn.data.own import Rows
+from everlearn.data.reading import read_examples
+from everlearn.data.table import quoted
+from everlearn.data.task import Example, Task, TaskSpec, digest, sample
+from everlearn.errors import InputError
+from everlearn.evaluation.predictor import Predictor
+from everlearn.learner.history import Probes, Taught, replaced_labels, taught_now
+from everlearn.routing import Reader, RoutedStage, Router, fit_profile
+from everlearn.routing.features import MULTILINGUAL, choose_encoder
+from everlearn.store.files import sha256_of_json
+from everlearn.store.records import Header, Stage, TaskRecord, TestSource
+
+log = logging.getLogger(__name__)
+
+MOST_ANSWER_TOKENS = 1024
+_ANCHOR_ROWS = 512
+_UNREADABLE = 0.1  # share of a task's rows past which it is refused
+_CONFUSED = 0.6  # shares of two tasks' rows that go to the other. They add up to 1 where nothing tells them apart
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """How the caller wants one stage learned."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    identity: str = ""
+    test_source: TestSource | None = None
+    max_forget: float | None = None
+    keep_test: bool = False
+    save_predictions: bool = False
+    score_old: bool = True
+    """Whether the earlier tasks are scored again after it."""
+    adopt: Mapping[str, Factors] | None = None
+    anchor: Sequence[Example] = ()
+    track: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """One task of a stage. Only joint training has several."""
+
+    task: Task
+    settings: Settings
+    taught: Taught
+    answers: Mapping[str, Ids]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    number: int
+    parts: Sequence[Part]
+    settings: Settings
+    choices: Choices
+    router: Router | None
+    """As it will be with this stage."""
+    routing_ms: float
+    """What reading a row took the router."""
+    fingerprint: str
+    """A hash of all that decides its training."""
+
+    @property
+    def names(self) -> list[str]:
+        return [part.task.name for part in self.parts]
+
+
+def plan_stage(
+    tasks: Sequence[Task],
+    choices: Choices,
+    header: Header,
+    number: int,
+    history: Sequence[Taught],
+    predictor: Predictor,
+) -> Plan:
+    if choices.adopt and history:
+        raise InputError("An adapter can be adopted only as a learner's first task. Use a new folder.")
+    parts = [_part(task, choices, header, number, history, predictor) for task in tasks]
+    first = parts[0].settings
+    lr = (first.lr or predictor.method.learning_rate()) * first.lr_scale
+    settings = replace(first, lr=lr, lr_scale=1.0, max_length=max(part.settings.max_length for part in parts))
+    router, started = None, time.perf_counter()
+    if predictor.method.routes:
+        parts[0], router = _routed(parts[0], history, predictor)
+    routing_ms = 1000 * (time.perf_counter() - started) / (len(tasks[0].train) + len(tasks[0].test))
+    decisive = [[asdict(part.taught.record.spec), digest(part.task.train), asdict(part.settings)] for part in parts]
+    fingerprint = sha256_of_json([decisive, _extras(choices)])
+    return Plan(
+        number=number,
+        parts=parts,
+        settings=settings,
+        choices=choices,
+        router=router,
+        routing_ms=routing_ms,
+        fingerprint=fingerprint,
+    )
+
+
+def settings_of(task: Task, header: Header, given: Mapping[str, Any]) -> Settings:
+    recipe = RECIPES[header.recipe].settings if header.recipe else {}
+    kind, options = methods.resolve(header.method, header.options)
+    if kind.trains_prompts or kind.trains_weights(options):  # the published rates are those of adapters
+        recipe = recipe | {"lr": None}
+    settings = build(Settings, {**recipe, **task.settings, **header.settings, **given}, "setting")
+    return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))
+
+
+def default_epochs(rows: int) -> int:
+    """10 up to 175 rows, 4 at 1,000, and 1 from about 7,000: steps grow with the square root of the rows."""
+    return max(1, min(10, round(math.sqrt(16_000 / rows))))
+
+
+def read_anchor(source: Any) -> list[Example]:
+    general = [] if source is None else read_examples(source, need_answers=False).examples
+    return sample([example for example in general if example.prompt], _ANCHOR_ROWS)
+
+
+def identity_of(rows: Rows, choices: Choices, asked: Any) -> str:
+    """A hash of a `learn` call: its rows in any order, and what it `asked`, whatever the learner holds by then."""
+    content = [sorted(digest([row]) for row in some) for some in (rows.examples, rows.test)]
+    settings = asdict(build(Settings, choices.settings, "setting"))
+    return sha256_of_json([rows.spec.name, bool(rows.spec.labels), content, asked, settings, _extras(choices)])
+
+
+def _extras(choices: Choices) -> list[Any]:
+    adopted = [[name, float(A.sum()), float(B.sum())] for name, (A, B) in sorted((choices.adopt or {}).items())]
+    return [digest(choices.anchor), choices.keep_test, adopted]
+
+
+def already_learned(rows: Rows, choices: Choices, stages: Sequence[Stage], history: Sequence[Taught]) -> Stage | None:
+    """The stage that this very call made. Format 1 hashed calls otherwise, so its stages are known by their rows."""
+    given = build(Settings, choices.settings, "setting")
+    for stage in stages:
+        if stage.identity == choices.identity:
+            return stage
+        [taught, *_] = (one for one in history if one.stage == stage.number)
+        asked = {name: getattr(given, name) for name in choices.settings}
+        alike = (rows.spec.name, rows.spec.instruction, rows.spec.metric, rows.spec.labels) == (
+            *(taught.spec.name, taught.spec.instruction, taught.spec.metric, taught.spec.labels),
+        )
+        if stage.format == 1 and alike and taught.trained and stage.settings | asked == stage.settings:
+            now = {
+                key_of(row, taught.spec.numbers): row.answer * bool(rows.spec.labels)
+                for row in (*rows.test, *rows.examples)
+            }
+            if now == taught.labels:
+                return stage
+    return None
+
+
+def _part(
+    task: Task, choices: Choices, header: Header, number: int, history: Sequence[Taught], predictor: Predictor
+) -> Part:
+    """It refuses, or warns of, all that the model cannot read or write."""
+    spec, before = task.spec, predictor.specs.get(task.name)
+    inherited = {"max_length": predictor.max_lengths[task.name]} if before else {}  # it also limits `predict`
+    settings = settings_of(task, header, inherited | dict(choices.settings))
+    answers = {example.answer: predictor.tokens.answer(example.answer) for example in task.train}
+    if spec.max_new_tokens is None:
+        longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
+        room = (predictor.backbone.positions or 10**9) // 2
+        spec = replace(spec, max_new_tokens=min(longest, MOST_ANSWER_TOKENS, room))
+    check_task(replace(task, spec=spec), settings, predictor)
+    _check_answers(task, answers, predictor)
+    record = TaskRecord(
+        spec=spec,
+        train_rows=len(task.train),
+        train_sha256=digest(task.train),
+        test_rows=len(task.test),
+        test_sha256=digest(task.test),
+        test_source=choices.test_source,
+    )
+    taught = taught_now(number, record, task)
+    taught = replace(taught, replaces=replaced_labels(history, taught))
+    if before:
+        _tell_of_relearning(taught, before, history, predictor.method.routes)
+    return Part(task=task, settings=settings, taught=taught, answers=answers)
+
+
+def check_task(task: Task, settings: Settings, predictor: Predictor) -> None:
+    """An input, instruction or label that the model cannot take should cost no training."""
+    tokens, spec = predictor.tokens, task.spec
+    if unreadable := sum(tokens.cannot_read(row.text) for row in task.train):
+        problem = f"This model's tokenizer cannot read {unreadable} of the {len(task.train)} inputs of {spec.name}."
+        if unreadable > _UNREADABLE * len(task.train) and not task.published:
+            raise InputError(f"{problem} Use a model that has their characters, such as Qwen/Qwen2.5-0.5B-Instruct.")
+        log.warning("%s", problem)
+    limit = predictor.prompt_limit(settings.max_length, spec.max_new_tokens or MOST_ANSWER_TOKENS)
+    for frame in {replace(row, text="?", answer="") for row in (*task.train[:1], *task.test)}:
+        tokens.encode(frame, limit, spec.instruction)
+    if spec.labels:
+        others = [] if predictor.method.isolated else [other.labels or () for other in predictor.specs.values()]
+        LabelTree.of(sorted({*spec.labels}.union(*others)), tokens)
+
+
+def _check_answers(task: Task, answers: Mapping[str, Ids], predictor: Predictor) -> None:
+    if task.spec.labels:  # a label is given as it was written, whatever its tokens
+        return
+    pairs = [(row.answer.strip(), predictor.tokens.decode(answers[row.answer]).strip()) for row in task.train]
+    if changed := [(answer, written) for answer, written in pairs if answer != written]:
+        problem = (
+            f"This model cannot write {len(changed)} of the {len(pairs)} answers of {task.name} exactly. T5 has no "
+            "newline, brace, backslash, '<' or Chinese; a decoder such as HuggingFaceTB/SmolLM2-135M-Instruct has."
+        )
+        lost = sum(len("".join(written.split())) < len("".join(answer.split())) - 1 for answer, written in changed)
+        if lost > len(pairs) / 2 and not task.published:
+            raise InputError(problem)
+        log.warning("%s", problem)
+
+
+def _tell_of_relearning(new: Taught, before: TaskSpec, history: Sequence[Taught], routes: bool) -> None:
+    earlier = [one for one in history if one.spec.name == before.name]
+    labels, now = {key: label for one in earlier for key, label in one.labels.items()}, new.labels
+    if corrected := sum(labels.get(key, label) != label for key, label in now.items()):
+        log.info("%s: %d rows that it has learned before now have another label.", before.name, corrected)
+    if not all(one.trained for one in earlier):
+        log.warning("%s has a stage that did not record its rows, so any that come again may be held out.", before.name)
+    if not routes and (absent := sorted(set(before.labels or ()) - set(new.spec.labels or ()))):
+        log.warning(
+            "This method trains the same weights again, and no row has these labels of %s, so they may be lost: %s. "
+            "Add rows of them, or use the method routed.",
+            *(before.name, quoted(absent, 5)),
+        )
+
+
+def _routed(part: Part, history: Sequence[Taught], predictor: Predictor) -> tuple[Part, Router]:
+    """The router is fitted first, so that tasks which it cannot tell apart are known before training."""
+    options, backbone, task, taught = predictor.method.options, predictor.backbone, part.task, part.taught
+    earlier = predictor.router.stages if predictor.router else []
+    reader = predictor.router and predictor.router.reader
+    reader = reader or Reader(backbone, options.blocks, choose_encoder(options.encoder, task, backbone.device))
+    if reader.encoder and sum(reader.encoder.cannot_read(row.text) for row in task.train) > _UNREADABLE * len(
+        task.train
+    ):
+        raise InputError(
+            f"The router's encoder, {reader.encoder.name}, cannot read the inputs of {task.name}. "
+            f"Make a learner with --set encoder={MULTILINGUAL}."
+        )
+    # A task of labels is a union of clusters, so each label gets a mean. So does a benchmark's recurring answer.
+    answers = list(taught.spec.labels or dict.fromkeys(row.answer for row in task.train))
+    clusters = answers if taught.spec.labels or 3 * len(answers) <= len(task.train) else []
+    index = {answer: number for number, answer in enumerate(clusters)}
+    classes = torch.tensor([index.get(row.answer, 0) for row in task.train])
+    keys = [row.prompt if task.published else key_of(row, taught.spec.numbers) for row in task.train]
+    limit = predictor.prompt_limit(part.settings.max_length, taught.spec.max_new_tokens or 0)
+    features = reader.features([messages(row)[-1] for row in task.train], limit)
+    profile = fit_profile(features, classes, keys, states=reader.encoder is None)
+    world.agree(list(vars(profile).values()))
+    stage = RoutedStage(
+        number=taught.stage,
+        version=sum(one.task == task.name for one in earlier),
+        spec=taught.spec,
+        profile=profile,
+        labels=taught.spec.labels,
+        replaces=taught.replaces,
+    )
+    router = Router([*earlier, stage], options.tolerance, reader)
+    taught = replace(taught, probes=Probes(router.read(task.test, limit)[0], [], None))
+    if not task.published and (shared := _sharing_inputs(taught, history, router)):
+        router = Router([*earlier, replace(stage, shares_inputs=shared)], options.tolerance, reader)
+        names = router.sharing_inputs(task.name)
+        log.warning(
+            "The inputs of %s cannot be told from those of %s, so each such input will get an answer from each "
+            "task, unless you name one with --task. If it is the same job, learn these rows with --name %s.",
+            *(task.name, " or ".join(name for name in names if name != task.name), names[0]),
+        )
+    return replace(part, taught=taught), router
+
+
+def _sharing_inputs(new: Taught, history: Sequence[Taught], router: Router) -> list[int]:
+    """The stages of other tasks that have other answers for the very same rows, or for rows just like them."""
+
+    def strays(taught: Taught) -> Counter[int]:
+        routes = router.route(taught.probes.features, abstain=0, prefer=taught.spec.name) if taught.probes else []
+        return Counter(
+            route.stage.number
+            for route, row in zip(routes, taught.tested, strict=True)
+            if route.stage and row.label not in (route.stage.spec.labels or ())
+        )
+
+    found, ours, labels = [], strays(new), new.labels
+    for old in history:
+        if old.spec.name == new.spec.name or set(old.spec.labels or ()) & set(new.spec.labels or ()):
+            continue
+        same = len(labels.keys() & old.labels.keys()) > 0.5 * min(len(labels), len(old.labels) or math.inf)
+        enough = min(len(new.tested), len(old.tested)) >= 5
+        if same or enough and ours[old.stage] / len(new.tested) + strays(old)[new.stage] / len(old.tested) >= _CONFUSED:
+            found.append(old.stage)
+    return found
