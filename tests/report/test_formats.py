@@ -8,6 +8,7 @@ from html import unescape
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib import image
 from report.made_runs import make_run
 
 from everlearn import InputError
@@ -94,14 +95,12 @@ def test_csv_has_plain_numbers_and_no_formula(tmp_path):
 
 @pytest.mark.parametrize("figure", FIGURES)
 def test_every_figure_is_drawn(tmp_path, figure):
-    image = pytest.importorskip("matplotlib.image")
     make_run(tmp_path / "run", r"$\nothing$", tasks=AWKWARD[1:3], stream=None)
     pixels = image.imread(write_report(tmp_path / "run", tmp_path / "f.png", figure=figure))
     assert ((pixels[..., 2] - pixels[..., 0]) > 0.4).sum() > 100  # the data is blue, and nothing else is
 
 
 def test_a_pdf_is_the_same_each_time(runs, tmp_path):
-    pytest.importorskip("matplotlib")
     first, second = (write_report(runs, tmp_path / name).read_bytes() for name in ("a.pdf", "b.pdf"))
     assert first.startswith(b"%PDF") and first == second and b"/Type3" not in first
 
@@ -129,11 +128,18 @@ def test_bad_input_is_refused_and_nothing_is_written(tmp_path, monkeypatch, caps
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
-def test_the_command_needs_neither_torch_nor_matplotlib(runs, tmp_path):
+@pytest.mark.parametrize(
+    ("absent", "outputs"),
+    [
+        ("torch=None, matplotlib=None", ["r.md", "r.csv", "r.tex", "r.json"]),
+        ("torch=None, sklearn=None", ["r.html", "r.png"]),
+    ],
+)
+def test_the_command_needs_no_torch_and_only_charts_need_matplotlib(runs, tmp_path, absent, outputs):
     script = (
-        "import sys; sys.modules.update(torch=None, matplotlib=None); from everlearn.cli import main; "
-        "print([main(['report', 'runs', *more]) for more in ([], ['--out', 'r.html'], ['--out', 'r.png'])])"
+        f"import sys; sys.modules.update({absent}); from everlearn.cli import main; "
+        f"print(main(['report', 'runs']), {{main(['report', 'runs', '--out', out]) for out in {outputs}}}); "
+        "main(['report', '--help'])"
     )
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert "| sparta " in done.stdout and done.stdout.endswith("[0, 0, 2]\n")
-    assert ".[figures]" in done.stderr
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "| sparta " in done.stdout and "\n0 {0}\nusage:" in done.stdout

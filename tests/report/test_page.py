@@ -2,6 +2,7 @@
 
 import shutil
 
+import matplotlib
 import pytest
 from report.made_runs import make_run
 
@@ -19,6 +20,11 @@ CLASHES = """() => [...document.querySelectorAll("svg")].flatMap(svg => {
             .map(([other]) => text + " on " + other),
     ]);
 })"""
+
+IN_READING_ORDER = """texts => texts
+    .map(text => [text.textContent, text.getBoundingClientRect()])
+    .sort(([, a], [, b]) => Math.abs(a.top - b.top) > 4 ? a.top - b.top : a.left - b.left)
+    .map(([text]) => text)"""
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +46,8 @@ def opened(browser, runs, width):
     assert requests == [address]
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate(CLASHES) == []
+    ids = page.locator("[id]").evaluate_all("all => all.map(one => one.id)")
+    assert len(set(ids)) == len(ids)
     return page
 
 
@@ -63,7 +71,7 @@ def test_the_verdict_is_on_a_phones_first_screen_and_the_matrix_is_right(browser
     box = page.locator(".verdict").bounding_box()
     assert box["y"] + box["height"] < 600
     assert page.locator(".headline").inner_text() == "sparta ends highest, at 79.0: it learned to 80.0 and forgot 1.0."
-    texts = page.locator("svg[aria-label^='The score matrix of seq-lora'] text").all_text_contents()
+    texts = page.locator("svg[aria-label^='The score matrix of seq-lora'] text").evaluate_all(IN_READING_ORDER)
     assert texts[2:] == ["x", "y", "untrained", "30.0", "30.0", "x", "80.0", "y", "70.0", "80.0"]
 
 
@@ -74,3 +82,12 @@ def test_names_stay_text(browser, tmp_path):
     assert page.locator("img, b, i, u, script").count() == 0
     assert set(names) <= set(page.locator("thead th").all_text_contents())
     assert "~50.0" in page.locator("svg text").all_text_contents()
+
+
+def test_dollar_signs_are_no_formula_and_a_matplotlibrc_changes_nothing(browser, tmp_path):
+    make_run(tmp_path / "a", r"$\nothing$", tasks=["$a$", r"\$b"], stream=None)
+    texts = opened(browser, tmp_path, 360).locator("svg text").all_text_contents()
+    assert {r"$\nothing$", "$a$", r"\$b"} <= set(texts)
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path", "savefig.bbox": "tight"}):
+        again = write_report(tmp_path, tmp_path / "again.html")
+    assert again.read_bytes() == (tmp_path / "report.html").read_bytes()

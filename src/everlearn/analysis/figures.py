@@ -1,24 +1,19 @@
 """A figure or two for each analysis, drawn from its numbers alone."""
 
-import logging
 import math
-import warnings
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from everlearn.analysis import plotting
 from everlearn.analysis.plotting import heat_map, highest, room, sheet, short
-from everlearn.palette import BLUE, COLOURS, GRID, MUTED, ORANGE
+from everlearn.palette import BLUE, COLOURS, GRID, MUTED, ORANGE, save, styled
 from everlearn.store.files import replacing
-
-log = logging.getLogger(__name__)
 
 Numbers = dict[str, Any]
 _BRANCHES = {"low": "Low-rank branch", "high": "High-rank branch"}
@@ -26,19 +21,13 @@ _BRANCHES = {"low": "Low-rank branch", "high": "High-rank branch"}
 
 def write_figures(result: Numbers, out: Path, format: str) -> list[Path]:
     paths = []
-    # Without a date, the same learner gives the same file.
-    metadata = {"CreationDate": None} if format == "pdf" else None
-    with matplotlib.style.context(["default", plotting.STYLE]), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with styled(plotting.STYLE, "analysis.json"):
         for name, (analysis, draw) in FIGURES.items():
             if analysis in result:
                 figure = draw(result[analysis])
                 paths.append(out / f"{name}.{format}")
                 with replacing(paths[-1]) as temporary:
-                    dpi = min(150, 6000 / max(figure.get_size_inches()))
-                    figure.savefig(temporary, dpi=dpi, metadata=metadata)
-    if any("missing from" in str(warning.message) for warning in caught):
-        log.warning("matplotlib's font lacks some characters of the names. analysis.json has them all.")
+                    save(figure, temporary, min(150, 6000 / max(figure.get_size_inches())))
     return paths
 
 

@@ -15,15 +15,12 @@ from everlearn.terminal import printable
 MARKERS = "os^DvPX*"  # one more than the colours, so that 56 tasks each get a pair of their own
 SHADES = colormaps["Blues"].with_extremes(bad="#d9d9d9")
 STYLE: Any = {
-    "text.parse_math": False,  # a name with two dollar signs is still a name
-    "pdf.fonttype": 42,  # publishers refuse Type 3
     "font.size": 9,
     "axes.titlesize": 9.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": MUTED,
-    "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+    **dict.fromkeys(("axes.labelcolor", "xtick.color", "ytick.color"), INK),
 }
 _LEAST_WIDTH, _MOST_NUMBERED = 6.5, 20
 

@@ -1,21 +1,19 @@
-"""Pages, tables and figures from finished runs. Nothing here imports torch."""
+"""Pages, tables and figures from finished runs. Nothing here imports torch, and only charts need matplotlib."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from everlearn.errors import InputError, unknown
-from everlearn.report import details, results, text
-from everlearn.report.figures import write_figure
+from everlearn.report import results, text
 from everlearn.report.groups import make_groups
-from everlearn.report.page import page
 from everlearn.report.runs import Run
 from everlearn.report.sources import find_runs
 from everlearn.store.files import replacing
 
 __all__ = ["summary_table", "write_report"]
 
-FIGURES = ("overview", *details.CHARTS)
-_TEXTS = {".html": page, ".md": text.markdown, ".csv": text.spreadsheet, ".tex": text.latex}
+FIGURES = ("overview", "matrix", "curves", "losses")
+_TEXTS = {".md": text.markdown, ".csv": text.spreadsheet, ".tex": text.latex}
 _PICTURES = (".png", ".pdf")
 
 Paths = str | Path | Sequence[str | Path]
@@ -39,7 +37,13 @@ def write_report(paths: Paths, out: str | Path, baseline: str | None = None, *, 
     groups = make_groups(runs, baseline)
     with replacing(out) as temporary:
         if suffix in _PICTURES:
+            from everlearn.report.figures import write_figure
+
             write_figure(groups, figure or FIGURES[0], temporary)
+        elif suffix == ".html":
+            from everlearn.report.page import page
+
+            temporary.write_text(page(groups), encoding="utf-8")
         else:
             content = results.dump(runs) if suffix == ".json" else _TEXTS[suffix](groups)
             # Excel reads a CSV file as UTF-8 only after a byte order mark.
@@ -53,7 +57,7 @@ def _runs(paths: Paths) -> list[Run]:
 
 
 def _check_target(out: Path, figure: str | None) -> None:
-    suffix, known = out.suffix.lower(), [*_TEXTS, *_PICTURES, ".json"]
+    suffix, known = out.suffix.lower(), [".html", *_TEXTS, *_PICTURES, ".json"]
     if out.is_dir() or suffix not in known:
         raise InputError(f"Cannot write a report to {out}. Name a file that ends in one of: {', '.join(known)}.")
     if figure is not None and figure not in FIGURES:

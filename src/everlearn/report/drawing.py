@@ -1,104 +1,79 @@
-"""The few shapes that charts are made of, so that one chart serves the page and the figures alike."""
+"""What the report's charts share. Lengths are in points, and a figure has one pixel to the point."""
 
-import math
 import unicodedata
-from dataclasses import dataclass, field
-from html import escape
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from everlearn.palette import BLUE, GRID, INK, WHITE
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import MaxNLocator
+
+from everlearn.palette import GRID, MUTED
 from everlearn.terminal import printable
 
 WIDTH = 360
 """Of every panel. It fits a phone at full size, and panels stand side by side where there is room."""
+STYLE = {
+    "figure.dpi": 72,
+    "font.family": "DejaVu Sans",
+    "svg.fonttype": "none",  # text stays text, which the browser sets in its font
+    "axes.axisbelow": True,
+    "axes.labelsize": 11,
+    "axes.labelpad": 8,
+    "axes.facecolor": "none",
+    "grid.color": GRID,
+    "grid.linewidth": 1,
+    "lines.markeredgewidth": 1.3,
+    "lines.solid_capstyle": "butt",
+    **dict.fromkeys(("xtick.major.pad", "ytick.major.pad"), 6),
+    **dict.fromkeys(("xtick.labelcolor", "ytick.labelcolor", "axes.labelcolor"), MUTED),
+    **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 0),
+    **{f"axes.spines.{side}": False for side in ("left", "top", "right", "bottom")},
+}
 
-Point = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class Text:
-    x: float
-    y: float
-    """The middle of the line, counted down from the top."""
-    text: str
-    anchor: Literal["start", "middle", "end"] = "start"
-    size: float = 11
-    colour: str = INK
-    bold: bool = False
-    angle: float = 0
-    """Degrees anticlockwise about (x, y)."""
-
-
-@dataclass(frozen=True)
-class Line:
-    points: list[Point]
-    colour: str = GRID
-    width: float = 1
-    dashed: bool = False
+Canvas = Figure | SubFigure
 
 
 @dataclass(frozen=True)
-class Box:
-    x: float
-    y: float
-    width: float
-    height: float
-    colour: str
-
-
-@dataclass(frozen=True)
-class Dot:
-    x: float
-    y: float
-    radius: float = 4
-    colour: str = BLUE
-    hollow: bool = False
-
-
-Shape = Text | Line | Box | Dot
-
-
-@dataclass
 class Panel:
+    """A chart, which the page draws as a figure and a PNG or PDF as a part of one."""
+
     description: str
     """For a reader who cannot see it."""
     height: float
-    shapes: list[Shape] = field(default_factory=list)
-
-    def add(self, *shapes: Shape) -> None:
-        self.shapes += shapes
+    draw: Callable[[Canvas], None]
 
 
-@dataclass(frozen=True)
-class Axis:
-    """Maps values from `low` to `high` onto positions from `start` to `end`."""
+def add_axes(canvas: Canvas, left: float, top: float, right: float, bottom: float, **options: Any) -> Axes:
+    """Axes within these margins. A layout engine would take twice as long, and a page can have 100 panels."""
+    width, height = canvas.bbox.size
+    box = left / width, bottom / height, 1 - (left + right) / width, 1 - (top + bottom) / height
+    return canvas.add_axes(box, **options)
 
-    low: float
-    high: float
-    start: float
-    end: float
-    step: float = 0
 
-    def __call__(self, value: float) -> float:
-        return self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start)
+def add_text(canvas: Canvas, left: float, top: float, text: str, **style: Any) -> None:
+    canvas.text(left / canvas.bbox.width, 1 - top / canvas.bbox.height, text, va="center_baseline", **style)
 
-    @property
-    def ticks(self) -> list[float]:
-        return [round(self.low + k * self.step, 10) for k in range(round((self.high - self.low) / self.step) + 1)]
 
-    @classmethod
-    def around(cls, values: list[float], start: float, end: float, least: float = 4) -> "Axis":
-        """An axis with round ticks that holds `values`. They are at least a fifth of `least` apart."""
-        low, high = min(values), max(values)
-        wanted = max(high - low, least) / 5
-        power = 10 ** math.floor(math.log10(wanted))
-        step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= wanted)
-        first, last = math.floor(low / step), math.ceil(high / step)
-        return cls(first * step, max(last, first + 2) * step, start, end, step)
+def cover(axes: Axes, name: Literal["x", "y"], values: Sequence[float], least: float = 4) -> None:
+    """Make an axis run between round ticks that hold `values`, and span at least `least`."""
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(min(values), max(*values, min(values) + least))
+    getattr(axes, f"set_{name}ticks")(ticks, [f"{tick:g}" for tick in ticks])
+    getattr(axes, f"set_{name}lim")(ticks[0], ticks[-1])
+    axes.grid(axis=name)
+
+
+def name_columns(axes: Axes, names: Sequence[str], size: float, upright: bool, above: bool = False) -> None:
+    """A name for each unit of the x axis."""
+    axes.tick_params("x", labeltop=above, labelbottom=not above, labelsize=size, pad=4)
+    axes.set_xticks([column + 0.5 for column in range(len(names))], names)
+    for label in axes.get_xticklabels() if upright else ():
+        label.set(rotation=90, rotation_mode="anchor", va="center_baseline", ha="left" if above else "right")
 
 
 def text_width(text: str, size: float = 11) -> float:
-    """An estimate for a wide sans-serif font, since the reader's own is unknown."""
+    """An estimate for a wide sans-serif font, since the reader's is unknown."""
 
     def width(char: str) -> float:
         if unicodedata.east_asian_width(char) in "WF" or char in "mwMW@%…":
@@ -117,28 +92,3 @@ def fit(text: str, room: float, size: float = 11) -> str:
     while keep > 2 and text_width(text[: (keep + 1) // 2] + "…" + text[-(keep // 2) :], size) > room:
         keep -= 1
     return text[: (keep + 1) // 2] + "…" + text[len(text) - keep // 2 :]
-
-
-def svg(panel: Panel) -> str:
-    label = escape(printable(panel.description))
-    shapes = "".join(map(_element, panel.shapes))
-    return f'<svg viewBox="0 0 {WIDTH} {panel.height:.0f}" role="img" aria-label="{label}">{shapes}</svg>'
-
-
-def _element(shape: Shape) -> str:
-    if isinstance(shape, Line):
-        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in shape.points)
-        dashes = ' stroke-dasharray="3 3"' * shape.dashed
-        return f'<polyline points="{points}" stroke="{shape.colour}" stroke-width="{shape.width:g}"{dashes}/>'
-    x, y = f"{shape.x:.1f}", f"{shape.y:.1f}"
-    if isinstance(shape, Box):
-        size = f'width="{shape.width:.1f}" height="{shape.height:.1f}"'
-        return f'<rect x="{x}" y="{y}" {size} fill="{shape.colour}"/>'
-    if isinstance(shape, Dot):
-        fill = WHITE if shape.hollow else shape.colour
-        return f'<circle cx="{x}" cy="{y}" r="{shape.radius:g}" fill="{fill}" stroke="{shape.colour}"/>'
-    style = ' font-weight="600"' * shape.bold + f' transform="rotate({-shape.angle:g} {x} {y})"' * bool(shape.angle)
-    return (
-        f'<text x="{x}" y="{y}" font-size="{shape.size:g}" text-anchor="{shape.anchor}" '
-        f'fill="{shape.colour}"{style}>{escape(shape.text)}</text>'
-    )

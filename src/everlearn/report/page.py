@@ -1,110 +1,45 @@
 """The report as one HTML page. It has no script and loads nothing."""
 
-from collections.abc import Iterable, Sequence
-from html import escape
-from importlib.resources import files
+import io
+import re
+from collections.abc import Sequence
+from itertools import count
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from everlearn.palette import styled
 from everlearn.report import details, tables, words
-from everlearn.report.drawing import Panel, svg
+from everlearn.report.drawing import STYLE, WIDTH, Panel
 from everlearn.report.groups import Group
 from everlearn.report.overview import overview
-from everlearn.report.tables import Table
 from everlearn.terminal import printable
-
-_LOAD_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
-_OPEN_PANELS = 6
-"""A section with more starts folded, so that the page stays short on a phone."""
 
 
 def page(groups: Sequence[Group]) -> str:
-    style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    title = words.title(groups[0]) if len(groups) == 1 else f"{len(groups)} comparisons"
-    sections = [_group(group, number) for number, group in enumerate(groups, 1)]
-    return "\n".join(
-        [
-            '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f'<meta http-equiv="Content-Security-Policy" content="{_LOAD_NOTHING}">',
-            f"<title>everlearn: {_text(title)}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<main>",
-            '<p class="brand">everlearn report</p>',
-            _contents(groups) if len(groups) > 1 else "",
-            *sections,
-            "</main>\n</body>\n</html>\n",
-        ]
+    templates = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-
-
-def _text(text: str) -> str:
-    return escape(printable(text))
-
-
-def _unbroken(text: str) -> str:
-    """A browser would break a line at the hyphen of a name such as CP-Rank."""
-    return " ".join(f"<span>{word}</span>" if "-" in word[1:] else word for word in _text(text).split(" "))
-
-
-def _contents(groups: Sequence[Group]) -> str:
-    items = "".join(
-        f'<li><a href="#group-{number}">{_text(words.title(group))}</a><br>{_text(words.verdict(group)[0])}'
-        f'<br><span class="note">{_text(words.conditions(group))}</span></li>'
-        for number, group in enumerate(groups, 1)
-    )
-    note = "These differ in model, tasks or data, so their scores are never averaged together."
-    return f'<nav><h1>{len(groups)} comparisons</h1><p class="note">{note}</p><ol>{items}</ol></nav>'
-
-
-def _group(group: Group, number: int) -> str:
-    headline, *reasons = words.verdict(group)
-    scores, *others = tables.all_tables(group)
-    cautions = "".join(f"<li>{_text(caution)}</li>" for caution in words.cautions(group))
-    return "\n".join(
-        [
-            f'<article id="group-{number}">\n<h1>{_text(words.title(group))}</h1>',
-            f'<div class="verdict"><p class="headline">{_text(headline)}</p>',
-            f"<p>{_text(' '.join(reasons))}</p></div>",
-            _notes([words.conditions(group)]),
-            f'<ul class="cautions">{cautions}</ul>' if cautions else "",
-            _panels(overview(group), "overview"),
-            _table(scores),
-            *(_charts(group, *chart) for chart in details.CHARTS.values()),
-            *map(_table, others),
-            "</article>",
-        ]
-    )
-
-
-def _notes(notes: Sequence[str]) -> str:
-    return f'<p class="note">{_text(" ".join(notes))}</p>' if notes else ""
-
-
-def _panels(panels: Iterable[Panel], kind: str = "panels") -> str:
-    return f'<div class="{kind}">{"".join(map(svg, panels))}</div>'
-
-
-def _charts(group: Group, chart: details.Chart, heading: str, guide: str) -> str:
-    folds: list[str] = []
-    for order in group.orders:
-        if panels := details.panels(chart, group, order):
-            shown = not folds and len(panels) <= _OPEN_PANELS
-            summary = f"<summary>{_text(order)}: {words.count(len(panels), 'method')}</summary>"
-            fold = f"<details{' open' * shown}>{summary}{_panels(panels)}</details>"
-            folds.append(_panels(panels) if shown and len(group.orders) == 1 else fold)
-    return f"<section><h2>{heading}</h2>{_notes([guide])}{''.join(folds)}</section>" if folds else ""
-
-
-def _table(table: Table) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        first = '<th scope="row">' if tag == "td" else "<th>"
-        rest = (
-            f"<{tag}{' class=words' * table.holds_words(column)}>{_unbroken(cell)}</{tag}>"
-            for column, cell in enumerate(cells[1:], 1)
+    numbers = count()
+    templates.filters["shapes"] = lambda panel: _shapes(panel, next(numbers))
+    with styled(STYLE):
+        return templates.get_template("page.html").render(
+            groups=groups, words=words, tables=tables, details=details, overview=overview, width=WIDTH
         )
-        return f"<tr>{first}{_text(cells[0])}</th>{''.join(rest)}</tr>"
 
-    body = "\n".join(row(cells, "td") for cells in table.rows)
-    return (
-        f"<section><h2>{table.title}</h2>"
-        f'<div class="scroll" tabindex="0" role="region" aria-label="{table.title}">'
-        f"<table><thead>{row(table.header, 'th')}</thead><tbody>{body}</tbody></table></div>"
-        f"{_notes(table.notes)}</section>"
-    )
+
+def _shapes(panel: Panel, number: int) -> Markup:
+    """The inside of the panel's SVG. Its ids are the same on every run, and differ from other panels'."""
+    figure, svg = Figure((WIDTH / 72, panel.height / 72), frameon=False), io.StringIO()
+    panel.draw(figure)
+    with rc_context({"svg.hashsalt": str(number)}):
+        figure.savefig(svg, format="svg")
+    inside = svg.getvalue().partition("</defs>")[2].removesuffix("</svg>\n")
+    return Markup(re.sub(r'(?<=<g) id="[^"]*"|(?<=>)\n *', "", inside))
