@@ -4,18 +4,19 @@ import base64
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
-from everlearn.config import value_type
 from everlearn.errors import InputError
 from everlearn.report.runs import Run
 
 _KEY, _FORMAT = "everlearn_results", 1
 _FULL_MARKS = 10_000
+_RUN = TypeAdapter(Run)
 
 
 def dump(runs: Sequence[Run]) -> str:
@@ -48,8 +49,9 @@ def load(path: Path) -> list[Run]:
     try:
         return [_run(record) for record in content["runs"]]
     except (ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:
+        where = ".".join(map(str, error.errors()[0]["loc"])) if isinstance(error, ValidationError) else error
         raise InputError(
-            f"{path} is damaged: a field is missing or wrong ({error}). Write it again from the runs."
+            f"{path} is damaged: a field is missing or wrong ({where}). Write it again from the runs."
         ) from None
 
 
@@ -75,25 +77,9 @@ def unpack(text: str, count: int) -> list[int]:
 def _run(record: dict[str, Any]) -> Run:
     for task in record["tasks"]:
         task["row_scores"] = task["row_scores"] and unpack(task["row_scores"], task["test_rows"])
-    run: Run = _typed(record, Run, "run")
+    run = _RUN.validate_json(json.dumps(record), strict=True)  # strict mode builds dataclasses only from JSON
     learned = {name for stage in run.stages for name in stage.tasks}
     widths = {len(row) for stage in run.stages for row in (stage.scores, stage.estimated)}
     if not learned or sorted(learned) != sorted(run.names) or widths != {len(run.tasks)}:
         raise ValueError("the stages do not match the tasks")
     return run
-
-
-def _typed(value: Any, hint: Any, name: str) -> Any:
-    """`value` as the type `hint`. Anything else is a TypeError that names the field."""
-    wanted = value_type(hint)
-    if value is None and wanted is not hint:
-        return None
-    if isinstance(wanted, type) and is_dataclass(wanted):
-        return wanted(**{key: _typed(value[key], kind, key) for key, kind in get_type_hints(wanted).items()})
-    if not isinstance(value, (int, float) if wanted is float else get_origin(wanted) or wanted):
-        raise TypeError(name)
-    if wanted is float and not abs(value) < 1e300:
-        raise TypeError(name)
-    if isinstance(value, list) and name != "row_scores":  # those come from `unpack`, and are many
-        return [_typed(item, get_args(wanted)[0], name) for item in value]
-    return value

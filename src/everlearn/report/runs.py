@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath, PureWindowsPath
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from everlearn.metrics.summary import summarise
 from everlearn.store import files
@@ -17,6 +19,8 @@ CELL = "cell.json"
 _LOSS_POINTS = 24
 _ORDER_OF_A_BENCHMARK = re.compile(r"(standard|long|math)-\d")
 
+Number = Annotated[float, Field(gt=-1e300, lt=1e300)]  # not NaN, and small enough to add up
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaskResult:
@@ -24,7 +28,7 @@ class TaskResult:
     metric: str
     train_rows: int
     test_rows: int
-    base: float | None
+    base: Number | None
     """The untrained model's score."""
     test_sha256: str
     row_scores: list[int] | None
@@ -34,11 +38,11 @@ class TaskResult:
 @dataclass(frozen=True, kw_only=True)
 class StageResult:
     tasks: list[str]
-    scores: list[float | None]
+    scores: list[Number | None]
     """One for each task of the run."""
     estimated: list[bool]
     steps: int
-    losses: list[float]
+    losses: list[Number]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +51,18 @@ class Ability:
 
     suite: str
     rows: int
-    before: float | None
-    after: float | None
+    before: Number | None
+    after: Number | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunCost:
-    trainable_share: float | None
+    trainable_share: Number | None
     """Percent of the model's parameters, as a mean over the stages."""
-    flops: float
-    seconds: float
+    flops: Number
+    seconds: Number
     stored_bytes: int
-    ms_per_row: float | None
+    ms_per_row: Number | None
     device: str
     """What trained it, such as `cpu in bf16`."""
 
@@ -231,7 +235,7 @@ def _cost(stages: Sequence[Stage], scores: Sequence[dict[str, Score]], size: int
     return RunCost(
         trainable_share=_rounded(fmean(shares)) if shares else None,
         flops=_rounded(sum(cost.flops for cost in costs)),
-        seconds=round(sum(cost.seconds for cost in costs), 1),
+        seconds=round(float(sum(cost.seconds for cost in costs)), 1),
         stored_bytes=size,
         ms_per_row=_rounded(fmean(timings.values())) if timings else None,
         device=", ".join(sorted({" in ".join(filter(None, (cost.device, cost.precision))) for cost in costs})),
