@@ -50,7 +50,7 @@ class Stream:
 
 _LIMIT_KEYS = [limit.name for limit in fields(Limits)]
 _READING_KEYS = [choice.name for choice in fields(Reading)]
-_OWN_KEYS = ["train", "test", "instruction", *_READING_KEYS]
+_FILE_KEYS = ["train", "test", "instruction", *_READING_KEYS]
 
 
 def load_stream(name_or_path: str | os.PathLike[str]) -> Stream:
@@ -88,14 +88,14 @@ def _stream(document: Any, path: Path) -> Stream:
 def _entry(values: Any, folder: Path) -> Entry:
     if not isinstance(values, dict):
         raise InputError(f"Write `- benchmark: NAME` or `- train: FILE`, not {values!r}.")
-    _check_keys(values, ["name", "benchmark", "metric", *_LIMIT_KEYS, *_OWN_KEYS])
+    _check_keys(values, ["name", "benchmark", "metric", *_LIMIT_KEYS, *_FILE_KEYS])
     benchmark, metric = values.get("benchmark"), values.get("metric")
     if benchmark is None and "train" not in values:
         raise InputError("Give either `benchmark: NAME` or `train: FILE`.")
     if benchmark is not None and benchmark not in BENCHMARKS:
         raise unknown("benchmark", benchmark, BENCHMARKS)
-    if benchmark is not None and (own := [key for key in values if key in _OWN_KEYS]):
-        raise InputError(f"A benchmark brings its own files and prompt. Remove `{own[0]}` or `benchmark`.")
+    if benchmark is not None and (extra := [key for key in values if key in _FILE_KEYS]):
+        raise InputError(f"A benchmark brings its own files and prompt. Remove `{extra[0]}` or `benchmark`.")
     if metric is not None and metric not in METRICS:
         raise unknown("metric", metric, METRICS)
     name = values.get("name") or benchmark or Path(values["train"]).stem

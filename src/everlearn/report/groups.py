@@ -17,7 +17,7 @@ _SIZES = ("train_size", "test_size")  # a group's runs have equal row counts, wh
 
 
 @dataclass(frozen=True)
-class Figure:
+class Average:
     """A number over several runs."""
 
     mean: float
@@ -25,13 +25,13 @@ class Figure:
     """The sample standard deviation; None for one run."""
 
 
-def over(values: Iterable[float | None]) -> Figure | None:
+def over(values: Iterable[float | None]) -> Average | None:
     """None if any value is missing, because a mean over some runs would pass for one over all."""
     given = list(values)
     known = [value for value in given if value is not None]
     if not known or len(known) < len(given):
         return None
-    return Figure(fmean(known), stdev(known) if len(known) > 1 else None)
+    return Average(fmean(known), stdev(known) if len(known) > 1 else None)
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -47,7 +47,7 @@ class Entry:
     runs: list[Run]
 
     @cached_property
-    def figures(self) -> dict[str, Figure | None]:
+    def figures(self) -> dict[str, Average | None]:
         summaries = [run.summary() for run in self.runs]
         return {key: over(summary[key] for summary in summaries) for key in summaries[0]}
 
@@ -164,9 +164,9 @@ def _name(run: Run) -> str:
 
 
 def _distinction(run: Run, namesakes: list[Run]) -> str:
-    own, others = _configuration(run), [_configuration(other) for other in namesakes]
-    keys = sorted({key for other in others for key in own | other if own.get(key) != other.get(key)})
-    return ", ".join(f"{key}={shown(own.get(key))}" for key in keys)
+    values, others = _configuration(run), [_configuration(other) for other in namesakes]
+    keys = sorted({key for other in others for key in values | other if values.get(key) != other.get(key)})
+    return ", ".join(f"{key}={shown(values.get(key))}" for key in keys)
 
 
 def shown(value: Any) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from everlearn.report.groups import Entry, Figure, Group, mean, over, shown
+from everlearn.report.groups import Average, Entry, Group, mean, over, shown
 from everlearn.report.published import published
 from everlearn.report.runs import Run
 from everlearn.report.words import MISSING, count, points, span
@@ -53,7 +53,7 @@ def scores(group: Group) -> Table:
     return Table("Scores", [*header, "Runs", "Given"], rows, notes, text_columns=1)
 
 
-def _figure(figure: Figure | None, estimated: bool = False) -> str:
+def _figure(figure: Average | None, estimated: bool = False) -> str:
     if figure is None:
         return MISSING
     return "~" * estimated + points(figure.mean) + ("" if figure.spread is None else f" ± {figure.spread:.1f}")
@@ -126,9 +126,9 @@ def given(group: Group) -> Table:
     rows = []
     for entry in group.entries:
         run = entry.first
-        own = {key: value for key, value in run.settings.items() if key not in shared} | run.options
+        particular = {key: value for key, value in run.settings.items() if key not in shared} | run.options
         task = "yes" if run.needs_task_id else "no"
-        rows.append([entry.label, str(run.trials), task, old_examples(run), _listed(run.tuned), _listed(own)])
+        rows.append([entry.label, str(run.trials), task, old_examples(run), _listed(run.tuned), _listed(particular)])
     header = ["Method", "Tuning trials", "Told the task", "Old examples", "Tuning chose", "Settings and options"]
     notes = [f"Shared settings: {_listed(shared)}."] if _listed(shared) != MISSING else []
     if group.first.task_names is not None:
