@@ -10,13 +10,13 @@ import torch
 import transformers
 
 from everlearn import methods
-from everlearn.backbone import Backbone, Row
+from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example, Task
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.learner.fit import encode
 from everlearn.learner.loading import add_task
-from everlearn.routing import Reader, RoutedStage, Router, fit_profile
+from everlearn.models import Generator, Row
 from everlearn.training.loop import plan_steps, train
 
 BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50
@@ -25,7 +25,7 @@ BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50
 class Ours:
     def __init__(self, model: str, method: str = "seq-lora", **options: object) -> None:
         kind, checked = methods.resolve(method, options)
-        self.method = kind(Backbone(model, Hardware()), checked).eval()
+        self.method = kind(Generator(model, Hardware()), checked).eval()
         self.predictor = Predictor(self.method)
 
     def rows(self, task: Task, examples: Sequence[Example]) -> list[Row]:

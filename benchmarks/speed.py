@@ -20,7 +20,7 @@ from statistics import geometric_mean, median
 import torch
 from sides import Ours, Stock
 
-from everlearn.data.stream import load_stream, load_tasks
+from everlearn.benchmarks.stream import load_stream, load_tasks
 from everlearn.data.task import Task
 from everlearn.learner.loading import add_task
 

@@ -11,12 +11,12 @@ import transformers.modeling_utils
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from everlearn import methods
-from everlearn.backbone import Backbone
+from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example, TaskSpec
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.learner.loading import add_task
-from everlearn.routing import Reader, RoutedStage, Router, fit_profile
+from everlearn.models import Generator
 from everlearn.training.loop import plan_steps, train
 
 # Each load of a model collects garbage, and would walk the 400,000 objects that the imports above have made.
@@ -135,7 +135,7 @@ def method_on(model, name, hardware=None, **options):
     """A method with no task yet, on a model of its own."""
     kind, checked = methods.resolve(name, options)
     choices = Hardware(**CPU | (hardware or {}))
-    return kind(Backbone(model, choices, full_precision=kind.trains_weights(checked)), checked).eval()
+    return kind(Generator(model, choices, full_precision=kind.trains_weights(checked)), checked).eval()
 
 
 def encoded(method, task, count=8, seed=0):

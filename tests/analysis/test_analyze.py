@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from everlearn import Learner, methods
 from everlearn.analysis import branches, inputs
-from everlearn.backbone import Backbone
 from everlearn.config import Hardware
+from everlearn.models import Generator
 
 ODD = r"_costs $5 or $\frac"  # matplotlib fails on this if it reads it as a formula
 
@@ -81,7 +81,7 @@ def test_an_update_is_the_stage_s_own(name, tiny_model, tmp_path):
 @pytest.mark.parametrize("name", ["seq-ft", "per-task"])
 def test_full_fine_tuning_is_measured_from_weight_differences(name, tiny_model, tmp_path):
     result = teach(tmp_path, tiny_model("gpt2"), name).analyze()
-    found, base = result["effective_rank"], Backbone(tiny_model("gpt2"), Hardware(**tiny.CPU))
+    found, base = result["effective_rank"], Generator(tiny_model("gpt2"), Hardware(**tiny.CPU))
     layer = base.all_layers[0]
     first, second = (state[f"model.{layer.name}.weight"] for state in states(tmp_path))
     assert_spectrum(found["spectra"][0][0], first - layer.module.weight)

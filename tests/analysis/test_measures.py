@@ -7,12 +7,12 @@ import pytest
 import tiny
 import torch
 
-from everlearn.adapters import Factors, concatenate
 from everlearn.analysis import branches
 from everlearn.analysis.divergence import h_divergence, jensen_shannon, tsne
 from everlearn.analysis.routes import confusion
 from everlearn.analysis.subspaces import effective_rank, similarity, spectrum
 from everlearn.analysis.updates import rank_growth
+from everlearn.components.adapters import Factors, concatenate
 
 
 @pytest.fixture(autouse=True)

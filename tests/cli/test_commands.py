@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from everlearn import InputError, methods
 from everlearn.cli import COMMANDS
 from everlearn.config import build
-from everlearn.data.reading import Reading
+from everlearn.data.reading import ReadOptions
 from everlearn.learner import fit
 
 STATUS_KEYS = {"model", "method", "tasks", "matrix", "fp", "ap", "forget", "bwt"}
@@ -297,7 +297,7 @@ def test_methods_lists_what_each_needs_and_keeps(cli):
 
 
 def test_none_is_a_word_like_any_other_where_an_option_is_text():
-    assert build(Reading, {"text_column": "none", "sheet": None}) == Reading(text_column="none")
+    assert build(ReadOptions, {"text_column": "none", "sheet": None}) == ReadOptions(text_column="none")
     assert methods.resolve("routed", {"tolerance": "none"})[1].tolerance is None
     with pytest.raises(InputError, match="tolerance"):
         methods.resolve("routed", {"tolerance": "auto"})

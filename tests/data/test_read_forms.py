@@ -11,7 +11,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from everlearn.data.reading import Reading, read_examples, read_records
+from everlearn.data.reading import ReadOptions, read_examples, read_records
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
@@ -136,9 +136,9 @@ def test_class_labels_are_read_by_name(tmp_path):
     for source in (dataset, dataset.with_format("numpy"), splits, *tmp_path.iterdir()):
         data = read_examples(source)
         assert (data.examples, data.skipped) == ([Example("a", "yes"), Example("b", "no")], 1), source
-    assert len(read_examples(tmp_path / "saved", Reading(split="test")).examples) == 3
+    assert len(read_examples(tmp_path / "saved", ReadOptions(split="test")).examples) == 3
     with pytest.raises(InputError, match="Did you mean 'test'"):
-        read_examples(splits, Reading(split="tset"))
+        read_examples(splits, ReadOptions(split="tset"))
 
 
 def test_hf_address_with_a_configuration(tmp_path, monkeypatch):
@@ -163,7 +163,7 @@ def test_sheets(tmp_path):
     with pytest.raises(InputError, match="'March', 'April'. Choose one with --sheet"):
         read_examples(both)
     for sheet in ("april", "2"):
-        assert read_examples(both, Reading(sheet=sheet)).examples == EXPECTED
+        assert read_examples(both, ReadOptions(sheet=sheet)).examples == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -215,4 +215,4 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, rows, separator, encodin
     assume(not (separator == "\t" and "\t" in written and "\n" in written))
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(delimited(rows, separator=separator).replace("\n", line_end).encode(encoding))
-    assert read_examples(path, Reading(answers="text")).examples == [Example(*row) for row in rows]
+    assert read_examples(path, ReadOptions(answers="text")).examples == [Example(*row) for row in rows]

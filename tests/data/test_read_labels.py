@@ -2,7 +2,7 @@
 
 import pytest
 
-from everlearn.data.reading import Reading, read_examples
+from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.errors import InputError
 
 PRIVATE = {
@@ -18,7 +18,7 @@ PRIVATE = {
 
 def read(cells, column="category", known=(), **options):
     rows = [{"text": f"input {n}", column: answer} for n, answer in enumerate(cells)]
-    return read_examples(rows, Reading(**options), known=known)
+    return read_examples(rows, ReadOptions(**options), known=known)
 
 
 @pytest.mark.parametrize("column", ["category", "label", "answer"])

@@ -5,11 +5,11 @@ import json
 import pandas
 import pytest
 
-from everlearn.data.reading import Reading, example_from_messages, read_examples
+from everlearn.console import is_printable, printable
+from everlearn.data.reading import ReadOptions, example_from_messages, read_examples
 from everlearn.data.table import quoted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
-from everlearn.terminal import is_printable, printable
 
 CHAT = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "2+2?"), ("assistant", "4")]
 MESSAGES = [{"role": role, "content": content} for role, content in CHAT]
@@ -20,7 +20,7 @@ CHAT_EXAMPLE = Example("2+2?", "4", history=tuple(CHAT[:3]))
 def read(tmp_path):
     def read(text, name="a.csv", need_answers=True, **options):
         (tmp_path / name).write_text(text)
-        return read_examples(tmp_path / name, Reading(**options), need_answers=need_answers)
+        return read_examples(tmp_path / name, ReadOptions(**options), need_answers=need_answers)
 
     return read
 
@@ -152,7 +152,7 @@ def test_only_labels_of_one_kind_are_respelled(read):
     ],
 )
 def test_whether_answers_are_labels(column, answers, option, closed):
-    data = read_examples([{"text": "t", column: answer} for answer in answers], Reading(answers=option))
+    data = read_examples([{"text": "t", column: answer} for answer in answers], ReadOptions(answers=option))
     assert (data.labels is not None) == closed
 
 

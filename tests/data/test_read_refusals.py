@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from everlearn.data import arrow, decoding, delimited, records, workbook
-from everlearn.data.reading import Reading, read_examples, read_records
+from everlearn.data.reading import ReadOptions, read_examples, read_records
 from everlearn.data.table import MAX_BYTES, MAX_DEPTH, MAX_FIELD
 from everlearn.errors import InputError
 
@@ -85,7 +85,7 @@ def test_the_message_names_the_file_and_the_cause(tmp_path, name):
 def test_bad_options(tmp_path, options, cause):
     (tmp_path / "a.csv").write_text(HEAD)
     with pytest.raises(InputError, match=cause):
-        read_examples(tmp_path / "a.csv", Reading(**options))
+        read_examples(tmp_path / "a.csv", ReadOptions(**options))
 
 
 def test_what_is_no_data(tmp_path):
@@ -99,7 +99,7 @@ def test_what_is_no_data(tmp_path):
 
 def test_a_named_encoding_is_the_way_out(tmp_path):
     (tmp_path / "a.csv").write_bytes(REFUSED["cyrillic.csv"][0])
-    assert read_examples(tmp_path / "a.csv", Reading(encoding="cp1251")).examples[1].text == "привет"
+    assert read_examples(tmp_path / "a.csv", ReadOptions(encoding="cp1251")).examples[1].text == "привет"
 
 
 def test_a_field_at_the_limit_is_whole_and_the_csv_module_is_left_as_it_was(tmp_path):
@@ -197,6 +197,6 @@ def test_any_content_is_read_or_refused_without_a_crash(tmp_path_factory, conten
     for name in ("any.json", "any.csv"):
         (path := tmp_path_factory.getbasetemp() / name).write_bytes(content)
         with suppress(InputError):
-            data = read_examples(path, Reading(no_header=no_header), need_answers=need_answers)
+            data = read_examples(path, ReadOptions(no_header=no_header), need_answers=need_answers)
             assert data.examples
             assert not need_answers or all(example.prompt and example.answer for example in data.examples)

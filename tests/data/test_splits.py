@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from everlearn.data.keys import key_of
 from everlearn.data.message import follows_up, messages, unwrapped
-from everlearn.data.own import Seen, read_rows, split
 from everlearn.data.task import Example
+from everlearn.data.user_task import Seen, read_rows, split
 from everlearn.errors import InputError
 
 

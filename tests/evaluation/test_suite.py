@@ -13,12 +13,12 @@ from everlearn import InputError, Learner
 from everlearn.config import Hardware
 from everlearn.evaluation import suite as suite_module
 from everlearn.evaluation.suite import Suite
-from everlearn.streams.run import Plan, run_stream
+from everlearn.experiments.run import Plan, run_stream
 
 pytest.importorskip("lm_eval")
 
+from everlearn.components.routing import Route
 from everlearn.evaluation.suite_model import HarnessModel
-from everlearn.routing import Route
 
 CPU = ("--device", "cpu", "--precision", "fp32")
 

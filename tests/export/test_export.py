@@ -11,11 +11,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from everlearn import InputError, Learner, methods
-from everlearn.adapters import Factors
-from everlearn.backbone import loading
+from everlearn.components.adapters import Factors
 from everlearn.errors import EverlearnError
 from everlearn.export import check, load_router, write
 from everlearn.export.adapter import compress
+from everlearn.models import loading
 
 peft = pytest.importorskip("peft")
 

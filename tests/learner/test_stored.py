@@ -9,9 +9,9 @@ import pytest
 import tiny
 
 from everlearn import InputError, Learner
+from everlearn.components.routing import Reader
 from everlearn.data.splits import held_out_count
 from everlearn.data.task import Example, hold_out
-from everlearn.routing import Reader
 
 STORED = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("format_*/**/expected.json")}
 CASES = [pytest.param(root, name, id=f"{root.name}-{name}") for root in STORED for name in STORED[root]["learners"]]

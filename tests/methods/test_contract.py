@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from everlearn import Learner, methods
-from everlearn.backbone.generation import Decoding, generate
+from everlearn.models.generation import Decoding, generate
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient
 

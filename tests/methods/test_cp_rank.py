@@ -37,7 +37,7 @@ def test_the_methods_penalty_is_equation_8(tiny_model):
     method, history = tiny.method_on(tiny_model("llama"), "cp-rank", rank=3, threshold=1.0, penalty=0.3), []
     for task in tiny.TASKS:
         tiny.teach(method, task)
-        history.append([top_vectors(lora.own().B.double(), lora.own().A.double()) for lora in method.loras])
+        history.append([top_vectors(lora.update().B.double(), lora.update().A.double()) for lora in method.loras])
     expected = sum((U.T @ V).square().sum() for old in history[:2] for U, V in zip(history[2], old, strict=True))
     assert method.penalty().item() == pytest.approx(0.3 * expected.item(), rel=1e-3)
 

@@ -7,11 +7,11 @@ import tiny
 import torch
 
 from everlearn import methods
-from everlearn.backbone.generation import Decoding, Generated, generate
 from everlearn.errors import InputError
 from everlearn.learner.loading import add_task
 from everlearn.methods.lfpt5 import PseudoRow
 from everlearn.methods.pseudo import as_target
+from everlearn.models.generation import Decoding, Generated, generate
 
 
 def embed(method, ids):

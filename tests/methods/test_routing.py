@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from everlearn.components.routing import Features, RoutedStage, Router, fit_profile
 from everlearn.data.task import TaskSpec
-from everlearn.routing import Features, RoutedStage, Router, fit_profile
 
 WIDTH = 40
 

@@ -7,8 +7,8 @@ import pytest
 import tiny
 import torch
 
-from everlearn.backbone.generation import Decoding, generate
 from everlearn.learner.loading import add_task
+from everlearn.models.generation import Decoding, generate
 
 
 @pytest.fixture

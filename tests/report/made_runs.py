@@ -7,7 +7,7 @@ from statistics import fmean
 
 from everlearn.data.task import TaskSpec
 from everlearn.store.folder import Folder
-from everlearn.store.records import Cost, Header, Score, Stage, TaskRecord
+from everlearn.store.records import Cost, LearnerConfig, Score, Stage, TaskRecord
 
 TASKS = ("dbpedia", "amazon", "yahoo", "agnews")
 
@@ -29,14 +29,14 @@ def make_run(
     test_set="",
     settings=None,
     run=None,
-    **header,
+    **config,
 ):
     """Task j scores `learned - loss_a_stage * (i - j)` after stage i, give or take `noise`."""
     folder, chance = Folder(path), random.Random(f"{method}{stream}{seed}")
     planned = {"stream": stream, "tasks": list(tasks), "task_names": True, "dev": False, "sha256": "0"}
     defaults = {"model": "google/flan-t5-small", "revision": None, "fingerprint": "f", "four_bit": False}
     defaults |= {"options": {"rank": 8}, "needs_task_id": False, "keeps_examples": False, "settings": {}}
-    folder.write_header(Header(method=method, run=stream and planned | (run or {}), **defaults | header))
+    folder.write_config(LearnerConfig(method=method, run=stream and planned | (run or {}), **defaults | config))
 
     def sha(name):
         return hashlib.sha256((name + test_set).encode()).hexdigest()

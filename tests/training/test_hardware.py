@@ -5,11 +5,11 @@ import tiny
 import torch
 
 from everlearn import InputError, Learner, methods
-from everlearn.backbone import Backbone
-from everlearn.backbone.loading import choose_dtype
 from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
-from everlearn.evaluation import predictor
+from everlearn.inference import predictor
+from everlearn.models import Generator
+from everlearn.models.loading import choose_dtype
 from everlearn.report import write_report
 from everlearn.training.gradient import compute_gradient
 
@@ -56,7 +56,7 @@ def test_a_cpu_takes_bf16_only_where_that_is_faster(cpu, dtype, monkeypatch):
 def test_a_four_bit_model_passes_gradients_after_answering_on_a_cpu_with_bf16(model, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     kind, options = methods.resolve("seq-lora")
-    method = kind(Backbone(model, Hardware(**tiny.CPU), four_bit=True), options).eval()
+    method = kind(Generator(model, Hardware(**tiny.CPU), four_bit=True), options).eval()
     tiny.teach(method, "fruit")
     rows, parameters = tiny.encoded(method, "beasts"), list(method.parameters())
     tiny.logits(method, rows)
@@ -69,7 +69,7 @@ def test_a_four_bit_model_passes_gradients_after_answering_on_a_cpu_with_bf16(mo
 def test_no_kernels_are_sought_on_the_hub_when_loading_or_turning_dropout_on(model, four_bit, monkeypatch):
     sought = []
     monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *given, **named: sought.append(named))
-    backbone = Backbone(model, Hardware(**tiny.CPU), four_bit=four_bit)
+    backbone = Generator(model, Hardware(**tiny.CPU), four_bit=four_bit)
     backbone.set_training(True, dropout=True)
     assert not sought and not backbone.model.use_kernels
 

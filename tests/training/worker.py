@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import tiny
 
-from everlearn import Learner, methods, world
+from everlearn import Learner, methods
 from everlearn.training import loop
 
 OPTIONS = {"sparta": {"restore_every": 2, "restore": 0.2}, "cp-rank": {"threshold": 0.2}}
@@ -21,7 +21,7 @@ def die_in_step(count):
 
     def counted(*arguments):
         calls.append(arguments)
-        if len(calls) == count and world.rank() == world.size() - 1:
+        if len(calls) == count and distributed.rank() == distributed.size() - 1:
             os.kill(os.getpid(), signal.SIGKILL)
         return compute(*arguments)
 
@@ -47,10 +47,10 @@ def main(out, cases, shard=False, die=None):
         answers = learner.predict([row["text"] for row in tiny.rows("fruit", 7, seed=1)], task=task)
         state = learner.predictor().method.state()
         own = {"answers": answers, "sums": {key: tensor.double().sum().item() for key, tensor in state.items()}}
-        (folder / f"rank-{world.rank()}.json").write_text(json.dumps(own))
+        (folder / f"rank-{distributed.rank()}.json").write_text(json.dumps(own))
         if shard:
             weight = learner.predictor().backbone.all_layers[0].module.weight
-            (folder / f"rank-{world.rank()}.held").write_text(str(weight.to_local().numel() / weight.numel()))
+            (folder / f"rank-{distributed.rank()}.held").write_text(str(weight.to_local().numel() / weight.numel()))
 
 
 if __name__ == "__main__":

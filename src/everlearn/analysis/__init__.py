@@ -12,7 +12,7 @@ from everlearn.analysis.inputs import Inputs, advice, from_files, of_tasks
 from everlearn.analysis.routes import confusion
 from everlearn.analysis.updates import Replay, analyze_updates, stage_names
 from everlearn.errors import InputError, require, unknown
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.methods.sparta import Sparta
 from everlearn.store import files
 from everlearn.store.folder import Folder
@@ -34,22 +34,22 @@ def analyze(
     format: str = "png",
 ) -> dict[str, Any]:
     """Every analysis that the learner's method has. Those that could not be made are in `skipped`."""
-    header, stages = folder.header(), folder.stages()
+    config, stages = folder.config(), folder.stages()
     if data is not None and inputs:
         raise InputError("Give --data or --inputs, not both.")
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     if out is not None:
         _check_out(Path(out), folder)
-    kind, _ = methods.resolve(header.method, header.options)
+    kind, _ = methods.resolve(config.method, config.options)
     sets: Inputs = {}
     if not issubclass(kind, Sparta):
         if data is not None or inputs:
-            log.warning("No analysis of %s needs inputs, so they are not read.", header.method)
+            log.warning("No analysis of %s needs inputs, so they are not read.", config.method)
     elif inputs:
         sets = from_files([inputs] if isinstance(inputs, str | Path) else inputs)
     else:
-        sets = of_tasks(header, tests, None if data is None else Path(data))
+        sets = of_tasks(config, tests, None if data is None else Path(data))
 
     # Each is its numbers, or the reason why there are none.
     found = analyze_updates(stages, replay)
@@ -58,8 +58,8 @@ def analyze(
     if sets:
         found |= _sparta(replay(stages), stages, sets)
     elif issubclass(kind, Sparta):
-        found |= dict.fromkeys(("router_weights", "branches"), f"It needs inputs. {advice(header)}")
-    result = {"model": header.model, "method": header.method, "stage": stages[-1].number}
+        found |= dict.fromkeys(("router_weights", "branches"), f"It needs inputs. {advice(config)}")
+    result = {"model": config.model, "method": config.method, "stage": stages[-1].number}
     result |= {name: _plain(one) for name, one in found.items() if not isinstance(one, str)}
     result["skipped"] = {name: one for name, one in found.items() if isinstance(one, str)}
     return result | {"files": [] if out is None else _write(result, Path(out), format)}

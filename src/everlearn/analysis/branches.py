@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from everlearn.analysis.divergence import h_divergence, jensen_shannon, tsne
-from everlearn.backbone import Layer, Row
+from everlearn.console import progress
 from everlearn.methods.sparta import GatedBranches, Sparta
-from everlearn.terminal import progress
+from everlearn.models import Layer, Row
 
 
 class Observed(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from everlearn.analysis.divergence import FOLDS
-from everlearn.data.benchmarks import BENCHMARKS
+from everlearn.benchmarks.catalog import BENCHMARKS
+from everlearn.benchmarks.stream import BUILT_IN, Entry, Stream, load_stream, load_tasks
 from everlearn.data.reading import read_examples
-from everlearn.data.stream import BUILT_IN, Entry, Stream, load_stream, load_tasks
 from everlearn.data.task import Example, sample
 from everlearn.errors import InputError
-from everlearn.store.records import Header
+from everlearn.store.records import LearnerConfig
 
 log = logging.getLogger(__name__)
 
@@ -32,44 +32,44 @@ def from_files(paths: Sequence[str | Path]) -> Inputs:
     return found
 
 
-def of_tasks(header: Header, tests: Mapping[str, Sequence[Example]], data: Path | None) -> Inputs:
+def of_tasks(config: LearnerConfig, tests: Mapping[str, Sequence[Example]], data: Path | None) -> Inputs:
     """The test rows of each task that still has them."""
-    of_run = _of_run(header, data)
+    of_run = _of_run(config, data)
     found: Inputs = {}
     for name in tests:
         rows = of_run.get(name) or tests[name]
         if len(rows) >= FOLDS:
             found[name] = sample(rows, MOST_ROWS)
     if found and (missing := [name for name in tests if name not in found]):
-        log.warning("Left out for lack of %d test rows: %s. %s", FOLDS, ", ".join(missing), advice(header))
+        log.warning("Left out for lack of %d test rows: %s. %s", FOLDS, ", ".join(missing), advice(config))
     return found
 
 
-def advice(header: Header) -> str:
-    if header.run and any(entry.benchmark for entry in _entries(header)):
+def advice(config: LearnerConfig) -> str:
+    if config.run and any(entry.benchmark for entry in _entries(config)):
         return "Give the benchmarks' folder with --data DIR, or a file for each task with --inputs."
     return "Give a file for each task with --inputs FILE..., or learn with --keep-test."
 
 
-def _of_run(header: Header, data: Path | None) -> Inputs:
+def _of_run(config: LearnerConfig, data: Path | None) -> Inputs:
     """Without the task's name in the prompt, which alone would tell the tasks apart. It downloads nothing."""
-    entries = _entries(header)
+    entries = _entries(config)
     if data is not None and not any(entry.benchmark for entry in entries):
         raise InputError("--data is for a run on benchmarks, and this learner is not one. Use --inputs FILE...")
     readable = tuple(entry for entry in entries if data is not None or not entry.benchmark)
-    if not (header.run and readable):
+    if not (config.run and readable):
         return {}
-    stream = Stream(header.run["stream"], "", readable)
-    tasks = load_tasks(stream, data=data, task_names=False, test_size=MOST_ROWS, dev=header.run["dev"])
+    stream = Stream(config.run["stream"], "", readable)
+    tasks = load_tasks(stream, data=data, task_names=False, test_size=MOST_ROWS, dev=config.run["dev"])
     return {task.name: task.test for task in tasks}
 
 
-def _entries(header: Header) -> list[Entry]:
+def _entries(config: LearnerConfig) -> list[Entry]:
     """A run records its stream's name and not its file, so of a user's stream only benchmarks are known."""
-    if header.run is None:
+    if config.run is None:
         return []
-    if header.run["stream"] in BUILT_IN:
-        entries = load_stream(header.run["stream"]).entries
-        if [entry.name for entry in entries] == header.run["tasks"]:
+    if config.run["stream"] in BUILT_IN:
+        entries = load_stream(config.run["stream"]).entries
+        if [entry.name for entry in entries] == config.run["tasks"]:
             return list(entries)
-    return [Entry(name=name, benchmark=BENCHMARKS[name]) for name in header.run["tasks"] if name in BENCHMARKS]
+    return [Entry(name=name, benchmark=BENCHMARKS[name]) for name in config.run["tasks"] if name in BENCHMARKS]

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from everlearn.console import printable
 from everlearn.palette import GRID, INK, MUTED
-from everlearn.terminal import printable
 
 MARKERS = "os^DvPX*"  # one more than the colours, so that 56 tasks each get a pair of their own
 SHADES = colormaps["Blues"].with_extremes(bad="#d9d9d9")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from everlearn.adapters import Factors, concatenate
+from everlearn.components.adapters import Factors, concatenate
 from everlearn.methods import cp_rank
 
 DIRECTIONS = 8

@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from everlearn.adapters import Factors, concatenate
 from everlearn.analysis.subspaces import Spectrum, effective_rank, similarity, spectrum
-from everlearn.backbone import Layer
+from everlearn.components.adapters import Factors, concatenate
+from everlearn.console import progress
 from everlearn.errors import InputError
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.methods.base import Method
 from everlearn.methods.cp_rank import CpRank
 from everlearn.methods.selected import TaskLoras
 from everlearn.methods.sparta import Sparta
+from everlearn.models import Layer
 from everlearn.store.records import Stage
-from everlearn.terminal import progress
 
 Replay = Callable[[Sequence[Stage]], Predictor]
 """Gives the learner as some first stages left it."""
@@ -109,7 +109,7 @@ def _snapshot(method: Method) -> dict[Layer, Factors | Tensor]:
             for adapter in method.adapters
         }
     elif isinstance(method, TaskLoras):
-        factors = {lora.layer: lora.own() for lora in method.loras}
+        factors = {lora.layer: lora.update() for lora in method.loras}
     else:
         try:
             factors = method.deltas()

@@ -14,8 +14,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from everlearn.cli.flags import refuse_repeats
+from everlearn.console import printable
 from everlearn.errors import EverlearnError, InputError, unknown
-from everlearn.terminal import printable
 
 COMMANDS = {
     "demo": "see plain LoRA forget and other methods remember, in a few minutes",

@@ -8,9 +8,9 @@ from typing import Any
 from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware
+from everlearn.console import printable, table
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
-from everlearn.terminal import printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    Folder(args.folder).header()
+    Folder(args.folder).config()
     if args.format and args.out is None:
         raise InputError("Figures need a folder: add --out DIR.")
     from everlearn.learner import Learner

@@ -6,9 +6,9 @@ import logging
 
 from everlearn.cli import flags
 from everlearn.config import build
-from everlearn.data.reading import Dataset, Reading, read_examples
+from everlearn.console import printable, table
+from everlearn.data.reading import Dataset, ReadOptions, read_examples
 from everlearn.data.task import digest
-from everlearn.terminal import printable, table
 
 _SHOWN_ROWS, _SHOWN_LABELS, _SHOWN_CHARACTERS = 3, 20, 100
 
@@ -16,11 +16,11 @@ _SHOWN_ROWS, _SHOWN_LABELS, _SHOWN_CHARACTERS = 3, 20, 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a data file, a saved data set, or hf:NAME[:CONFIG]")
     flags.add_json(parser)
-    flags.add_fields(parser, Reading, "reading files")
+    flags.add_fields(parser, ReadOptions, "reading files")
 
 
 def main(args: argparse.Namespace) -> None:
-    data = read_examples(args.file, build(Reading, flags.given(args, Reading)))
+    data = read_examples(args.file, build(ReadOptions, flags.given(args, ReadOptions)))
     if args.json:
         for note in data.notes:
             logging.getLogger(__name__).warning(note)

@@ -33,9 +33,9 @@ def main(args: argparse.Namespace) -> None:
     part, hardware = _part(args.part), flags.hardware(args)
     given, labels = _given(args)
 
+    from everlearn.experiments.compare import compare
+    from everlearn.experiments.grid import make_grid
     from everlearn.report import summary_table
-    from everlearn.streams.compare import compare
-    from everlearn.streams.grid import make_grid
 
     grid = make_grid(given)
     outcome = compare(grid.only(labels) if labels else grid, Path(args.out), hardware, part=part, track=args.track)
@@ -53,8 +53,8 @@ def main(args: argparse.Namespace) -> None:
 
 def _given(args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     """The grid's keys with the flags laid over them, and the labels to keep of a grid file's methods."""
-    from everlearn.data.stream import BUILT_IN as STREAMS
-    from everlearn.streams import grid_file
+    from everlearn.benchmarks.stream import BUILT_IN as STREAMS
+    from everlearn.experiments import grid_file
 
     grids = [name for name in args.streams if grid_file.is_grid(name)]
     streams = [name for name in args.streams if name not in grids]

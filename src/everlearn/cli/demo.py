@@ -3,7 +3,7 @@ from pathlib import Path
 
 from everlearn.cli import flags
 from everlearn.cli.show import matrix_text
-from everlearn.terminal import printable
+from everlearn.console import printable
 
 _METHODS = {
     "seq-lora": "plain LoRA, trained on each task in turn",
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from everlearn.experiments.run import Plan, run_stream
     from everlearn.report import write_report
-    from everlearn.streams.run import Plan, run_stream
 
     print("A support desk learns three tasks in turn, and never sees a task's rows again. The rows are model-written.")
     for method, summary in _METHODS.items():

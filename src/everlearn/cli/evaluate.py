@@ -4,10 +4,10 @@ from pathlib import Path
 from everlearn.cli import flags
 from everlearn.cli.show import evaluation_text, show
 from everlearn.config import Hardware
-from everlearn.data.reading import Reading
+from everlearn.console import table
+from everlearn.data.reading import ReadOptions
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
-from everlearn.terminal import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,18 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     general.add_argument("--suite-data", type=Path, metavar="DIR", help="the suites' files (default: the hub's)")
     general.add_argument("--suite-size", type=int, metavar="N", help="rows of each suite (default: all)")
     flags.add_hardware(parser)
-    flags.add_fields(parser, Reading, "reading files")
+    flags.add_fields(parser, ReadOptions, "reading files")
 
 
 def main(args: argparse.Namespace) -> None:
-    Folder(args.folder).header()
+    Folder(args.folder).config()
     _check(args)
     from everlearn.learner import Learner
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
     if args.suite is None:
         asked = {name: getattr(args, name) for name in ("task", "metric", "abstain")}
-        result = learner.evaluate(args.file, **asked, **flags.given(args, Reading))
+        result = learner.evaluate(args.file, **asked, **flags.given(args, ReadOptions))
         show(result, args.json, evaluation_text(result))
         return
     results = learner.evaluate_suite(args.suite, data=args.suite_data, size=args.suite_size)
@@ -49,7 +49,7 @@ def main(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> None:
     if (args.file is None) == (args.suite is None):
         raise InputError("Give either a FILE of labelled rows, or --suite for general ability.")
-    of_file = ["task", "metric", "abstain", *flags.given(args, Reading)]
+    of_file = ["task", "metric", "abstain", *flags.given(args, ReadOptions)]
     for name in of_file if args.file is None else ["suite_data", "suite_size"]:
         if getattr(args, name) is not None:
             partner = "a FILE" if args.file is None else "--suite"

@@ -3,8 +3,8 @@ import argparse
 from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware
+from everlearn.console import printable, table
 from everlearn.store.folder import Folder
-from everlearn.terminal import printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    Folder(args.folder).header()
+    Folder(args.folder).config()
     from everlearn.export.card import findings, score_rows
     from everlearn.learner import Learner
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from everlearn.cli import flags
 from everlearn.cli.show import show_status
 from everlearn.config import Settings, build
-from everlearn.data.reading import Reading, read_examples
+from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--adopt", metavar="ADAPTER", help="take this PEFT LoRA as the first task, untrained")
     flags.add_json(parser)
     flags.add_training(parser)
-    flags.add_fields(parser, Reading, "reading files")
+    flags.add_fields(parser, ReadOptions, "reading files")
 
 
 def main(args: argparse.Namespace) -> None:
@@ -57,14 +57,14 @@ def main(args: argparse.Namespace) -> None:
         if source and not Path(source).exists() and not source.startswith("hf:"):
             read_examples(source)
     keywords = {name: getattr(args, name) for name in _PASSED_ON}
-    keywords |= flags.given(args, Settings) | flags.given(args, Reading)
+    keywords |= flags.given(args, Settings) | flags.given(args, ReadOptions)
     show_status(_learner(args).learn(args.file, args.name, **keywords), args.json)
 
 
 def _learner(args: argparse.Namespace) -> "Learner":
-    from everlearn.backbone.loading import model_name
     from everlearn.learner.learner import DEFAULT_METHOD, Learner
     from everlearn.learner.loading import resolve
+    from everlearn.models.loading import model_name
 
     hardware, options = flags.hardware(args), flags.method_options(args)
     if not Folder(args.folder).exists():
@@ -72,12 +72,12 @@ def _learner(args: argparse.Namespace) -> "Learner":
         method = args.method or DEFAULT_METHOD
         return Learner.unwritten(args.folder, hardware, method=method, options=options, settings={}, **made)
     learner = Learner.open(args.folder, **asdict(hardware))
-    header = learner.header
+    config = learner.config
     if args.method:
         resolve(args.method, {}, args.recipe)
     asked = {"model": args.model and model_name(args.model), "method": args.method, "recipe": args.recipe}
     asked = {name: value for name, value in (asked | {"four_bit": args.four_bit}).items() if value}
-    asked |= asdict(resolve(header.method, header.options | options, None)[1])
+    asked |= asdict(resolve(config.method, config.options | options, None)[1])
     if change := learner.first_change(asked):
         name, made, wanted = change
         raise InputError(

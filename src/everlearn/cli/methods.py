@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from everlearn.cli import flags
 from everlearn.cli.show import show
-from everlearn.terminal import table
+from everlearn.console import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

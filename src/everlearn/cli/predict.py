@@ -2,15 +2,15 @@ import argparse
 import sys
 from typing import Any
 
-from everlearn import world
+from everlearn import distributed
 from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware, build
+from everlearn.console import printable
 from everlearn.data.decoding import decode
-from everlearn.data.reading import Reading, read_examples
+from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
-from everlearn.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,11 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_abstain(parser)
     flags.add_json(parser)
     flags.add_hardware(parser)
-    flags.add_fields(parser, Reading, "reading files", without=("answers", "label_case"))
+    flags.add_fields(parser, ReadOptions, "reading files", without=("answers", "label_case"))
 
 
 def main(args: argparse.Namespace) -> None:
-    Folder(args.folder).header()
+    Folder(args.folder).config()
     inputs = _inputs(args)
     from everlearn.learner import Learner
 
@@ -44,10 +44,12 @@ def _inputs(args: argparse.Namespace) -> list[Any]:
     if args.text not in (None, "-"):
         return [args.text]
     if args.input not in (None, "-"):
-        dataset = read_examples(args.input, build(Reading, flags.given(args, Reading), "setting"), need_answers=False)
+        dataset = read_examples(
+            args.input, build(ReadOptions, flags.given(args, ReadOptions), "setting"), need_answers=False
+        )
         dataset.warn()
         return dataset.examples
-    if world.size() > 1:
+    if distributed.size() > 1:
         raise InputError("Under torchrun, the processes cannot share standard input. Give a text, or --input FILE.")
     if sys.stdin.isatty():
         raise InputError("There is nothing to answer. Give a text, --input FILE, or lines on standard input.")

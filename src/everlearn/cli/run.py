@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     if args.model is None:
         raise InputError("A run needs --model, such as google-t5/t5-small.")
+    from everlearn.experiments.run import Plan, run_stream
     from everlearn.learner.learner import DEFAULT_METHOD
-    from everlearn.streams.run import Plan, run_stream
 
     method = args.method or DEFAULT_METHOD
     plan = Plan(stream=args.stream, method=method, task_names=args.task_names is not False, **plan_fields(args))

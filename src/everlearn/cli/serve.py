@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    Folder(args.folder).header()
+    Folder(args.folder).config()
     limits, hardware = build(Limits, flags.given(args, Limits), "limit"), flags.hardware(args)
     for package in ("fastapi", "uvicorn"):
         require(package, "serve", "Serving")

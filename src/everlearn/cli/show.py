@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from everlearn import world
+from everlearn import distributed
+from everlearn.console import printable, table
 from everlearn.data.table import quoted
-from everlearn.terminal import printable, table
 
 _SUMMARY = {"fp": "FP", "ap": "AP", "forget": "Forget", "bwt": "BWT", "fwt": "FWT"}
 
 
 def show(result: Any, as_json: bool, text: str) -> None:
-    if world.rank() == 0:
+    if distributed.rank() == 0:
         print(json.dumps(result) if as_json else text)
 
 

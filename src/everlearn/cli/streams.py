@@ -6,10 +6,10 @@ from os.path import normpath
 from typing import TYPE_CHECKING, Any
 
 from everlearn.cli.flags import add_json
-from everlearn.terminal import table
+from everlearn.console import table
 
 if TYPE_CHECKING:
-    from everlearn.data.stream import Stream
+    from everlearn.benchmarks.stream import Stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from everlearn.data.stream import BUILT_IN, load_stream
+    from everlearn.benchmarks.stream import BUILT_IN, load_stream
 
     if args.stream is None:
         streams = [_describe(load_stream(name)) for name in BUILT_IN]

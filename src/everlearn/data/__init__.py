@@ -1,1 +1,1 @@
-"""Examples and tasks, and the readers that make them. Nothing here imports torch."""
+"""A user's files: reading them, and holding rows out."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.data.records import choose_split
-from everlearn.data.table import MAX_BYTES, MAX_CELLS, MAX_ROWS, Reading, Table, within
+from everlearn.data.table import MAX_BYTES, MAX_CELLS, MAX_ROWS, ReadOptions, Table, within
 from everlearn.errors import InputError, require
 
 # Small, because repeated values are stored once and only show their size as they are unpacked.
@@ -42,7 +42,7 @@ def _class_names(metadata: Mapping[bytes, bytes] | None) -> dict[str, list[str]]
     }
 
 
-def read_hub(address: str, reading: Reading) -> Table:
+def read_hub(address: str, reading: ReadOptions) -> Table:
     """`address` is NAME or NAME:CONFIG."""
     datasets = require("datasets", "files", "Reading a Hugging Face data set")
     name, _, config = address.partition(":")
@@ -55,7 +55,7 @@ def read_hub(address: str, reading: Reading) -> Table:
     return from_dataset(loaded, reading)
 
 
-def read_saved(folder: Path, reading: Reading) -> Table:
+def read_saved(folder: Path, reading: ReadOptions) -> Table:
     if not any((folder / name).is_file() for name in ("state.json", "dataset_dict.json")):
         raise InputError("It is a folder, and not one that save_to_disk wrote. Name a file in it.")
     datasets = require("datasets", "files", "Reading a saved data set")
@@ -66,7 +66,7 @@ def read_saved(folder: Path, reading: Reading) -> Table:
     return from_dataset(loaded, reading)
 
 
-def from_dataset(dataset: Any, reading: Reading) -> Table:
+def from_dataset(dataset: Any, reading: ReadOptions) -> Table:
     """A `datasets.Dataset`, or one split of a `DatasetDict`."""
     how = {"format": "Hugging Face data set"}
     notes: list[str] = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from everlearn.data.table import Reading, Row, Table, as_text, is_empty, numbered, quoted
+from everlearn.data.table import ReadOptions, Row, Table, as_text, is_empty, numbered, quoted
 from everlearn.errors import InputError
 
 HEADER_SEARCH = 50
@@ -42,7 +42,7 @@ def plain(name: Any) -> str:
     return "_".join(re.findall(r"[^\W_]+", str(name)[:200].casefold()))
 
 
-def find_header(rows: Sequence[Row], reading: Reading) -> tuple[int, int]:
+def find_header(rows: Sequence[Row], reading: ReadOptions) -> tuple[int, int]:
     """The header's position, and how many of the input and answer columns it names: 0, 1 or 2."""
     wanted = [
         {plain(given)} if given and not given.isdecimal() else set(usual)
@@ -60,7 +60,7 @@ def find_header(rows: Sequence[Row], reading: Reading) -> tuple[int, int]:
     return (widths.index(max(widths)) if top else 0), 0
 
 
-def with_header(rows: list[Row], reading: Reading, unit: str) -> Table:
+def with_header(rows: list[Row], reading: ReadOptions, unit: str) -> Table:
     """The table in a grid of cells: what lies under its header, down to the last row that holds anything."""
     while rows and all(map(is_empty, rows[-1][1])):
         rows.pop()
@@ -106,7 +106,7 @@ def filled_width(cells: Sequence[Any]) -> int:
     return width
 
 
-def choose(table: Table, reading: Reading, need_answers: bool) -> Columns:
+def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
     names = [plain(name) for name in table.columns]
     text = _given(table, reading.text_column, "--text-column")
     answer = _given(table, reading.answer_column, "--answer-column")

@@ -10,7 +10,7 @@ from typing import Any
 
 from everlearn.data.columns import HEADER_SEARCH, filled_width, find_header, with_header
 from everlearn.data.quotes import check_quotes
-from everlearn.data.table import MAX_CELLS, MAX_FIELD, MAX_ROWS, Reading, Row, Table, numbered, within
+from everlearn.data.table import MAX_CELLS, MAX_FIELD, MAX_ROWS, ReadOptions, Row, Table, numbered, within
 from everlearn.errors import InputError
 
 SEPARATOR_NAMES = {"\t": "tab", " ": "space"}
@@ -22,7 +22,7 @@ _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _SAMPLE = 200_000
 
 
-def read_delimited(text: str, reading: Reading) -> Table:
+def read_delimited(text: str, reading: ReadOptions) -> Table:
     hint = _EXCEL_HINT.match(text)
     if hint:
         text = text[hint.end() - 1 :]  # its line end stays, so that lines keep their numbers
@@ -71,7 +71,7 @@ def _checked(given: str) -> str:
     return separator
 
 
-def _detect(sample: str, reading: Reading) -> str:
+def _detect(sample: str, reading: ReadOptions) -> str:
     """The separator that reveals a header, and otherwise the one that splits the most rows alike."""
 
     def merit(separator: str) -> tuple[int, bool, int]:

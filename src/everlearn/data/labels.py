@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from everlearn.data.table import Reading, normalized, numbered, quoted
+from everlearn.data.table import ReadOptions, normalized, numbered, quoted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
@@ -85,7 +85,7 @@ def _closed(counts: Mapping[str, int], rows: int, likely: bool) -> bool:
     return longest <= 200 and rows < 200 and 2 * tags > len(lone)
 
 
-def respell(answers: Counter[str], reading: Reading, known: Collection[str], notes: list[str]) -> dict[str, str]:
+def respell(answers: Counter[str], reading: ReadOptions, known: Collection[str], notes: list[str]) -> dict[str, str]:
     """The new spelling of each label that needs one."""
     if reading.label_case == "keep":
         return {}
@@ -107,7 +107,7 @@ def respell(answers: Counter[str], reading: Reading, known: Collection[str], not
     return changed
 
 
-def _merge_case(answers: Counter[str], reading: Reading) -> dict[str, str]:
+def _merge_case(answers: Counter[str], reading: ReadOptions) -> dict[str, str]:
     alike = defaultdict(list)
     for label in sorted(answers, key=lambda label: (-answers[label], label)):
         alike[folded(label)].append(label)

@@ -17,15 +17,15 @@ from everlearn.data.delimited import check_widths
 from everlearn.data.labels import are_labels, respell
 from everlearn.data.records import parse_json
 from everlearn.data.sources import read_table
-from everlearn.data.table import MAX_ROWS, Reading, Table, as_text, is_empty, numbered, quoted
+from everlearn.data.table import MAX_ROWS, ReadOptions, Table, as_text, is_empty, numbered, quoted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
-__all__ = ["Dataset", "Reading", "example_from_messages", "read_examples", "read_records"]
+__all__ = ["Dataset", "ReadOptions", "example_from_messages", "read_examples", "read_records"]
 
 # A workbook holds these as cells with no value, and a CSV file saved from it spells them out.
 _FORMULA_ERRORS = {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
-_AUTOMATIC = Reading()
+_AUTOMATIC = ReadOptions()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class Dataset:
 
 
 def read_examples(
-    source: Any, reading: Reading = _AUTOMATIC, *, need_answers: bool = True, known: Collection[str] = ()
+    source: Any, reading: ReadOptions = _AUTOMATIC, *, need_answers: bool = True, known: Collection[str] = ()
 ) -> Dataset:
     """Read a path, `hf:NAME[:CONFIG]`, a list of dicts or Examples, a DataFrame or a `datasets.Dataset`.
 
@@ -90,7 +90,7 @@ def _naming(source: Any) -> Iterator[None]:
         raise InputError(f"{name}: {error}") from error.__cause__
 
 
-def _describe(table: Table, columns: Columns, reading: Reading) -> None:
+def _describe(table: Table, columns: Columns, reading: ReadOptions) -> None:
     used = {role: place for role, place in vars(columns).items() if place is not None}
     table.how |= {f"{role} column": table.columns[place] for role, place in used.items()}
     if unused := [place for place in range(len(table.columns)) if place not in used.values()]:
@@ -143,7 +143,7 @@ def _value(cell: Any) -> str:
 
 
 def _dataset(
-    table: Table, examples: dict[int, Example], reading: Reading, need_answers: bool, known: Collection[str]
+    table: Table, examples: dict[int, Example], reading: ReadOptions, need_answers: bool, known: Collection[str]
 ) -> Dataset:
     lacking = defaultdict(list)
     for number, example in examples.items():
@@ -166,7 +166,7 @@ def _dataset(
 
 
 def _settle_labels(
-    table: Table, examples: dict[int, Example], reading: Reading, known: Collection[str]
+    table: Table, examples: dict[int, Example], reading: ReadOptions, known: Collection[str]
 ) -> dict[str, int] | None:
     """The label set, if there is one. `examples` is changed to use its spellings."""
     named = plain(table.how.get("answer column", "")) in LABEL_NAMES

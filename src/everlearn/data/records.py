@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from everlearn.data.columns import ANSWER_NAMES, CHAT_NAMES, TEXT_NAMES, plain, with_header
-from everlearn.data.table import MAX_CELLS, MAX_DEPTH, MAX_FIELD, MAX_ROWS, Reading, Table, quoted, too_long, within
+from everlearn.data.table import MAX_CELLS, MAX_DEPTH, MAX_FIELD, MAX_ROWS, ReadOptions, Table, quoted, too_long, within
 from everlearn.errors import InputError, unknown
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1e,]*")
@@ -79,7 +79,7 @@ def _check_limits(value: Any) -> None:
     raise InputError(_TOO_DEEP)
 
 
-def read_json(text: str, reading: Reading) -> Table:
+def read_json(text: str, reading: ReadOptions) -> Table:
     values = parse_json(text)
     if len(values) != 1:
         table = from_items(values, reading, "line")
@@ -94,7 +94,7 @@ def read_json(text: str, reading: Reading) -> Table:
     return table
 
 
-def from_object(value: Mapping[Any, Any], reading: Reading) -> Table:
+def from_object(value: Mapping[Any, Any], reading: ReadOptions) -> Table:
     """One object may be a record, a wrapper around records, or one of the layouts that pandas writes."""
     usual = {*TEXT_NAMES, *ANSWER_NAMES, plain(reading.text_column or "text")}
     known = {key: cell for key, cell in value.items() if plain(key) in usual}
@@ -147,7 +147,7 @@ def choose_split(names: list[str], wanted: str | None, notes: list[str]) -> str:
     return "train"
 
 
-def from_items(numbered_items: Iterable[tuple[int, Any]], reading: Reading, unit: str) -> Table:
+def from_items(numbered_items: Iterable[tuple[int, Any]], reading: ReadOptions, unit: str) -> Table:
     """A table of records. A text stands for a record with only an input, and a list for a row or a chat."""
     items = list(numbered_items)
     within(len(items), MAX_ROWS, "rows")

@@ -10,7 +10,7 @@ from everlearn.data.arrow import from_dataset, read_hub, read_parquet, read_save
 from everlearn.data.decoding import decode, read_bytes, without_fence
 from everlearn.data.delimited import read_delimited
 from everlearn.data.records import from_items, from_object, read_json
-from everlearn.data.table import MAX_CELLS, MAX_ROWS, Reading, Table, within
+from everlearn.data.table import MAX_CELLS, MAX_ROWS, ReadOptions, Table, within
 from everlearn.data.workbook import read_workbook
 from everlearn.errors import InputError
 
@@ -25,7 +25,7 @@ _OTHER_FORMATS = {
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def read_table(source: Any, reading: Reading, need_answers: bool) -> Table:
+def read_table(source: Any, reading: ReadOptions, need_answers: bool) -> Table:
     if isinstance(source, str) and source.startswith("hf:"):
         return read_hub(source.removeprefix("hf:"), reading)
     if isinstance(source, str | os.PathLike):
@@ -49,7 +49,7 @@ def read_table(source: Any, reading: Reading, need_answers: bool) -> Table:
     return table
 
 
-def _read_file(path: Path, reading: Reading, need_answers: bool) -> Table:
+def _read_file(path: Path, reading: ReadOptions, need_answers: bool) -> Table:
     data, suffix = read_bytes(path), path.suffix.lower()
     if data.startswith(b"PAR1"):
         return read_parquet(data)

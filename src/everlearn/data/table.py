@@ -9,8 +9,8 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from everlearn.config import option
+from everlearn.console import printable
 from everlearn.errors import InputError
-from everlearn.terminal import printable
 
 MAX_BYTES = 500_000_000
 MAX_ROWS = 2_000_000
@@ -28,7 +28,7 @@ _LISTED_RANGES = 50
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadOptions:
     """How to read a data file. Whatever is left out is recognised from the file."""
 
     text_column: str | None = option(None, "the column of inputs, by name or by number from 1")

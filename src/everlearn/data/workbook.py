@@ -7,7 +7,7 @@ import zlib
 from typing import Any
 
 from everlearn.data.columns import HEADER_SEARCH, filled_width, find_header, with_header
-from everlearn.data.table import MAX_BYTES, MAX_CELLS, Reading, Row, Table, quoted, within
+from everlearn.data.table import MAX_BYTES, MAX_CELLS, ReadOptions, Row, Table, quoted, within
 from everlearn.errors import InputError, require, unknown
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^<>]*?\br="([A-Z]{1,3})(\d{1,10})"[^<>]*(?<!/)>(?!\s*</)')
@@ -15,7 +15,7 @@ _SHARED_TEXT_USE = re.compile(rb'\bt="s"[^<>]*>\s*<(?:\w+:)?v>(\d{1,10})<')
 _SHARED_TEXT_END = re.compile(rb"</(?:\w+:)?si>")
 
 
-def read_workbook(data: bytes, reading: Reading) -> Table:
+def read_workbook(data: bytes, reading: ReadOptions) -> Table:
     calamine = require("python_calamine", "files", "Reading a workbook")
     try:
         _check_size(data)
@@ -55,7 +55,7 @@ def _given(names: list[str], wanted: str | None) -> str | None:
     raise unknown("sheet", wanted, names)
 
 
-def _sheet_with_data(book: Any, names: list[str], reading: Reading, notes: list[str]) -> str:
+def _sheet_with_data(book: Any, names: list[str], reading: ReadOptions, notes: list[str]) -> str:
     if len(names) == 1:
         return names[0]
     tops = {name: top for name in names if (top := _rows(book, name, HEADER_SEARCH))}

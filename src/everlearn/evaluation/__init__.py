@@ -1,1 +1,1 @@
-"""Answering inputs, and scoring the answers."""
+"""General ability, through lm-evaluation-harness."""

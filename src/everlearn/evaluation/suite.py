@@ -15,8 +15,8 @@ from statistics import fmean
 from typing import Any
 
 from everlearn.errors import InputError, require, unknown
-from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.suite_files import STANDARD, Splits, read_standard
+from everlearn.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
 

@@ -17,13 +17,13 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from everlearn import world
-from everlearn.backbone import Row
-from everlearn.backbone.generation import Decoding, Generated, generate
-from everlearn.backbone.tokens import Ids
+from everlearn import distributed
 from everlearn.data.task import Example
-from everlearn.evaluation.batched import in_batches
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.batched import in_batches
+from everlearn.inference.predictor import Predictor
+from everlearn.models import Row
+from everlearn.models.generation import Decoding, Generated, generate
+from everlearn.models.tokens import Ids
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ class HarnessModel(LM):
         backbone, usual = self.backbone, 4 * self.backbone.micro_tokens
         if backbone.device.type != "cuda" or backbone.encoder_decoder:
             return usual
-        memory = min(world.gather(torch.cuda.get_device_properties(backbone.device).total_memory))
+        memory = min(distributed.gather(torch.cuda.get_device_properties(backbone.device).total_memory))
         cached_per_token = 2 * backbone.depth * backbone.width * backbone.dtype.itemsize
         return max(usual, min(8 * usual, memory // 8 // cached_per_token))
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 from torch.nn.functional import pad
 
-from everlearn.adapters import Factors
-from everlearn.backbone import Backbone, Layer
+from everlearn.components.adapters import Factors
+from everlearn.models import Generator, Layer
 from everlearn.store import files
-from everlearn.store.records import Header
+from everlearn.store.records import LearnerConfig
 
 Update = dict[Layer, Factors]
 
@@ -34,18 +34,18 @@ def compress(update: Update, rank: int) -> tuple[Update, float]:
     return kept, math.sqrt(lost / whole) if whole else 0.0
 
 
-def write_adapter(folder: Path, update: Update, backbone: Backbone, header: Header) -> None:
+def write_adapter(folder: Path, update: Update, backbone: Generator, config: LearnerConfig) -> None:
     """Every layer is padded with zeros to one rank and alpha equals it, so no reader needs rank patterns."""
     rank, tensors = rank_of(update), {}
     for layer, (A, B) in update.items():
         key, gap = f"base_model.model.{layer.name}", rank - len(A)
         tensors[f"{key}.lora_A.weight"] = pad(A.float().cpu(), (0, 0, 0, gap)).contiguous()
         tensors[f"{key}.lora_B.weight"] = pad(B.float().cpu(), (0, gap)).contiguous()
-    config = {
+    described = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if backbone.encoder_decoder else "CAUSAL_LM",
-        "base_model_name_or_path": header.model,
-        "revision": header.revision,
+        "base_model_name_or_path": config.model,
+        "revision": config.revision,
         "r": rank,
         "lora_alpha": rank,
         "lora_dropout": 0.0,
@@ -54,11 +54,11 @@ def write_adapter(folder: Path, update: Update, backbone: Backbone, header: Head
         "fan_in_fan_out": any(layer.transposed for layer in update),
         "inference_mode": True,
     }
-    files.write_json(folder / "adapter_config.json", config)
+    files.write_json(folder / "adapter_config.json", described)
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
-def _targets(update: Update, backbone: Backbone) -> list[str]:
+def _targets(update: Update, backbone: Generator) -> list[str]:
     """Short names, which servers expect, unless they would also match layers such as a vision tower's."""
     names, kinds = {layer.name for layer in update}, {layer.kind for layer in update}
     matched = {name for name, _ in backbone.model.named_modules() if name.rpartition(".")[2] in kinds}

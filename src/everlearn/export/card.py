@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from everlearn.store.records import Header
-from everlearn.terminal import printable
+from everlearn.console import printable
+from everlearn.store.records import LearnerConfig
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _LOAD = {
@@ -51,9 +51,11 @@ def score_rows(result: dict[str, Any]) -> list[list[str]]:
     return rows and [["task", "test rows", "learner", "export"], *rows]
 
 
-def card(header: Header, manifest: dict[str, Any], status: dict[str, Any], result: dict[str, Any], auto: str) -> str:
-    local, peft = Path(header.model).is_absolute(), result["format"] == "peft"
-    base, several = Path(header.model).name if local else header.model, bool(result["adapters"])
+def card(
+    config: LearnerConfig, manifest: dict[str, Any], status: dict[str, Any], result: dict[str, Any], auto: str
+) -> str:
+    local, peft = Path(config.model).is_absolute(), result["format"] == "peft"
+    base, several = Path(config.model).name if local else config.model, bool(result["adapters"])
     front: dict[str, Any] = {"library_name": "peft" if peft else "transformers", "tags": ["everlearn"]}
     if not local:
         front |= {"base_model": base, "base_model_relation": "adapter" if peft else "finetune"}
@@ -73,7 +75,7 @@ def card(header: Header, manifest: dict[str, Any], status: dict[str, Any], resul
         usage += '\n\nfrom everlearn import load_router\n\nload_router(FOLDER).route("a text")'
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
-        f"# {_text(base)}, taught with {_text(header.method)}",
+        f"# {_text(base)}, taught with {_text(config.method)}",
         "everlearn taught it these tasks, in this order. Scores are the learner's, on its test rows.",
         _table([row if several else row[:-1] for row in tasks]),
         *_general(status, manifest),
@@ -82,7 +84,7 @@ def card(header: Header, manifest: dict[str, Any], status: dict[str, Any], resul
         "Put a task's instruction and a new line before the text. With a chat template, send both "
         "as one user's turn. The learner chose among a task's labels, and this model writes freely. "
         "`everlearn.json` lists the instructions and labels.",
-        *["The base model was held in 4 bits (NF4): load it so."] * (header.four_bit and peft),
+        *["The base model was held in 4 bits (NF4): load it so."] * (config.four_bit and peft),
         *["`router.safetensors` holds means and covariances of features of the training inputs."]
         * bool(manifest["router"]),
         "## Checked on export",

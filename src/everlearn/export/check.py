@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from everlearn.adapters import grouped
-from everlearn.backbone import Backbone, Row
+from everlearn.components.adapters import grouped
 from everlearn.config import Hardware
 from everlearn.data.task import Example
 from everlearn.errors import require
-from everlearn.evaluation.predictor import Answer, Predictor, Request
 from everlearn.export.router import MANIFEST, Adapter, read_predictor, taught_in
+from everlearn.inference.predictor import Answer, Predictor, Request
 from everlearn.methods.base import Method, Options
 from everlearn.metrics.answers import score_answer
+from everlearn.models import Generator, Row
 from everlearn.store import files
 
 # A learner keeps no text, so these stand in for its inputs.
@@ -37,7 +37,7 @@ def require_peft() -> Any:
 class _Stock(Method):
     """Runs whatever PEFT has put into the model, by each row's route."""
 
-    def __init__(self, backbone: Backbone, adapters: Mapping[Adapter, Path]) -> None:
+    def __init__(self, backbone: Generator, adapters: Mapping[Adapter, Path]) -> None:
         super().__init__(backbone, Options())
         backbone.stock = True
         self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
@@ -72,7 +72,7 @@ def check(
     manifest = files.read_json(folder / MANIFEST)
     base = {"revision": manifest["revision"], "four_bit": manifest["four_bit"]} if adapters else {}
     base |= taught_in(manifest) if adapters else {"today": taught_in(manifest)["today"]}
-    stock = _Stock(Backbone(manifest["model"] if adapters else str(folder), hardware, **base), adapters)
+    stock = _Stock(Generator(manifest["model"] if adapters else str(folder), hardware, **base), adapters)
     exported = read_predictor(folder, stock)
     # Tasks are named to the learner only where that chooses their weights.
     told = learner.method.isolated

@@ -5,22 +5,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from everlearn.backbone import Backbone, Layer, loading
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.evaluation.live import batch_tokenizer, generation_config
-from everlearn.evaluation.predictor import Predictor
 from everlearn.export.adapter import Update
-from everlearn.store.records import Header
+from everlearn.inference.live import batch_tokenizer, generation_config
+from everlearn.inference.predictor import Predictor
+from everlearn.models import Generator, Layer, loading
+from everlearn.store.records import LearnerConfig
 
 
 @torch.no_grad()
-def write_merged(folder: Path, update: Update | None, predictor: Predictor, header: Header, hardware: Hardware) -> None:
+def write_merged(
+    folder: Path, update: Update | None, predictor: Predictor, config: LearnerConfig, hardware: Hardware
+) -> None:
     """In the learner's precision, from a fresh copy on the CPU. With no `update`, of its present weights."""
     backbone = predictor.backbone
-    model, _ = loading.load(header.model, header.revision, hardware, backbone.dtype, four_bit=False)
+    model, _ = loading.load(config.model, config.revision, hardware, backbone.dtype, four_bit=False)
     if getattr(model.config, "quantization_config", None):
-        raise InputError(f"{header.model} is stored quantised, so it takes no merge. Use --format peft.")
+        raise InputError(f"{config.model} is stored quantised, so it takes no merge. Use --format peft.")
     if update is None:
         model.load_state_dict(backbone.model.state_dict())
     for layer in backbone.all_layers if update else ():
@@ -36,7 +38,7 @@ def write_merged(folder: Path, update: Update | None, predictor: Predictor, head
     batch_tokenizer(backbone).save_pretrained(folder)
 
 
-def _dequantised(backbone: Backbone, layer: Layer) -> Tensor:
+def _dequantised(backbone: Generator, layer: Layer) -> Tensor:
     """Read off the layer's own outputs, since bitsandbytes packs the weights in a layout of its own."""
     weight = layer.module.weight
     dtype = weight.dtype if weight.is_floating_point() else backbone.dtype

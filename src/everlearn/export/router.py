@@ -10,16 +10,16 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from everlearn.backbone import Backbone
-from everlearn.backbone.encoder import Encoder
+from everlearn.components.routing import ABSTAIN, Profile, Reader, RoutedStage, Router
 from everlearn.config import Hardware, build
 from everlearn.data.message import as_taught
 from everlearn.data.table import as_text
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import InputError
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.methods.base import Method, Options
-from everlearn.routing import ABSTAIN, Profile, Reader, RoutedStage, Router
+from everlearn.models import Generator
+from everlearn.models.encoder import Encoder
 from everlearn.store import files
 
 MANIFEST, ROUTER = "everlearn.json", "router.safetensors"
@@ -72,7 +72,7 @@ def load_router(folder: str | Path, *, model: str | Path | None = None, **hardwa
     manifest = _manifest(folder)
     name, revision = (manifest["model"], manifest["revision"]) if model is None else (str(model), None)
     choices = build(Hardware, hardware, "setting")
-    backbone = Backbone(name, choices, revision=revision, four_bit=manifest["four_bit"], **taught_in(manifest))
+    backbone = Generator(name, choices, revision=revision, four_bit=manifest["four_bit"], **taught_in(manifest))
     if backbone.fingerprint != manifest["fingerprint"]:
         raise InputError(f"{name} is not the base model of {folder}: its weights differ. Give that one as `model`.")
     adapters = {stage["number"]: stage["adapter"] for stage in manifest["router"]["stages"]}

@@ -11,21 +11,21 @@ from typing import Any
 import transformers
 from safetensors import SafetensorError
 
-from everlearn import world
-from everlearn.backbone import Row
+from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, sample
 from everlearn.errors import EverlearnError, InputError, RoundingError, unknown
-from everlearn.evaluation.predictor import Predictor
 from everlearn.export.adapter import Update, compress, rank_of, write_adapter
 from everlearn.export.card import card
 from everlearn.export.check import check, require_peft
 from everlearn.export.merged import write_merged
 from everlearn.export.router import FORMAT, MANIFEST, Adapter, write_router
+from everlearn.inference.predictor import Predictor
 from everlearn.methods.routed import Routed
+from everlearn.models import Row
 from everlearn.store import files
-from everlearn.store.records import Header
+from everlearn.store.records import LearnerConfig
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def check_request(folder: Path, out: Path, format: str, rank: int | None) -> Non
         raise unknown("format", format, ["peft", "merged"])
     if rank is not None and (format != "peft" or rank < 1):
         raise InputError("--rank compresses an adapter: it must be at least 1, and goes with --format peft.")
-    if world.size() > 1:
+    if distributed.size() > 1:
         raise InputError("An export is written by one process. Run it without torchrun.")
     place = out.resolve()
     if out.is_symlink() or (out.exists() and (out.is_file() or any(out.iterdir()))):
@@ -55,7 +55,7 @@ def check_request(folder: Path, out: Path, format: str, rank: int | None) -> Non
 
 
 def export(
-    header: Header,
+    config: LearnerConfig,
     summary: dict[str, Any],
     learner: Predictor,
     hardware: Hardware,
@@ -67,7 +67,7 @@ def export(
     rank: int | None,
 ) -> dict[str, Any]:
     backbone = learner.backbone
-    updates = _updates(learner, header.method, format, task)
+    updates = _updates(learner, config.method, format, task)
     result: dict[str, Any] = {"format": format, "rank": None, "full_rank": None, "weight_error": 0.0}
     if format == "peft":
         result["full_rank"] = max(map(rank_of, updates.values()))
@@ -89,15 +89,15 @@ def export(
         draft.mkdir()
         adapters = {name: draft / "adapters" / names[name] if name in names else draft for name in updates}
         if format == "merged":
-            write_merged(draft, updates.get((None, None)), learner, header, hardware)
+            write_merged(draft, updates.get((None, None)), learner, config, hardware)
             adapters = {}
         for name, path in adapters.items():
-            write_adapter(path, updates[name], backbone, header)
+            write_adapter(path, updates[name], backbone, config)
         router = learner.router if names else None
         manifest = {
             "format": FORMAT,
-            **{key: getattr(header, key) for key in ("model", "revision", "fingerprint", "four_bit", "method")},
-            **{"chat_template": header.chat_template, "today": header.today},
+            **{key: getattr(config, key) for key in ("model", "revision", "fingerprint", "four_bit", "method")},
+            **{"chat_template": config.chat_template, "today": config.today},
             "tasks": [
                 asdict(learner.specs[name]) | {"max_length": learner.max_lengths[name], "adapter": newest.get(name)}
                 for name in tasks
@@ -111,8 +111,8 @@ def export(
             raise RoundingError(
                 f"In bf16, only {found['same_answers']} of {found['prompts']} answers are the learner's."
             )
-        _judge(result, largest, compressed, header.four_bit)
-        text = card(header, manifest, summary, result, _auto_class(backbone.model))
+        _judge(result, largest, compressed, config.four_bit)
+        text = card(config, manifest, summary, result, _auto_class(backbone.model))
         (draft / "README.md").write_text(text, encoding="utf-8")
     return result
 

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from everlearn.adapters import Factors
+from everlearn.components.adapters import Factors
 from everlearn.errors import InputError
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from everlearn.components.routing import Route
 from everlearn.data.keys import key_of
-from everlearn.data.own import default_metric
 from everlearn.data.reading import Dataset, example_from_messages
 from everlearn.data.table import as_text
 from everlearn.data.task import Example
+from everlearn.data.user_task import default_metric
 from everlearn.errors import InputError
-from everlearn.evaluation.predictor import Predictor, warn_of_shortened
+from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import Taught
 from everlearn.metrics.answers import check_metric, score_answer
 from everlearn.metrics.uncertainty import describe
-from everlearn.routing import Route
 
 log = logging.getLogger(__name__)
 

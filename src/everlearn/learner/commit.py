@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from everlearn.components.routing import Router
 from everlearn.data.task import Example
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.learner.fit import Fitted
 from everlearn.learner.history import Taught, keys_record
 from everlearn.learner.plan import Plan
-from everlearn.routing import Router
 from everlearn.store.records import FORMAT, KEYS, PROBES, REPLAY, ROUTER, STATE, TESTS, Routing, Stage
 from everlearn.training.checkpoint import save_tensors
 from everlearn.training.seeds import seed_of

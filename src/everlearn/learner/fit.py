@@ -9,19 +9,19 @@ from pathlib import Path
 
 import torch
 
-from everlearn import world
-from everlearn.backbone import Row
-from everlearn.backbone.generation import Decoding, generate
-from everlearn.backbone.tokens import Ids
+from everlearn import distributed
+from everlearn.components.routing import Route
 from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
-from everlearn.evaluation.predictor import Predictor, warn_of_shortened
+from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import Taught
 from everlearn.learner.loading import add_task
 from everlearn.learner.plan import MOST_ANSWER_TOKENS, Part, Plan
 from everlearn.methods.routed import Routed
 from everlearn.metrics.answers import score_answer
-from everlearn.routing import Route
+from everlearn.models import Row
+from everlearn.models.generation import Decoding, generate
+from everlearn.models.tokens import Ids
 from everlearn.store import files
 from everlearn.store.records import Cost, Stage
 from everlearn.training.checkpoint import Checkpoint
@@ -87,7 +87,7 @@ def fit(
         progress = train(method, steps, plan.settings, checkpoint, track)
     if steps and (plan.router or plan.choices.max_forget is not None):
         # These score before the stage is written. Neither a crash there nor a refusal should cost the training.
-        world.once(lambda: checkpoint.save(method, None, progress))
+        distributed.once(lambda: checkpoint.save(method, None, progress))
     with _hook(predictor, plan, "end"):
         method.end_task(rows)
     trained = [row for step in steps for row in step]
@@ -99,7 +99,7 @@ def fit(
         seconds=round(progress.seconds, 3),
         trainable_parameters=method.trainable_count(),
         model_parameters=backbone.parameter_count,
-        device=f"{world.size()} x {device}" if world.size() > 1 else device,
+        device=f"{distributed.size()} x {device}" if distributed.size() > 1 else device,
         precision=backbone.precision,
     )
     if plan.router is None:

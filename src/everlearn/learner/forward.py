@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from everlearn.data.task import Task, digest
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.metrics.answers import score_answer
 from everlearn.store.records import Score, Stage
 

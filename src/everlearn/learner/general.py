@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from everlearn import world
-from everlearn.evaluation.predictor import Predictor
+from everlearn import distributed
 from everlearn.evaluation.suite import Suite
+from everlearn.inference.predictor import Predictor
 from everlearn.store import files
 from everlearn.store.folder import Folder
 
@@ -22,20 +22,20 @@ def measure(
 
     Stage 0 is the base model, whose results several learners may keep in the folder `shared`.
     """
-    load, header, results = functools.cache(load), folder.header(), {}
+    load, config, results = functools.cache(load), folder.config(), {}
     whose = f"stage {number}" if number else "base model"
     for suite in suites:
         column = _column(folder, suite)
         if (result := folder.general(number).get(column)) is None:
-            cached = shared and shared / f"{header.fingerprint[:24]}-{suite.sha256[:24]}.json"
+            cached = shared and shared / f"{config.fingerprint[:24]}-{suite.sha256[:24]}.json"
             # Another run may write it at any moment, and all the processes must take the same way.
-            result = world.gather(files.read_json(cached) if cached and cached.exists() else None)[0]
+            result = distributed.gather(files.read_json(cached) if cached and cached.exists() else None)[0]
             if result is None:
                 result = suite.score(load(), whose)
                 log.info("%s, %s: %.1f on %d rows", suite.name, whose, result["score"], result["rows"])
-                if cached and world.rank() == 0:
+                if cached and distributed.rank() == 0:
                     files.write_json(cached, result)
-            world.once(functools.partial(folder.write_general, number, column, result))
+            distributed.once(functools.partial(folder.write_general, number, column, result))
         results[suite.name] = {key: result[key] for key in ("score", "metric", "rows")}
     return results
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from safetensors.torch import load_file
 
+from everlearn.components.routing import Features
 from everlearn.data.keys import key_of
-from everlearn.data.own import Seen
-from everlearn.data.reading import Reading, read_examples
+from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.splits import held_out_count
 from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, sample
+from everlearn.data.user_task import Seen
 from everlearn.errors import InputError
-from everlearn.routing import Features
 from everlearn.store.folder import Folder
 from everlearn.store.records import KEYS, PROBES, TESTS, Stage, TaskRecord, TestSource, task_specs
 
@@ -137,7 +137,7 @@ def _reread(folder: Folder, record: TaskRecord, known: Collection[str]) -> list[
         return []
     reading: dict[str, Any] = source.reading | {"answers": "labels" if record.spec.labels else "text"}
     try:
-        return read_examples(path, Reading(**reading), known=known).examples
+        return read_examples(path, ReadOptions(**reading), known=known).examples
     except InputError:
         return []
 
@@ -178,7 +178,7 @@ def read_probes(folder: Folder, stage: Stage) -> Probes | None:
     return Probes(Features(tensors["means"], tensors["lengths"]), tensors["told"].tolist(), answers)
 
 
-def source_of(folder: Folder, data: Any, reading: Reading, held_out: bool) -> TestSource | None:
+def source_of(folder: Folder, data: Any, reading: ReadOptions, held_out: bool) -> TestSource | None:
     """None unless the test rows come from a file, which may still be there at the next stage."""
     if not isinstance(data, str | os.PathLike) or not Path(data).exists():
         return None

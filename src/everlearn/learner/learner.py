@@ -11,17 +11,17 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from everlearn import world
+from everlearn import distributed
 from everlearn.analysis import analyze
 from everlearn.config import Hardware, Settings, build
-from everlearn.data.own import read_rows, split
-from everlearn.data.reading import Reading, read_examples
+from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.task import Example, Task, digest
+from everlearn.data.user_task import read_rows, split
 from everlearn.errors import DivergedError, ForgettingError, InputError, OutOfMemoryError, RoundingError, unknown
-from everlearn.evaluation.live import batch_tokenizer, live_model
-from everlearn.evaluation.predictor import Predictor
 from everlearn.evaluation.suite import Suite, check_suites, suite_names
 from everlearn.export.write import check_request, export
+from everlearn.inference.live import batch_tokenizer, live_model
+from everlearn.inference.predictor import Predictor
 from everlearn.learner import answers, fit, gate, general, history, loading, undo
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.commit import stage_files
@@ -30,7 +30,7 @@ from everlearn.learner.plan import Choices, Plan, already_learned, identity_of, 
 from everlearn.learner.scores import Scorer, warn_of_confusion
 from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import REPLAY, STATE, Header, Score, Stage, task_specs
+from everlearn.store.records import REPLAY, STATE, LearnerConfig, Score, Stage, task_specs
 from everlearn.store.status import status
 from everlearn.training.checkpoint import Checkpoint, checkpoint_seconds
 from everlearn.training.tracking import check_tracker
@@ -43,8 +43,10 @@ DEFAULT_METHOD = "routed"
 class Learner:
     """A language model that is taught one task after another, and lives in a folder. Use `create` or `open`."""
 
-    def __init__(self, folder: Folder, header: Header, hardware: Hardware, predictor: Predictor | None = None) -> None:
-        self._folder, self.header, self.hardware = folder, header, hardware
+    def __init__(
+        self, folder: Folder, config: LearnerConfig, hardware: Hardware, predictor: Predictor | None = None
+    ) -> None:
+        self._folder, self.config, self.hardware = folder, config, hardware
         self._predictor = predictor
         self._loaded: list[Stage] = []
         self._tests: dict[str, Sequence[Example]] = {}
@@ -79,16 +81,16 @@ class Learner:
     def unwritten(cls, path: str | Path, hardware: Hardware, **made: Any) -> "Learner":
         """A new learner whose folder appears only once its first task has passed every check."""
         (folder := Folder(path)).check_free()
-        world.start(hardware.device)
-        header, predictor = loading.begin(hardware, **made)
-        return cls(folder, header, hardware, predictor)
+        distributed.start(hardware.device)
+        config, predictor = loading.begin(hardware, **made)
+        return cls(folder, config, hardware, predictor)
 
     @classmethod
     def open(cls, path: str | Path, **hardware: Any) -> "Learner":
         """An existing learner. Its model loads on first use, and follows the folder's newest stage."""
         choices, folder = build(Hardware, hardware, "setting"), Folder(path)
-        world.start(choices.device)
-        return cls(folder, folder.header(), choices)
+        distributed.start(choices.device)
+        return cls(folder, folder.config(), choices)
 
     def learn(
         self,
@@ -112,8 +114,8 @@ class Learner:
         training settings (`epochs`, ...) and ways to read the rows (`text_column`, ...). It raises
         `ForgettingError` if an old task would lose more than `max_forget` points: 10 by default, on `routed`.
         """
-        settings, how = _split(keywords, Settings, Reading)
-        sizes, reading = build(Settings, self.header.settings | settings, "setting"), build(Reading, how, "setting")
+        settings, how = _split(keywords, Settings, ReadOptions)
+        sizes, reading = build(Settings, self.config.settings | settings, "setting"), build(ReadOptions, how, "setting")
         choices = Choices(
             settings=settings,
             max_forget=gate.limit_of(max_forget, self._routes),
@@ -132,9 +134,9 @@ class Learner:
             if done := already_learned(rows, choices, stages, past):
                 log.info("Nothing to do: stage %d has already learned %s from these rows.", done.number, name)
                 self._score(stages, past, choices)
-            elif any(one.identity == choices.identity for one in self._folder.readable(self.header.undone[:1])):
-                log.info("The undone stage %d had learned these rows, so it is brought back.", self.header.undone[0])
-                self.rollback(self.header.undone[0])
+            elif any(one.identity == choices.identity for one in self._folder.readable(self.config.undone[:1])):
+                log.info("The undone stage %d had learned these rows, so it is brought back.", self.config.undone[0])
+                self.rollback(self.config.undone[0])
             else:
                 task = split(rows, history.seen_by(past, rows.spec), sizes.train_size, sizes.test_size)
                 held_out = set(task.test).isdisjoint(rows.test)
@@ -154,7 +156,7 @@ class Learner:
         stages, folder = self.stages(), self._folder
         predictor = self.predictor(stages)
 
-        plan = plan_stage(tasks, choices, self.header, self.header.last + 1, past, predictor)
+        plan = plan_stage(tasks, choices, self.config, self.config.last + 1, past, predictor)
         before = []
         if choices.max_forget is not None and stages:
             scorer, recorded = Scorer(past, predictor.router, lambda: predictor), folder.scores(stages[-1].number)
@@ -174,7 +176,7 @@ class Learner:
                 raise self._refusal(plan, checkpoint, losses)
 
             stage, writers = stage_files(predictor, plan, fitted)
-            world.once(lambda: folder.add_stage(stage, writers))
+            distributed.once(lambda: folder.add_stage(stage, writers))
             self._loaded = self.stages()
         self._score(self._loaded, past, choices, {score.task: score for score in judged}, fitted.ms_per_row)
 
@@ -186,7 +188,7 @@ class Learner:
     def _refusal(self, plan: Plan, checkpoint: Checkpoint, losses: Sequence[str]) -> ForgettingError:
         """The trained weights are set aside, where the same call with a higher limit finds them."""
         name = files.sha256_of_json(checkpoint.identity)[:16]
-        world.once(lambda: self._folder.set_aside(checkpoint.path, name, {"tasks": plan.names, "losses": losses}))
+        distributed.once(lambda: self._folder.set_aside(checkpoint.path, name, {"tasks": plan.names, "losses": losses}))
         return ForgettingError(
             f"Learning {', '.join(plan.names)} would cost {' and '.join(losses)}, and --max-forget is "
             f"{plan.choices.max_forget:g}. The learner is as it was. To accept the loss, repeat the command with "
@@ -233,7 +235,7 @@ class Learner:
             pairs, base = list(zip(self.stages(), tasks, strict=True)), functools.cache(self.base)
             for stage, task in (pair for pair in pairs if pair[1].name not in self._folder.scores(0)):
                 record = stage.tasks[0]
-                key = [self.header.fingerprint, asdict(record.spec), record.test_sha256, stage.settings["max_length"]]
+                key = [self.config.fingerprint, asdict(record.spec), record.test_sha256, stage.settings["max_length"]]
                 cached = shared and shared / f"{files.sha256_of_json(key)}.json"
                 score = (
                     Score(**files.read_json(cached))
@@ -249,7 +251,7 @@ class Learner:
                     self._write_score(number, score_unseen(self.predictor(self.stages()[:count]), stage, task))
 
     def _write_score(self, number: int, score: Score) -> None:
-        world.once(lambda: self._folder.write_score(number, score))
+        distributed.once(lambda: self._folder.write_score(number, score))
 
     def predict(
         self,
@@ -282,7 +284,7 @@ class Learner:
         **reading: Any,
     ) -> dict[str, Any]:
         """Score labelled rows as `predict` answers them: `score` from 0 to 100, `interval`, `metric` and `rows`."""
-        stages, how = self.stages(), build(Reading, reading, "setting")
+        stages, how = self.stages(), build(ReadOptions, reading, "setting")
         known = [label for spec in task_specs(stages).values() for label in spec.labels or ()]
         dataset = read_examples(data, how, known=known)
         dataset.warn()
@@ -345,12 +347,12 @@ class Learner:
         tests = history.found_tests(self._history(self._some_stages()))
         asked: dict[str, Any] = {"format": format, "task": task, "rank": rank}
         try:
-            return export(self.header, self.status(), self.trained(), self.hardware, tests, Path(out), **asked)
+            return export(self.config, self.status(), self.trained(), self.hardware, tests, Path(out), **asked)
         except RoundingError as error:
             log.info("%s It is written in fp32; --precision bf16 would halve its size.", str(error))
         self._unload()
-        exact = Learner(self._folder, self.header, replace(self.hardware, precision="fp32"))
-        return export(self.header, self.status(), exact.trained(), exact.hardware, tests, Path(out), **asked)
+        exact = Learner(self._folder, self.config, replace(self.hardware, precision="fp32"))
+        return export(self.config, self.status(), exact.trained(), exact.hardware, tests, Path(out), **asked)
 
     def status(self) -> dict[str, Any]:
         """The stages, the score matrix and its summary, and what is kept of the data. It loads no model."""
@@ -362,35 +364,35 @@ class Learner:
         The later stages stay until the next `learn` or `forget`. `erase` deletes them now.
         """
         with self.writing():
-            header = undo.rolled_back(self._folder, to, erase)
-            if header == self.header and not erase:
+            config = undo.rolled_back(self._folder, to, erase)
+            if config == self.config and not erase:
                 log.info("Nothing to do: the learner is at that stage. To undo it, give the number of the one before.")
             else:
-                world.once(lambda: self._folder.roll_back(header, erase))
+                distributed.once(lambda: self._folder.roll_back(config, erase))
         return self.status()
 
     def forget(self, task: str) -> dict[str, Any]:
         """Leave a routed learner as if it had never learned `task`."""
         with self.writing():
             folder, stages = self._folder, self.stages()
-            present = task_specs([*stages, *folder.readable(self.header.undone)])
-            if task not in present and undo.name_hash(task) in self.header.forgotten_tasks:
+            present = task_specs([*stages, *folder.readable(self.config.undone)])
+            if task not in present and undo.name_hash(task) in self.config.forgotten_tasks:
                 log.info("Nothing to do: %s is already forgotten.", task)
                 return self.status()
-            header, removed = undo.without_task(folder, task, self._routes)
+            config, removed = undo.without_task(folder, task, self._routes)
             rest = [stage for stage in stages if stage.number not in removed]
             scores = {}
             if rest and rest[-1].number > removed[0]:
                 routed, load = loading.routed_stages(folder, rest), functools.partial(self.predictor, rest)
                 scores = undo.rescored(folder, rest, removed[0], self._history(rest), routed, load)
-            world.once(lambda: folder.forget(header, removed[0], task, scores))
+            distributed.once(lambda: folder.forget(config, removed[0], task, scores))
         return self.status()
 
     def first_change(self, asked: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
         """The first field, option or setting that is not as the learner was made: its name, then and now."""
-        header = self.header
-        options = asdict(loading.resolve(header.method, header.options)[1])
-        made = asdict(build(Settings, header.settings)) | asdict(header) | options | (header.run or {})
+        config = self.config
+        options = asdict(loading.resolve(config.method, config.options)[1])
+        made = asdict(build(Settings, config.settings)) | asdict(config) | options | (config.run or {})
         return next(((key, made[key], value) for key, value in asked.items() if made.get(key, value) != value), None)
 
     def offer_tests(self, tasks: Iterable[Task]) -> None:
@@ -410,14 +412,14 @@ class Learner:
 
     @property
     def _routes(self) -> bool:
-        return loading.resolve(self.header.method, self.header.options)[0].routes
+        return loading.resolve(self.config.method, self.config.options)[0].routes
 
     def predictor(self, stages: Sequence[Stage] | None = None) -> Predictor:
         """The model as the newest stage left it, or as `stages` did."""
         stages = self.stages() if stages is None else list(stages)
         if self._predictor is None or stages[: len(self._loaded)] != self._loaded:
             self._unload()
-            self._predictor = loading.untrained(self.header, self.hardware)
+            self._predictor = loading.untrained(self.config, self.hardware)
         with self._changing():
             loading.replay(self._predictor, self._folder, stages, len(self._loaded))
         self._loaded = stages
@@ -430,7 +432,7 @@ class Learner:
     def base(self) -> Predictor:
         """The untouched base model. The learner's own is dropped first, and loads again when it is needed."""
         self._unload()
-        return loading.untrained(self.header, self.hardware, base=True)
+        return loading.untrained(self.config, self.hardware, base=True)
 
     def _unload(self) -> None:
         self._predictor, self._loaded = None, []
@@ -449,22 +451,22 @@ class Learner:
         """Hold the folder's lock. Every method that writes takes it, and a caller may hold it across several."""
         with ExitStack() as stack:
             if not self._locked:
-                world.once(lambda: stack.enter_context(self._folder.writing()))
+                distributed.once(lambda: stack.enter_context(self._folder.writing()))
                 self._locked = True
                 stack.callback(setattr, self, "_locked", False)
             if self._folder.exists():
-                if (found := self._folder.header()).made != self.header.made:
+                if (found := self._folder.config()).made != self.config.made:
                     raise InputError(f"{self._folder.path} now holds another learner. Open it again.")
-                self.header = found
+                self.config = found
             yield
 
     def _establish(self) -> None:
         """Write learner.json if this learner is still only in memory, or has yet to record its chat template."""
-        if self.header.chat_template is None and self._predictor:
-            self.header = loading.with_template(self.header, self._predictor.backbone)
-            world.once(lambda: self._folder.write_header(self.header))
-        world.once(lambda: None if self._folder.exists() else self._folder.write_header(self.header))
-        if not all(world.gather(self._folder.exists())):
+        if self.config.chat_template is None and self._predictor:
+            self.config = loading.with_template(self.config, self._predictor.backbone)
+            distributed.once(lambda: self._folder.write_config(self.config))
+        distributed.once(lambda: None if self._folder.exists() else self._folder.write_config(self.config))
+        if not all(distributed.gather(self._folder.exists())):
             raise InputError(f"Not every node sees {self._folder.path}. Put it on a disk that they share.")
 
     @contextmanager
@@ -474,7 +476,7 @@ class Learner:
         try:
             yield
         except (DivergedError, OutOfMemoryError) as error:
-            if world.rank() == 0:  # not `once`: the other processes may not have failed
+            if distributed.rank() == 0:  # not `once`: the other processes may not have failed
                 if isinstance(error, DivergedError):
                     files.remove(folder.resume)
                 if new and not folder.resume.exists():

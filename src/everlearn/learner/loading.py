@@ -12,18 +12,18 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from everlearn import methods
-from everlearn.backbone import Backbone
-from everlearn.backbone.encoder import Encoder
-from everlearn.backbone.loading import model_name
+from everlearn.components.routing import Profile, Reader, RoutedStage, Router
 from everlearn.config import RECIPES, Hardware, Settings, build
 from everlearn.errors import InputError, unknown
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import read_probes
 from everlearn.methods.base import Method, Options
-from everlearn.routing import Profile, Reader, RoutedStage, Router
+from everlearn.models import Generator
+from everlearn.models.encoder import Encoder
+from everlearn.models.loading import model_name
 from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import ROUTER, STATE, Header, Routing, Stage
+from everlearn.store.records import ROUTER, STATE, LearnerConfig, Routing, Stage
 from everlearn.training.seeds import seeded
 
 _PROFILE = "profile."  # format 1 keeps a router's statistics among the method's state
@@ -45,12 +45,12 @@ def begin(
     recipe: str | None = None,
     four_bit: bool = False,
     run: dict[str, Any] | None = None,
-) -> tuple[Header, Predictor]:
+) -> tuple[LearnerConfig, Predictor]:
     """A new learner's record and its model, with everything checked."""
     kind, checked = resolve(method, options, recipe)
     defaults = asdict(build(Settings, settings, "setting"))
     backbone = _backbone(model_name(model), hardware, kind.trains_weights(checked), four_bit, today=date.today())
-    header = Header(
+    config = LearnerConfig(
         model=model_name(model),
         revision=backbone.revision,
         fingerprint=backbone.fingerprint,
@@ -63,40 +63,40 @@ def begin(
         keeps_examples=checked.replay > 0,
         run=run,
     )
-    return with_template(header, backbone), Predictor(kind(backbone, checked).eval())
+    return with_template(config, backbone), Predictor(kind(backbone, checked).eval())
 
 
-def with_template(header: Header, backbone: Backbone) -> Header:
+def with_template(config: LearnerConfig, backbone: Generator) -> LearnerConfig:
     """The record, holding the chat template, its date and the vocabulary that the model is being taught in."""
     tokens = backbone.tokens
     template, today = tokens.tokenizer.chat_template or "", tokens.today.isoformat() if tokens.today else None
-    return replace(header, chat_template=template, today=today, vocabulary=header.vocabulary or tokens.fingerprint())
+    return replace(config, chat_template=template, today=today, vocabulary=config.vocabulary or tokens.fingerprint())
 
 
-def untrained(header: Header, hardware: Hardware, *, base: bool = False) -> Predictor:
+def untrained(config: LearnerConfig, hardware: Hardware, *, base: bool = False) -> Predictor:
     """The learner before its first stage or, with `base`, the model with no method at all."""
     gc.collect()  # a dropped model is tied in cycles by its hooks, and two may not fit
-    kind, options = (Method, Options()) if base else methods.resolve(header.method, header.options)
-    today = None if base else date.fromisoformat(header.today) if header.today else date.today()
-    taught_in = {"revision": header.revision, "chat_template": header.chat_template, "today": today}
-    backbone = _backbone(header.model, hardware, kind.trains_weights(options), header.four_bit, **taught_in)
-    weights = backbone.fingerprint != header.fingerprint
-    if weights or header.vocabulary not in (None, backbone.tokens.fingerprint()):
+    kind, options = (Method, Options()) if base else methods.resolve(config.method, config.options)
+    today = None if base else date.fromisoformat(config.today) if config.today else date.today()
+    taught_in = {"revision": config.revision, "chat_template": config.chat_template, "today": today}
+    backbone = _backbone(config.model, hardware, kind.trains_weights(options), config.four_bit, **taught_in)
+    weights = backbone.fingerprint != config.fingerprint
+    if weights or config.vocabulary not in (None, backbone.tokens.fingerprint()):
         raise InputError(
-            f"{header.model} is no longer the base model that this learner was taught on: its "
+            f"{config.model} is no longer the base model that this learner was taught on: its "
             f"{'weights differ' if weights else 'vocabulary differs'}. "
             'Put that model back, or give its place as "model" in learner.json.'
         )
     return Predictor(kind(backbone, options).eval())
 
 
-def _backbone(name: str, hardware: Hardware, trains_weights: bool, four_bit: bool, **more: Any) -> Backbone:
+def _backbone(name: str, hardware: Hardware, trains_weights: bool, four_bit: bool, **more: Any) -> Generator:
     if trains_weights and (four_bit or hardware.shard):
         raise InputError(
             "This method trains the model's own weights, so it cannot take --four-bit or --shard. "
             "Leave them out, or choose an adapter method."
         )
-    return Backbone(name, hardware, four_bit=four_bit, full_precision=trains_weights, **more)
+    return Generator(name, hardware, four_bit=four_bit, full_precision=trains_weights, **more)
 
 
 def replay(predictor: Predictor, folder: Folder, stages: Sequence[Stage], held: int) -> None:
@@ -128,7 +128,7 @@ def add_task(method: Method, name: str, seed: int) -> None:
     method.eval()
 
 
-def open_reader(backbone: Backbone, blocks: int, routing: Routing | None) -> Reader:
+def open_reader(backbone: Generator, blocks: int, routing: Routing | None) -> Reader:
     if routing is None or routing.encoder is None:
         return Reader(backbone, blocks, None)
     return Reader(backbone, blocks, Encoder(routing.encoder, routing.revision, backbone.device, routing.fingerprint))

@@ -10,24 +10,24 @@ from typing import Any
 
 import torch
 
-from everlearn import methods, world
-from everlearn.adapters import Factors
-from everlearn.backbone.generation import LabelTree
-from everlearn.backbone.tokens import Ids
+from everlearn import distributed, methods
+from everlearn.components.adapters import Factors
+from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
+from everlearn.components.routing.features import MULTILINGUAL, choose_encoder
 from everlearn.config import RECIPES, Settings, build
 from everlearn.data.keys import key_of
 from everlearn.data.message import messages
-from everlearn.data.own import Rows
 from everlearn.data.reading import read_examples
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, digest, sample
+from everlearn.data.user_task import Rows
 from everlearn.errors import InputError
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import Probes, Taught, replaced_labels, taught_now
-from everlearn.routing import Reader, RoutedStage, Router, fit_profile
-from everlearn.routing.features import MULTILINGUAL, choose_encoder
+from everlearn.models.generation import LabelTree
+from everlearn.models.tokens import Ids
 from everlearn.store.files import sha256_of_json
-from everlearn.store.records import Header, Stage, TaskRecord, TestSource
+from everlearn.store.records import LearnerConfig, Stage, TaskRecord, TestSource
 
 log = logging.getLogger(__name__)
 
@@ -85,14 +85,14 @@ class Plan:
 def plan_stage(
     tasks: Sequence[Task],
     choices: Choices,
-    header: Header,
+    config: LearnerConfig,
     number: int,
     history: Sequence[Taught],
     predictor: Predictor,
 ) -> Plan:
     if choices.adopt and history:
         raise InputError("An adapter can be adopted only as a learner's first task. Use a new folder.")
-    parts = [_part(task, choices, header, number, history, predictor) for task in tasks]
+    parts = [_part(task, choices, config, number, history, predictor) for task in tasks]
     first = parts[0].settings
     lr = (first.lr or predictor.method.learning_rate()) * first.lr_scale
     settings = replace(first, lr=lr, lr_scale=1.0, max_length=max(part.settings.max_length for part in parts))
@@ -113,12 +113,12 @@ def plan_stage(
     )
 
 
-def settings_of(task: Task, header: Header, given: Mapping[str, Any]) -> Settings:
-    recipe = RECIPES[header.recipe].settings if header.recipe else {}
-    kind, options = methods.resolve(header.method, header.options)
+def settings_of(task: Task, config: LearnerConfig, given: Mapping[str, Any]) -> Settings:
+    recipe = RECIPES[config.recipe].settings if config.recipe else {}
+    kind, options = methods.resolve(config.method, config.options)
     if kind.trains_prompts or kind.trains_weights(options):  # the published rates are those of adapters
         recipe = recipe | {"lr": None}
-    settings = build(Settings, {**recipe, **task.settings, **header.settings, **given}, "setting")
+    settings = build(Settings, {**recipe, **task.settings, **config.settings, **given}, "setting")
     return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))
 
 
@@ -166,12 +166,12 @@ def already_learned(rows: Rows, choices: Choices, stages: Sequence[Stage], histo
 
 
 def _part(
-    task: Task, choices: Choices, header: Header, number: int, history: Sequence[Taught], predictor: Predictor
+    task: Task, choices: Choices, config: LearnerConfig, number: int, history: Sequence[Taught], predictor: Predictor
 ) -> Part:
     """It refuses, or warns of, all that the model cannot read or write."""
     spec, before = task.spec, predictor.specs.get(task.name)
     inherited = {"max_length": predictor.max_lengths[task.name]} if before else {}  # it also limits `predict`
-    settings = settings_of(task, header, inherited | dict(choices.settings))
+    settings = settings_of(task, config, inherited | dict(choices.settings))
     answers = {example.answer: predictor.tokens.answer(example.answer) for example in task.train}
     if spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
@@ -262,7 +262,7 @@ def _routed(part: Part, history: Sequence[Taught], predictor: Predictor) -> tupl
     limit = predictor.prompt_limit(part.settings.max_length, taught.spec.max_new_tokens or 0)
     features = reader.features([messages(row)[-1] for row in task.train], limit)
     profile = fit_profile(features, classes, keys, states=reader.encoder is None)
-    world.agree(list(vars(profile).values()))
+    distributed.agree(list(vars(profile).values()))
     stage = RoutedStage(
         number=taught.stage,
         version=sum(one.task == task.name for one in earlier),

@@ -9,11 +9,11 @@ from statistics import fmean
 
 import torch
 
+from everlearn.components.routing import Features, Route, Router
 from everlearn.data.task import TaskSpec
-from everlearn.evaluation.predictor import Predictor, warn_of_shortened
+from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import ScoredRow, Taught
 from everlearn.metrics.answers import score_answer
-from everlearn.routing import Features, Route, Router
 from everlearn.store.files import sha256_of_json
 from everlearn.store.records import Score
 

@@ -4,53 +4,53 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from everlearn.components.routing import RoutedStage, Router
 from everlearn.errors import InputError, unknown
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import Taught, scored_rows
 from everlearn.learner.scores import Scorer, destinations
-from everlearn.routing import RoutedStage, Router
 from everlearn.store.folder import Folder
-from everlearn.store.records import Header, Score, Stage, task_specs
+from everlearn.store.records import LearnerConfig, Score, Stage, task_specs
 
 
-def rolled_back(folder: Folder, to: str | int, erase: bool) -> Header:
+def rolled_back(folder: Folder, to: str | int, erase: bool) -> LearnerConfig:
     """The record of the learner at that stage. The stages after it may be damaged."""
-    header = folder.header()
-    numbers = [number for number in range(1, header.last + 1) if number not in header.forgotten]
+    config = folder.config()
+    numbers = [number for number in range(1, config.last + 1) if number not in config.forgotten]
     stages = folder.readable(numbers)
     named = [stage.number for stage in stages if to in stage.names]
     numbered = [stage.number for stage in stages if str(to).isdecimal() and int(to) == stage.number]
-    if not (found := [number for number in named if number not in header.undone] or named or numbered):
+    if not (found := [number for number in named if number not in config.undone] or named or numbered):
         folder.stages()  # it may be a damaged one that was asked for
         choices = [*task_specs(stages), *(str(stage.number) for stage in stages)]
         raise unknown("task or stage", str(to), choices)
     later = [number for number in numbers if number > found[-1]]
     if erase:
-        return replace(header, undone=[], forgotten=sorted([*header.forgotten, *later]))
-    return replace(header, undone=later)
+        return replace(config, undone=[], forgotten=sorted([*config.forgotten, *later]))
+    return replace(config, undone=later)
 
 
 def name_hash(task: str) -> str:
     return hashlib.sha256(task.encode()).hexdigest()[:16]
 
 
-def without_task(folder: Folder, task: str, routes: bool) -> tuple[Header, list[int]]:
+def without_task(folder: Folder, task: str, routes: bool) -> tuple[LearnerConfig, list[int]]:
     """The record of the learner without the task or any undone stage, and the numbers of the task's stages."""
-    header, stages = folder.header(), folder.stages()
+    config, stages = folder.config(), folder.stages()
     removed = [stage.number for stage in stages if task in stage.names]
-    undone = [stage.number for stage in folder.readable(header.undone) if task in stage.names]
+    undone = [stage.number for stage in folder.readable(config.undone) if task in stage.names]
     if not (removed or undone):
         raise unknown("task", task, task_specs(stages))
     if removed and not routes:
         earlier = [stage.number for stage in stages if stage.number < removed[0]]
         way = f"`everlearn rollback {folder.path} --to {earlier[-1]} --erase`" if earlier else "a new learner"
         raise InputError(
-            f"Only routed can forget one task, and this learner is {header.method}. "
+            f"Only routed can forget one task, and this learner is {config.method}. "
             f"Use {way}, and learn the later tasks again."
         )
-    forgotten = sorted([*header.forgotten, *header.undone, *removed])
-    names = sorted({*header.forgotten_tasks, name_hash(task)})
-    return replace(header, forgotten=forgotten, undone=[], forgotten_tasks=names), removed or undone
+    forgotten = sorted([*config.forgotten, *config.undone, *removed])
+    names = sorted({*config.forgotten_tasks, name_hash(task)})
+    return replace(config, forgotten=forgotten, undone=[], forgotten_tasks=names), removed or undone
 
 
 def rescored(
@@ -65,7 +65,7 @@ def rescored(
 
     No adapter depends on another task's, so the one model that `load` gives answers for every stage.
     """
-    found, tolerance = {}, folder.header().options["tolerance"]
+    found, tolerance = {}, folder.config().options["tolerance"]
     for count in (count for count, stage in enumerate(stages, 1) if stage.number > after):
         number = stages[count - 1].number
         scorer, recorded = Scorer(history[:count], Router(routed[:count], tolerance), load), folder.scores(number)

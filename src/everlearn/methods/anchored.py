@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from everlearn import world
-from everlearn.adapters import Lora, grouped
-from everlearn.backbone import Backbone, Layer, Row
+from everlearn import distributed
+from everlearn.components.adapters import Lora, grouped
 from everlearn.config import option
 from everlearn.methods.lora import LoraMethod, LoraOptions
+from everlearn.models import Generator, Layer, Row
 
 _MOST_ENTRIES = 2**28  # of the full moments in memory at once (1 GB); more take another pass over the rows
 
@@ -45,7 +45,7 @@ class Moment(nn.Module):
         rest = values[: size - kept].sum().clamp(min=0) / max(1, size - kept)
         self.F.copy_(vectors[:, -kept:] * (values[-kept:] - rest).clamp(min=0).sqrt())
         self.rest.copy_(rest)
-        world.agree([self.F, self.rest])
+        distributed.agree([self.F, self.rest])
 
 
 class Anchored(LoraMethod):
@@ -57,7 +57,7 @@ class Anchored(LoraMethod):
     output_sizes: Tensor
     anchors: Tensor
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         sizes = {lora.layer.input: lora.layer.d_in for lora in self.loras}
         self.moment_of = {source: Moment(size, options.directions) for source, size in sizes.items()}

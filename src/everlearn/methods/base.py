@@ -6,11 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from everlearn.adapters import Factors
-from everlearn.backbone import Backbone, Layer, Row
-from everlearn.backbone.tokens import Ids
+from everlearn.components.adapters import Factors
 from everlearn.config import option
 from everlearn.errors import InputError
+from everlearn.models import Generator, Layer, Row
+from everlearn.models.tokens import Ids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class Method(nn.Module):
     search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr_scale": (1.0, 0.3, 3.0)}
     """Values of settings and options for `compare` to try, the default first."""
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__()
         self.backbone, self.options = backbone, options
         self.tasks: list[str] = []

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from everlearn.adapters import Factors
-from everlearn.backbone import Backbone, Layer, Row
+from everlearn.components.adapters import Factors
 from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.methods.base import Method
 from everlearn.methods.lora import LoraOptions, SeqLora
 from everlearn.methods.selected import TaskLoras
 from everlearn.methods.seq_ft import SeqFt
+from everlearn.models import Generator, Layer, Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Bound(SeqFt):
     small_t5_rate = 1e-3
     with_lora: ClassVar[type[Method]]
 
-    def __new__(cls, backbone: Backbone, options: Any) -> Any:
+    def __new__(cls, backbone: Generator, options: Any) -> Any:
         return super().__new__(cls) if cls.trains_weights(options) else cls.with_lora(backbone, options)
 
     @classmethod
@@ -68,7 +68,7 @@ class PerTask(Bound):
     newest_state_suffices = False
     with_lora = PerTaskLora
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.present: str | None = None
         """Whose weights the model holds. None stands for the pretrained ones."""

@@ -12,11 +12,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from everlearn import world
-from everlearn.adapters import Lora, grouped
-from everlearn.backbone import Backbone
+from everlearn import distributed
+from everlearn.components.adapters import Lora, grouped
 from everlearn.config import option
 from everlearn.methods.lora import LoraMethod, LoraOptions
+from everlearn.models import Generator
 
 RIDGE = 1e-8
 NEW_COLUMN_SIZE = 1e-4
@@ -72,7 +72,7 @@ class CpRank(LoraMethod):
     search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.1, 0.02, 0.5)}
     history: Tensor
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         shapes = grouped(self.loras, lambda lora: (lora.layer.d_in, lora.layer.d_out))
         self.groups = [_Group(loras, []) for loras in shapes]
@@ -117,7 +117,7 @@ class CpRank(LoraMethod):
             own = basis(group.B())
             alike = torch.stack([similarity(own, old) for old in group.bases]).mean(dim=0)
             grows = ((alike < threshold) & own.flatten(1).any(dim=1)).long()
-            world.agree([grows])
+            distributed.agree([grows])
             for lora, grow in zip(group.loras, grows.tolist(), strict=True):
                 if grow:
                     self._grow(lora)

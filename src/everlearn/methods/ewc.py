@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from everlearn.backbone import Backbone, Row
 from everlearn.config import option
 from everlearn.methods.base import Options
 from everlearn.methods.seq_ft import SeqFt
+from everlearn.models import Generator, Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Ewc(SeqFt):
     small_t5_rate = 3e-4
     search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (2e4, 400.0, 1e6)}
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.fisher = nn.Module()
         for name, weight in self.weights().items():

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from everlearn.backbone import Backbone, Row
+from everlearn.components.prompts import embed_queries
 from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.methods.base import Options
 from everlearn.methods.prompted import PromptMethod
-from everlearn.prompts import embed_queries
+from everlearn.models import Generator, Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class L2p(PromptMethod):
     Options = L2pOptions
     search = {"lr_scale": (1.0, 0.3, 3.0), "length": (5, 20)}
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.reserve(options.top * options.length)
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div
 
-from everlearn.backbone import Backbone, Row
-from everlearn.backbone.generation import Generated
-from everlearn.backbone.tokens import Ids
 from everlearn.config import option
 from everlearn.data.task import Example
 from everlearn.methods import pseudo
 from everlearn.methods.base import Options, labels_of
 from everlearn.methods.prompted import PromptMethod
+from everlearn.models import Generator, Row
+from everlearn.models.generation import Generated
+from everlearn.models.tokens import Ids
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Lfpt5(PromptMethod):
     sizes: Tensor
     labels: Tensor
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.reserve(options.length + 1)
         self.separator = backbone.tokens.plain(f" {SEPARATOR}")

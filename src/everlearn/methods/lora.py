@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
-from everlearn.adapters import Factors, Lora
-from everlearn.backbone import Backbone, Layer
+from everlearn.components.adapters import Factors, Lora
 from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.methods.base import Method, Options, TrainedMap
+from everlearn.models import Generator, Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class LoraMethod(Method):
     Options: ClassVar[type[Options]] = LoraOptions
     mergeable = True
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.loras = [self.new_lora(layer).to(backbone.device) for layer in backbone.layers(options.targets)]
         self.layers = nn.ModuleList(self.loras)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
-from everlearn.backbone import Backbone, Row
 from everlearn.config import option
 from everlearn.methods.base import Options
 from everlearn.methods.seq_ft import SeqFt
+from everlearn.models import Generator, Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Lwf(SeqFt):
     Options = LwfOptions
     small_t5_rate = 3e-4
     search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (1.0, 0.3, 3.0)}
-    teacher: Backbone | None = None
+    teacher: Generator | None = None
 
     def examples(self, rows: list[Row]) -> list[Row]:
         # Here and not in `add_task`, so that a learner that only answers holds no second model.

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from everlearn.adapters import grouped
+from everlearn.components.adapters import grouped
 from everlearn.config import option
 from everlearn.methods.lora import LoraMethod, LoraOptions
 

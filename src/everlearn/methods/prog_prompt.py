@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from everlearn.backbone import Backbone, Row
 from everlearn.config import option
 from everlearn.methods.base import Options
 from everlearn.methods.prompted import PromptMethod
+from everlearn.models import Generator, Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class ProgPrompt(PromptMethod):
     isolated = True
     search = {"lr_scale": (1.0, 0.3, 3.0), "length": (10, 30)}
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.earlier = torch.empty(0, backbone.width, device=backbone.device)
 

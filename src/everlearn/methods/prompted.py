@@ -4,17 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
-from everlearn.adapters import Factors
-from everlearn.backbone import Backbone, Layer
+from everlearn.components.adapters import Factors
+from everlearn.components.prompts import SoftPrompts
 from everlearn.errors import InputError
 from everlearn.methods.base import Method
-from everlearn.prompts import SoftPrompts
+from everlearn.models import Generator, Layer
 
 
 class PromptMethod(Method):
     trains_prompts = True
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.soft = SoftPrompts(backbone, self.vectors)
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from everlearn.backbone import Backbone, Row
-from everlearn.backbone.generation import Decoding, Generated, generate
-from everlearn.backbone.tokens import Ids
+from everlearn.models import Generator, Row
+from everlearn.models.generation import Decoding, Generated, generate
+from everlearn.models.tokens import Ids
 
 
-def as_target(backbone: Backbone, ids: Ids, limit: int) -> Ids:
+def as_target(backbone: Generator, ids: Ids, limit: int) -> Ids:
     """An input without its special tokens. A long one loses its middle, so that its closing cue survives."""
     plain = backbone.tokens.plain(backbone.tokens.decode(ids))
     if len(plain) <= limit:
@@ -20,7 +20,7 @@ def as_target(backbone: Backbone, ids: Ids, limit: int) -> Ids:
     return plain[: limit - tail] + plain[len(plain) - tail :]
 
 
-def writing_loss(backbone: Backbone, logits: Tensor, written: Sequence[Row], rows: Sequence[Row]) -> Tensor:
+def writing_loss(backbone: Generator, logits: Tensor, written: Sequence[Row], rows: Sequence[Row]) -> Tensor:
     """The mean cross-entropy of each of `written`, counted once for each answer token of its row in `rows`.
 
     The loop divides by those tokens, so a long input to write does not drown a one-word answer.
@@ -32,7 +32,7 @@ def writing_loss(backbone: Backbone, logits: Tensor, written: Sequence[Row], row
     return each @ torch.tensor(shares, device=each.device)
 
 
-def sample(backbone: Backbone, cue: Row, seeds: Sequence[int], limit: int, top_k: int) -> list[Generated]:
+def sample(backbone: Generator, cue: Row, seeds: Sequence[int], limit: int, top_k: int) -> list[Generated]:
     """A continuation of `cue` for each seed, under whatever adapters are on."""
     found: list[Generated] = []
     for batch in backbone.batches([replace(cue, answer=(0,) * limit)] * len(seeds)):

@@ -1,4 +1,4 @@
-"""routed: a LoRA for each stage that is never trained again. `everlearn.routing` chooses among them."""
+"""routed: a LoRA for each stage that is never trained again. `everlearn.components.routing` chooses among them."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass

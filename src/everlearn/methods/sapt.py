@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, pad
 
-from everlearn import world
-from everlearn.adapters import Factors, SelectedLora, Selection
-from everlearn.backbone import Backbone, Layer, Row
+from everlearn import distributed
+from everlearn.components.adapters import Factors, SelectedLora, Selection
+from everlearn.components.prompts import embed_queries
 from everlearn.config import option
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 from everlearn.methods import pseudo
 from everlearn.methods.lora import LoraOptions
 from everlearn.methods.selected import TaskLoras
-from everlearn.prompts import embed_queries
+from everlearn.models import Generator, Layer, Row
 
 CUE = "Write an input of the task."
 _TOP_K = 20
@@ -52,7 +52,7 @@ class Sapt(TaskLoras):
     attention: Tensor
     row_count: Tensor
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         backbone.rowwise = True
         self.writing = Selection()
@@ -121,7 +121,7 @@ class Sapt(TaskLoras):
     def end_task(self, rows: list[Row]) -> None:
         self.attention = self._scores(self._pool(rows)).softmax(dim=1).mean(dim=0)
         self.row_count.fill_(len(rows))
-        world.agree([self.attention])
+        distributed.agree([self.attention])
 
     def details(self) -> dict[str, Any]:
         return {

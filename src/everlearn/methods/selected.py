@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from everlearn.adapters import Factors, SelectedLora, Selection
-from everlearn.backbone import Backbone, Layer, Row
+from everlearn.components.adapters import Factors, SelectedLora, Selection
 from everlearn.errors import InputError
 from everlearn.methods.lora import LoraMethod
+from everlearn.models import Generator, Layer, Row
 
 
 class TaskLoras(LoraMethod):
@@ -17,7 +17,7 @@ class TaskLoras(LoraMethod):
     mergeable = False
     loras: list[Any]
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         self.selection = Selection()
         super().__init__(backbone, options)
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from everlearn.adapters import Factors
-from everlearn.backbone import Backbone, Layer
+from everlearn.components.adapters import Factors
 from everlearn.errors import InputError
 from everlearn.methods.base import Method, TrainedMap
+from everlearn.models import Generator, Layer
 
 
 class SeqFt(Method):
@@ -17,7 +17,7 @@ class SeqFt(Method):
     mergeable = True
     newest_state_suffices = True
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.model = backbone.model
         # The text stacks and the head. A vision tower sees no input here, so it stays frozen.

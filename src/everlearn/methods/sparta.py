@@ -10,12 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from everlearn.adapters import Factors, add_product, grouped, project
-from everlearn.backbone import Backbone, Layer
+from everlearn.components.adapters import Factors, add_product, grouped, project
 from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.methods.base import Method, TrainedMap
 from everlearn.methods.lora import AdapterOptions
+from everlearn.models import Generator, Layer
 
 _MOST_PAIRS = 200  # of a component and a rank; with more, gating each branch by itself is faster
 
@@ -141,7 +141,7 @@ class Sparta(Method):
     Options = SpartaOptions
     search = {"lr_scale": (1.0, 0.3, 3.0), "orthogonality": (10.0, 1.0, 100.0)}
 
-    def __init__(self, backbone: Backbone, options: Any) -> None:
+    def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.adapters = [GatedBranches(layer, options) for layer in backbone.layers(options.targets)]
         self.layers = nn.ModuleList(self.adapters).to(backbone.device)

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
+from everlearn.console import printable
 from everlearn.palette import GRID, MUTED
-from everlearn.terminal import printable
 
 WIDTH = 360
 """Of every panel. It fits a phone at full size, and panels stand side by side where there is room."""

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from everlearn.console import printable
 from everlearn.errors import InputError
 from everlearn.palette import MUTED, save, styled
 from everlearn.report import details, words
 from everlearn.report.drawing import STYLE, WIDTH, Canvas, Panel, add_text, fit
 from everlearn.report.groups import Group
 from everlearn.report.overview import overview
-from everlearn.terminal import printable
 
 _MARGIN, _GAP = 18, 30
 _PIXELS_A_POINT, _MOST_PIXELS = 2.5, 40e6

@@ -10,12 +10,12 @@ from markupsafe import Markup
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from everlearn.console import printable
 from everlearn.palette import styled
 from everlearn.report import details, tables, words
 from everlearn.report.drawing import STYLE, WIDTH, Panel
 from everlearn.report.groups import Group
 from everlearn.report.overview import overview
-from everlearn.terminal import printable
 
 
 def page(groups: Sequence[Group]) -> str:

@@ -12,7 +12,7 @@ from pydantic import Field
 from everlearn.metrics.summary import summarise
 from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import Header, Score, Stage, TaskRecord
+from everlearn.store.records import LearnerConfig, Score, Stage, TaskRecord
 
 CELL = "cell.json"
 """What `compare` adds to a learner's folder once its run is finished: `label`, `trials` and `tuned`."""
@@ -128,30 +128,30 @@ def benchmark_of(stream: str) -> str:
 
 def read_run(folder: Folder) -> Run | None:
     """The run in a learner's folder, or None while it has learned nothing."""
-    header, stages = folder.header(), folder.stages()
+    config, stages = folder.config(), folder.stages()
     if not stages:
         return None
     records = {task.spec.name: task for stage in stages for task in stage.tasks}
     scores = [folder.scores(stage.number) for stage in stages]
-    base, planned = folder.scores(0), header.run or {}
+    base, planned = folder.scores(0), config.run or {}
     cell = files.read_json(folder.path / CELL) if (folder.path / CELL).is_file() else {}
     anchor = {"anchor": planned["anchor"][:8]} if planned.get("anchor") else {}  # the file's hash
     return Run(
         label=cell.get("label"),
-        method=header.method,
-        stream=_stream(header, list(records)),
+        method=config.method,
+        stream=_stream(config, list(records)),
         seed=int(stages[0].settings.get("seed", 0)),
-        model=_without_path(header.model),
-        fingerprint=header.fingerprint,
-        four_bit=header.four_bit,
+        model=_without_path(config.model),
+        fingerprint=config.fingerprint,
+        four_bit=config.four_bit,
         dev=bool(planned.get("dev")),
         task_names=planned.get("task_names"),
-        options={key: _without_path(value) for key, value in header.options.items()} | anchor,
+        options={key: _without_path(value) for key, value in config.options.items()} | anchor,
         settings=_settings(stages),
         trials=cell.get("trials", 0),
         tuned=cell.get("tuned", {}),
-        needs_task_id=header.needs_task_id or stages[-1].needs_task_id,
-        keeps_examples=header.keeps_examples,
+        needs_task_id=config.needs_task_id or stages[-1].needs_task_id,
+        keeps_examples=config.keeps_examples,
         tasks=[_task(record, base.get(name), scores[-1].get(name)) for name, record in records.items()],
         stages=[_stage(stage, found, list(records)) for stage, found in zip(stages, scores, strict=True)],
         general=_general(folder.general(0), folder.general(stages[-1].number)),
@@ -159,10 +159,10 @@ def read_run(folder: Folder) -> Run | None:
     )
 
 
-def _stream(header: Header, learned: list[str]) -> str | None:
-    if header.run is None:
+def _stream(config: LearnerConfig, learned: list[str]) -> str | None:
+    if config.run is None:
         return None
-    name, planned = _without_path(header.run["stream"]), header.run["tasks"]
+    name, planned = _without_path(config.run["stream"]), config.run["tasks"]
     # Under another name, a run that stopped early or went on is never averaged with whole ones.
     return name if set(learned) == set(planned) else f"{name} ({len(learned)} tasks, not its {len(planned)})"
 

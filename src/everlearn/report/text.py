@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields
 
+from everlearn.console import printable
 from everlearn.report import tables, words
 from everlearn.report.groups import Entry, Group, mean
 from everlearn.report.runs import RunCost
 from everlearn.report.tables import Table
-from everlearn.terminal import printable
 
 # Only what could take effect, so that the table also reads well in a terminal.
 _MARKDOWN = re.compile(r"[\\`*|<$]|~(?!-?\d)|&(?=#?\w+;)|(?<=\])[(\[:]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")

@@ -13,10 +13,10 @@ import torch
 
 from everlearn.config import Hardware
 from everlearn.errors import unknown
-from everlearn.evaluation.predictor import Predictor
+from everlearn.inference.predictor import Predictor
 from everlearn.learner import Learner
 from everlearn.serve.protocol import Refusal
-from everlearn.store.records import Header, Stage
+from everlearn.store.records import LearnerConfig, Stage
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Served:
     """One state of the learner. It never changes, so a batch that began on it ends on it."""
 
     name: str
-    header: Header
+    config: LearnerConfig
     stages: list[Stage]
     predictor: Predictor
     loaded_at: int
@@ -90,7 +90,7 @@ class Follower:
     def _follow(self) -> None:
         learner, old = Learner.open(self.path, **asdict(self.hardware)), self.served
         stages = learner.stages()
-        if old and (old.header.made, old.stages) == (learner.header.made, stages):
+        if old and (old.config.made, old.stages) == (learner.config.made, stages):
             return
         # A task that was forgotten must stop answering, even if it was the only one.
         self.served = self._load(learner, stages) if stages else None
@@ -99,7 +99,7 @@ class Follower:
         log.info("Now serving %s", f"stage {stages[-1].number}" if stages else "nothing: no task is left")
 
     def _load(self, learner: Learner, stages: list[Stage]) -> Served:
-        return Served(self.name, learner.header, stages, learner.predictor(stages), int(time.time()))
+        return Served(self.name, learner.config, stages, learner.predictor(stages), int(time.time()))
 
     def _look(self) -> list[tuple[Path, int, int, int]]:
         """Differs whenever the learner's files do, and is cheap enough to take every second."""

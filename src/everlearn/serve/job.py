@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from everlearn.backbone.generation import Generated
 from everlearn.data.task import Example
-from everlearn.evaluation.predictor import Request
+from everlearn.inference.predictor import Request
+from everlearn.models.generation import Generated
 from everlearn.serve.follower import Served
 from everlearn.serve.protocol import Ask, Refusal, Result
 

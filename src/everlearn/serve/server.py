@@ -10,10 +10,10 @@ from pathlib import Path
 
 import uvicorn
 
-from everlearn import world
+from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.evaluation import predictor
+from everlearn.inference import predictor
 from everlearn.serve.app import make_app
 from everlearn.serve.follower import Follower
 from everlearn.serve.limits import Limits
@@ -32,7 +32,7 @@ class Server:
                 "The API key is empty, or has a space or a character outside ASCII. "
                 "Check --api-key and EVERLEARN_API_KEY, or leave both out."
             )
-        if world.size() > 1:
+        if distributed.size() > 1:
             raise InputError("A server is one process. Start it without torchrun, once for each device.")
         self.socket = _listen(host, port)
         address, port = self.socket.getsockname()[:2]

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from everlearn.adapters import grouped
-from everlearn.backbone.generation import Generated
-from everlearn.evaluation.predictor import Request
+from everlearn.components.adapters import grouped
+from everlearn.inference.predictor import Request
+from everlearn.models.generation import Generated
 from everlearn.serve.follower import Follower, Served
 from everlearn.serve.job import Job
 from everlearn.serve.limits import Limits

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from everlearn.errors import InputError
 from everlearn.store import files
-from everlearn.store.records import FORMAT, Header, Score, Stage
+from everlearn.store.records import FORMAT, LearnerConfig, Score, Stage
 
 T = TypeVar("T")
 _LOCK = ".lock"
@@ -62,17 +62,17 @@ class Folder:
 
     def settle(self) -> None:
         """Finish what follows from the last commit. Readers see the same learner before, during and after."""
-        header, written = self.header(), self._written_header()
-        if header.last > written.last:  # a stage was added, and nothing trained on the one before can follow it
+        config, written = self.config(), self._written_config()
+        if config.last > written.last:  # a stage was added, and nothing trained on the one before can follow it
             self.discard_unfinished()
-            self.write_header(header)
+            self.write_config(config)
         if (scores := self._scores_root()).name != "scores":
             files.remove(self.path / "scores")
             scores.replace(self.path / "scores")
         for uncommitted in list(self.path.glob(f"{_NEXT_SCORES}*")):
             files.remove(uncommitted)
         paths = self.stage_paths()
-        for number in header.forgotten:
+        for number in config.forgotten:
             files.remove(self.scores_path(number))
             if number in paths:
                 files.remove(paths[number])
@@ -81,14 +81,14 @@ class Folder:
         files.remove(self.resume)
         files.remove(self.refused)
 
-    def header(self) -> Header:
+    def config(self) -> LearnerConfig:
         """A stage is committed by its folder's appearing. That also discards the undone ones."""
-        header = self._written_header()
-        if (newest := max(self.stage_paths(), default=0)) > header.last:
-            return replace(header, last=newest, forgotten=sorted([*header.forgotten, *header.undone]), undone=[])
-        return header
+        config = self._written_config()
+        if (newest := max(self.stage_paths(), default=0)) > config.last:
+            return replace(config, last=newest, forgotten=sorted([*config.forgotten, *config.undone]), undone=[])
+        return config
 
-    def _written_header(self) -> Header:
+    def _written_config(self) -> LearnerConfig:
         if not self.exists():
             raise InputError(
                 f"{self.path} is not a learner: it has no learner.json. "
@@ -97,14 +97,14 @@ class Folder:
         record = files.read_json(path := self.path / "learner.json")
         if isinstance(record, dict) and isinstance(found := record.get("format"), int) and found > FORMAT:
             raise InputError(f"{self.path} has format {found}, and this everlearn reads up to {FORMAT}. Upgrade it.")
-        header = _parse(path, Header, record)
-        if header.format == 1:  # it has no `last`, but a lost stage leaves its scores
+        config = _parse(path, LearnerConfig, record)
+        if config.format == 1:  # it has no `last`, but a lost stage leaves its scores
             scored = [int(path.name) for path in self.path.glob("scores/[0-9]*") if path.name.isdecimal()]
-            return replace(header, last=max([0, *self.stage_paths(), *scored, *header.forgotten]))
-        return header
+            return replace(config, last=max([0, *self.stage_paths(), *scored, *config.forgotten]))
+        return config
 
-    def write_header(self, header: Header) -> None:
-        files.write_json(self.path / "learner.json", asdict(replace(header, format=FORMAT)))
+    def write_config(self, config: LearnerConfig) -> None:
+        files.write_json(self.path / "learner.json", asdict(replace(config, format=FORMAT)))
 
     def stage_paths(self) -> dict[int, Path]:
         """Every stage's folder by its number, oldest first, whether or not it can be read."""
@@ -113,9 +113,9 @@ class Folder:
 
     def stages(self) -> list[Stage]:
         """Those that make the learner, oldest first."""
-        header, paths = self.header(), self.stage_paths()
-        absent = {*header.forgotten, *header.undone}
-        return [self._stage(number, paths) for number in range(1, header.last + 1) if number not in absent]
+        config, paths = self.config(), self.stage_paths()
+        absent = {*config.forgotten, *config.undone}
+        return [self._stage(number, paths) for number in range(1, config.last + 1) if number not in absent]
 
     def readable(self, numbers: Collection[int]) -> list[Stage]:
         """Those of the stages, undone or not, that come before the first damaged one."""
@@ -158,14 +158,14 @@ class Folder:
             checkpoint.replace(self.refused / f"{name}.safetensors")
         files.remove(self.resume)
 
-    def roll_back(self, header: Header, erase: bool) -> None:
+    def roll_back(self, config: LearnerConfig, erase: bool) -> None:
         if erase:
             self.discard_unfinished()
-        self.write_header(header)
+        self.write_config(config)
         self.settle()
 
-    def forget(self, header: Header, first: int, task: str, rescored: Mapping[int, Collection[Score]]) -> None:
-        """Commit `header`, which lists stage `first` as forgotten, and the later stages' new scores, as one step."""
+    def forget(self, config: LearnerConfig, first: int, task: str, rescored: Mapping[int, Collection[Score]]) -> None:
+        """Commit `config`, which lists stage `first` as forgotten, and the later stages' new scores, as one step."""
         with files.replacing(self.path / f"{_NEXT_SCORES}{first:03d}") as draft:
             draft.mkdir()
             if (self.path / "scores").exists():
@@ -174,7 +174,7 @@ class Folder:
                 files.delete(draft / f"{number:03d}" / "general")
                 for score in scores:
                     files.write_json(draft / f"{number:03d}" / _score_name(score.task), asdict(score))
-        self.roll_back(header, erase=True)
+        self.roll_back(config, erase=True)
 
     def _stage_path(self, stage: Stage) -> Path:
         name = files.slug(stage.names[0]) if len(stage.names) == 1 else "joint"
@@ -185,7 +185,7 @@ class Folder:
 
     def _scores_root(self) -> Path:
         for path in self.path.glob(f"{_NEXT_SCORES}[0-9]*"):
-            if int(path.name.removeprefix(_NEXT_SCORES)) in self.header().forgotten:
+            if int(path.name.removeprefix(_NEXT_SCORES)) in self.config().forgotten:
                 return path
         return self.path / "scores"
 
@@ -208,8 +208,8 @@ class Folder:
 
     def size(self) -> int:
         """Bytes in the finished stages, without the undone ones."""
-        header = self.header()
-        paths = [path for number, path in self.stage_paths().items() if number not in header.undone + header.forgotten]
+        config = self.config()
+        paths = [path for number, path in self.stage_paths().items() if number not in config.undone + config.forgotten]
         return sum(file.stat().st_size for path in paths for file in path.iterdir())
 
 

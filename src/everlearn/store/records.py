@@ -12,7 +12,7 @@ KEYS, REPLAY, TESTS = "rows.json", "replay.json", "tests.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Header:
+class LearnerConfig:
     """learner.json"""
 
     format: int = FORMAT

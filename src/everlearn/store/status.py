@@ -12,7 +12,7 @@ from everlearn.store.records import Score, Stage, task_specs
 
 def status(folder: Folder) -> dict[str, Any]:
     """The JSON of `everlearn status`. Rows of a matrix are stages and its columns are tasks."""
-    header, stages = folder.header(), folder.stages()
+    config, stages = folder.config(), folder.stages()
     specs = task_specs(stages)
     tasks = list(specs)
     learned_at = [next(row for row, stage in enumerate(stages) if name in stage.names) for name in tasks]
@@ -23,23 +23,23 @@ def status(folder: Folder) -> dict[str, Any]:
     if any(score.predictions is not None for found in scores for score in found.values()):
         keeps.append("TEXT: the model's answers to the test rows")
     return {
-        "model": header.model,
-        "method": header.method,
+        "model": config.model,
+        "method": config.method,
         "tasks": tasks,
         "matrix": matrix,
         **summarise(matrix, learned_at, base),
         "estimates": [_row(found, tasks, estimated=True) for found in scores],
         "scores": {name: _described(scores[-1][name], specs[name].labels) for name in tasks if name in scores[-1]},
         "shared_inputs": _shared_inputs(stages),
-        "undone": [{"number": stage.number, "tasks": stage.names} for stage in folder.readable(header.undone)],
+        "undone": [{"number": stage.number, "tasks": stage.names} for stage in folder.readable(config.undone)],
         "refused": [files.read_json(path) for path in sorted(folder.refused.glob("[!.]*.json"))],
         "base": base,
-        "options": header.options,
-        "needs_task_id": header.needs_task_id or any(stage.needs_task_id for stage in stages[-1:]),
+        "options": config.options,
+        "needs_task_id": config.needs_task_id or any(stage.needs_task_id for stage in stages[-1:]),
         "keeps_examples": any(kept.startswith("TEXT") for kept in keeps),
         "keeps": list(dict.fromkeys(keeps)),
         "bytes": folder.size(),
-        "run": header.run,
+        "run": config.run,
         "general": {"base": folder.general(0), "stages": [folder.general(stage.number) for stage in stages]},
         "stages": [
             {

@@ -7,10 +7,10 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from everlearn import world
-from everlearn.backbone import Row
+from everlearn import distributed
 from everlearn.errors import OutOfMemoryError, is_out_of_memory
 from everlearn.methods.base import Method
+from everlearn.models import Row
 from everlearn.training.migu import Migu
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,10 @@ def _attempt(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) 
     loss, penalty, penalty_norm = torch.zeros(3, device=method.backbone.device)
     if (term := method.penalty()) is not None:
         # Every process adds its share, so that after the sum all hold the very same gradient.
-        (term / world.size()).backward()
+        (term / distributed.size()).backward()
         penalty = term.detach()
         grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        penalty_norm = torch.nn.utils.get_total_norm(grads) * world.size()
+        penalty_norm = torch.nn.utils.get_total_norm(grads) * distributed.size()
     answer_tokens = sum(len(row.answer) for row in rows)
     for batch, real in _micro_batches(method, rows):
         with migu.watching() if migu and real else nullcontext():
@@ -53,7 +53,7 @@ def _attempt(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) 
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-    world.add_up([loss, *(parameter.grad for parameter in parameters)])
+    distributed.add_up([loss, *(parameter.grad for parameter in parameters)])
     if migu:
         migu.mask_gradients()
     return {"loss": loss, "penalty": penalty, "penalty_grad_norm": penalty_norm}
@@ -63,11 +63,11 @@ def _micro_batches(method: Method, rows: Sequence[Row]) -> list[tuple[list[Row],
     """This process's batches, each with whether it counts. A sharded model runs as many on every process."""
     backbone = method.backbone
     by_length = sorted(rows, key=lambda row: len(row.prompt) + len(row.answer))
-    mine = by_length[world.rank() :: world.size()]
+    mine = by_length[distributed.rank() :: distributed.size()]
     batches = [
         ([mine[index] for index in batch], True)
         for batch in backbone.batches(mine, training=True, added=method.added_tokens)
     ]
     if backbone.sharded:
-        batches += [(by_length[:1], False)] * (max(world.gather(len(batches))) - len(batches))
+        batches += [(by_length[:1], False)] * (max(distributed.gather(len(batches))) - len(batches))
     return batches

@@ -8,12 +8,12 @@ from statistics import fmean
 
 import torch
 
-from everlearn import world
-from everlearn.backbone import Row
+from everlearn import distributed
 from everlearn.config import Settings
+from everlearn.console import progress as progress_bar
 from everlearn.errors import DivergedError
 from everlearn.methods.base import Method
-from everlearn.terminal import progress as progress_bar
+from everlearn.models import Row
 from everlearn.training.checkpoint import Checkpoint, Progress, checkpoint_seconds
 from everlearn.training.gradient import compute_gradient
 from everlearn.training.seeds import seed_of, seeded
@@ -54,7 +54,7 @@ def train(
                 started = time.perf_counter()
                 remaining = 1 - (step - 1) / len(steps) if settings.schedule == "linear" else 1
                 optimizer.param_groups[0]["lr"] = settings.lr * remaining
-                with seeded(backbone.device, settings.seed, task, step, "dropout", world.rank()):
+                with seeded(backbone.device, settings.seed, task, step, "dropout", distributed.rank()):
                     measured = compute_gradient(method, parameters, steps[step - 1])
                 measured["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM)
                 values = dict(zip(measured, torch.stack(list(measured.values())).tolist(), strict=True))
@@ -74,7 +74,7 @@ def train(
                 bar.set_postfix_str(f"loss {values['loss']:.3f}", refresh=False)
                 bar.update()
                 # Every process holds the same state, so the first one's copy resumes any number of them.
-                if checkpoint and world.rank() == 0 and progress.seconds - saved_at >= save_every:
+                if checkpoint and distributed.rank() == 0 and progress.seconds - saved_at >= save_every:
                     checkpoint.save(method, optimizer, progress)
                     saved_at = progress.seconds
     finally:

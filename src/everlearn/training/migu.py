@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from everlearn import world
-from everlearn.backbone import Layer
+from everlearn import distributed
 from everlearn.methods.base import Method
+from everlearn.models import Layer
 
 
 class Migu:
@@ -35,7 +35,7 @@ class Migu:
                 self.totals[trained.down] += (x @ trained.down.T).abs().sum(dim=0)
 
     def mask_gradients(self) -> None:
-        world.add_up(list(self.totals.values()))
+        distributed.add_up(list(self.totals.values()))
         transposed = {layer.module.weight for layer in self.maps if layer.transposed}
         for weight, totals in self.totals.items():
             if weight.grad is not None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from everlearn import world
+from everlearn import distributed
 from everlearn.errors import InputError, unknown
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
@@ -22,7 +22,7 @@ def check_tracker(name: str | None) -> None:
 @contextmanager
 def tracking(name: str | None, folder: Path, run: str) -> Iterator[Track | None]:
     """A function that logs numbers at a step. It is given no text of the data."""
-    if name is None or world.rank():
+    if name is None or distributed.rank():
         yield None
         return
     from accelerate import PartialState

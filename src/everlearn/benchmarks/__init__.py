@@ -1,0 +1,1 @@
+"""The published tasks, and streams of tasks."""

@@ -1,0 +1,1 @@
+"""Parts that methods and learners are built from: adapters, soft prompts and the router."""

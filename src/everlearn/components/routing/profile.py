@@ -1,0 +1,107 @@
+"""The statistics of one stage's inputs. They are kept apart, so that a task can be removed exactly."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from everlearn.components.routing.features import Features
+
+_STRANGER_SHRINKAGE = 0.5  # of a task's own covariance, toward a sphere
+_FOLDS = 4
+_EXACT = "donot_use_mm_for_euclid_dist"  # the quicker way loses small distances, and rounds by the batch
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Of a sentence encoder's features, in which strangeness is the distance to the nearest mean."""
+
+    counts: Tensor  # (classes,)
+    means: Tensor  # (classes, dimensions)
+    scatter: Tensor  # (dimensions, dimensions), about those means
+    held_out: Tensor
+    """The strangeness of the stage's own rows, each judged by statistics that left it out."""
+
+    def strangeness(self, features: Features) -> Tensor:
+        return torch.cdist(features.means, self.means, compute_mode=_EXACT).amin(dim=1)
+
+    def limit(self, held_out: Tensor, tolerance: float) -> float:
+        """Past this an input is a stranger. A tolerance of 3 keeps 99% of the `held_out` rows."""
+        if not len(held_out):
+            return torch.inf
+        middle = float(held_out.median())
+        return middle + tolerance / 3 * (float(held_out.quantile(0.99, interpolation="higher")) - middle)
+
+    @staticmethod
+    def of(tensors: Mapping[str, Tensor]) -> "Profile":
+        return (StateProfile if "whitener" in tensors else Profile)(**{"held_out": torch.zeros(0), **tensors})
+
+
+@dataclass(frozen=True, eq=False)
+class StateProfile(Profile):
+    """Of the base model's mean states, whose noise depends on a text's length."""
+
+    centre: Tensor
+    whitener: Tensor
+    usual: Tensor
+
+    def strangeness(self, features: Features) -> Tensor:
+        """In standard deviations above the task's own inputs, by the measure that finds it stranger."""
+        return ((_distances(features, self.centre, self.whitener) - self.usual[0]) / self.usual[1]).amax(dim=1)
+
+    def limit(self, held_out: Tensor, tolerance: float) -> float:
+        return tolerance
+
+
+def fit_profile(features: Features, classes: Tensor, keys: Sequence[str], *, states: bool) -> Profile:
+    """`classes` numbers each row's label from 0. Rows that share a key are left out together."""
+    counts = torch.bincount(classes).float()
+    means = _sums(features.means, classes) / counts[:, None]
+    residuals = features.means - means[classes]
+    scatter = residuals.T @ residuals
+    numbers = {pair: number for number, pair in enumerate(dict.fromkeys(zip(keys, classes.tolist(), strict=True)))}
+    groups = torch.tensor([numbers[pair] for pair in zip(keys, classes.tolist(), strict=True)])
+    if not states:
+        rest = counts[classes] - torch.bincount(groups)[groups]
+        without = (counts[classes, None] * means[classes] - _sums(features.means, groups)[groups]) / rest[:, None]
+        distances = torch.cdist(features.means, means, compute_mode=_EXACT)
+        distances[torch.arange(len(classes)), classes] = (features.means - without).norm(dim=1)
+        return Profile(counts, means, scatter, distances[rest > 0].amin(dim=1).sort().values)
+    fold = groups % _FOLDS
+    left_out = [
+        _distances(features.take(fold == k), *_gaussian(features.take(fold != k)))
+        for k in fold.unique()
+        if (fold != k).any()
+    ]
+    found = torch.cat(left_out) if left_out else torch.zeros(0, 2)
+    spread, mean = torch.std_mean(found, dim=0) if left_out else torch.zeros(2, 2)
+    spread = spread.clamp(min=0.05)
+    held_out = ((found - mean) / spread).amax(dim=1).sort().values
+    return StateProfile(counts, means, scatter, held_out, *_gaussian(features), torch.stack([mean, spread]))
+
+
+def _sums(rows: Tensor, groups: Tensor) -> Tensor:
+    return rows.new_zeros(int(groups.max()) + 1, rows.shape[1]).index_add_(0, groups, rows)
+
+
+def _gaussian(features: Features) -> tuple[Tensor, Tensor]:
+    """The mean token, and the whitener of √length·(mean − that)."""
+    means, lengths = features.means.double(), features.lengths.double()[:, None]
+    centre = (means * lengths).sum(dim=0) / lengths.sum()
+    deviations = (means - centre) * lengths.sqrt()
+    covariance = deviations.T @ deviations / len(means)
+    identity = torch.eye(len(covariance), dtype=torch.double)
+    sphere = (covariance.diagonal().mean() + 1e-12) * identity
+    root = torch.linalg.cholesky(torch.lerp(covariance, sphere, _STRANGER_SHRINKAGE))
+    return centre.float(), torch.linalg.solve_triangular(root, identity, upper=False).T.float()
+
+
+def _distances(features: Features, centre: Tensor, whitener: Tensor) -> Tensor:
+    """(rows, 2): the log of the squared Mahalanobis distance, and of that times the length.
+
+    A mean of n tokens strays by about 1/√n. So the first passes any long text for one of a task of short
+    texts, and the second passes any short text for one of a task of long ones. Each catches what the other lets by.
+    """
+    squares = ((features.means - centre) @ whitener).square().sum(dim=1)
+    return (torch.stack([squares, features.lengths * squares], dim=1) + 1e-12).log()

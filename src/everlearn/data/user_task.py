@@ -1,0 +1,136 @@
+"""A task made of a user's own rows."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from everlearn.console import is_printable
+from everlearn.data.keys import choose_numbers, key_of
+from everlearn.data.message import alone, sentences
+from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.splits import choose_held_out, development_split, too_few
+from everlearn.data.table import quoted
+from everlearn.data.task import Example, Task, TaskSpec, sample
+from everlearn.errors import InputError
+from everlearn.metrics.answers import check_metric
+
+log = logging.getLogger(__name__)
+
+_AUTOMATIC = ReadOptions()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A task as it was read, before any row is held out."""
+
+    spec: TaskSpec
+    examples: Sequence[Example]
+    test: Sequence[Example]
+    """Those that the user gave, if any."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a learner remembers of the rows of earlier stages."""
+
+    sides: Mapping[str, bool] = field(default_factory=dict)
+    """By key, whether a row was held out."""
+    tested: Collection[str] = ()
+    """The task's labels that have test rows. Free text has one label, the empty one."""
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not name.strip() or not is_printable(name):
+        raise InputError(f"A task's name must be printable text on one line, such as billing, not {name!r}.")
+
+
+def default_metric(labels: object) -> str:
+    return "accuracy" if labels else "text_overlap"
+
+
+def read_rows(
+    name: str,
+    train: Any,
+    test: Any = None,
+    *,
+    reading: ReadOptions = _AUTOMATIC,
+    instruction: str | None = None,
+    metric: str | None = None,
+    earlier: Mapping[str, TaskSpec] | None = None,
+) -> Rows:
+    """`train` and `test` are any source that `read_examples` takes, and `earlier` is the tasks learned so far.
+
+    A task learned again keeps its kind of answer, its metric and its instruction. Labels keep their spelling.
+    """
+    check_name(name)
+    if metric is not None:
+        check_metric(metric)
+    known = [label for spec in (earlier or {}).values() for label in spec.labels or ()]
+    before = (earlier or {}).get(name)
+    if before and not before.labels:
+        reading = replace(reading, answers="text")
+    examples, labels = _read(name, train, reading, known)
+    if before and before.labels and not labels:
+        if not {row.answer for row in examples} <= set(before.labels):
+            raise InputError(
+                f"{name} is a task of labels, and the new answers were read as free text. "
+                "If they are labels, give --answers labels; if not, use another --name."
+            )
+        labels = tuple(sorted({row.answer for row in examples}))
+    if len(examples) < 2 and not before:
+        raise InputError(f"The task {name!r} has too few rows to learn from: {len(examples)}. Add more rows.")
+    given = [] if test is None else _read(f"{name} (test)", test, reading, [*known, *labels])[0]
+    shouted = sum(row.text.isupper() for row in examples) / len(examples)
+    spec = TaskSpec(
+        name=name,
+        metric=metric or (before.metric if before else default_metric(labels)),
+        labels=labels or None,
+        instruction=instruction or (before.instruction if before else None),
+        history=len({row.history for row in examples}) > 1,
+        capitals=0.1 <= shouted <= 0.9,
+        one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.1 * len(examples),
+        numbers=before.numbers if before else choose_numbers(examples, bool(labels)),
+    )
+    return Rows(spec, examples, given)
+
+
+def split(rows: Rows, seen: Seen | None = None, train_size: int | None = None, test_size: int | None = None) -> Task:
+    """No test row is one that is or was trained on, or nearly so. Without given test rows, some are held out."""
+    spec, name, seen = rows.spec, rows.spec.name, seen or Seen()
+    keys = {row: key_of(row, spec.numbers) for row in (*rows.examples, *rows.test)}
+    train = list(rows.examples)
+    trained = {keys[row] for row in sample(train, train_size)} | {key for key, held in seen.sides.items() if not held}
+    test = [row for row in rows.test if keys[row] not in trained]
+    if left_out := len(rows.test) - len(test):
+        log.warning("%s: %d of %d test rows are also training rows, so are not scored.", name, left_out, len(rows.test))
+    if not test:
+        held = choose_held_out({keys[row]: row.answer * bool(spec.labels) for row in train}, seen.sides, seen.tested)
+        train, test = ([row for row in train if (keys[row] in held) == side] for side in (False, True))
+        if not test and not seen.tested:
+            raise too_few(name)
+        log.info("%s: %d of %d rows are held out for scoring.", name, len(test), len(rows.examples))
+    train, test = sample(train, train_size), sample(test, test_size)
+    if spec.labels:
+        spec = replace(spec, labels=tuple(sorted({row.answer for row in train})))
+        if unseen := sorted({row.answer for row in test}.difference(spec.labels or (), seen.tested)):
+            log.warning("%s: no training row has these labels of the test rows: %s.", name, quoted(unseen, 5))
+    return Task(spec=spec, train=train, test=test)
+
+
+def for_development(spec: TaskSpec, rows: Sequence[Example], train_size: int | None, test_size: int | None) -> Task:
+    """A task that is scored on a further split of its training rows."""
+    train, test = development_split(spec.name, rows, train_size, test_size)
+    trained = {key_of(row, spec.numbers) for row in train}
+    if not (test := [row for row in test if key_of(row, spec.numbers) not in trained]):
+        raise too_few(spec.name)
+    return Task(spec=spec, train=train, test=test)
+
+
+def _read(
+    name: str, source: Any, reading: ReadOptions, known: Collection[str]
+) -> tuple[list[Example], tuple[str, ...]]:
+    dataset = read_examples(source, reading, known=known)
+    for note in dataset.notes:
+        log.warning("%s: %s", name, note)
+    return dataset.examples, tuple(dataset.labels or ())

@@ -1,0 +1,1 @@
+"""Route, then answer."""

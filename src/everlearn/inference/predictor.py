@@ -1,0 +1,237 @@
+"""A method with its tasks, ready to answer. Scoring, `predict` and the server all go through it."""
+
+import copy
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from everlearn.components.routing import ABSTAIN, Route, Router
+from everlearn.data.message import as_taught, sentences
+from everlearn.data.task import Example, TaskSpec, merged
+from everlearn.errors import InputError, OutOfMemoryError, is_out_of_memory, unknown
+from everlearn.inference.batched import in_batches
+from everlearn.methods.base import Method
+from everlearn.models import Row
+from everlearn.models.generation import Decoding, Generated, LabelTree, Listener, generate
+
+log = logging.getLogger(__name__)
+
+DEFAULT_NEW_TOKENS = 128
+DEFAULT_MAX_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Request:
+    row: Row
+    decoding: Decoding
+    route: Route | None = None
+    abstained: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    task: str | None
+    confidence: float | None
+    abstained: bool = False
+
+
+class Predictor:
+    def __init__(self, method: Method, router: Router | None = None) -> None:
+        self.router = router
+        self.method, self.backbone, self.tokens = method, method.backbone, method.backbone.tokens
+        self.base_tokens = copy.copy(self.tokens)
+        self.base_tokens.today = None  # the base model was taught on no day of ours, so it is told the true one
+        self.specs: dict[str, TaskSpec] = {}
+        self.max_lengths: dict[str, int] = {}
+        self._trees: dict[tuple[str, ...], LabelTree] = {}
+
+    def know(self, spec: TaskSpec, max_length: int) -> None:
+        self.specs[spec.name], self.max_lengths[spec.name] = merged(self.specs.get(spec.name), spec), max_length
+
+    @property
+    def needs_task(self) -> bool:
+        """Without a router, only the task's name can say which instruction an input gets, or if it gets a label."""
+        unlike = len({(spec.instruction, bool(spec.labels)) for spec in self.specs.values()}) > 1
+        return self.method.needs_task_id or (unlike and not (self.method.routes or self.router))
+
+    def check_task(self, task: str | None) -> None:
+        if task is not None and task not in self.specs:
+            raise unknown("task", task, self.specs)
+        if task is None and self.needs_task:
+            differ = (
+                "instructions" if len({spec.instruction for spec in self.specs.values()}) > 1 else "kinds of answer"
+            )
+            who = "This method" if self.method.needs_task_id else f"The tasks' {differ} differ, so this learner"
+            raise InputError(f"{who} must be told the task. Give --task with one of: {', '.join(self.specs)}.")
+
+    def check_abstain(self, share: float | None) -> None:
+        if share is not None and not 0 <= share < 1:
+            raise InputError(f"--abstain takes a share from 0 to below 1, such as 0.05, not {share}.")
+        if share and not self.method.routes:
+            raise InputError("Only the method routed can abstain, since its router judges. Leave out --abstain.")
+
+    def prompt_limit(self, max_length: int, new_tokens: int) -> int:
+        """`max_length`, or less where the model's positions would not also hold the answer."""
+        if (positions := self.backbone.positions) is None:
+            return max_length
+        answer = 0 if self.backbone.encoder_decoder else min(new_tokens, positions // 2)
+        return min(max_length, positions - answer - self.method.added_tokens)
+
+    def route(self, examples: Sequence[Example], task: str | None = None, abstain: float = 0.0) -> list[Route]:
+        """Of a learner that has a router. `task` leaves it to choose only among that task's stages."""
+        assert self.router is not None
+        stages = self.router.of_task(task) if task else []
+        if (
+            len(stages) == 1
+            and not abstain
+            and not any(one.history or stages[0].spec.one_sentence and sentences(one)[1:] for one in examples)
+        ):
+            return [Route(stages[0])] * len(examples)
+        features, earlier = self.router.read(examples, self._limits(task)[1])
+        routes = self.router.route(features, task=task, abstain=abstain)
+        return [replace(route, message=message) for route, message in zip(routes, earlier, strict=True)]
+
+    def requests(
+        self,
+        examples: Sequence[Example],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        scoring: str | None = None,
+        routes: Sequence[Route] | None = None,
+        abstain: float | None = None,
+    ) -> list[Request]:
+        """Encode and route. `task` tells the learner whose inputs these are, and then it abstains only if asked to.
+
+        `scoring` only sets the limits on length, unless the learner cannot answer without being told.
+        `routes` spares the router's work where its result is already known.
+        """
+        task = task or (scoring if self.needs_task else None)
+        self.check_task(task)
+        most, limit = self._limits(task or scoring, max_new_tokens)
+        if task:
+            examples = [framed(example, self.specs[task]) for example in examples]
+        if self.router is None:
+            specs = [self.specs[task]] if task else list(self.specs.values())
+            spec = functools.reduce(merged, specs) if specs else TaskSpec(name="")
+            decoding = Decoding(max_new_tokens=most, labels=self._tree(spec.labels))
+            told = task if self.method.needs_task_id else None
+            rows = [self.tokens.encode(as_taught(example, spec), limit, spec.instruction) for example in examples]
+            requests = [Request(replace(row, task=told), decoding) for row in rows]
+        else:
+            share = ABSTAIN * (not task) if abstain is None else abstain
+            base_most = most if scoring or max_new_tokens else max(most, DEFAULT_NEW_TOKENS)
+            requests = [
+                self._routed(example, route, limit, most if route.stage else base_most)
+                for example, route in zip(
+                    examples, self.route(examples, task, share) if routes is None else routes, strict=True
+                )
+            ]
+        return [
+            replace(request, abstained=True) if abstain != 0 and self.tokens.cannot_read(example.text) else request
+            for example, request in zip(examples, requests, strict=True)
+        ]
+
+    def _limits(self, task: str | None, max_new_tokens: int | None = None) -> tuple[int, int]:
+        """The most tokens of an answer, and of a prompt."""
+        specs = [self.specs[task]] if task else list(self.specs.values())
+        most = max_new_tokens or max((spec.max_new_tokens or 0 for spec in specs), default=0) or DEFAULT_NEW_TOKENS
+        longest = max((self.max_lengths[spec.name] for spec in specs), default=DEFAULT_MAX_LENGTH)
+        return most, self.prompt_limit(longest, most)
+
+    def _routed(self, example: Example, route: Route, limit: int, most: int) -> Request:
+        if (stage := route.stage) is None or self.router is None:
+            return Request(self.base_tokens.encode(example, limit), Decoding(max_new_tokens=most), route)
+        if route.message and stage.spec.labels and not stage.spec.history:
+            example = route.message
+        row = self.tokens.encode(as_taught(example, stage.spec), limit, stage.spec.instruction)
+        decoding = Decoding(max_new_tokens=most, labels=self._tree(tuple(self.router.labels(stage))))
+        return Request(replace(row, task=stage.task, version=stage.version), decoding, route, route.abstained)
+
+    def _tree(self, labels: tuple[str, ...] | None) -> LabelTree | None:
+        if labels and labels not in self._trees:
+            self._trees[labels] = LabelTree.of(labels, self.tokens)
+        return self._trees[labels] if labels else None
+
+    def each_answer(
+        self, examples: Sequence[Example], requests: Sequence[Request], max_new_tokens: int | None = None
+    ) -> list[dict[str, str]]:
+        """For each input, by task, the answers of the other tasks that take the same inputs as its own."""
+        asked = [
+            (index, replace(request.route, stage=stage))
+            for index, request in enumerate(requests)
+            if request.route
+            for stage in request.route.others
+        ]
+        found: list[dict[str, str]] = [{} for _ in requests]
+        if asked:
+            again, routes = [examples[index] for index, _ in asked], [route for _, route in asked]
+            answers = self.answer(self.requests(again, max_new_tokens=max_new_tokens, routes=routes))
+            for (index, _), answer in zip(asked, answers, strict=True):
+                found[index][str(answer.task)] = answer.text
+        return found
+
+    def answer(
+        self, requests: Sequence[Request], listen: Listener | None = None, description: str = "answering"
+    ) -> list[Answer]:
+        """In the order of the requests. All processes call this together, and each gets every answer."""
+
+        def cut(indices: list[int]) -> list[list[int]]:
+            return self.backbone.batches([rows[index] for index in indices], added=self.method.added_tokens)
+
+        def write(batch: list[int]) -> list[tuple[str, float | None]]:
+            return [
+                (self.tokens.decode(one.tokens).strip() if one.label is None else one.label, one.confidence)
+                for one in self._generate([requests[index] for index in batch], batch, listen)
+            ]
+
+        rows = [request.row for request in requests]
+        written = in_batches(self.backbone, rows, cut, write, None if listen else description)
+        return [
+            Answer(text, request.row.task, confidence, request.abstained)
+            for request, (text, confidence) in zip(requests, written, strict=True)
+        ]
+
+    def _generate(self, requests: list[Request], indices: list[int], listen: Listener | None) -> list[Generated]:
+        try:
+            return self._generate_at_once(requests, indices, listen)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            # A listener has heard some tokens already, and a sharded model's other processes would wait.
+            if len(requests) == 1 or listen or self.backbone.sharded:
+                raise OutOfMemoryError from None
+        half = len(requests) // 2
+        return self._generate(requests[:half], indices[:half], None) + self._generate(
+            requests[half:], indices[half:], None
+        )
+
+    def _generate_at_once(
+        self, requests: list[Request], indices: list[int], listen: Listener | None
+    ) -> list[Generated]:
+        with torch.no_grad():
+            rows = self.method.condition([request.row for request in requests])
+        relay = (lambda place, so_far: listen(indices[place], so_far)) if listen else None
+        return generate(self.backbone, rows, [request.decoding for request in requests], relay)
+
+
+def warn_of_shortened(rows: Sequence[Row], what: str) -> None:
+    if count := sum(row.shortened for row in rows):
+        log.warning(
+            "%d of %d %s were too long, and their text was shortened. See --max-length.", count, len(rows), what
+        )
+
+
+def framed(example: Example, spec: TaskSpec) -> Example:
+    """A bare text in its benchmark's prompt. A text that is already such a prompt stays as it is."""
+    if (
+        example.prefix
+        or example.suffix
+        or (example.text.startswith(spec.prefix) and example.text.endswith(spec.suffix))
+    ):
+        return example
+    return replace(example, prefix=spec.prefix, suffix=spec.suffix)

@@ -1,0 +1,283 @@
+"""The frozen model, and the few things that every method asks of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import date
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from everlearn import distributed
+from everlearn.config import Hardware
+from everlearn.errors import InputError
+from everlearn.models import batching, layers, loading
+from everlearn.models.layers import Layer
+from everlearn.models.packed_t5 import Adapt, PackedT5
+from everlearn.models.tokens import Row, Tokens, shared_length
+
+T = TypeVar("T")
+_WORTH_SHARING = 64  # tokens saved, below which a pass of its own for the prefix costs more than it saves
+
+
+class Generator:
+    def __init__(
+        self,
+        name: str,
+        hardware: Hardware,
+        *,
+        revision: str | None = None,
+        four_bit: bool = False,
+        full_precision: bool = False,
+        chat_template: Any = None,
+        today: date | None = None,
+    ) -> None:
+        """`full_precision` holds the weights in float32 whatever the arithmetic, as training them needs.
+
+        `chat_template` stands in for the model's own, and an empty one for its having none.
+        """
+        self.device = loading.choose_device(hardware.device)
+        self.dtype = loading.choose_dtype(hardware.precision, self.device)
+        self.precision = "fp32" if self.dtype == torch.float32 else "bf16"
+        stored = torch.float32 if full_precision else self.dtype
+        self.model, tokenizer = loading.load(name, revision, hardware, stored, four_bit)
+        self.revision = None if Path(name).is_dir() else loading.commit(name, revision)
+        self.fingerprint = loading.fingerprint(self.model)
+        self.four_bit = four_bit
+        if chat_template is not None:
+            tokenizer.chat_template = chat_template or None
+        self.tokens = Tokens(tokenizer, self.model, today)
+        self.encoder_decoder: bool = self.model.config.is_encoder_decoder
+        self.stacks = layers.find_stacks(self.model)
+        self.all_layers = layers.find_layers(self.model, self.stacks)
+        self.embedding: Any = self.stacks[0].module.get_input_embeddings()
+        """Of the prompt's tokens."""
+        self.width: int = self.embedding.weight.shape[1]
+        self.depth = len(self.stacks[0].blocks)
+        self.parameter_count: int = self.model.num_parameters()
+        text_config = self.model.config.get_text_config()
+        self.positions: int | None = getattr(text_config, "max_position_embeddings", None)
+        """How long a sequence may be. T5 has no limit."""
+        self.checkpointing = hardware.checkpointing
+        self.sharded = hardware.shard and distributed.size() > 1
+        self.rowwise = False
+        """Set it while an adapter holds state for each row of a batch. Rows then keep their places in every
+        layer's input: they are not packed, share no prefix and do not leave the batch when finished."""
+        self.stock = False
+        """Set it to run nothing but Transformers' own pass, as a check of the shortcuts needs."""
+        self._plain_cache = all(type(part) is DynamicLayer for part in DynamicCache(config=text_config).layers)
+        self._adapting = True
+        self._adapters: dict[nn.Module, list[Adapt]] = {}
+        self._watched: set[nn.Module] = set()
+        self._real: dict[bool, Tensor] = {}  # masks of real tokens, by Layer.reads_encoder; none when packed
+        self._place()
+        self._packed = None
+        one_type = stored == self.dtype and not four_bit
+        if self.model.config.model_type == "t5" and self.device.type == "cpu" and one_type:
+            self._packed = PackedT5(self.model, self._is_open, self._adapters_of)
+            if not (full_precision or self.sharded):
+                self._packed.store_for_frozen_weights()
+        self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
+
+    @property
+    def shortcuts(self) -> bool:
+        return not (self.sharded or self.rowwise or self.stock)
+
+    @property
+    def packed(self) -> PackedT5 | None:
+        """The faster pass, where it gives what the model's own would."""
+        return self._packed if self._exact() else None
+
+    def _exact(self) -> bool:
+        recomputing = self.checkpointing and torch.is_grad_enabled()
+        return self.shortcuts and not (recomputing or self.model.training)
+
+    def _is_open(self, linear: Any) -> bool:
+        return type(linear) is nn.Linear and linear not in self._watched
+
+    def _adapters_of(self, linear: nn.Module) -> list[Adapt]:
+        return self._adapters.get(linear, []) if self._adapting else []
+
+    def _default_micro_tokens(self) -> int:
+        if self.device.type != "cuda":
+            small = self.depth * self.width <= 2**12  # t5-small and flan-t5-small
+            return 2048 if self._packed and small and not (self.checkpointing or self.sharded) else 1024
+        # Activations grow with depth × width: 1,024 tokens for a 7B model, and more for smaller ones.
+        return max(1024, min(16384, 2**27 // (self.depth * self.width)))
+
+    def _place(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # or some kernels would open a context on the first GPU too
+        if self.checkpointing:
+            self.model.activation_checkpointing_enable()
+        if self.sharded:
+            if self.four_bit:
+                raise InputError("--shard cannot split a 4-bit model. Leave out one of the two.")
+            from torch.distributed.fsdp import fully_shard
+
+            mesh = torch.distributed.init_device_mesh(self.device.type, (distributed.size(),))
+            for stack in self.stacks:
+                for block in stack.blocks:
+                    fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        if not self.four_bit:
+            self.model.to(self.device)
+
+    def layers(self, targets: str) -> list[Layer]:
+        """`qv` for the query and value projections, or `all` for every linear layer in the blocks."""
+        return layers.select(self.all_layers, targets)
+
+    def attach(self, layer: Layer, adapter: nn.Module) -> None:
+        """From now on the layer gives `adapter(input, output)`. The model's own keys stay as they are.
+
+        An adapter adds to `output` something that depends on `input` alone.
+        """
+        if layer.module not in self._adapters:
+            layer.module.register_forward_hook(self._adapt)
+        self._adapters.setdefault(layer.module, []).append(adapter)
+
+    def _adapt(self, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        for adapter in self._adapters_of(linear):
+            output = adapter(inputs[0], output)
+        return output
+
+    @contextmanager
+    def unadapted(self) -> Iterator[None]:
+        before, self._adapting = self._adapting, False
+        try:
+            yield
+        finally:
+            self._adapting = before
+
+    @contextmanager
+    def watching(self, watched: Sequence[Layer], see: Callable[[Layer, Tensor, Tensor], None]) -> Iterator[None]:
+        """While `logits` runs, show `see` each layer's inputs and outputs at real tokens, as (tokens, size)."""
+
+        def hook(layer: Layer) -> Callable[..., None]:
+            def show(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+                real = self._real[layer.reads_encoder].flatten() if self._real else slice(None)
+                with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                    see(layer, inputs[0].flatten(0, -2)[real].float(), output.flatten(0, -2)[real].float())
+
+            return show
+
+        handles = [layer.module.register_forward_hook(hook(layer)) for layer in watched]
+        before, self._watched = self._watched, self._watched | {layer.module for layer in watched}
+        try:
+            yield
+        finally:
+            self._watched = before
+            for handle in handles:
+                handle.remove()
+
+    def set_training(self, training: bool, dropout: bool = False) -> None:
+        self.model.train(training and dropout)
+        # A block checkpoints only in training mode. Its own flag does not reach the dropout inside it.
+        for stack in self.stacks if self.checkpointing else ():
+            for block in stack.blocks:
+                block.training = training
+
+    def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
+        """Indices of the rows of each pass, each row to gain `added` tokens. Without gradients, more rows fit."""
+        lengths = [added + len(row.prompt) + len(row.answer) for row in rows]
+        more = 1 if training else 2 if self.packed else 4  # more packed tokens outgrow a CPU's cache
+        return self.cut(lengths, more * self.micro_tokens)
+
+    def cut(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
+        """Indices of the rows of each pass, none of which holds more than `budget` tokens with its padding."""
+        if self.packed:
+            return batching.fill(lengths, budget)
+        return batching.cut(lengths, budget, budget // 2 if self.device.type == "cuda" else budget // 16)
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's part of some work without gradients. A sharded model needs all in step on all of it."""
+        return items if self.sharded else items[distributed.rank() :: distributed.size()]
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Sum what each process gathered from its `share`."""
+        (distributed.agree if self.sharded else distributed.add_up)(tensors)
+
+    def cross_entropy(self, rows: Sequence[Row]) -> Tensor:
+        """Summed over the rows' answer tokens."""
+        return nn.functional.cross_entropy(self.logits(rows), self.targets(rows), reduction="sum")
+
+    def targets(self, rows: Sequence[Row]) -> Tensor:
+        return torch.tensor([token for row in rows for token in row.answer], device=self.device)
+
+    def logits(self, rows: Sequence[Row]) -> Tensor:
+        """(answer tokens, vocabulary) in float32, row after row. No other position is projected."""
+        if self.encoder_decoder:
+            start = self.model.generation_config.decoder_start_token_id
+            prompts, answers = [row.prompt for row in rows], [(start, *row.answer[:-1]) for row in rows]
+            if packed := self.packed:
+                self._real = {}
+                return packed.logits(prompts, answers, watched=bool(self._watched))
+            (ids, mask), (shifted, wanted) = self.pad(prompts), self.pad(answers)
+            self._real = {True: mask, False: wanted}
+            inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
+            return self.forward(wanted, **inputs, use_cache=False).logits[0].float()
+        shared, cache = self.run_shared_prefix(rows)
+        # Padding is on the right, where causal attention never looks, so it needs no mask.
+        ids, mask = self.pad([(row.prompt + row.answer[:-1])[shared:] for row in rows])
+        first = torch.tensor([len(row.prompt) - 1 - shared for row in rows], device=self.device)
+        wanted = mask & (torch.arange(ids.shape[1], device=self.device) >= first[:, None])
+        self._real = {False: mask}
+        return self.forward(wanted, input_ids=ids, cache=cache, use_cache=shared > 0).logits[0].float()
+
+    def forward(self, wanted: Any, **inputs: Any) -> Any:
+        """The model's output, with logits of shape (1, kept, vocabulary) for the positions `hidden[wanted]`."""
+        head = self.model.get_output_embeddings()
+        handle = head.register_forward_pre_hook(lambda _, hidden: hidden[0][wanted][None])
+        try:
+            with self.autocast():
+                return self.model(**inputs)
+        finally:
+            handle.remove()
+
+    def run_shared_prefix(self, rows: Sequence[Row]) -> tuple[int, Any]:
+        """Run a decoder once on the tokens that open all the rows. Gives their count, and a cache for the batch."""
+        shared = shared_length([row.prompt[:-1] for row in rows])
+        exact = self._exact() and self._plain_cache and not self._watched
+        if not exact or shared * (len(rows) - 1) < _WORTH_SHARING:
+            return 0, None
+        ids = torch.tensor([rows[0].prompt[:shared]], device=self.device)
+        with self.autocast():
+            cache = self.stacks[0].module(input_ids=ids, use_cache=True).cache
+        cache.batch_repeat_interleave(len(rows))
+        return shared, cache
+
+    @torch.no_grad()
+    def early_means(self, rows: Sequence[Row], blocks: int) -> Tensor:
+        """(rows, width): the mean of the unadapted model's normalised states of a query after its first blocks."""
+        stack, queries = self.stacks[0], [row.query for row in rows]
+        if packed := self.packed:
+            with self.unadapted():
+                states = packed.encode(queries, blocks)
+            return torch.stack([row.mean(dim=0) for row in states[0].float().split([*map(len, queries)])])
+        ids, mask = self.pad(queries)
+        whole = stack.blocks
+        setattr(stack.module, stack.attribute, whole[:blocks])
+        try:
+            with self.unadapted(), self.autocast():
+                states = stack.module(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+        finally:
+            setattr(stack.module, stack.attribute, whole)
+        return (mask[:, None].float() @ states.float())[:, 0] / mask.sum(dim=1, keepdim=True)
+
+    def pad(self, sequences: Sequence[tuple[int, ...]], *, left: bool = False) -> tuple[Tensor, Tensor]:
+        return batching.pad(sequences, self.tokens.pad, self.device, left=left)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Only float32 weights need it: adapters cast their own factors to the type of their input."""
+        mixed = self.dtype != self.embedding.weight.dtype
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed)
+
+    def flops(self, rows: Sequence[Row], *, trains_weights: bool, added: int = 0) -> float:
+        """Of a training pass, by the linear layers and the head on real tokens: 2 a weight, each way."""
+        prompts, answers = sum(added + len(row.prompt) for row in rows), sum(len(row.answer) for row in rows)
+        tokens = {True: prompts, False: answers if self.encoder_decoder else prompts + answers - len(rows)}
+        products = sum(layer.d_in * layer.d_out * tokens[layer.reads_encoder] for layer in self.all_layers)
+        products += answers * self.model.get_output_embeddings().weight.numel()
+        return (6.0 if trains_weights else 4.0) * products
