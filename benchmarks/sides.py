@@ -39,7 +39,7 @@ class Ours:
         with torch.no_grad():
             self.method.end_task(rows)
         self.predictor.know(spec := replace(task.spec, name=name), MAX_LENGTH)
-        if self.method.routes:
+        if self.method.traits.routes:
             reader, taught = Reader(self.method.backbone, self.method.options.blocks, None), task.train[:count]
             classes, keys = torch.zeros(len(taught), dtype=torch.long), [row.text for row in taught]
             profile = fit_profile(reader.features(taught, MAX_LENGTH), classes, keys, states=True)

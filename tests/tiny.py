@@ -123,7 +123,7 @@ def predictor_of(method, instruction=None):
     predictor, reader, stages = Predictor(method), Reader(method.backbone, 2, None), []
     for number, task in enumerate(method.tasks):
         predictor.know(spec := TaskSpec(name=task, instruction=instruction), 512)
-        if method.routes:
+        if method.traits.routes:
             texts = [row["text"] for row in rows(task, 8)]
             profile = fit_profile(reader.features([*map(Example, texts)], 64), torch.arange(8) % 2, texts, states=True)
             stages.append(RoutedStage(number=number, version=0, spec=spec, profile=profile, labels=None))
@@ -131,17 +131,19 @@ def predictor_of(method, instruction=None):
     return predictor
 
 
-def method_on(model, name, hardware=None, **options):
+def method_on(model, name, hardware=None, stock=False, **options):
     """A method with no task yet, on a model of its own."""
     kind, checked = methods.resolve(name, options)
     choices = Hardware(**CPU | (hardware or {}))
-    return kind(Generator(model, choices, full_precision=kind.trains_weights(checked)), checked).eval()
+    return kind(Generator(model, choices, full_precision=kind.traits.trains == "weights", stock=stock), checked).eval()
 
 
 def encoded(method, task, count=8, seed=0):
     tokens = method.backbone.tokens
     return [
-        replace(tokens.encode(Example(row["text"]), 64), answer=tokens.answer(row["label"]), task=task)
+        replace(
+            tokens.encode(Example(row["text"]), 64), answer=tokens.answer(row["label"]), label=row["label"], task=task
+        )
         for row in rows(task, count, seed)
     ]
 
@@ -151,6 +153,7 @@ def teach(method, task, epochs=2, end=True, **settings):
     add_task(method, task, seed=0)
     own = encoded(method, task)
     with torch.no_grad():
+        method.begin_task(own)
         steps = plan_steps(method.examples(own), epochs, 4, 0)
     progress = train(method, steps, Settings(**{"lr": 5 * method.learning_rate(), "schedule": "constant"} | settings))
     if end:

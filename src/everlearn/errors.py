@@ -18,6 +18,12 @@ class InputError(EverlearnError, ValueError):
     exit_status = 2
 
 
+class NotLowRankError(InputError):
+    def __init__(self, reason: str, way_out: str = "") -> None:
+        super().__init__(f"{reason} {way_out}".strip())
+        self.reason = reason
+
+
 class ForgettingError(EverlearnError):
     """The forgetting gate refused a stage. The learner is as it was."""
 
@@ -46,13 +52,13 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in words)
 
 
-def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
-    """The error for a name that is not among `valid`, with the nearest one that is."""
+def unknown(kind: str, name: str, valid: Iterable[str], choices: str | None = None) -> InputError:
+    """The error for a name that is not among `valid`, with the nearest one that is. `choices` replaces their list."""
     by_lowercase = {candidate.lower(): candidate for candidate in valid}
     nearest = get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.5)
     hint = f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
-    choices = f" Choose from: {', '.join(by_lowercase.values())}." if by_lowercase else " There are none."
-    return InputError(f"Unknown {kind} {name!r}.{hint}{choices}")
+    listed = f" Choose from: {', '.join(by_lowercase.values())}." if by_lowercase else " There are none."
+    return InputError(f"Unknown {kind} {name!r}.{hint}{f' {choices}' if choices else listed}")
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

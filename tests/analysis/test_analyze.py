@@ -175,17 +175,15 @@ def test_a_run_s_inputs_come_from_data_without_the_task_s_name(tiny_model, tmp_p
     assert all("Option:" in prompt and "Dataset:" not in prompt for prompt in prompts)
 
 
-def test_bad_requests_are_refused_before_any_work(tiny_model, tmp_path, cli, monkeypatch):
+def test_bad_requests_are_refused_before_any_work(tiny_model, tmp_path, cli):
     path, few = tmp_path / "l", write_rows(tmp_path / "few.jsonl", "fruit", 2)
     good = write_rows(tmp_path / "good.jsonl", "fruit")
     teach(path, tiny_model("llama"), "sparta", ["fruit"])
     Learner.create(tmp_path / "new", tiny_model("llama"), **tiny.CPU)
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
     cases = {
         "no task yet": [tmp_path / "new"],
         "learner's own files": [path, "--out", path / "stages/009-figures"],
         "is a file": [path, "--out", few / "figures"],
-        "[figures]": [path, "--out", tmp_path / "out"],
         "Unknown format": [path, "--out", tmp_path / "out", "--format", "gif"],
         "add --out": [path, "--format", "pdf"],
         "not both": [path, "--data", tmp_path, "--inputs", good],

@@ -61,7 +61,7 @@ def stored(folder):
 @pytest.mark.parametrize("name", methods.names())
 def test_every_method_is_exported_exactly_or_refused(tiny_model, name, tmp_path):
     base = tiny_model("llama")
-    learner, (kind, options) = taught(tmp_path / "learner", base, name), methods.resolve(name)
+    learner, (kind, _) = taught(tmp_path / "learner", base, name), methods.resolve(name)
     task = None if kind.mergeable else "fruit"
     if not kind.mergeable:
         with pytest.raises(InputError):
@@ -74,7 +74,7 @@ def test_every_method_is_exported_exactly_or_refused(tiny_model, name, tmp_path)
         return
     learner.export(tmp_path / "merged", format="merged", task=task)
     assert_equal_logits(plain(tmp_path / "merged"), learner, base, task)
-    if kind.trains_weights(options):
+    if kind.traits.trains == "weights":
         with pytest.raises(InputError, match="--format merged"):
             learner.export(tmp_path / "peft", task=task)
     else:

@@ -144,7 +144,7 @@ def test_only_methods_that_say_so_change_the_base_model_or_keep_text(model, name
     status = learn(learner, "beasts")
     after = method.backbone.model.state_dict()
     assert after.keys() == before.keys()
-    assert any(not torch.equal(before[key], after[key]) for key in before) == method.trains_weights(method.options)
+    assert any(not torch.equal(before[key], after[key]) for key in before) == (method.traits.trains == "weights")
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert (tiny.OPENINGS["fruit"].encode() in stored) == status["keeps_examples"]
     assert any(kept.startswith("TEXT") for kept in status["keeps"]) == status["keeps_examples"]

@@ -26,7 +26,7 @@ def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tin
     # EWC's trials measure the Fisher on fewer rows than its default, to save time.
     variant = {key: value for key, value in run.options.items() if key in ("weights", "fisher_rows")}
     method = tiny.method_on(tiny_model("t5"), run.method, **variant)
-    if method.trains_prompts:
+    if method.traits.trains == "prompts":
         method.soft.scale = T5_SMALL_EMBEDDING_RMS
     rate = run.settings["lr"] * run.settings["lr_scale"]
     assert method.learning_rate() == pytest.approx(rate, rel=0.02)  # a prompt's is rounded to two digits

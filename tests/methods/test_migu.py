@@ -22,7 +22,7 @@ def gradients(method, rows, migu):
 
 def literal_totals(method, rows):
     """For each trained matrix, the sum of |output| of each of its rows."""
-    totals, method.backbone.stock = defaultdict(float), True  # Transformers' own pass calls every layer
+    totals, method.backbone._stock = defaultdict(float), True  # Transformers' own pass calls every layer
 
     def hook(trained):
         def add(_, inputs, output):
@@ -71,7 +71,7 @@ def test_sapts_mask_is_the_same_whether_or_not_its_generator_takes_shortcuts(tin
     tiny.teach(method, "beasts", epochs=1, end=False)
     rows = tiny.encoded(method, "beasts", 4)
     found = gradients(method, rows, 0.7)
-    method.backbone.stock = True
+    method.backbone._stock = True
     expected = gradients(method, rows, 0.7)
     assert not expected[method.loras[0].B].any(dim=1).all()
     for weight in expected:

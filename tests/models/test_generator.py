@@ -98,7 +98,7 @@ def test_label_confidence_and_features_ignore_the_rest_of_the_batch(tiny_model, 
         expected *= scores[allowed].softmax(dim=0)[allowed.index(chosen[place])].item()
     assert alone.label == beside.label
     assert [alone.confidence, beside.confidence] == pytest.approx([expected] * 2, rel=1e-3)
-    features = [backbone.early_means(some, 2)[0] for some in (rows[:1], rows)]
+    features = [backbone.features(some, 2)[0] for some in (rows[:1], rows)]
     torch.testing.assert_close(*features, atol=1e-4, rtol=1e-4)
 
 

@@ -64,7 +64,7 @@ def test_logits_and_gradients_are_the_models_own(tiny_model, taught, kind, repea
 @pytest.mark.parametrize("kind", ["t5", "t5-relu"])
 def test_in_bf16_it_differs_from_the_models_own_by_rounding_alone(tiny_model, taught, kind):
     method = taught(tiny_model(kind), "bf16")
-    if type(method).trains_weights(method.options):
+    if method.traits.trains == "weights":
         assert not method.backbone.packed  # its weights stay in fp32, which takes autocast
         return
     rows = tiny.encoded(method, "beasts", 5)
@@ -106,7 +106,7 @@ def test_features_and_watched_layers_are_the_models_own(tiny_model):
         with backbone.watching(backbone.all_layers, lambda layer, *tensors: seen.update({layer.name: tensors})):
             tiny.logits(method, rows)
         assert len(seen) == len(backbone.all_layers)
-        return seen, backbone.early_means(rows, 1)
+        return seen, backbone.features(rows, 1)
 
     torch.testing.assert_close(*both_ways(backbone, work), atol=1e-4, rtol=1e-4)
 

@@ -22,7 +22,7 @@ BASES = [name for name in methods.names() if name not in methods.PRESETS]
 def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(model, name, device, tmp_path):
     kind, options = methods.resolve(name)
     hardware = {"device": device, "precision": "bf16", "checkpointing": True}
-    learner = Learner.create(tmp_path, model, name, four_bit=not kind.trains_weights(options), **hardware)
+    learner = Learner.create(tmp_path, model, name, four_bit=kind.traits.trains != "weights", **hardware)
     for task in ("fruit", "beasts"):
         learner.learn(tiny.rows(task, 4), task, test=tiny.rows(task, 2, seed=1), epochs=6, lr_scale=5)
     losses = [point["loss"] for point in learner.stages()[-1].losses]

@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import tiny
 
-from everlearn import Learner, methods
+from everlearn import Learner, distributed, methods
 from everlearn.training import loop
 
 OPTIONS = {"sparta": {"restore_every": 2, "restore": 0.2}, "cp-rank": {"threshold": 0.2}}

@@ -53,7 +53,7 @@ def analyze(
 
     # Each is its numbers, or the reason why there are none.
     found = analyze_updates(stages, replay)
-    if kind.routes:
+    if kind.traits.routes:
         found["routes"] = _routes(folder, stages)
     if sets:
         found |= _sparta(replay(stages), stages, sets)
@@ -70,7 +70,6 @@ def _check_out(out: Path, folder: Folder) -> None:
     if any(out.resolve().is_relative_to(place) for place in own):
         raise InputError(f"{out} is among the learner's own files. Choose another --out.")
     files.check_can_be_folder(out)
-    require("matplotlib", "figures", "Writing figures")
 
 
 def _routes(folder: Folder, stages: Sequence[Stage]) -> dict[str, Any] | str:

@@ -36,8 +36,8 @@ def stage_names(stages: Sequence[Stage]) -> list[str]:
 def analyze_updates(stages: Sequence[Stage], replay: Replay) -> dict[str, Any]:
     """`effective_rank`, `similarity` and `rank_growth`, each as numbers or the reason for none."""
     method = replay([]).method
-    measured, separate = _measured(method), method.isolated or isinstance(method, TaskLoras)
-    before = _snapshot(method) if method.trains_weights(method.options) else {}
+    measured, separate = _measured(method), method.traits.isolated or isinstance(method, TaskLoras)
+    before = _snapshot(method) if method.traits.trains == "weights" else {}
     spectra: list[list[Spectrum]] = []
     histories = []
     with progress("decomposing updates", len(stages), "stage") as bar:
@@ -90,8 +90,8 @@ def rank_growth(histories: Sequence[Sequence[Sequence[int]]], steps: Sequence[in
 def _measured(method: Method) -> str:
     if isinstance(method, Sparta):
         return "the change over each stage in the sum of both branches' B·A, without the gate"
-    if method.trains_weights(method.options):
-        start = "from the base model's" if method.isolated else "over each stage"
+    if method.traits.trains == "weights":
+        start = "from the base model's" if method.traits.isolated else "over each stage"
         return f"the change in each linear layer's weights {start}"
     if isinstance(method, TaskLoras):
         return "each task's own adapter"
@@ -100,7 +100,7 @@ def _measured(method: Method) -> str:
 
 def _snapshot(method: Method) -> dict[Layer, Factors | Tensor]:
     """A copy, on the CPU, of what the method has made of each layer. Empty if it changes no weight."""
-    if method.trains_weights(method.options):
+    if method.traits.trains == "weights":
         weights = {layer: layer.module.weight.detach() for layer in method.backbone.all_layers}
         return {layer: (W.T if layer.transposed else W).to("cpu", copy=True) for layer, W in weights.items()}
     if isinstance(method, Sparta):

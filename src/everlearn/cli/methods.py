@@ -44,7 +44,7 @@ def _describe(name: str) -> dict[str, Any]:
         "name": name,
         "needs_task_id": kind.needs_task_id,
         "keeps_examples": options.replay > 0,
-        "joint": kind.joint,
+        "joint": kind.traits.tasks == "joint",
         "mergeable": kind.mergeable,
         "summary": summary,
         "options": {

@@ -67,6 +67,12 @@ class Task:
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def classes(self) -> Sequence[str]:
+        """The answers that its inputs cluster by: its labels, or free answers that recur, as a benchmark's do."""
+        answers = list(dict.fromkeys(row.answer for row in self.train))
+        return self.spec.labels or (answers if 3 * len(answers) <= len(self.train) else ())
+
 
 def merged(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
     """A task that was learned again: asked as it last was, with the labels of both times."""

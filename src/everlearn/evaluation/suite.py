@@ -177,11 +177,8 @@ def _manager_of(name: str, data: Path | None) -> Any:
         return own
     if name in _manager(None).all_tasks:
         return _manager(None)
-    hint = str(unknown("suite", name, [*STANDARD, *own.all_tasks, *_manager(None).all_tasks]))
-    raise InputError(
-        f"{hint.partition(' Choose from: ')[0]} Choose {', '.join(STANDARD)}, "
-        "a task that `lm-eval ls tasks` lists, or a task's YAML file."
-    )
+    choices = f"Choose {', '.join(STANDARD)}, a task that `lm-eval ls tasks` lists, or a task's YAML file."
+    raise unknown("suite", name, [*STANDARD, *own.all_tasks, *_manager(None).all_tasks], choices)
 
 
 @functools.cache

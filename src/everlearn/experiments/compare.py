@@ -87,7 +87,7 @@ def _plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *,
         anchor=variant.anchor,
         **grid.shared,
     )
-    if methods.resolve(variant.method)[0].joint:  # no stage comes before any of its tasks
+    if methods.resolve(variant.method)[0].traits.tasks == "joint":  # no stage comes before any of its tasks
         plan = replace(plan, forward_transfer=False)
     if trial:
         return replace(

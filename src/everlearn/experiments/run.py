@@ -48,7 +48,7 @@ def check_plan(plan: Plan) -> None:
         raise InputError("No suite is named to score. Add --suite, such as --suite mmlu,gsm8k.")
     for name in plan.suite:
         check_suites([name], _suite_data(plan, name), plan.suite_size)
-    if plan.forward_transfer and kind.joint:
+    if plan.forward_transfer and kind.traits.tasks == "joint":
         raise InputError(f"{plan.method} learns all tasks at once, so it has no forward transfer. Leave it out.")
 
 
@@ -82,7 +82,11 @@ def run_stream(
     }
     suites = [Suite(name, _suite_data(plan, name), plan.suite_size) for name in plan.suite]
     learner = _open_or_create(plan, out, hardware, run)
-    groups = [tasks] if resolve(plan.method, plan.options, plan.recipe)[0].joint else [[task] for task in tasks]
+    groups = (
+        [tasks]
+        if resolve(plan.method, plan.options, plan.recipe)[0].traits.tasks == "joint"
+        else [[task] for task in tasks]
+    )
     with learner.writing():
         learner.offer_tests(tasks)
         done = [stage.names for stage in learner.stages()]

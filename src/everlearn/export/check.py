@@ -39,7 +39,6 @@ class _Stock(Method):
 
     def __init__(self, backbone: Generator, adapters: Mapping[Adapter, Path]) -> None:
         super().__init__(backbone, Options())
-        backbone.stock = True
         self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
         self.tuner: Any = None
         for task, path in adapters.items():
@@ -61,6 +60,10 @@ class _Stock(Method):
             self.tuner.set_adapter(self.names[task])
 
 
+class _StockByName(_Stock):
+    needs_task_id = True
+
+
 def check(
     folder: Path,
     adapters: Mapping[Adapter, Path],
@@ -72,11 +75,10 @@ def check(
     manifest = files.read_json(folder / MANIFEST)
     base = {"revision": manifest["revision"], "four_bit": manifest["four_bit"]} if adapters else {}
     base |= taught_in(manifest) if adapters else {"today": taught_in(manifest)["today"]}
-    stock = _Stock(Generator(manifest["model"] if adapters else str(folder), hardware, **base), adapters)
+    told = learner.method.traits.isolated  # tasks are named to the learner only where that chooses their weights
+    kind = _StockByName if told and not manifest["router"] else _Stock
+    stock = kind(Generator(manifest["model"] if adapters else str(folder), hardware, stock=True, **base), adapters)
     exported = read_predictor(folder, stock)
-    # Tasks are named to the learner only where that chooses their weights.
-    told = learner.method.isolated
-    vars(stock)["needs_task_id"] = told and not exported.router
     same, gaps, scores, everything = [], [], {}, []
     for name, spec in exported.specs.items():
         rows = list(tests.get(name, ()))

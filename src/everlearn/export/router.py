@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from everlearn.components.routing import ABSTAIN, Profile, Reader, RoutedStage, Router
+from everlearn.components.routing.features import open_encoder
 from everlearn.config import Hardware, build
 from everlearn.data.message import as_taught
 from everlearn.data.table import as_text
@@ -19,7 +20,6 @@ from everlearn.errors import InputError
 from everlearn.inference.predictor import Predictor
 from everlearn.methods.base import Method, Options
 from everlearn.models import Generator
-from everlearn.models.encoder import Encoder
 from everlearn.store import files
 
 MANIFEST, ROUTER = "everlearn.json", "router.safetensors"
@@ -137,6 +137,6 @@ def read_predictor(folder: Path, method: Method) -> Predictor:
     except (SafetensorError, TypeError) as error:
         raise InputError(f"{folder / ROUTER} is damaged ({error}). Export the learner again.") from None
     name, revision, fingerprint = described.get("encoder") or (None, None, None)
-    encoder = Encoder(name, revision, method.backbone.device, fingerprint) if name else None
+    encoder = open_encoder(name, method.backbone.device, revision, fingerprint) if name else None
     predictor.router = Router(stages, described["tolerance"], Reader(method.backbone, described["blocks"], encoder))
     return predictor

@@ -15,7 +15,7 @@ from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, sample
-from everlearn.errors import EverlearnError, InputError, RoundingError, unknown
+from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError, unknown
 from everlearn.export.adapter import Update, compress, rank_of, write_adapter
 from everlearn.export.card import card
 from everlearn.export.check import check, require_peft
@@ -136,8 +136,8 @@ def _drafting(out: Path) -> Iterator[Path]:
 def _updates(learner: Predictor, name: str, format: str, task: str | None) -> dict[Adapter, Update]:
     """The one update, or each adapter's. Empty if the model's own weights were trained."""
     method = learner.method
-    whole_model = method.trains_weights(method.options)
-    if not (method.mergeable or method.isolated and whole_model):
+    whole_model = method.traits.trains == "weights"
+    if not (method.mergeable or method.traits.isolated and whole_model):
         _refuse_unless_separate(learner, name)
     if task is not None:
         learner.check_task(task)
@@ -175,11 +175,11 @@ def _updates(learner: Predictor, name: str, format: str, task: str | None) -> di
 def _refuse_unless_separate(learner: Predictor, name: str) -> None:
     try:
         learner.method.deltas(learner.method.tasks[-1])
-        if learner.method.isolated:
+        if learner.method.traits.isolated:
             return
         reason = "Its weights depend on the input."
     except InputError as error:
-        reason = f"{str(error).split('. ')[0].removesuffix('.')}."
+        reason = error.reason if isinstance(error, NotLowRankError) else str(error)
     raise InputError(
         f"{name} has no exact form as an adapter or a merged model. {reason} "
         "Serve it with `everlearn serve`, or use `Learner.model()` with Transformers."

@@ -1,6 +1,5 @@
 """A method with its tasks, ready to answer. Scoring, `predict` and the server all go through it."""
 
-import copy
 import functools
 import logging
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from everlearn.errors import InputError, OutOfMemoryError, is_out_of_memory, unk
 from everlearn.inference.batched import in_batches
 from everlearn.methods.base import Method
 from everlearn.models import Row
-from everlearn.models.generation import Decoding, Generated, LabelTree, Listener, generate
+from everlearn.models.generation import Decoding, Generated, LabelTree, Listener
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +42,7 @@ class Predictor:
     def __init__(self, method: Method, router: Router | None = None) -> None:
         self.router = router
         self.method, self.backbone, self.tokens = method, method.backbone, method.backbone.tokens
-        self.base_tokens = copy.copy(self.tokens)
-        self.base_tokens.today = None  # the base model was taught on no day of ours, so it is told the true one
+        self.base_tokens = self.tokens.undated()  # the base model was taught on no day of ours
         self.specs: dict[str, TaskSpec] = {}
         self.max_lengths: dict[str, int] = {}
         self._trees: dict[tuple[str, ...], LabelTree] = {}
@@ -56,7 +54,7 @@ class Predictor:
     def needs_task(self) -> bool:
         """Without a router, only the task's name can say which instruction an input gets, or if it gets a label."""
         unlike = len({(spec.instruction, bool(spec.labels)) for spec in self.specs.values()}) > 1
-        return self.method.needs_task_id or (unlike and not (self.method.routes or self.router))
+        return self.method.needs_task_id or (unlike and not (self.method.traits.routes or self.router))
 
     def check_task(self, task: str | None) -> None:
         if task is not None and task not in self.specs:
@@ -71,7 +69,7 @@ class Predictor:
     def check_abstain(self, share: float | None) -> None:
         if share is not None and not 0 <= share < 1:
             raise InputError(f"--abstain takes a share from 0 to below 1, such as 0.05, not {share}.")
-        if share and not self.method.routes:
+        if share and not self.method.traits.routes:
             raise InputError("Only the method routed can abstain, since its router judges. Leave out --abstain.")
 
     def prompt_limit(self, max_length: int, new_tokens: int) -> int:
@@ -213,10 +211,13 @@ class Predictor:
     def _generate_at_once(
         self, requests: list[Request], indices: list[int], listen: Listener | None
     ) -> list[Generated]:
-        with torch.no_grad():
-            rows = self.method.condition([request.row for request in requests])
         relay = (lambda place, so_far: listen(indices[place], so_far)) if listen else None
-        return generate(self.backbone, rows, [request.decoding for request in requests], relay)
+        with torch.no_grad():
+            found = self.method.answer([one.row for one in requests], [one.decoding for one in requests], relay)
+        if relay:  # a method that writes no tokens has told it nothing yet
+            for place, whole in enumerate(found):
+                relay(place, whole)
+        return found
 
 
 def warn_of_shortened(rows: Sequence[Row], what: str) -> None:

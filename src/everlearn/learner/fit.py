@@ -24,7 +24,7 @@ from everlearn.models.generation import Decoding, generate
 from everlearn.models.tokens import Ids
 from everlearn.store import files
 from everlearn.store.records import Cost, Stage
-from everlearn.training.checkpoint import Checkpoint
+from everlearn.training.checkpoint import Checkpoint, Progress
 from everlearn.training.loop import plan_steps, thin, train
 from everlearn.training.seeds import seeded
 from everlearn.training.tracking import tracking
@@ -73,6 +73,7 @@ def prepare(
             method.adopt(plan.choices.adopt)
         if plan.choices.anchor:
             method.protect(_with_own_answers(predictor, plan.choices.anchor, settings.max_length))
+        method.begin_task(rows)
         mixed = [] if plan.choices.adopt else method.examples(rows) + old
     epochs = 1 if len(plan.parts) > 1 else settings.epochs or 1
     return rows, plan_steps(mixed, epochs, settings.batch_size, settings.seed, name)
@@ -82,21 +83,29 @@ def fit(
     predictor: Predictor, plan: Plan, rows: list[Row], steps: list[list[Row]], checkpoint: Checkpoint, logs: Path
 ) -> Fitted:
     method, backbone = predictor.method, predictor.backbone
-    log.info("Learning %s: %d rows, %d steps.", ", ".join(plan.names), len(rows), len(steps))
-    with tracking(plan.choices.track, logs, f"{plan.number:03d}-{files.slug(plan.names[0])}") as track:
-        progress = train(method, steps, plan.settings, checkpoint, track)
-    if steps and (plan.router or plan.choices.max_forget is not None):
-        # These score before the stage is written. Neither a crash there nor a refusal should cost the training.
-        distributed.once(lambda: checkpoint.save(method, None, progress))
+    progress, started = Progress(), time.perf_counter()
+
+    def descend() -> None:
+        nonlocal progress
+        log.info("Learning %s: %d rows, %d steps.", ", ".join(plan.names), len(rows), len(steps))
+        with tracking(plan.choices.track, logs, f"{plan.number:03d}-{files.slug(plan.names[0])}") as track:
+            progress = train(method, steps, plan.settings, checkpoint, track)
+        if steps and (plan.router or plan.choices.max_forget is not None):
+            # These score before the stage is written. Neither a crash there nor a refusal should cost the training.
+            distributed.once(lambda: checkpoint.save(method, None, progress))
+
+    with seeded(backbone.device, plan.settings.seed, plan.names[0], "fit"):
+        method.fit(rows, descend)
+    seconds = progress.seconds or time.perf_counter() - started
     with _hook(predictor, plan, "end"):
         method.end_task(rows)
-    trained = [row for step in steps for row in step]
+    trained = [row for step in steps[: progress.step] for row in step]
     device = torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else backbone.device.type
     cost = Cost(
-        steps=len(steps),
+        steps=progress.step,
         tokens=sum(len(row.prompt) + len(row.answer) for row in trained),
-        flops=method.flops(trained),
-        seconds=round(progress.seconds, 3),
+        flops=method.flops(trained) if trained else 0.0,
+        seconds=round(seconds, 3),
         trainable_parameters=method.trainable_count(),
         model_parameters=backbone.parameter_count,
         device=f"{distributed.size()} x {device}" if distributed.size() > 1 else device,
@@ -134,7 +143,11 @@ def _rows(predictor: Predictor, part: Part) -> list[Row]:
     if cut := sum(row.answer != part.answers[example.answer] for row, example in zip(rows, examples, strict=True)):
         where = "middle" if spec.metric in _KEPT_ENDING else "end"
         log.warning("%d of %d answers of %s were too long, and lost their %s.", cut, len(rows), spec.name, where)
-    return rows
+    classes = set(part.task.classes)
+    return [
+        replace(row, label=one.answer) if one.answer in classes else row
+        for row, one in zip(rows, examples, strict=True)
+    ]
 
 
 def encode(

@@ -212,7 +212,7 @@ class Learner:
             return
         predictor = self.predictor(stages)
         scorer = Scorer(past, predictor.router, lambda: predictor, choices.save_predictions)
-        previous = self._folder.scores(stages[-2].number) if predictor.method.isolated and stages[1:] else {}
+        previous = self._folder.scores(stages[-2].number) if predictor.method.traits.isolated and stages[1:] else {}
         standing = {name: score for name, score in previous.items() if name not in last.names} | dict(judged or {})
         for name, spec in specs.items():
             if score := scorer.score(spec, history.scored_rows(past, name), standing.get(name)):
@@ -412,7 +412,7 @@ class Learner:
 
     @property
     def _routes(self) -> bool:
-        return loading.resolve(self.config.method, self.config.options)[0].routes
+        return loading.resolve(self.config.method, self.config.options)[0].traits.routes
 
     def predictor(self, stages: Sequence[Stage] | None = None) -> Predictor:
         """The model as the newest stage left it, or as `stages` did."""

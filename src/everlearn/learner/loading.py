@@ -13,13 +13,13 @@ from torch import Tensor
 
 from everlearn import methods
 from everlearn.components.routing import Profile, Reader, RoutedStage, Router
+from everlearn.components.routing.features import open_encoder
 from everlearn.config import RECIPES, Hardware, Settings, build
 from everlearn.errors import InputError, unknown
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import read_probes
-from everlearn.methods.base import Method, Options
+from everlearn.methods.base import Method, Options, Traits
 from everlearn.models import Generator
-from everlearn.models.encoder import Encoder
 from everlearn.models.loading import model_name
 from everlearn.store import files
 from everlearn.store.folder import Folder
@@ -49,7 +49,7 @@ def begin(
     """A new learner's record and its model, with everything checked."""
     kind, checked = resolve(method, options, recipe)
     defaults = asdict(build(Settings, settings, "setting"))
-    backbone = _backbone(model_name(model), hardware, kind.trains_weights(checked), four_bit, today=date.today())
+    backbone = _backbone(model_name(model), hardware, kind.traits, four_bit, today=date.today())
     config = LearnerConfig(
         model=model_name(model),
         revision=backbone.revision,
@@ -79,7 +79,7 @@ def untrained(config: LearnerConfig, hardware: Hardware, *, base: bool = False) 
     kind, options = (Method, Options()) if base else methods.resolve(config.method, config.options)
     today = None if base else date.fromisoformat(config.today) if config.today else date.today()
     taught_in = {"revision": config.revision, "chat_template": config.chat_template, "today": today}
-    backbone = _backbone(config.model, hardware, kind.trains_weights(options), config.four_bit, **taught_in)
+    backbone = _backbone(config.model, hardware, kind.traits, config.four_bit, **taught_in)
     weights = backbone.fingerprint != config.fingerprint
     if weights or config.vocabulary not in (None, backbone.tokens.fingerprint()):
         raise InputError(
@@ -90,13 +90,13 @@ def untrained(config: LearnerConfig, hardware: Hardware, *, base: bool = False) 
     return Predictor(kind(backbone, options).eval())
 
 
-def _backbone(name: str, hardware: Hardware, trains_weights: bool, four_bit: bool, **more: Any) -> Generator:
-    if trains_weights and (four_bit or hardware.shard):
+def _backbone(name: str, hardware: Hardware, traits: Traits, four_bit: bool, **more: Any) -> Any:
+    if traits.trains == "weights" and (four_bit or hardware.shard):
         raise InputError(
             "This method trains the model's own weights, so it cannot take --four-bit or --shard. "
             "Leave them out, or choose an adapter method."
         )
-    return Generator(name, hardware, four_bit=four_bit, full_precision=trains_weights, **more)
+    return traits.model(name, hardware, four_bit=four_bit, full_precision=traits.trains == "weights", **more)
 
 
 def replay(predictor: Predictor, folder: Folder, stages: Sequence[Stage], held: int) -> None:
@@ -104,16 +104,18 @@ def replay(predictor: Predictor, folder: Folder, stages: Sequence[Stage], held: 
     method = predictor.method
     for stage in stages[held:]:
         add_task(method, stage.names[0], stage.settings["seed"])
-        if stage is stages[-1] or not method.newest_state_suffices:
+        if stage is stages[-1] or not method.traits.newest_state_suffices:
             path = folder.stage_file(stage, STATE)
             state = load_file(path)
             try:
-                method.restore({key: state[key] for key in state if not (method.routes and key.startswith(_PROFILE))})
+                method.restore(
+                    {key: state[key] for key in state if not (method.traits.routes and key.startswith(_PROFILE))}
+                )
             except KeyError as error:
                 raise files.damaged(path, f"it and learner.json disagree on the tensor {error}") from None
         for task in stage.tasks:
             predictor.know(task.spec, stage.settings["max_length"])
-    if method.routes and stages[held:]:
+    if method.traits.routes and stages[held:]:
         before = predictor.router
         reader = before.reader if before else open_reader(method.backbone, method.options.blocks, stages[0].routing)
         routed = routed_stages(folder, stages, before.stages if before else ())
@@ -131,7 +133,9 @@ def add_task(method: Method, name: str, seed: int) -> None:
 def open_reader(backbone: Generator, blocks: int, routing: Routing | None) -> Reader:
     if routing is None or routing.encoder is None:
         return Reader(backbone, blocks, None)
-    return Reader(backbone, blocks, Encoder(routing.encoder, routing.revision, backbone.device, routing.fingerprint))
+    return Reader(
+        backbone, blocks, open_encoder(routing.encoder, backbone.device, routing.revision, routing.fingerprint)
+    )
 
 
 def routed_stages(folder: Folder, stages: Sequence[Stage], known: Sequence[RoutedStage] = ()) -> list[RoutedStage]:

@@ -97,7 +97,7 @@ def plan_stage(
     lr = (first.lr or predictor.method.learning_rate()) * first.lr_scale
     settings = replace(first, lr=lr, lr_scale=1.0, max_length=max(part.settings.max_length for part in parts))
     router, started = None, time.perf_counter()
-    if predictor.method.routes:
+    if predictor.method.traits.routes:
         parts[0], router = _routed(parts[0], history, predictor)
     routing_ms = 1000 * (time.perf_counter() - started) / (len(tasks[0].train) + len(tasks[0].test))
     decisive = [[asdict(part.taught.record.spec), digest(part.task.train), asdict(part.settings)] for part in parts]
@@ -115,8 +115,7 @@ def plan_stage(
 
 def settings_of(task: Task, config: LearnerConfig, given: Mapping[str, Any]) -> Settings:
     recipe = RECIPES[config.recipe].settings if config.recipe else {}
-    kind, options = methods.resolve(config.method, config.options)
-    if kind.trains_prompts or kind.trains_weights(options):  # the published rates are those of adapters
+    if methods.resolve(config.method, config.options)[0].traits.trains != "adapters":  # whose rates are the published
         recipe = recipe | {"lr": None}
     settings = build(Settings, {**recipe, **task.settings, **config.settings, **given}, "setting")
     return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))
@@ -190,7 +189,7 @@ def _part(
     taught = taught_now(number, record, task)
     taught = replace(taught, replaces=replaced_labels(history, taught))
     if before:
-        _tell_of_relearning(taught, before, history, predictor.method.routes)
+        _tell_of_relearning(taught, before, history, predictor.method.traits.routes)
     return Part(task=task, settings=settings, taught=taught, answers=answers)
 
 
@@ -206,7 +205,7 @@ def check_task(task: Task, settings: Settings, predictor: Predictor) -> None:
     for frame in {replace(row, text="?", answer="") for row in (*task.train[:1], *task.test)}:
         tokens.encode(frame, limit, spec.instruction)
     if spec.labels:
-        others = [] if predictor.method.isolated else [other.labels or () for other in predictor.specs.values()]
+        others = [] if predictor.method.traits.isolated else [other.labels or () for other in predictor.specs.values()]
         LabelTree.of(sorted({*spec.labels}.union(*others)), tokens)
 
 
@@ -246,17 +245,14 @@ def _routed(part: Part, history: Sequence[Taught], predictor: Predictor) -> tupl
     earlier = predictor.router.stages if predictor.router else []
     reader = predictor.router and predictor.router.reader
     reader = reader or Reader(backbone, options.blocks, choose_encoder(options.encoder, task, backbone.device))
-    if reader.encoder and sum(reader.encoder.cannot_read(row.text) for row in task.train) > _UNREADABLE * len(
+    if reader.encoder and sum(reader.encoder.tokens.cannot_read(row.text) for row in task.train) > _UNREADABLE * len(
         task.train
     ):
         raise InputError(
             f"The router's encoder, {reader.encoder.name}, cannot read the inputs of {task.name}. "
             f"Make a learner with --set encoder={MULTILINGUAL}."
         )
-    # A task of labels is a union of clusters, so each label gets a mean. So does a benchmark's recurring answer.
-    answers = list(taught.spec.labels or dict.fromkeys(row.answer for row in task.train))
-    clusters = answers if taught.spec.labels or 3 * len(answers) <= len(task.train) else []
-    index = {answer: number for number, answer in enumerate(clusters)}
+    index = {answer: number for number, answer in enumerate(task.classes)}  # each gets a mean; free text has one
     classes = torch.tensor([index.get(row.answer, 0) for row in task.train])
     keys = [row.prompt if task.published else key_of(row, taught.spec.numbers) for row in task.train]
     limit = predictor.prompt_limit(part.settings.max_length, taught.spec.max_new_tokens or 0)

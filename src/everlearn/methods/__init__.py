@@ -57,12 +57,12 @@ def resolve(
     for key in ("replay", "migu"):
         if getattr(checked, key) and (reason := refusal(name, cls, key)):
             raise InputError(reason)
-    return cls, checked
+    return cls.variant(checked), checked
 
 
 def refusal(name: str, cls: type[Method], key: str) -> str | None:
     """Why the method cannot take one of the options that all methods have."""
-    if key == "replay" and (cls.isolated or cls.joint):
+    if key == "replay" and cls.traits.tasks != "shared":
         return f"No task of {name} can disturb another, so replay would only store text. Leave it out."
     if key == "migu" and cls.trained_maps is Method.trained_maps:
         return f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method."

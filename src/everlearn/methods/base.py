@@ -1,16 +1,16 @@
 """The interface between a method and the one training loop. docs/extending.md walks through it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from everlearn.components.adapters import Factors
 from everlearn.config import option
-from everlearn.errors import InputError
-from everlearn.models import Generator, Layer, Row
-from everlearn.models.tokens import Ids
+from everlearn.errors import InputError, NotLowRankError
+from everlearn.models import Encoder, Generator, Layer, Row
+from everlearn.models.generation import Decoding, Generated, Listener, generate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +29,28 @@ class TrainedMap(NamedTuple):
     down: nn.Parameter | None = None
 
 
-def labels_of(rows: Sequence[Row]) -> list[Ids]:
-    """The distinct answers, if they repeat as labels do. Free text has none."""
-    answers = list(dict.fromkeys(row.answer for row in rows))
-    return answers if 3 * len(answers) <= len(rows) else []
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a method needs and does, for the rest of the program to go by."""
+
+    model: type[Encoder] = Generator
+    trains: Literal["adapters", "prompts", "weights"] = "adapters"
+    """Training the model's own weights needs them whole and in float32."""
+    tasks: Literal["shared", "joint", "separate", "routed"] = "shared"
+    """Tasks share what is trained, in turn or all in one stage, or each has its own: by name, or by the router."""
+
+    @property
+    def isolated(self) -> bool:
+        """Learning a task never changes the answers that are given under another task."""
+        return self.tasks in ("separate", "routed")
+
+    @property
+    def routes(self) -> bool:
+        return self.tasks == "routed"
+
+    @property
+    def newest_state_suffices(self) -> bool:
+        return self.trains == "weights" and not self.isolated
 
 
 class Method(nn.Module):
@@ -46,16 +64,7 @@ class Method(nn.Module):
     needs_task_id: ClassVar[bool] = False
     mergeable: ClassVar[bool] = False
     """Its result is one set of weights, whatever the input."""
-    routes: ClassVar[bool] = False
-    """Each stage has an adapter of its own, among which the learner's router chooses."""
-    isolated: ClassVar[bool] = False
-    """Learning a task never changes the answers that are given under another task."""
-    joint: ClassVar[bool] = False
-    """`run` gives it a whole stream as one stage."""
-    trains_prompts: ClassVar[bool] = False
-    """It needs rates far above an adapter's, so it takes none from a recipe."""
-    newest_state_suffices: ClassVar[bool] = False
-    """Loading may skip the states of earlier stages."""
+    traits: ClassVar[Traits] = Traits()
     small_t5_rate: ClassVar[float] = 1e-3
     """The default rate on an encoder-decoder as narrow as t5-small. docs/results.md has the trials."""
     search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr_scale": (1.0, 0.3, 3.0)}
@@ -70,9 +79,9 @@ class Method(nn.Module):
         """The most that `condition` adds to a prompt."""
 
     @classmethod
-    def trains_weights(cls, options: Any) -> bool:
-        """Whether it changes the base model's own weights, which must then be float32 and whole."""
-        return False
+    def variant(cls, options: Any) -> "type[Method]":
+        """The class that these options ask for."""
+        return cls
 
     def learning_rate(self) -> float:
         """The default. It falls with the width: to the papers' 1e-3 on T5, and their 1e-4 or so on a 7B decoder."""
@@ -86,6 +95,17 @@ class Method(nn.Module):
 
     def add_task(self) -> None:
         """Allocate and freeze for `self.tasks[-1]`. It sees no data, and torch's generator is seeded."""
+
+    def fit(self, rows: list[Row], train: Callable[[], None]) -> None:
+        """Learn the newest task. `train` runs the gradient loop, which a closed-form method leaves out."""
+        train()
+
+    def answer(self, rows: Sequence[Row], decodings: Sequence[Decoding], listen: Listener | None) -> list[Generated]:
+        """Of one batch, without gradients."""
+        return generate(self.backbone, self.condition(rows), decodings, listen)
+
+    def begin_task(self, rows: list[Row]) -> None:
+        """Before training, without gradients, with the task's rows. It runs again when a task is resumed."""
 
     def examples(self, rows: list[Row]) -> list[Row]:
         """What to train on. It runs again, under the same seed, when a task is resumed."""
@@ -106,6 +126,9 @@ class Method(nn.Module):
         """Added once a step to the mean loss. It sees no data."""
         return None
 
+    def before_step(self) -> None:
+        """Between the clipped gradient and the optimizer's step, where a method may project that gradient."""
+
     def after_step(self, step: int, steps: int) -> None:
         """After the optimizer's step number `step`, from 1. Torch's generator is the same on all processes."""
 
@@ -114,7 +137,7 @@ class Method(nn.Module):
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
         """The low-rank update of each layer: the whole of it, or the one that serves `task`."""
-        raise InputError("This method's update is not a low-rank change of the weights.")
+        raise NotLowRankError("This method's update is not a low-rank change of the weights.")
 
     def trained_maps(self) -> list[TrainedMap]:
         """The linear maps being trained, for MIGU."""
@@ -137,7 +160,7 @@ class Method(nn.Module):
 
     def flops(self, rows: Sequence[Row]) -> float:
         """Of `loss` and its backward pass on these rows."""
-        return self.backbone.flops(rows, trains_weights=self.trains_weights(self.options), added=self.added_tokens)
+        return self.backbone.flops(rows, trains_weights=self.traits.trains == "weights", added=self.added_tokens)
 
     def keeps(self) -> list[str]:
         """In words, what it retains of the data besides trained weights."""

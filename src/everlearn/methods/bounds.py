@@ -12,7 +12,7 @@ from torch import Tensor
 from everlearn.components.adapters import Factors
 from everlearn.config import option
 from everlearn.errors import InputError
-from everlearn.methods.base import Method
+from everlearn.methods.base import Method, Traits
 from everlearn.methods.lora import LoraOptions, SeqLora
 from everlearn.methods.selected import TaskLoras
 from everlearn.methods.seq_ft import SeqFt
@@ -27,35 +27,34 @@ class BoundOptions(LoraOptions):
 
 
 class PerTaskLora(TaskLoras):
+    Options = BoundOptions
     small_t5_rate = 3e-3
     needs_task_id = True
-    isolated = True
+    traits = Traits(tasks="separate")
 
 
 class MtlLora(SeqLora):
+    Options = BoundOptions
     small_t5_rate = 3e-3
-    joint = True
+    traits = Traits(tasks="joint")
 
 
 class Bound(SeqFt):
-    """Trains all weights. With `weights=lora`, constructing it gives its `with_lora` instead."""
+    """Trains all weights. With `weights=lora`, its `with_lora` stands in."""
 
     Options = BoundOptions
     small_t5_rate = 1e-3
     with_lora: ClassVar[type[Method]]
 
-    def __new__(cls, backbone: Generator, options: Any) -> Any:
-        return super().__new__(cls) if cls.trains_weights(options) else cls.with_lora(backbone, options)
-
     @classmethod
-    def trains_weights(cls, options: Any) -> bool:
-        return options.weights == "full"
+    def variant(cls, options: Any) -> type[Method]:
+        return cls if options.weights == "full" else cls.with_lora
 
 
 class Mtl(Bound):
     """One model trained on all of a stream's tasks at once: the usual upper bound."""
 
-    joint = True
+    traits = Traits(trains="weights", tasks="joint")
     with_lora = MtlLora
 
 
@@ -63,9 +62,8 @@ class PerTask(Bound):
     """A separate model for each task, each starting from the pretrained weights."""
 
     needs_task_id = True
-    isolated = True
+    traits = Traits(trains="weights", tasks="separate")
     mergeable = False
-    newest_state_suffices = False
     with_lora = PerTaskLora
 
     def __init__(self, backbone: Generator, options: Any) -> None:

@@ -32,11 +32,10 @@ class Ewc(SeqFt):
             self.fisher.register_buffer(name.replace(".", "-"), torch.zeros_like(weight))
         self.anchor: list[Tensor] = []
 
-    def examples(self, rows: list[Row]) -> list[Row]:
+    def begin_task(self, rows: list[Row]) -> None:
         # Here and not in `add_task`, so that a learner that only answers holds no copy of its weights.
         if len(self.tasks) > 1:
             self.anchor = [weight.detach().clone() for weight in self.weights().values()]
-        return rows
 
     def penalty(self) -> Tensor | None:
         if not self.anchor:

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, kl_div
 from everlearn.config import option
 from everlearn.data.task import Example
 from everlearn.methods import pseudo
-from everlearn.methods.base import Options, labels_of
+from everlearn.methods.base import Options
 from everlearn.methods.prompted import PromptMethod
 from everlearn.models import Generator, Row
 from everlearn.models.generation import Generated
@@ -112,7 +112,7 @@ class Lfpt5(PromptMethod):
 
     def end_task(self, rows: list[Row]) -> None:
         self.sizes = torch.tensor([len(rows), max(len(self._to_write(row).answer) for row in rows)])
-        self.labels = torch.tensor(sorted({self._checksum(label) for label in labels_of(rows)}), dtype=torch.long)
+        self.labels = torch.tensor(sorted({self._checksum(row.answer) for row in rows if row.label}), dtype=torch.long)
 
     def details(self) -> dict[str, Any]:
         return {"pseudo_samples": self.counts}

@@ -28,13 +28,12 @@ class Lwf(SeqFt):
     search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (1.0, 0.3, 3.0)}
     teacher: Generator | None = None
 
-    def examples(self, rows: list[Row]) -> list[Row]:
+    def begin_task(self, rows: list[Row]) -> None:
         # Here and not in `add_task`, so that a learner that only answers holds no second model.
         if len(self.tasks) > 1:
             tokens = self.backbone.tokens
             self.teacher = copy.deepcopy(self.backbone, {id(tokens): tokens})
             self.teacher.set_training(False)
-        return rows
 
     def loss(self, rows: Sequence[Row]) -> Tensor:
         if self.teacher is None:

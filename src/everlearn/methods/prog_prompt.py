@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from everlearn.config import option
-from everlearn.methods.base import Options
+from everlearn.methods.base import Options, Traits
 from everlearn.methods.prompted import PromptMethod
 from everlearn.models import Generator, Row
 
@@ -25,7 +25,7 @@ class ProgPrompt(PromptMethod):
 
     Options = ProgPromptOptions
     needs_task_id = True
-    isolated = True
+    traits = Traits(trains="prompts", tasks="separate")
     search = {"lr_scale": (1.0, 0.3, 3.0), "length": (10, 30)}
 
     def __init__(self, backbone: Generator, options: Any) -> None:

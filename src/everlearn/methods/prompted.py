@@ -6,13 +6,13 @@ from torch import Tensor
 
 from everlearn.components.adapters import Factors
 from everlearn.components.prompts import SoftPrompts
-from everlearn.errors import InputError
-from everlearn.methods.base import Method
+from everlearn.errors import NotLowRankError
+from everlearn.methods.base import Method, Traits
 from everlearn.models import Generator, Layer
 
 
 class PromptMethod(Method):
-    trains_prompts = True
+    traits = Traits(trains="prompts")
 
     def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
@@ -30,7 +30,7 @@ class PromptMethod(Method):
         return self.soft.learning_rate()
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
-        raise InputError(
-            "This method trains soft prompts and changes no weight, so it has no low-rank update. "
-            "Use it through predict or serve, or choose a LoRA method."
+        raise NotLowRankError(
+            "This method trains soft prompts and changes no weight, so it has no low-rank update.",
+            "Use it through predict or serve, or choose a LoRA method.",
         )

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from everlearn.config import option
+from everlearn.methods.base import Traits
 from everlearn.methods.lora import LoraOptions
 from everlearn.methods.selected import TaskLoras
 
@@ -22,8 +23,7 @@ class Routed(TaskLoras):
 
     Options = RoutedOptions
     small_t5_rate = 3e-3
-    routes = True
-    isolated = True
+    traits = Traits(tasks="routed")
 
     def adapter(self, task: str, version: int | None = None) -> Hashable:
         return task, self.tasks.count(task) - 1 if version is None else version

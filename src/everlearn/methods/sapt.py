@@ -15,7 +15,7 @@ from everlearn.components.adapters import Factors, SelectedLora, Selection
 from everlearn.components.prompts import embed_queries
 from everlearn.config import option
 from everlearn.data.task import Example
-from everlearn.errors import InputError
+from everlearn.errors import InputError, NotLowRankError
 from everlearn.methods import pseudo
 from everlearn.methods.lora import LoraOptions
 from everlearn.methods.selected import TaskLoras
@@ -136,9 +136,9 @@ class Sapt(TaskLoras):
         return ["a LoRA trained to write inputs like each task's", "each task's mean attention over the LoRAs"]
 
     def deltas(self, task: str | None = None, version: int | None = None) -> dict[Layer, Factors]:
-        raise InputError(
-            "sapt mixes its LoRAs anew for every input, so no fixed update gives its answers. "
-            "Use it through predict or serve, or choose routed, which has one adapter for each task."
+        raise NotLowRankError(
+            "sapt mixes its LoRAs anew for every input, so no fixed update gives its answers.",
+            "Use it through predict or serve, or choose routed, which has one adapter for each task.",
         )
 
     def adopt(self, update: Mapping[str, Factors]) -> None:

@@ -6,7 +6,7 @@ from torch import nn
 
 from everlearn.components.adapters import Factors
 from everlearn.errors import InputError
-from everlearn.methods.base import Method, TrainedMap
+from everlearn.methods.base import Method, TrainedMap, Traits
 from everlearn.models import Generator, Layer
 
 
@@ -15,7 +15,7 @@ class SeqFt(Method):
 
     small_t5_rate = 1e-4
     mergeable = True
-    newest_state_suffices = True
+    traits = Traits(trains="weights")
 
     def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
@@ -23,10 +23,6 @@ class SeqFt(Method):
         # The text stacks and the head. A vision tower sees no input here, so it stays frozen.
         for part in (*(stack.module for stack in backbone.stacks), self.model.get_output_embeddings()):
             part.requires_grad_(True)
-
-    @classmethod
-    def trains_weights(cls, options: Any) -> bool:
-        return True
 
     def learning_rate(self) -> float:
         """A decoder's weights are far smaller than T5's. The rate falls with the width, to 1e-5 at 7B."""

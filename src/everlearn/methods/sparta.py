@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from everlearn.components.adapters import Factors, add_product, grouped, project
 from everlearn.config import option
-from everlearn.errors import InputError
+from everlearn.errors import InputError, NotLowRankError
 from everlearn.methods.base import Method, TrainedMap
 from everlearn.methods.lora import AdapterOptions
 from everlearn.models import Generator, Layer
@@ -177,7 +177,7 @@ class Sparta(Method):
                 parameter.copy_(torch.where(returns, start, parameter))
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
-        raise InputError("SPARTA's gate depends on each token, so no fixed change of the weights equals it.")
+        raise NotLowRankError("SPARTA's gate depends on each token, so no fixed change of the weights equals it.")
 
     def trained_maps(self) -> list[TrainedMap]:
         return [

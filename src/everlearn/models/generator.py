@@ -1,10 +1,8 @@
-"""The frozen model, and the few things that every method asks of it."""
+"""A frozen model that writes text, and the few things that methods ask of it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from datetime import date
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,76 +13,65 @@ from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 from everlearn.models import batching, layers, loading
+from everlearn.models.encoder import Encoder
 from everlearn.models.layers import Layer
 from everlearn.models.packed_t5 import Adapt, PackedT5
-from everlearn.models.tokens import Row, Tokens, shared_length
+from everlearn.models.tokens import Row, shared_length
 
-T = TypeVar("T")
 _WORTH_SHARING = 64  # tokens saved, below which a pass of its own for the prefix costs more than it saves
 
 
-class Generator:
+class Generator(Encoder):
     def __init__(
         self,
         name: str,
         hardware: Hardware,
         *,
-        revision: str | None = None,
         four_bit: bool = False,
         full_precision: bool = False,
-        chat_template: Any = None,
-        today: date | None = None,
+        stock: bool = False,
+        **source: Any,
     ) -> None:
         """`full_precision` holds the weights in float32 whatever the arithmetic, as training them needs.
 
-        `chat_template` stands in for the model's own, and an empty one for its having none.
+        `stock` runs nothing but Transformers' own pass, as a check of the shortcuts needs.
         """
-        self.device = loading.choose_device(hardware.device)
-        self.dtype = loading.choose_dtype(hardware.precision, self.device)
-        self.precision = "fp32" if self.dtype == torch.float32 else "bf16"
-        stored = torch.float32 if full_precision else self.dtype
-        self.model, tokenizer = loading.load(name, revision, hardware, stored, four_bit)
-        self.revision = None if Path(name).is_dir() else loading.commit(name, revision)
-        self.fingerprint = loading.fingerprint(self.model)
-        self.four_bit = four_bit
-        if chat_template is not None:
-            tokenizer.chat_template = chat_template or None
-        self.tokens = Tokens(tokenizer, self.model, today)
-        self.encoder_decoder: bool = self.model.config.is_encoder_decoder
+        super().__init__(name, hardware, four_bit=four_bit, full_precision=full_precision, **source)
+        self.four_bit, self._stock = four_bit, stock
         self.stacks = layers.find_stacks(self.model)
         self.all_layers = layers.find_layers(self.model, self.stacks)
         self.embedding: Any = self.stacks[0].module.get_input_embeddings()
         """Of the prompt's tokens."""
-        self.width: int = self.embedding.weight.shape[1]
+        self.width = self.embedding.weight.shape[1]
         self.depth = len(self.stacks[0].blocks)
-        self.parameter_count: int = self.model.num_parameters()
-        text_config = self.model.config.get_text_config()
-        self.positions: int | None = getattr(text_config, "max_position_embeddings", None)
-        """How long a sequence may be. T5 has no limit."""
         self.checkpointing = hardware.checkpointing
         self.sharded = hardware.shard and distributed.size() > 1
         self.rowwise = False
         """Set it while an adapter holds state for each row of a batch. Rows then keep their places in every
         layer's input: they are not packed, share no prefix and do not leave the batch when finished."""
-        self.stock = False
-        """Set it to run nothing but Transformers' own pass, as a check of the shortcuts needs."""
-        self._plain_cache = all(type(part) is DynamicLayer for part in DynamicCache(config=text_config).layers)
+        cache = DynamicCache(config=self.model.config.get_text_config())
+        self._plain_cache = all(type(part) is DynamicLayer for part in cache.layers)
         self._adapting = True
         self._adapters: dict[nn.Module, list[Adapt]] = {}
         self._watched: set[nn.Module] = set()
         self._real: dict[bool, Tensor] = {}  # masks of real tokens, by Layer.reads_encoder; none when packed
         self._place()
         self._packed = None
-        one_type = stored == self.dtype and not four_bit
+        one_type = not four_bit and (self.dtype == torch.float32 or not full_precision)
         if self.model.config.model_type == "t5" and self.device.type == "cpu" and one_type:
             self._packed = PackedT5(self.model, self._is_open, self._adapters_of)
             if not (full_precision or self.sharded):
                 self._packed.store_for_frozen_weights()
         self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
 
+    def _load(self, hardware: Hardware, revision: str | None, **weights: bool) -> tuple[torch.dtype, Any, Any]:
+        dtype = loading.choose_dtype(hardware.precision, self.device)
+        stored = torch.float32 if weights["full_precision"] else dtype
+        return dtype, *loading.load(self.name, revision, hardware, stored, weights["four_bit"])
+
     @property
     def shortcuts(self) -> bool:
-        return not (self.sharded or self.rowwise or self.stock)
+        return not (self.sharded or self.rowwise or self._stock)
 
     @property
     def packed(self) -> PackedT5 | None:
@@ -186,18 +173,7 @@ class Generator:
         return self.cut(lengths, more * self.micro_tokens)
 
     def cut(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
-        """Indices of the rows of each pass, none of which holds more than `budget` tokens with its padding."""
-        if self.packed:
-            return batching.fill(lengths, budget)
-        return batching.cut(lengths, budget, budget // 2 if self.device.type == "cuda" else budget // 16)
-
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This process's part of some work without gradients. A sharded model needs all in step on all of it."""
-        return items if self.sharded else items[distributed.rank() :: distributed.size()]
-
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
-        """Sum what each process gathered from its `share`."""
-        (distributed.agree if self.sharded else distributed.add_up)(tensors)
+        return batching.fill(lengths, budget) if self.packed else super().cut(lengths, budget)
 
     def cross_entropy(self, rows: Sequence[Row]) -> Tensor:
         """Summed over the rows' answer tokens."""
@@ -249,12 +225,12 @@ class Generator:
         return shared, cache
 
     @torch.no_grad()
-    def early_means(self, rows: Sequence[Row], blocks: int) -> Tensor:
+    def features(self, rows: Sequence[Row], blocks: int | None = None) -> Tensor:
         """(rows, width): the mean of the unadapted model's normalised states of a query after its first blocks."""
         stack, queries = self.stacks[0], [row.query for row in rows]
         if packed := self.packed:
             with self.unadapted():
-                states = packed.encode(queries, blocks)
+                states = packed.encode(queries, self.depth if blocks is None else blocks)
             return torch.stack([row.mean(dim=0) for row in states[0].float().split([*map(len, queries)])])
         ids, mask = self.pad(queries)
         whole = stack.blocks
@@ -265,9 +241,6 @@ class Generator:
         finally:
             setattr(stack.module, stack.attribute, whole)
         return (mask[:, None].float() @ states.float())[:, 0] / mask.sum(dim=1, keepdim=True)
-
-    def pad(self, sequences: Sequence[tuple[int, ...]], *, left: bool = False) -> tuple[Tensor, Tensor]:
-        return batching.pad(sequences, self.tokens.pad, self.device, left=left)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Only float32 weights need it: adapters cast their own factors to the type of their input."""

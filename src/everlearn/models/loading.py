@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import os
+from collections.abc import Callable
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +68,7 @@ def _cpu_is_faster_in_bf16() -> bool:
 
 def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, four_bit: bool) -> tuple[Any, Any]:
     """The frozen model, on the CPU unless it is quantised, and its tokenizer."""
-    quiet()
-    source = {"revision": revision, "trust_remote_code": hardware.trust_remote_code}
-    # On a GPU, Transformers would fetch compiled kernels from the hub. That fails offline, and runs unpinned code.
-    extra: dict[str, Any] = {"use_kernels": False}
+    extra: dict[str, Any] = {}
     if four_bit:
         require("bitsandbytes", "4bit", "A 4-bit base model")
         extra["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -77,16 +76,7 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
         )
         extra["device_map"] = {"": choose_device(hardware.device)}
     log.info("Loading %s", name)
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, **source)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
-        model, report = _auto_class(name, config).from_pretrained(
-            name, dtype=dtype, use_safetensors=True, output_loading_info=True, **source, **extra
-        )
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        raise _explain(name, error) from error
+    model, report, tokenizer = _pretrained(name, revision, hardware, partial(_auto_class, name), dtype=dtype, **extra)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model {name} has no weights for {missing[0]}. Choose a complete language model.")
     if not tokenizer.encode("a b", add_special_tokens=False):
@@ -97,10 +87,32 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
     return model.requires_grad_(False).eval(), tokenizer
 
 
-def quiet() -> None:
+def load_encoder(name: str, revision: str | None, hardware: Hardware) -> tuple[Any, Any]:
+    model, _, tokenizer = _pretrained(name, revision, hardware, lambda _: transformers.AutoModel, dtype=torch.float32)
+    if model.config.is_encoder_decoder:
+        raise InputError(f"{name} is not a sentence encoder. Give one such as sentence-transformers/all-MiniLM-L6-v2.")
+    return model.requires_grad_(False).eval(), tokenizer
+
+
+def _pretrained(
+    name: str, revision: str | None, hardware: Hardware, class_for: Callable[[Any], Any], **extra: Any
+) -> tuple[Any, dict[str, Any], Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    source = {"revision": revision, "trust_remote_code": hardware.trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
+        # On a GPU, Transformers would fetch compiled kernels from the hub. That fails offline, and runs unpinned code.
+        model, report = class_for(config).from_pretrained(
+            name, use_safetensors=True, use_kernels=False, output_loading_info=True, **source, **extra
+        )
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise _explain(name, error) from error
+    return model, report, tokenizer
 
 
 def _keep_trainable_layout(model: Any) -> None:

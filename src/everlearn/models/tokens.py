@@ -1,5 +1,6 @@
 """Text to token ids and back. Training, scoring and serving all encode through here."""
 
+import copy
 import hashlib
 import json
 import re
@@ -32,6 +33,8 @@ class Row:
     task: str | None = None
     """The task being learned; at inference the one told or routed to, if any."""
     shortened: bool = False
+    label: str | None = None
+    """Its answer, where that is one of its task's `classes`."""
     version: int | None = None
     """Which of the task's adapters, from 0, where each stage has its own. None is the newest."""
 
@@ -47,7 +50,7 @@ class Tokens:
         whole, letter = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         start = whole.index(letter[0])
         self._around = tuple(whole[:start]), tuple(whole[start + len(letter) :])
-        configured = model.generation_config.eos_token_id
+        configured = model.generation_config.eos_token_id if model.can_generate() else tokenizer.sep_token_id
         ends = [self._turn_end(), tokenizer.eos_token_id]
         ends += configured if isinstance(configured, list) else [configured]
         self.stops = [end for end in dict.fromkeys(ends) if end is not None]
@@ -89,6 +92,12 @@ class Tokens:
         if text.isascii() or self.tokenizer.unk_token_id not in (ids := self.plain(text[:2000])):
             return False
         return sum(map(str.isalpha, self.decode(ids))) < 2 / 3 * sum(map(str.isalpha, text[:2000]))
+
+    def undated(self) -> "Tokens":
+        """With a chat template that is told the true date."""
+        tokens = copy.copy(self)
+        tokens.today = None
+        return tokens
 
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()

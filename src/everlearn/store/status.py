@@ -7,7 +7,7 @@ from everlearn.metrics.summary import summarise
 from everlearn.metrics.uncertainty import describe
 from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import Score, Stage, task_specs
+from everlearn.store.records import REPLAY, TESTS, Score, Stage, task_specs
 
 
 def status(folder: Folder) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def status(folder: Folder) -> dict[str, Any]:
     matrix = [_row(found, tasks, estimated=False) for found in scores]
     base = _row(folder.scores(0), tasks, estimated=False)
     keeps = [kept for stage in stages for kept in stage.keeps]
-    if any(score.predictions is not None for found in scores for score in found.values()):
+    if answers := any(score.predictions is not None for found in scores for score in found.values()):
         keeps.append("TEXT: the model's answers to the test rows")
     return {
         "model": config.model,
@@ -36,7 +36,7 @@ def status(folder: Folder) -> dict[str, Any]:
         "base": base,
         "options": config.options,
         "needs_task_id": config.needs_task_id or any(stage.needs_task_id for stage in stages[-1:]),
-        "keeps_examples": any(kept.startswith("TEXT") for kept in keeps),
+        "keeps_examples": answers or any({REPLAY, TESTS} & stage.files.keys() for stage in stages),
         "keeps": list(dict.fromkeys(keeps)),
         "bytes": folder.size(),
         "run": config.run,

@@ -63,6 +63,8 @@ def train(
                         f"The loss or its gradient is not finite at step {step} of {task}. "
                         "The last good stage is unchanged. Try a lower --lr, or --precision fp32."
                     )
+                with torch.no_grad():
+                    method.before_step()
                 optimizer.step()
                 with torch.no_grad(), seeded(backbone.device, settings.seed, task, step):
                     method.after_step(step, len(steps))
