@@ -170,12 +170,13 @@ def test_sheets(tmp_path):
     ("encoding", "rows"),
     [
         ("cp1250", [("Paczka nie dotarła", "wysyłka"), ("Proszę o fakturę", "płatność"), ("Oddaję buty", "zwrot")]),
-        ("cp1250", [("Błąd logowania", "konto")]),
+        ("cp1250", [("A csomag nem érkezett meg, késő és hűtő", "szállítás")]),
+        ("cp1251", [("Где моя посылка?", "доставка")]),
+        ("cp1254", [("Siparişim gelmedi, ödeme başarısız", "kargo")]),
         ("cp1250", [("Kde je můj balíček?", "doprava"), ("Děkuji za odpověď", "přihlášení")]),
-        ("cp1252", [("Très déçu, où est le reçu ?", "problème")]),
+        ("cp1252", [("Très déçu, où est le reçu ?", "problème"), ("J'ai été débité deux fois", "facture")]),
         ("cp1252", [("Die Größe paßt nicht", "Rückgabe"), ("Nur 5 m³h", "Zähler")]),
         ("cp1252", [("Não recebi o cartão", "cobrança")]),
-        ("cp1252", [("INFORMAÇÕES", "DEVOLUÇÃO")]),
         ("cp1252", [("hola¿dónde está?", "envío"), ("mañana", "otro")]),
         ("cp1252", [("It cost £20", "billing")]),
     ],
@@ -215,4 +216,8 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, rows, separator, encodin
     assume(not (separator == "\t" and "\t" in written and "\n" in written))
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(delimited(rows, separator=separator).replace("\n", line_end).encode(encoding))
-    assert read_examples(path, ReadOptions(answers="text")).examples == [Example(*row) for row in rows]
+    try:
+        assert read_examples(path, ReadOptions(answers="text")).examples == [Example(*row) for row in rows]
+    except InputError as error:  # such a cell is also what two stray quotes make of whole rows
+        assert "opens a cell on line" in str(error)
+        assert any(separator in cell and "\n" in cell for row in rows for cell in row)

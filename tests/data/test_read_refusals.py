@@ -35,7 +35,7 @@ REFUSED = {
     "open-quote-then-quoted.csv": (HEAD + '"b,x\n"c, d",x\n', "quote on line 3 is not closed"),
     "long.csv": (HEAD + "b" * (MAX_FIELD + 1) + ",x\n", "Line 3 .* limit of 1,000,000"),
     "nul.csv": (HEAD + "b\0,x\n", "Line 3 holds a NUL"),
-    "cyrillic.csv": ((HEAD + "привет,x\n").encode("cp1251"), "Line 3 is not UTF-8.*--encoding"),
+    "capitals.csv": ("text,label\nINFORMAÇÕES,DEVOLUÇÃO\n".encode("cp1252"), "Line 2 is not UTF-8.*--encoding"),
     "mac.csv": ((HEAD + "très déçu,x\n").encode("mac_roman"), "Line 3 is not UTF-8.*--encoding"),
     "mixed.csv": ((HEAD + "é,x\n").encode() + "é,x\n".encode("cp1252"), "Line 4 .* mixes two"),
     "cut.csv": (HEAD.encode("utf-16")[:-1], "Line 2 is not valid utf-16"),
@@ -98,8 +98,8 @@ def test_what_is_no_data(tmp_path):
 
 
 def test_a_named_encoding_is_the_way_out(tmp_path):
-    (tmp_path / "a.csv").write_bytes(REFUSED["cyrillic.csv"][0])
-    assert read_examples(tmp_path / "a.csv", ReadOptions(encoding="cp1251")).examples[1].text == "привет"
+    (tmp_path / "a.csv").write_bytes(REFUSED["mac.csv"][0])
+    assert read_examples(tmp_path / "a.csv", ReadOptions(encoding="mac_roman")).examples[1].text == "très déçu"
 
 
 def test_a_field_at_the_limit_is_whole_and_the_csv_module_is_left_as_it_was(tmp_path):

@@ -4,24 +4,12 @@ import codecs
 import re
 from pathlib import Path
 
+import chardet
+
 from everlearn.data.table import MAX_BYTES, unix_lines, within
 from everlearn.errors import InputError
 
-# UTF-32's marks come first, as one of them begins with one of UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# UTF-8's commonest sequences, or the long runs of high bytes that other alphabets make.
-_NOT_LATIN = re.compile(
-    rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f|[\xc0-\xff]{4}|[\x80-\xff]{8}|[\x81\x8d\x8f\x90\x9d]"
-)
-# Polish and Czech letters where Windows-1252 would put ³, ¹, ì, ù or øí inside a word. Detectors that go by
-# statistics, such as charset-normalizer, take many French, Portuguese and English files for Windows-1250.
-_CENTRAL = re.compile(r"\w\w[łą][a-z]|\w[łą][a-z]{2}|[b-df-hj-np-tvz][ěů][a-z]|ří")
+_COMMON_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -71,9 +59,9 @@ def without_fence(text: str) -> str:
 
 
 def _detect(data: bytes, notes: list[str]) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
+    """Valid UTF-8 is taken as such, since a detector misjudges a short file that has one accent or emoji."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return chardet.detect(data[:4])["encoding"].lower()
     if wide := _unmarked_utf16(data[:1024]):
         notes.append(f"Read as {wide}, judging by its zero bytes. If that is wrong, give --encoding.")
         return wide
@@ -83,14 +71,14 @@ def _detect(data: bytes, notes: list[str]) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         if b"\0" in data:  # not text at all, which `decode` goes on to say
             return "latin-1"
-        if _NOT_LATIN.search(data):
+        guess = chardet.detect(data[max(0, error.start - 10_000) : error.start + 100_000])
+        if guess["confidence"] < 0.5 or _COMMON_IN_UTF8.search(data):
             raise InputError(
-                f"Line {line} is not UTF-8, and the file does not look like Windows-1252 or 1250 either: it is in "
-                "another encoding, or mixes two. Save it as UTF-8, or give --encoding, such as cp1251."
+                f"Line {line} is not UTF-8, and the file's encoding cannot be told, or it mixes two. "
+                "Save it as UTF-8, or give --encoding, such as cp1251."
             ) from None
-        page = 1250 if _CENTRAL.search(data.decode("cp1250", "replace")) else 1252
-        notes.append(f"Read as Windows-{page}, as line {line} is not UTF-8. If that is wrong, give --encoding.")
-        return f"cp{page}"
+        notes.append(f"Read as {guess['encoding']}, as line {line} is not UTF-8. If that is wrong, give --encoding.")
+        return codecs.lookup(guess["encoding"]).name
     return "utf-8"
 
 
