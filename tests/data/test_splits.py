@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from everlearn.data.keys import key_of
 from everlearn.data.message import follows_up, messages, unwrapped
 from everlearn.data.task import Example
-from everlearn.data.user_task import Seen, read_rows, split
+from everlearn.data.user_task import KnownRows, read_rows, split
 from everlearn.errors import InputError
 
 
@@ -44,7 +44,7 @@ def test_a_rows_side_depends_on_neither_the_other_rows_nor_their_order_nor_train
 def test_however_a_file_grows_no_trained_row_is_held_out_and_every_label_is_taught(growth, seed, labels):
     rows, count, sides = tickets(80, seed, "abcd"[:labels]), 12, {}
     for more in growth:
-        task = task_of(rows[: (count := count + more)], seen=Seen(sides))
+        task = task_of(rows[: (count := count + more)], seen=KnownRows(sides))
         train, test = ({key_of(row, "ignored") for row in side} for side in (task.train, task.test))
         assert all(sides.get(key, True) for key in test) and not train & test
         assert {row.answer for row in task.train} == {row.answer for row in task.test} == set("abcd"[:labels])

@@ -61,7 +61,7 @@ def without_fence(text: str) -> str:
 def _detect(data: bytes, notes: list[str]) -> str:
     """Valid UTF-8 is taken as such, since a detector misjudges a short file that has one accent or emoji."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        return chardet.detect(data[:4])["encoding"].lower()
+        return str(chardet.detect(data[:4])["encoding"]).lower()
     if wide := _unmarked_utf16(data[:1024]):
         notes.append(f"Read as {wide}, judging by its zero bytes. If that is wrong, give --encoding.")
         return wide
@@ -78,7 +78,7 @@ def _detect(data: bytes, notes: list[str]) -> str:
                 "Save it as UTF-8, or give --encoding, such as cp1251."
             ) from None
         notes.append(f"Read as {guess['encoding']}, as line {line} is not UTF-8. If that is wrong, give --encoding.")
-        return codecs.lookup(guess["encoding"]).name
+        return codecs.lookup(str(guess["encoding"])).name
     return "utf-8"
 
 

@@ -21,7 +21,7 @@ _AUTOMATIC = ReadOptions()
 
 
 @dataclass(frozen=True)
-class Rows:
+class TaskRows:
     """A task as it was read, before any row is held out."""
 
     spec: TaskSpec
@@ -31,7 +31,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Seen:
+class KnownRows:
     """What a learner remembers of the rows of earlier stages."""
 
     sides: Mapping[str, bool] = field(default_factory=dict)
@@ -58,7 +58,7 @@ def read_rows(
     instruction: str | None = None,
     metric: str | None = None,
     earlier: Mapping[str, TaskSpec] | None = None,
-) -> Rows:
+) -> TaskRows:
     """`train` and `test` are any source that `read_examples` takes, and `earlier` is the tasks learned so far.
 
     A task learned again keeps its kind of answer, its metric and its instruction. Labels keep their spelling.
@@ -92,12 +92,14 @@ def read_rows(
         one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.1 * len(examples),
         numbers=before.numbers if before else choose_numbers(examples, bool(labels)),
     )
-    return Rows(spec, examples, given)
+    return TaskRows(spec, examples, given)
 
 
-def split(rows: Rows, seen: Seen | None = None, train_size: int | None = None, test_size: int | None = None) -> Task:
+def split(
+    rows: TaskRows, seen: KnownRows | None = None, train_size: int | None = None, test_size: int | None = None
+) -> Task:
     """No test row is one that is or was trained on, or nearly so. Without given test rows, some are held out."""
-    spec, name, seen = rows.spec, rows.spec.name, seen or Seen()
+    spec, name, seen = rows.spec, rows.spec.name, seen or KnownRows()
     keys = {row: key_of(row, spec.numbers) for row in (*rows.examples, *rows.test)}
     train = list(rows.examples)
     trained = {keys[row] for row in sample(train, train_size)} | {key for key, held in seen.sides.items() if not held}

@@ -11,7 +11,7 @@ from everlearn.errors import InputError
 from everlearn.evaluation.suite import Suite, check_suites, holds
 from everlearn.learner import Learner
 from everlearn.learner.loading import resolve
-from everlearn.learner.plan import Choices, check_task, read_anchor, settings_of
+from everlearn.learner.plan import StageOptions, check_task, read_anchor, settings_of
 from everlearn.models.loading import model_name
 from everlearn.store import files
 from everlearn.store.folder import Folder
@@ -101,7 +101,7 @@ def run_stream(
                 learner.finish_scores(count, score_old)
             else:
                 anchor = read_anchor(plan.anchor if count == 1 else None)
-                learner.learn_tasks(groups[count - 1], Choices(anchor=anchor, track=track, score_old=score_old))
+                learner.learn_tasks(groups[count - 1], StageOptions(anchor=anchor, track=track, score_old=score_old))
             if suites and (last or plan.suite_when != "end"):
                 for stages in (0, count) if plan.suite_when == "end" else range(count + 1):
                     learner.score_general(suites, stages, base_scores)

@@ -14,7 +14,7 @@ from everlearn.data.task import Example
 from everlearn.data.user_task import default_metric
 from everlearn.errors import InputError
 from everlearn.inference.predictor import Predictor, warn_of_shortened
-from everlearn.learner.history import Taught
+from everlearn.learner.history import LearnedTask
 from everlearn.metrics.answers import check_metric, score_answer
 from everlearn.metrics.uncertainty import describe
 
@@ -72,7 +72,7 @@ def evaluation(
     task: str | None,
     metric: str | None,
     abstain: float | None,
-    history: Sequence[Taught],
+    history: Sequence[LearnedTask],
 ) -> dict[str, Any]:
     predictor.check_task(task)
     specs = [spec for name, spec in predictor.specs.items() if task in (None, name)]

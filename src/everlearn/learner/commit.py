@@ -13,8 +13,8 @@ import torch
 from everlearn.components.routing import Router
 from everlearn.data.task import Example
 from everlearn.inference.predictor import Predictor
-from everlearn.learner.fit import Fitted
-from everlearn.learner.history import Taught, keys_record
+from everlearn.learner.fit import FitResult
+from everlearn.learner.history import LearnedTask, keys_record
 from everlearn.learner.plan import Plan
 from everlearn.store.records import FORMAT, KEYS, PROBES, REPLAY, ROUTER, STATE, TESTS, Routing, Stage
 from everlearn.training.checkpoint import save_tensors
@@ -31,7 +31,7 @@ _DESCRIPTIONS = {
 }
 
 
-def stage_files(predictor: Predictor, plan: Plan, fitted: Fitted) -> tuple[Stage, dict[str, Writer]]:
+def stage_files(predictor: Predictor, plan: Plan, fitted: FitResult) -> tuple[Stage, dict[str, Writer]]:
     method, choices, specs = predictor.method, plan.choices, [one.spec for one in fitted.taught]
     writers: dict[str, Writer] = {}
     if keys := {one.spec.name: keys_record(one) for one in fitted.taught if one.trained}:
@@ -78,7 +78,7 @@ def _routing(router: Router) -> Routing:
     )
 
 
-def _probes(taught: Taught) -> Writer:
+def _probes(taught: LearnedTask) -> Writer:
     assert (probes := taught.probes) is not None
     tensors = probes.features._asdict() | {"told": torch.tensor(probes.scores, dtype=torch.double)}
     if labels := taught.spec.labels:

@@ -14,9 +14,9 @@ from everlearn.components.routing import Route
 from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
 from everlearn.inference.predictor import Predictor, warn_of_shortened
-from everlearn.learner.history import Taught
+from everlearn.learner.history import LearnedTask
 from everlearn.learner.loading import add_task
-from everlearn.learner.plan import MOST_ANSWER_TOKENS, Part, Plan
+from everlearn.learner.plan import MOST_ANSWER_TOKENS, Plan, TaskPlan
 from everlearn.methods.routed import Routed
 from everlearn.metrics.answers import score_answer
 from everlearn.models import Row
@@ -35,8 +35,8 @@ _KEPT_ENDING = {"gsm8k": 32, "math": 64}  # tokens of a long solution, by metric
 
 
 @dataclass(frozen=True)
-class Fitted:
-    taught: list[Taught]
+class FitResult:
+    taught: list[LearnedTask]
     cost: Cost
     losses: list[dict[str, float]]
     ms_per_row: float | None
@@ -81,7 +81,7 @@ def prepare(
 
 def fit(
     predictor: Predictor, plan: Plan, rows: list[Row], steps: list[list[Row]], checkpoint: Checkpoint, logs: Path
-) -> Fitted:
+) -> FitResult:
     method, backbone = predictor.method, predictor.backbone
     progress, started = Progress(), time.perf_counter()
 
@@ -112,14 +112,14 @@ def fit(
         precision=backbone.precision,
     )
     if plan.router is None:
-        return Fitted([part.taught for part in plan.parts], cost, thin(progress.log), None)
+        return FitResult([part.taught for part in plan.parts], cost, thin(progress.log), None)
     started = time.perf_counter()
     taught = _probed(predictor, plan.parts[0], Route(plan.router.stages[-1]))
     each = 1000 * (time.perf_counter() - started) / len(taught.tested) + plan.routing_ms if taught.tested else None
-    return Fitted([taught], cost, thin(progress.log), each)
+    return FitResult([taught], cost, thin(progress.log), each)
 
 
-def _probed(predictor: Predictor, part: Part, route: Route) -> Taught:
+def _probed(predictor: Predictor, part: TaskPlan, route: Route) -> LearnedTask:
     """The stage's test rows under its own adapter."""
     test, spec, probes = part.task.test, part.taught.spec, part.taught.probes
     assert probes is not None
@@ -136,7 +136,7 @@ def _hook(predictor: Predictor, plan: Plan, purpose: str) -> Iterator[None]:
         yield
 
 
-def _rows(predictor: Predictor, part: Part) -> list[Row]:
+def _rows(predictor: Predictor, part: TaskPlan) -> list[Row]:
     spec, examples = part.taught.spec, part.task.train
     rows = encode(predictor, spec, examples, part.settings.max_length, part.answers)
     warn_of_shortened(rows, f"training rows of {spec.name}")

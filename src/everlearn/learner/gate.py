@@ -10,7 +10,7 @@ from statistics import fmean
 from everlearn.data.table import quoted
 from everlearn.data.task import TaskSpec
 from everlearn.errors import ForgettingError, InputError
-from everlearn.learner.history import ScoredRow, Taught, scored_rows
+from everlearn.learner.history import LearnedTask, ScoredRow, scored_rows
 from everlearn.learner.scores import Scorer
 from everlearn.store.records import Score
 
@@ -39,7 +39,7 @@ def limit_of(given: float | None, routes: bool) -> float | None:
 
 
 def baselines(
-    scorer: Scorer, specs: Mapping[str, TaskSpec], recorded: Mapping[str, Score], new: Sequence[Taught]
+    scorer: Scorer, specs: Mapping[str, TaskSpec], recorded: Mapping[str, Score], new: Sequence[LearnedTask]
 ) -> list[Baseline]:
     """Before training. Where a task's loss could not be told afterwards, it refuses now."""
     found = []
@@ -59,7 +59,7 @@ def baselines(
     return found
 
 
-def _uncorrected(history: Sequence[Taught], name: str, new: Sequence[Taught]) -> list[ScoredRow]:
+def _uncorrected(history: Sequence[LearnedTask], name: str, new: Sequence[LearnedTask]) -> list[ScoredRow]:
     """To stop giving a label that the user has corrected is no loss."""
     rows = scored_rows(history, name)
     for again in (one for one in new if one.spec.name == name):

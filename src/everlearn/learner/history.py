@@ -16,7 +16,7 @@ from everlearn.data.keys import key_of
 from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.splits import held_out_count
 from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, sample
-from everlearn.data.user_task import Seen
+from everlearn.data.user_task import KnownRows
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
 from everlearn.store.records import KEYS, PROBES, TESTS, Stage, TaskRecord, TestSource, task_specs
@@ -48,7 +48,7 @@ class Probes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Taught:
+class LearnedTask:
     """One task in one stage."""
 
     stage: int
@@ -69,20 +69,20 @@ class Taught:
         return {row.key: row.label or "" for row in self.tested if row.key} | dict(self.trained)
 
 
-def taught_now(number: int, record: TaskRecord, task: Task) -> Taught:
+def taught_now(number: int, record: TaskRecord, task: Task) -> LearnedTask:
     spec = record.spec
     if task.published:
         rows = [ScoredRow(number, index, example=row) for index, row in enumerate(task.test)]
-        return Taught(stage=number, record=record, trained={}, tested=rows)
+        return LearnedTask(stage=number, record=record, trained={}, tested=rows)
     trained = {key_of(row, spec.numbers): row.answer * bool(spec.labels) for row in task.train}
     rows = [
         ScoredRow(number, index, key_of(row, spec.numbers), row.answer * bool(spec.labels), row)
         for index, row in enumerate(task.test)
     ]
-    return Taught(stage=number, record=record, trained=trained, tested=rows)
+    return LearnedTask(stage=number, record=record, trained=trained, tested=rows)
 
 
-def keys_record(taught: Taught) -> dict[str, Any]:
+def keys_record(taught: LearnedTask) -> dict[str, Any]:
     """A task's part of rows.json. A test row also has a hash of its exact text, to be found again by."""
     return {
         "trained": dict(sorted(taught.trained.items())),
@@ -99,7 +99,7 @@ def read_history(
     stages: Sequence[Stage],
     in_memory: Mapping[str, Sequence[Example]],
     offered: Sequence[Example] = (),
-) -> list[Taught]:
+) -> list[LearnedTask]:
     """Test rows are sought in the stage, their file, the rows `offered` now, and `in_memory` by their hash."""
     known = [label for spec in task_specs(stages).values() for label in spec.labels or ()]
     offered_by_hash = {_exact(row): row for row in offered} if stages else {}
@@ -128,7 +128,7 @@ def read_history(
                     name,
                 )
             parts: dict[str, Any] = {"replaces": stage.replaces, "probes": read_probes(folder, stage)}
-            history.append(Taught(stage=stage.number, record=record, trained=trained, tested=tested, **parts))
+            history.append(LearnedTask(stage=stage.number, record=record, trained=trained, tested=tested, **parts))
     return history
 
 
@@ -189,7 +189,7 @@ def source_of(folder: Folder, data: Any, reading: ReadOptions, held_out: bool) -
     return TestSource(path=path, reading=asdict(reading), held_out=held_out)
 
 
-def scored_rows(history: Sequence[Taught], name: str) -> list[ScoredRow]:
+def scored_rows(history: Sequence[LearnedTask], name: str) -> list[ScoredRow]:
     """A task's test: that of each of its stages, less the rows that a later stage took up or trained on."""
     rows = []
     for place, taught in enumerate(history):
@@ -210,7 +210,7 @@ def scored_rows(history: Sequence[Taught], name: str) -> list[ScoredRow]:
     return rows
 
 
-def seen_by(history: Sequence[Taught], spec: TaskSpec) -> Seen:
+def seen_by(history: Sequence[LearnedTask], spec: TaskSpec) -> KnownRows:
     """From the task's own stages, and those of any task that was taught the same answers under another name."""
     labels = set(spec.labels or [""])
     related = [one for one in history if one.spec.name == spec.name or labels.intersection(one.spec.labels or [""])]
@@ -219,10 +219,10 @@ def seen_by(history: Sequence[Taught], spec: TaskSpec) -> Seen:
     tested = {row.label for row in scored_rows(history, spec.name)}
     if None in tested:  # format 1 held some of every label out
         tested.update(*(one.spec.labels or [""] for one in history if one.spec.name == spec.name))
-    return Seen(sides, {label for label in tested if label is not None})
+    return KnownRows(sides, {label for label in tested if label is not None})
 
 
-def replaced_labels(history: Sequence[Taught], new: Taught) -> dict[int, list[str]]:
+def replaced_labels(history: Sequence[LearnedTask], new: LearnedTask) -> dict[int, list[str]]:
     """By earlier stage of the task, the labels nearly all of whose rows are among the new ones."""
     found, again = {}, new.labels
     for taught in (one for one in history if one.spec.name == new.spec.name):
@@ -233,7 +233,7 @@ def replaced_labels(history: Sequence[Taught], new: Taught) -> dict[int, list[st
     return found
 
 
-def found_tests(history: Sequence[Taught]) -> dict[str, Sequence[Example]]:
+def found_tests(history: Sequence[LearnedTask]) -> dict[str, Sequence[Example]]:
     """By task, the test rows whose text is still at hand."""
     names = dict.fromkeys(taught.spec.name for taught in history)
     return {name: [row.example for row in scored_rows(history, name) if row.example] for name in names}

@@ -26,7 +26,7 @@ from everlearn.learner import answers, fit, gate, general, history, loading, und
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.commit import stage_files
 from everlearn.learner.forward import score_unseen
-from everlearn.learner.plan import Choices, Plan, already_learned, identity_of, plan_stage, read_anchor
+from everlearn.learner.plan import Plan, StageOptions, already_learned, identity_of, plan_stage, read_anchor
 from everlearn.learner.scores import Scorer, warn_of_confusion
 from everlearn.store import files
 from everlearn.store.folder import Folder
@@ -116,7 +116,7 @@ class Learner:
         """
         settings, how = _split(keywords, Settings, ReadOptions)
         sizes, reading = build(Settings, self.config.settings | settings, "setting"), build(ReadOptions, how, "setting")
-        choices = Choices(
+        choices = StageOptions(
             settings=settings,
             max_forget=gate.limit_of(max_forget, self._routes),
             keep_test=keep_test,
@@ -133,6 +133,8 @@ class Learner:
             past = self._history(stages, [*rows.examples, *rows.test])
             if done := already_learned(rows, choices, stages, past):
                 log.info("Nothing to do: stage %d has already learned %s from these rows.", done.number, name)
+                if any(name in stage.names for stage in stages[stages.index(done) + 1 :]):
+                    log.info("Later stages have added to it. To undo those, use `rollback --to %d`.", done.number)
                 self._score(stages, past, choices)
             elif any(one.identity == choices.identity for one in self._folder.readable(self.config.undone[:1])):
                 log.info("The undone stage %d had learned these rows, so it is brought back.", self.config.undone[0])
@@ -144,12 +146,12 @@ class Learner:
                 self._add_stage([task], replace(choices, test_source=source), past)
         return self.status()
 
-    def learn_tasks(self, tasks: Sequence[Task], choices: Choices) -> None:
+    def learn_tasks(self, tasks: Sequence[Task], choices: StageOptions) -> None:
         """Add a stage of tasks that are already split, as a stream's are."""
         with self.writing():
             self._add_stage(tasks, choices, self._history(self.stages()))
 
-    def _add_stage(self, tasks: Sequence[Task], choices: Choices, past: list[history.Taught]) -> None:
+    def _add_stage(self, tasks: Sequence[Task], choices: StageOptions, past: list[history.LearnedTask]) -> None:
         check_tracker(choices.track)
         checkpoint_seconds()  # a bad value is refused before anything is written
         self.offer_tests(tasks)
@@ -198,8 +200,8 @@ class Learner:
     def _score(
         self,
         stages: Sequence[Stage],
-        past: Sequence[history.Taught],
-        choices: Choices,
+        past: Sequence[history.LearnedTask],
+        choices: StageOptions,
         judged: Mapping[str, Score] | None = None,
         ms_per_row: float | None = None,
     ) -> None:
@@ -227,7 +229,7 @@ class Learner:
         with self.writing():
             stages = self.stages()[:count]
             if task_specs(stages).keys() - self._folder.scores(stages[-1].number).keys():
-                self._score(stages, self._history(stages), Choices(score_old=score_old))
+                self._score(stages, self._history(stages), StageOptions(score_old=score_old))
 
     def score_before_learning(self, tasks: Sequence[Task], shared: Path | None = None) -> None:
         """Each stage's task on the base model, whose scores runs may keep in `shared`, and on the stage before."""
@@ -407,7 +409,7 @@ class Learner:
             raise InputError(f"{self._folder.path} has learned no task yet. Teach it one with `everlearn learn`.")
         return stages
 
-    def _history(self, stages: Sequence[Stage], offered: Sequence[Example] = ()) -> list[history.Taught]:
+    def _history(self, stages: Sequence[Stage], offered: Sequence[Example] = ()) -> list[history.LearnedTask]:
         return history.read_history(self._folder, stages, self._tests, offered)
 
     @property

@@ -20,10 +20,10 @@ from everlearn.data.message import messages
 from everlearn.data.reading import read_examples
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, digest, sample
-from everlearn.data.user_task import Rows
+from everlearn.data.user_task import TaskRows
 from everlearn.errors import InputError
 from everlearn.inference.predictor import Predictor
-from everlearn.learner.history import Probes, Taught, replaced_labels, taught_now
+from everlearn.learner.history import LearnedTask, Probes, replaced_labels, taught_now
 from everlearn.models.generation import LabelTree
 from everlearn.models.tokens import Ids
 from everlearn.store.files import sha256_of_json
@@ -38,7 +38,7 @@ _CONFUSED = 0.6  # shares of two tasks' rows that go to the other. They add up t
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class StageOptions:
     """How the caller wants one stage learned."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -55,21 +55,21 @@ class Choices:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class TaskPlan:
     """One task of a stage. Only joint training has several."""
 
     task: Task
     settings: Settings
-    taught: Taught
+    taught: LearnedTask
     answers: Mapping[str, Ids]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     number: int
-    parts: Sequence[Part]
+    parts: Sequence[TaskPlan]
     settings: Settings
-    choices: Choices
+    choices: StageOptions
     router: Router | None
     """As it will be with this stage."""
     routing_ms: float
@@ -84,10 +84,10 @@ class Plan:
 
 def plan_stage(
     tasks: Sequence[Task],
-    choices: Choices,
+    choices: StageOptions,
     config: LearnerConfig,
     number: int,
-    history: Sequence[Taught],
+    history: Sequence[LearnedTask],
     predictor: Predictor,
 ) -> Plan:
     if choices.adopt and history:
@@ -131,19 +131,21 @@ def read_anchor(source: Any) -> list[Example]:
     return sample([example for example in general if example.prompt], _ANCHOR_ROWS)
 
 
-def identity_of(rows: Rows, choices: Choices, asked: Any) -> str:
+def identity_of(rows: TaskRows, choices: StageOptions, asked: Any) -> str:
     """A hash of a `learn` call: its rows in any order, and what it `asked`, whatever the learner holds by then."""
     content = [sorted(digest([row]) for row in some) for some in (rows.examples, rows.test)]
     settings = asdict(build(Settings, choices.settings, "setting"))
     return sha256_of_json([rows.spec.name, bool(rows.spec.labels), content, asked, settings, _extras(choices)])
 
 
-def _extras(choices: Choices) -> list[Any]:
+def _extras(choices: StageOptions) -> list[Any]:
     adopted = [[name, float(A.sum()), float(B.sum())] for name, (A, B) in sorted((choices.adopt or {}).items())]
     return [digest(choices.anchor), choices.keep_test, adopted]
 
 
-def already_learned(rows: Rows, choices: Choices, stages: Sequence[Stage], history: Sequence[Taught]) -> Stage | None:
+def already_learned(
+    rows: TaskRows, choices: StageOptions, stages: Sequence[Stage], history: Sequence[LearnedTask]
+) -> Stage | None:
     """The stage that this very call made. Format 1 hashed calls otherwise, so its stages are known by their rows."""
     given = build(Settings, choices.settings, "setting")
     for stage in stages:
@@ -151,22 +153,22 @@ def already_learned(rows: Rows, choices: Choices, stages: Sequence[Stage], histo
             return stage
         [taught, *_] = (one for one in history if one.stage == stage.number)
         asked = {name: getattr(given, name) for name in choices.settings}
-        alike = (rows.spec.name, rows.spec.instruction, rows.spec.metric, rows.spec.labels) == (
-            *(taught.spec.name, taught.spec.instruction, taught.spec.metric, taught.spec.labels),
-        )
-        if stage.format == 1 and alike and taught.trained and stage.settings | asked == stage.settings:
-            now = {
-                key_of(row, taught.spec.numbers): row.answer * bool(rows.spec.labels)
-                for row in (*rows.test, *rows.examples)
-            }
-            if now == taught.labels:
+        alike = all(getattr(rows.spec, key) == getattr(taught.spec, key) for key in ("name", "instruction", "metric"))
+        if stage.format == 1 and alike and stage.settings | asked == stage.settings:
+            examples, spec = (*rows.test, *rows.examples), taught.spec
+            if taught.labels == {key_of(row, spec.numbers): row.answer * bool(spec.labels) for row in examples}:
                 return stage
     return None
 
 
 def _part(
-    task: Task, choices: Choices, config: LearnerConfig, number: int, history: Sequence[Taught], predictor: Predictor
-) -> Part:
+    task: Task,
+    choices: StageOptions,
+    config: LearnerConfig,
+    number: int,
+    history: Sequence[LearnedTask],
+    predictor: Predictor,
+) -> TaskPlan:
     """It refuses, or warns of, all that the model cannot read or write."""
     spec, before = task.spec, predictor.specs.get(task.name)
     inherited = {"max_length": predictor.max_lengths[task.name]} if before else {}  # it also limits `predict`
@@ -190,7 +192,7 @@ def _part(
     taught = replace(taught, replaces=replaced_labels(history, taught))
     if before:
         _tell_of_relearning(taught, before, history, predictor.method.traits.routes)
-    return Part(task=task, settings=settings, taught=taught, answers=answers)
+    return TaskPlan(task=task, settings=settings, taught=taught, answers=answers)
 
 
 def check_task(task: Task, settings: Settings, predictor: Predictor) -> None:
@@ -224,7 +226,7 @@ def _check_answers(task: Task, answers: Mapping[str, Ids], predictor: Predictor)
         log.warning("%s", problem)
 
 
-def _tell_of_relearning(new: Taught, before: TaskSpec, history: Sequence[Taught], routes: bool) -> None:
+def _tell_of_relearning(new: LearnedTask, before: TaskSpec, history: Sequence[LearnedTask], routes: bool) -> None:
     earlier = [one for one in history if one.spec.name == before.name]
     labels, now = {key: label for one in earlier for key, label in one.labels.items()}, new.labels
     if corrected := sum(labels.get(key, label) != label for key, label in now.items()):
@@ -239,7 +241,7 @@ def _tell_of_relearning(new: Taught, before: TaskSpec, history: Sequence[Taught]
         )
 
 
-def _routed(part: Part, history: Sequence[Taught], predictor: Predictor) -> tuple[Part, Router]:
+def _routed(part: TaskPlan, history: Sequence[LearnedTask], predictor: Predictor) -> tuple[TaskPlan, Router]:
     """The router is fitted first, so that tasks which it cannot tell apart are known before training."""
     options, backbone, task, taught = predictor.method.options, predictor.backbone, part.task, part.taught
     earlier = predictor.router.stages if predictor.router else []
@@ -280,10 +282,10 @@ def _routed(part: Part, history: Sequence[Taught], predictor: Predictor) -> tupl
     return replace(part, taught=taught), router
 
 
-def _sharing_inputs(new: Taught, history: Sequence[Taught], router: Router) -> list[int]:
+def _sharing_inputs(new: LearnedTask, history: Sequence[LearnedTask], router: Router) -> list[int]:
     """The stages of other tasks that have other answers for the very same rows, or for rows just like them."""
 
-    def strays(taught: Taught) -> Counter[int]:
+    def strays(taught: LearnedTask) -> Counter[int]:
         routes = router.route(taught.probes.features, abstain=0, prefer=taught.spec.name) if taught.probes else []
         return Counter(
             route.stage.number

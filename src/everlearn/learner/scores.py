@@ -12,7 +12,7 @@ import torch
 from everlearn.components.routing import Features, Route, Router
 from everlearn.data.task import TaskSpec
 from everlearn.inference.predictor import Predictor, warn_of_shortened
-from everlearn.learner.history import ScoredRow, Taught
+from everlearn.learner.history import LearnedTask, ScoredRow
 from everlearn.metrics.answers import score_answer
 from everlearn.store.files import sha256_of_json
 from everlearn.store.records import Score
@@ -29,7 +29,7 @@ Result = tuple[float, str | None]
 class Scorer:
     """Scores a learner as some stages left it. `load` gives its model, only if some row must be answered."""
 
-    history: Sequence[Taught]
+    history: Sequence[LearnedTask]
     router: Router | None
     load: Callable[[], Predictor]
     keep_predictions: bool = False
@@ -80,7 +80,7 @@ class Scorer:
             predictions=[one or "" for one in given] if self.keep_predictions else None,
         )
 
-    def _taught(self, stage: int, name: str | None = None) -> Taught:
+    def _taught(self, stage: int, name: str | None = None) -> LearnedTask:
         return next(one for one in self.history if one.stage == stage and name in (None, one.spec.name))
 
     def _sha256(self, name: str, rows: Sequence[ScoredRow]) -> str:

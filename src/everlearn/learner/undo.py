@@ -7,7 +7,7 @@ from dataclasses import replace
 from everlearn.components.routing import RoutedStage, Router
 from everlearn.errors import InputError, unknown
 from everlearn.inference.predictor import Predictor
-from everlearn.learner.history import Taught, scored_rows
+from everlearn.learner.history import LearnedTask, scored_rows
 from everlearn.learner.scores import Scorer, destinations
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Score, Stage, task_specs
@@ -57,7 +57,7 @@ def rescored(
     folder: Folder,
     stages: Sequence[Stage],
     after: int,
-    history: Sequence[Taught],
+    history: Sequence[LearnedTask],
     routed: Sequence[RoutedStage],
     load: Callable[[], Predictor],
 ) -> dict[int, list[Score]]:

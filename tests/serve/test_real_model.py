@@ -1,0 +1,39 @@
+"""One real model and the real sentence encoder, with no flags but a shorter training, from a file to a server."""
+
+from pathlib import Path
+
+import pytest
+import transformers
+
+import everlearn
+from everlearn import Learner, load_router
+from everlearn.components.routing.features import ENGLISH
+from everlearn.data.reading import read_examples
+
+MODEL = "google/flan-t5-small"
+DEMO = Path(everlearn.__file__).parent / "data/demo"
+
+
+def test_learn_predict_export_and_serve(serve, tmp_path, monkeypatch):
+    for name in (MODEL, ENGLISH):
+        try:
+            transformers.utils.cached_file(name, "model.safetensors")
+        except OSError as error:
+            pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    monkeypatch.delenv("EVERLEARN_ENCODER")
+    learner, rows = Learner.create(tmp_path / "desk", MODEL), read_examples(DEMO / "billing.csv").examples
+    learner.learn([row for row in rows if row.answer != "refund"], "billing", epochs=3)
+    learner.learn([row for row in rows if row.answer == "refund"], "billing", epochs=2)
+    assert learner.evaluate(DEMO / "billing-test.csv")["score"] >= 80
+    texts = [
+        "I would like my money back",
+        "Hi team,\nI WOULD LIKE MY MONEY BACK\n\nThanks, Jo",
+        "who won the world cup",
+    ]
+    said = ["?" if one["abstained"] else one["prediction"] for one in learner.predict(texts)]
+    assert said == ["refund", "refund", "?"]
+    found = learner.export(tmp_path / "out")["check"]
+    assert found["same_routes"] == found["prompts"]
+    assert [route.task for route in load_router(tmp_path / "out").route(texts)] == ["billing", "billing", None]
+    client = serve(tmp_path / "desk", hardware={}).client
+    assert [client.completions.create(model="desk", prompt=text).choices[0].text for text in texts] == said
