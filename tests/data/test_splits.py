@@ -65,6 +65,22 @@ def test_near_duplicates_stay_together(answer):
     assert all(len(side) == 1 for side in sides) and {True} in sides
 
 
+def test_a_typo_or_one_more_word_makes_no_other_row():
+    forms = [str, "{} pls".format, "olly {}".format, lambda text: text[:7] + text[8:]]
+    rows = [row | {"text": form(row["text"] + row["text"][::-1])} for row in tickets(60) for form in forms]
+    held = texts(task_of(rows).test)
+    assert {sum(row["text"] in held for row in rows[start : start + 4]) for start in range(0, 240, 4)} == {0, 4}
+    assert 20 < len(held) < 60
+
+
+def test_a_few_corrected_rows_are_trained_on_though_they_were_held_out():
+    first = task_of(tickets(100))
+    labels = {key_of(row, "ignored"): row.answer for row in (*first.train, *first.test)}
+    known = KnownRows({key_of(row, "ignored"): True for row in first.test}, labels, ("open", "shut"))
+    fixed = [{"text": row.text, "label": "shut"} for row in first.test if row.answer == "open"]
+    assert texts(task_of(fixed + tickets(9, 1), seen=known).train) >= {row["text"] for row in fixed} > set()
+
+
 def test_numbers_count_where_the_answer_depends_on_them():
     sums = [
         {"text": f"{a} {op} {b}", "answer": f"It is {eval(f'{a}{op}{b}')}."}
@@ -121,6 +137,11 @@ def test_keys_are_part_of_the_format():
         "Hello,\n\n{}\n\nBest regards,\nMaria Lopez\nHead of Sales, Acme Inc.\n+1 555 0100\nSent from my iPhone",
         "Dear Mr. Smith,\n{}\nSincerely, J. Doe",
         "Good morning! Hope you are doing well. {} -- Sam",
+        "hiya, sorry to bother you again but {} cheers mate",
+        "{}\n\nGet Outlook for Android",
+        "{}\nKind regards\nPriya Nair\nThis email and any attachments are confidential.",
+        "{}\n\nHave a great day and enjoy the sunshine!",
+        "{}\n\nOn Mon, 3 May, Acme wrote:\n> Your taxi has been booked. Was it on time?",
         "Hey Sam, {}\nThank you in advance!",
     ],
 )

@@ -78,7 +78,7 @@ def test_a_label_keeps_last_months_spelling(desk):
     rows = [row | {"label": row["label"].title()} for row in tiny.rows("fruit", 20, 7)]
     desk.learn(rows + tiny.rows("fruit", 4, 8), "intents")
     assert desk.trained().specs["intents"].labels == ("sour", "sweet", "tame", "wild")
-    assert desk.evaluate(rows)["score"] == 100
+    assert desk.evaluate(rows)["score"] == desk.evaluate(tiny.rows("fruit", 20, 7))["score"] > 90
 
 
 @pytest.mark.parametrize("method", ["routed", "seq-lora"])

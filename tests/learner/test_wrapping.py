@@ -23,6 +23,7 @@ def chat(*turns):
 
 WRAPPINGS = {
     "upper case": str.upper,
+    "title case": str.title,
     "a greeting and a signature": lambda text: f"Hello team,\n\n{text}\n\nKind regards,\nMaria",
     "a system prompt": lambda text: [SYSTEM, *chat(text)],
     "earlier turns": lambda text: chat("Hi!", "Hello! How can I help?", "hand over knife razor", "No.", text),
@@ -61,6 +62,7 @@ def test_a_task_of_one_sentence_finds_its_sentence_in_any_wrapping(tiny_model, t
     expected = [one | {"confidence": pytest.approx(one["confidence"], abs=1e-5)} for one in plain.values()]
     assert len(plain) >= 8 and learner.predict([*map(wrapping.format, plain)]) == expected
     assert learner.predict(wrapping.format(GENERAL[0]))[0]["abstained"]
+    assert learner.trained().route([Example(f"{GENERAL[0]}\n\n{TEXTS[0]}")])[0].message is None  # no footer decides
     rows = [row | {"text": f"{row['text']}. {row['text']}!"} for row in tiny.rows("beasts", 60)]
     learner.learn(rows, "beasts")
     assert learner.trained().route([Example(rows[0]["text"])])[0].message is None

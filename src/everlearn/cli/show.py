@@ -53,11 +53,13 @@ def matrix_text(status: dict[str, Any]) -> str:
 
 
 def _scores_text(status: dict[str, Any]) -> str:
-    rows = [["task", "score", "95% interval", "test rows", "macro F1"]]
+    rows = [["task", "metric", "score", "95% interval", "test rows", "macro F1"]]
     for name, one in status["scores"].items():
         mark, (low, high) = "~" * one["estimated"], one["interval"]
         f1 = f"{mark}{one['macro_f1']:.1f}" if "macro_f1" in one else ""
-        rows.append([name, f"{mark}{one['score']:.1f}", f"{low:.1f} to {high:.1f}", str(one["rows"]), f1])
+        rows.append(
+            [name, one["metric"], f"{mark}{one['score']:.1f}", f"{low:.1f} to {high:.1f}", str(one["rows"]), f1]
+        )
     return table(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows], numbers=True)
 
 
@@ -70,7 +72,10 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
     for first, second in status["shared_inputs"]:
         yield f"{first} and {second} take the same inputs, so predict answers for each, unless --task names one."
     for stage in status["undone"]:
-        yield f"Stage {stage['number']} ({_name(stage)}) is undone. `rollback --to {stage['number']}` brings it back."
+        yield (
+            f"Stage {stage['number']} ({_name(stage)}) is undone. "
+            f"`rollback --to {stage['number']}` brings it back, until the next learn or forget deletes it."
+        )
     for stage in status["refused"]:
         yield f"A stage of {_name(stage)} was refused for costing {' and '.join(stage['losses'])}. It is kept."
 

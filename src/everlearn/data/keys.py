@@ -18,6 +18,10 @@ _NUMBER = re.compile(r"\b(?:ticket|ref|case) \d+|\d+")
 
 
 def key_of(example: Example, numbers: Numbers) -> str:
+    return hashlib.sha256(gist(example, numbers).encode()).hexdigest()[:_SIZE]
+
+
+def gist(example: Example, numbers: Numbers) -> str:
     """The same for another case, other punctuation, a greeting, a system prompt or another ticket number."""
     turns = [text for role, text in example.history if role != "system" or numbers == "counted"]
     whole = normalized("NFKC", "\n".join([*turns, unwrapped(example.prompt)])).casefold()
@@ -28,7 +32,7 @@ def key_of(example: Example, numbers: Numbers) -> str:
         text = " ".join(
             word if re.search(r"\d|^[-*/]$", word) else word.translate(_NO_PUNCTUATION) for word in text.split()
         )
-    return hashlib.sha256((" ".join(text.split()) or whole).encode()).hexdigest()[:_SIZE]
+    return " ".join(text.split()) or whole
 
 
 def fraction(key: str) -> float:

@@ -19,7 +19,7 @@ _ADDRESSEE = (
 _BREAK = r"(?:\s*[,.!:;\n–—]|\s+-)[\s,.!:;–—-]*"
 _PLEASANTRY = (
     r"(?:i )?hope (?:you|this|all|your|everyone)\b[^,.!?\n]{0,40}\b(?:well|good|great|fine|day|week)(?: today)?"
-    r"|(?:i have |just )?(?:a )?quick (?:question|one)(?: for you)?|sorry to (?:bother|trouble) you"
+    r"|(?:i have |just )?(?:a )?quick (?:question|one)(?: for you)?|sorry to (?:bother|trouble) you(?: again)?"
     r"|(?:this is \w+(?: \w+)?(?= from)|my name is \w+(?: \w+)?)(?: from \w+(?: \w+)?)?"
 )
 _GREETING = re.compile(
@@ -27,14 +27,15 @@ _GREETING = re.compile(
     rf"|{_HELLO}(?:(?:,? {_ADDRESSEE})+| {_NAME}(?: {_ADDRESSEE})*)?{_BREAK}"
     rf"|{_HELLO}(?: {_ADDRESSEE})*+ +(?=\S+ \S)"
     rf"|(?:dear(?: {_NAME}){{1,5}}?|to whom it may concern)\s*[,!:\n]\s*"
-    rf"|(?:{_PLEASANTRY}){_BREAK}",
+    rf"|(?:{_PLEASANTRY})(?:,? but |{_BREAK})",
     re.IGNORECASE,
 )
 _FAREWELL = (
     r"(?:(?:many )?(?:thanks|thank you|thx)(?: (?:so much|very much|a lot|again|in advance|kindly|(?:and|&) regards"
     r"|for (?:your|the|any) (?:help|time|assistance|support)))*"
-    r"|(?:(?:with )?(?:best|kind|kindest|warm|warmest) )?regards|(?:best|warm) wishes|all the best|cheers"
-    r"|(?:yours )?sincerely(?: yours)?|yours (?:truly|faithfully)|have a (?:nice|good|great) day"
+    r"|(?:(?:with )?(?:best|kind|kindest|warm|warmest) )?regards|(?:best|warm) wishes|all the best|cheers(?: mate)?"
+    r"|(?:yours )?sincerely(?: yours)?|yours (?:truly|faithfully)"
+    r"|have a (?:nice|good|great|lovely) (?:day|evening|week|weekend)(?: and [^.!?\n]{0,40})?"
     r"|(?:i )?(?:really )?appreciate (?:it|(?:the|your|any) help)|much appreciated)\b"
 )
 _SENDER = rf"{_NAME}(?:[\s,]+{_NAME}){{0,15}}"
@@ -42,7 +43,13 @@ _SIGNATURE = re.compile(
     rf"(?:(?<=[,.!?;\n–—-])\s*(?:{_FAREWELL}|best(?=,))(?:[\s,.!]+{_SENDER})?"  # after the end of a sentence
     rf"|\s+{_FAREWELL}(?:[,.!\n]|\s[–—-])\s*{_SENDER}"  # or before a name
     rf"|\s+(?:--|[–—])\s*{_NAME}(?:\s+{_NAME}){{0,2}}|\n-- ?\n[^?]*|\n-\s*{_NAME}"
-    r"|\s+sent from my \w+(?: \w+){0,2})[\s,.!]*\Z",
+    r"|\s+(?:sent from (?:my )?\w+(?: \w+){0,3}|get outlook for \w+)|\s+cheers mate)[\s,.!]*\Z",
+    re.IGNORECASE,
+)
+# All that follows one of these lines is a signature, a disclaimer or an earlier message.
+_END_OF_MAIL = re.compile(
+    rf"\n *(?:{_FAREWELL}[,.!]? *\n(?![^?]{{0,400}}\?)|on .{{5,200}} wrote:|-+ ?original message"
+    r"|this (?:e-?mail|message)\b.{0,80}\bconfidential)",
     re.IGNORECASE,
 )
 _REFERS_BACK = re.compile(
@@ -56,6 +63,8 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n|\s\|\s")
 def unwrapped(text: str) -> str:
     """`text` without an English greeting or signature. One that is nothing else stays whole."""
     text = text.strip()
+    if (found := _END_OF_MAIL.search(text)) and len(text[: found.start()].split()) > 2:
+        text = text[: found.start()].rstrip()
     for _ in range(4):
         if (found := _GREETING.match(text[:_EDGE])) and _says_something(text[found.end() :]):
             text = text[found.end() :]
@@ -71,7 +80,8 @@ def _says_something(text: str) -> bool:
 def alone(example: Example, *, capitals: bool = False) -> Example:
     """The last message with no wrapping, no earlier turn and, unless `capitals` count, no shouting."""
     text = example.text if example.prefix or example.suffix else unwrapped(example.text)
-    return replace(example, text=text.lower() if text.isupper() and not capitals else text, history=())
+    shouted = text.isupper() or (text.istitle() and text.count(" ") > 1)
+    return replace(example, text=text.lower() if shouted and not capitals else text, history=())
 
 
 def follows_up(text: str) -> bool:
@@ -91,6 +101,13 @@ def messages(example: Example) -> list[Example]:
 
 def sentences(example: Example) -> list[str]:
     return [part.strip() for part in _SENTENCE_END.split(example.prompt) if _says_something(part)]
+
+
+def opening_sentences(example: Example) -> list[str]:
+    """Where the request of a message of several sentences may be: down to its first line that is no mere salute."""
+    lines = example.prompt.split("\n")
+    first = next((index for index, line in enumerate(lines) if len(line.split()) > 3), len(lines))
+    return sentences(Example("\n".join(lines[: first + 1]))) if len(sentences(example)) > 1 else []
 
 
 def as_taught(example: Example, spec: TaskSpec) -> Example:

@@ -186,6 +186,8 @@ def _settle_labels(
         if example.answer in spellings:
             examples[number] = replace(example, answer=spellings[example.answer])
     counts = Counter(example.answer for example in examples.values())
-    if lone := [number for number, example in examples.items() if counts[example.answer] == 1]:
+    if lone := [
+        number for number, example in examples.items() if counts[example.answer] == 1 and example.answer not in known
+    ]:
         table.notes.append(f"No other row shares the label of {numbered(table.unit, lone)}.")
     return dict(sorted(counts.items()))

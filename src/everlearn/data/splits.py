@@ -1,8 +1,10 @@
 """Which rows train and which are scored. Nothing here depends on a run's seed, so runs are paired."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+
+from rapidfuzz import fuzz, process
 
 from everlearn.data.keys import fraction
 from everlearn.data.task import Example, hold_out, sample
@@ -12,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _SHARE, _MOST = 0.15, 500
 _FEWEST_TO_SPARE_ONE = 3
+_NEAR, _MOST_COPIES = 88, 20  # similarity from 0 to 100, and rows
 
 
 def choose_held_out(labels: Mapping[str, str], sides: Mapping[str, bool], tested: Collection[str] = ()) -> set[str]:
@@ -39,6 +42,31 @@ def choose_held_out(labels: Mapping[str, str], sides: Mapping[str, bool], tested
 def held_out_count(rows: int) -> int:
     """Of a development split. Learners of format 1 also find their test rows again by this rule."""
     return max(1, min(_MOST, round(_SHARE * rows)))
+
+
+def with_near_copies(
+    held: set[str], texts: Mapping[str, str], labels: Mapping[str, str], sides: Mapping[str, bool]
+) -> set[str]:
+    """As many rows as `held`, each with those that are a typo or a short word away. `texts` are by key."""
+    by_label: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, text in texts.items():
+        by_label[labels[key]][key] = text
+    wanted, found = Counter(labels[key] for key in held), set[str]()
+    for key in sorted(held, key=lambda key: (key not in sides, key)):
+        others = by_label[labels[key]]
+        if key in found or (wanted[labels[key]] <= 0 and key not in sides):
+            continue
+        group, most = [key], min(_MOST_COPIES, len(others) // 3)
+        for member in group:  # which grows
+            near = process.extract(texts[member], others, scorer=fuzz.ratio, score_cutoff=_NEAR, limit=most + 1)
+            group += [other for _, _, other in near if other not in group]
+            if len(group) > most:  # the rows follow a template, and so will fresh ones
+                group = [key]
+                break
+        if all(sides.get(member, True) for member in group):
+            found.update(group)
+            wanted[labels[key]] -= len(group)
+    return found or held
 
 
 def development_split(

@@ -1,15 +1,16 @@
 """A task made of a user's own rows."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from everlearn.console import is_printable
-from everlearn.data.keys import choose_numbers, key_of
+from everlearn.data.keys import choose_numbers, gist, key_of
 from everlearn.data.message import alone, sentences
 from everlearn.data.reading import ReadOptions, read_examples
-from everlearn.data.splits import choose_held_out, development_split, too_few
+from everlearn.data.splits import choose_held_out, development_split, too_few, with_near_copies
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, sample
 from everlearn.errors import InputError
@@ -18,6 +19,7 @@ from everlearn.metrics.answers import check_metric
 log = logging.getLogger(__name__)
 
 _AUTOMATIC = ReadOptions()
+_MOST_SPOT_FIXES = 20  # rows of one label
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class KnownRows:
 
     sides: Mapping[str, bool] = field(default_factory=dict)
     """By key, whether a row was held out."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """By key, the newest label of each of the task's rows."""
     tested: Collection[str] = ()
     """The task's labels that have test rows. Free text has one label, the empty one."""
 
@@ -89,7 +93,7 @@ def read_rows(
         instruction=instruction or (before.instruction if before else None),
         history=len({row.history for row in examples}) > 1,
         capitals=0.1 <= shouted <= 0.9,
-        one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.1 * len(examples),
+        one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.02 * len(examples),
         numbers=before.numbers if before else choose_numbers(examples, bool(labels)),
     )
     return TaskRows(spec, examples, given)
@@ -107,7 +111,11 @@ def split(
     if left_out := len(rows.test) - len(test):
         log.warning("%s: %d of %d test rows are also training rows, so are not scored.", name, left_out, len(rows.test))
     if not test:
-        held = choose_held_out({keys[row]: row.answer * bool(spec.labels) for row in train}, seen.sides, seen.tested)
+        labels = {keys[row]: row.answer * bool(spec.labels) for row in train}
+        sides = dict(seen.sides) | dict.fromkeys(_spot_fixes(name, labels, seen), False)
+        held = choose_held_out(labels, sides, seen.tested)
+        if spec.numbers == "ignored":  # where numbers count, one digit makes another row
+            held = with_near_copies(held, {keys[row]: gist(row, spec.numbers)[:1000] for row in train}, labels, sides)
         train, test = ([row for row in train if (keys[row] in held) == side] for side in (False, True))
         if not test and not seen.tested:
             raise too_few(name)
@@ -118,6 +126,18 @@ def split(
         if unseen := sorted({row.answer for row in test}.difference(spec.labels or (), seen.tested)):
             log.warning("%s: no training row has these labels of the test rows: %s.", name, quoted(unseen, 5))
     return Task(spec=spec, train=train, test=test)
+
+
+def _spot_fixes(name: str, labels: Mapping[str, str], seen: KnownRows) -> list[str]:
+    """The keys of a few corrected rows, which are meant to be learned. A label's worth of them still needs a test."""
+    corrected = [key for key, label in labels.items() if seen.labels.get(key, label) != label]
+    counts = Counter(labels[key] for key in corrected)
+    fixes = [key for key in corrected if counts[labels[key]] <= _MOST_SPOT_FIXES]
+    if corrected:
+        held = sum(seen.sides.get(key, False) for key in set(corrected).difference(fixes))
+        but = f" {held} of those are test rows and are not trained on; to fix one, send it by itself." * bool(held)
+        log.info("%s: %d rows that it has seen before now have another label.%s", name, len(corrected), but)
+    return fixes
 
 
 def for_development(spec: TaskSpec, rows: Sequence[Example], train_size: int | None, test_size: int | None) -> Task:

@@ -56,7 +56,9 @@ class ExportedRouter:
                     None,
                     [
                         stage.spec.instruction,
-                        as_taught(stage.spec.labels and found.message or example, stage.spec).text,
+                        as_taught(
+                            stage.spec.one_sentence and stage.spec.labels and found.message or example, stage.spec
+                        ).text,
                     ],
                 )
             )

@@ -144,7 +144,12 @@ class Predictor:
     def _routed(self, example: Example, route: Route, limit: int, most: int) -> Request:
         if (stage := route.stage) is None or self.router is None:
             return Request(self.base_tokens.encode(example, limit), Decoding(max_new_tokens=most), route)
-        if route.message and stage.spec.labels and not stage.spec.history:
+        if (
+            route.message
+            and stage.spec.labels
+            and not stage.spec.history
+            and (stage.spec.one_sentence or example.history)
+        ):
             example = route.message
         row = self.tokens.encode(as_taught(example, stage.spec), limit, stage.spec.instruction)
         decoding = Decoding(max_new_tokens=most, labels=self._tree(tuple(self.router.labels(stage))))

@@ -82,8 +82,9 @@ def judge(scorer: Scorer, before: Sequence[Baseline], limit: float) -> tuple[lis
         assert after is not None
         scores.append(after)
         if (loss := old.score.score - after.score) > limit + 1e-9:
+            change = f"{old.score.score:.1f} to {after.score:.1f} on {len(after.row_scores)} test rows"
             kind = ", estimated" if after.estimated else ""
-            losses.append(f"{old.spec.name} {loss:.1f} points ({old.score.score:.1f} to {after.score:.1f}{kind})")
+            losses.append(f"{old.spec.name} {loss:.1f} points ({change}{kind})")
         if lost := _lost_labels(old, after):
             log.warning("These labels of %s lose half their test rows or more: %s.", old.spec.name, quoted(lost, 5))
     return scores, losses

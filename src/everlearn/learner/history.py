@@ -219,7 +219,8 @@ def seen_by(history: Sequence[LearnedTask], spec: TaskSpec) -> KnownRows:
     tested = {row.label for row in scored_rows(history, spec.name)}
     if None in tested:  # format 1 held some of every label out
         tested.update(*(one.spec.labels or [""] for one in history if one.spec.name == spec.name))
-    return KnownRows(sides, {label for label in tested if label is not None})
+    newest = {key: label for one in history if one.spec.name == spec.name for key, label in one.labels.items()}
+    return KnownRows(sides, newest, {label for label in tested if label is not None})
 
 
 def replaced_labels(history: Sequence[LearnedTask], new: LearnedTask) -> dict[int, list[str]]:

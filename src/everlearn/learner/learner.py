@@ -155,6 +155,7 @@ class Learner:
         check_tracker(choices.track)
         checkpoint_seconds()  # a bad value is refused before anything is written
         self.offer_tests(tasks)
+        self._warn_of_undone()
         stages, folder = self.stages(), self._folder
         predictor = self.predictor(stages)
 
@@ -181,6 +182,10 @@ class Learner:
             distributed.once(lambda: folder.add_stage(stage, writers))
             self._loaded = self.stages()
         self._score(self._loaded, past, choices, {score.task: score for score in judged}, fitted.ms_per_row)
+
+    def _warn_of_undone(self) -> None:
+        if undone := [f"{one.number} ({one.names[0]})" for one in self._folder.readable(self.config.undone)]:
+            log.warning("This deletes the undone stage%s %s.", "s" * (len(undone) > 1), ", ".join(undone))
 
     def _checkpoint(self, plan: Plan, stages: Sequence[Stage]) -> Checkpoint:
         identity = f"{plan.fingerprint}/{stages[-1].files[STATE] if stages else ''}"
@@ -382,6 +387,7 @@ class Learner:
                 log.info("Nothing to do: %s is already forgotten.", task)
                 return self.status()
             config, removed = undo.without_task(folder, task, self._routes)
+            self._warn_of_undone()
             rest = [stage for stage in stages if stage.number not in removed]
             scores = {}
             if rest and rest[-1].number > removed[0]:

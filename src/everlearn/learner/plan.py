@@ -228,9 +228,6 @@ def _check_answers(task: Task, answers: Mapping[str, Ids], predictor: Predictor)
 
 def _tell_of_relearning(new: LearnedTask, before: TaskSpec, history: Sequence[LearnedTask], routes: bool) -> None:
     earlier = [one for one in history if one.spec.name == before.name]
-    labels, now = {key: label for one in earlier for key, label in one.labels.items()}, new.labels
-    if corrected := sum(labels.get(key, label) != label for key, label in now.items()):
-        log.info("%s: %d rows that it has learned before now have another label.", before.name, corrected)
     if not all(one.trained for one in earlier):
         log.warning("%s has a stage that did not record its rows, so any that come again may be held out.", before.name)
     if not routes and (absent := sorted(set(before.labels or ()) - set(new.spec.labels or ()))):

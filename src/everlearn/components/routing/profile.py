@@ -10,6 +10,8 @@ from everlearn.components.routing.features import Features
 
 _STRANGER_SHRINKAGE = 0.5  # of a task's own covariance, toward a sphere
 _FOLDS = 4
+_MOST_JUDGED = 4000  # rows
+_NEAR = 0.5  # between features of length 1, a cosine of 0.875
 _EXACT = "donot_use_mm_for_euclid_dist"  # the quicker way loses small distances, and rounds by the batch
 
 
@@ -63,11 +65,7 @@ def fit_profile(features: Features, classes: Tensor, keys: Sequence[str], *, sta
     numbers = {pair: number for number, pair in enumerate(dict.fromkeys(zip(keys, classes.tolist(), strict=True)))}
     groups = torch.tensor([numbers[pair] for pair in zip(keys, classes.tolist(), strict=True)])
     if not states:
-        rest = counts[classes] - torch.bincount(groups)[groups]
-        without = (counts[classes, None] * means[classes] - _sums(features.means, groups)[groups]) / rest[:, None]
-        distances = torch.cdist(features.means, means, compute_mode=_EXACT)
-        distances[torch.arange(len(classes)), classes] = (features.means - without).norm(dim=1)
-        return Profile(counts, means, scatter, distances[rest > 0].amin(dim=1).sort().values)
+        return Profile(counts, means, scatter, _left_out(features.means, classes, groups, means))
     fold = groups % _FOLDS
     left_out = [
         _distances(features.take(fold == k), *_gaussian(features.take(fold != k)))
@@ -79,6 +77,19 @@ def fit_profile(features: Features, classes: Tensor, keys: Sequence[str], *, sta
     spread = spread.clamp(min=0.05)
     held_out = ((found - mean) / spread).amax(dim=1).sort().values
     return StateProfile(counts, means, scatter, held_out, *_gaussian(features), torch.stack([mean, spread]))
+
+
+def _left_out(rows: Tensor, classes: Tensor, groups: Tensor, means: Tensor) -> Tensor:
+    """Distances to the nearest mean, where a row's own is taken without it and its near-duplicates."""
+    found = []
+    for some in torch.arange(0, len(rows), -(-len(rows) // _MOST_JUDGED)).split(256):
+        near = (torch.cdist(rows[some], rows) < _NEAR) | (groups[some, None] == groups)
+        others = ((classes[some, None] == classes) & ~near).float()  # (some, rows)
+        distances = torch.cdist(rows[some], means, compute_mode=_EXACT)
+        without = others @ rows / others.sum(dim=1, keepdim=True)
+        distances[torch.arange(len(some)), classes[some]] = (rows[some] - without).norm(dim=1)
+        found.append(distances[others.any(dim=1)].amin(dim=1))
+    return torch.cat(found).sort().values
 
 
 def _sums(rows: Tensor, groups: Tensor) -> Tensor:

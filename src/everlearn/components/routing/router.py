@@ -14,7 +14,7 @@ from torch import Tensor
 
 from everlearn.components.routing.features import Features, Reader
 from everlearn.components.routing.profile import Profile
-from everlearn.data.message import alone, messages, sentences
+from everlearn.data.message import alone, messages, opening_sentences
 from everlearn.data.task import Example, TaskSpec
 
 ABSTAIN = 0.05
@@ -116,11 +116,11 @@ class Router:
         if not (short and self.reader.encoder):
             return features, read
         taken = self._familiar([task for task in self._tasks if task not in short], features, ABSTAIN)
-        pieces = [[] if whole else sentences(message) for message, whole in zip(read, taken, strict=True)]
+        pieces = [[] if whole else opening_sentences(message) for message, whole in zip(read, taken, strict=True)]
         parts = [
             (row, alone(Example(one)))
             for row, some in enumerate(pieces)
-            if 1 < len(some) <= _MOST_SENTENCES
+            if len(some) <= _MOST_SENTENCES
             for one in some
         ]
         if not parts:
