@@ -1,8 +1,10 @@
 """Tiny random models and toy tasks, on which a whole stream takes a moment."""
 
 import gc
+import os
 import random
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -13,10 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from everlearn import methods
 from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
-from everlearn.data.task import Example, TaskSpec
+from everlearn.data.task import Example, Task, TaskSpec
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.loading import add_task
-from everlearn.models import Generator
+from everlearn.learner.plan import Choices
+from everlearn.models import Generator, Row
 from everlearn.training.loop import plan_steps, train
 
 # Each load of a model collects garbage, and would walk the 400,000 objects that the imports above have made.
@@ -44,6 +47,15 @@ _DECODER = {
     "head_dim": 8,
     "initializer_range": 0.15,
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def unflushed():
+    """For a conftest.py to import. A flush guards only against a power cut, and costs a tenth of a tiny stage."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        gc.freeze()  # as above, for what has been imported since
+        yield
 
 
 def rows(task, count=24, seed=0):
@@ -165,3 +177,81 @@ def teach(method, task, epochs=2, end=True, **settings):
 def logits(method, some_rows):
     with torch.no_grad():
         return method.backbone.logits(method.condition(some_rows))
+
+
+def save_pretrained(model, folder, seed=0):
+    """The model after a moment's pretraining, so that a prompt can steer it and it can write.
+
+    It learns to sort each task's words in two, but which labels to give is told by cues: tokens hidden in a prefix
+    that no test's text has. With no cue it gives any label, so it comes knowing none of the tasks.
+    """
+    method, chance = method_on(model, "seq-ft", stock=True), random.Random(seed)
+    backbone, tokens = method.backbone, method.backbone.tokens
+    answer_cues, write_cues = (dict(zip(TASKS, tokens.plain(marks), strict=True)) for marks in ("#$%", "123"))
+    fillers = sorted(set(range(5, len(tokens.tokenizer))) - {*answer_cues.values(), *write_cues.values()})
+    known = {task: encoded(method, task, 200, seed="pretraining") for task in TASKS}
+
+    def example():
+        task, cued = chance.choice(list(TASKS)), chance.sample(list(TASKS), chance.choice([0, 1, 1, 1, 2]))
+        row = chance.choice(known[task])
+        prefix = [answer_cues[one] for one in cued] + chance.choices(fillers, k=chance.randint(0, 8) if cued else 0)
+        chance.shuffle(prefix)
+        if chance.random() < 0.25:  # in LFPT5's form
+            closing, text = (tokens.end,) * backbone.encoder_decoder, tokens.decode(row.query)
+            return Row((*prefix, write_cues[task], *closing), tokens.plain(f"{text} ||") + row.answer)
+        side = list(TASKS[task]).index(row.label) if cued else chance.randrange(2)
+        label = list(TASKS[task if task in cued else chance.choice(cued or list(TASKS))])[side]
+        return Row((*prefix, *row.prompt), tokens.answer(label))
+
+    add_task(method, "pretraining", seed=0)
+    train(method, [[example() for _ in range(16)] for _ in range(300)], Settings(lr=1e-2))
+    backbone.model.save_pretrained(folder)
+    tokens.tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def lesson(task, relabelled, count=32, seed=0, wrong=2):
+    """Rows of which a few have the wrong label, as real ones do: a perfect fit would leave EWC's Fisher at zero.
+
+    `relabelled` gives a task the next one's labels. That goes against pretraining, so plain training forgets it.
+    """
+    names = list(TASKS)
+    labels = list(TASKS[names[(names.index(task) + relabelled) % len(names)]])
+    return [row | {"label": labels[(index + (index < wrong)) % 2]} for index, row in enumerate(rows(task, count, seed))]
+
+
+def held_out(task, relabelled):
+    taught = {row["text"] for row in lesson(task, relabelled)}
+    return [row for row in lesson(task, relabelled, 40, seed=1, wrong=0) if row["text"] not in taught]
+
+
+def accuracy(answers, some_rows):
+    right = [answer["prediction"] == row["label"] for answer, row in zip(answers, some_rows, strict=True)]
+    return 100 * sum(right) / len(right)
+
+
+class Scores(NamedTuple):
+    learned: list[float]
+    """Of each task, straight after its stage."""
+    kept: list[float]
+    """Of all but the last task, at the end."""
+    details: dict
+
+
+def learn_stream(learner, tasks, relabelled):
+    """Teach the tasks in turn, or at once to a joint method. Only a method that needs it is told a row's task."""
+
+    def as_task(name):
+        examples = [Example(row["text"], row["label"]) for row in lesson(name, relabelled)]
+        spec = TaskSpec(name=name, labels=tuple(sorted({one.answer for one in examples})))
+        return Task(spec=spec, train=examples, test=[Example(OPENINGS[name], spec.labels[0])])
+
+    def score(name):
+        asked, told = held_out(name, relabelled), name if learner.config.needs_task_id else None
+        return accuracy(learner.predict([row["text"] for row in asked], task=told), asked)
+
+    method, learned = learner.predictor().method, []
+    for stage in [tasks] if method.traits.tasks == "joint" else [[name] for name in tasks]:
+        learner.learn_tasks([*map(as_task, stage)], Choices(score_old=False))
+        learned += map(score, stage)
+    return Scores(learned, [*map(score, tasks[:-1])], method.details())

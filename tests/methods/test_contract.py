@@ -1,7 +1,10 @@
 """What every method must do. A method inherits all of this by being in the table."""
 
+import functools
 import json
 from dataclasses import replace
+from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -13,7 +16,16 @@ from everlearn.models.generation import Decoding, generate
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient
 
-pytestmark = pytest.mark.parametrize("name", methods.names())
+# A preset only changes an option, so one family of model is enough for it.
+ON_BOTH = [name for name in methods.names() if name not in methods.PRESETS]
+# These keep their state exactly as seq-lora, o-lora, lfpt5 or ewc does, which show that a T5 makes no difference.
+STORED_ALIKE = {"inc-lora", "cp-rank", "l2p", "prog-prompt", "seq-ft", "lwf", "mtl"}
+
+
+def cases(on_t5):
+    """Each method on a llama, and some on a T5. The tests of a case share a fixture, and so a worker."""
+    pairs = [("llama", name) for name in methods.names()] + [("t5", name) for name in on_t5]
+    return [pytest.param(pair, id="-".join(pair), marks=pytest.mark.xdist_group("-".join(pair))) for pair in pairs]
 
 
 def quick(name):
@@ -26,19 +38,12 @@ def quick(name):
     }.get(name, {})
 
 
-def create(path, model, name, **settings):
-    return Learner.create(path, model, name, options=quick(name), **tiny.CPU, **settings)
+def learn(learner, task):
+    return learner.learn(tiny.rows(task, 10), task, test=tiny.rows(task, 4, seed=1))
 
 
-def learn(learner, task, count=10, **settings):
-    return learner.learn(tiny.rows(task, count), task, test=tiny.rows(task, 4, seed=1), **settings)
-
-
-def final_state(folder):
-    return load_file(sorted(folder.glob("stages/*/state.safetensors"))[-1])
-
-
-def assert_identical(left, right):
+def assert_same_state(left, right, stage):
+    left, right = (load_file(sorted(one.glob("stages/*/state.safetensors"))[stage - 1]) for one in (left, right))
     assert left.keys() == right.keys()
     assert [key for key in left if not torch.equal(left[key], right[key])] == []
 
@@ -65,52 +70,14 @@ def assert_same_gradient(found, expected):
     assert (found - expected).norm() <= 1e-4 * expected.norm()
 
 
-def test_it_learns_each_of_two_tasks(model, name):
-    method = tiny.method_on(model, name)
-    for task in ("fruit", "beasts"):
-        losses = [entry["loss"] for entry in tiny.teach(method, task, epochs=10).log]
-        assert sum(losses[-4:]) < 0.97 * sum(losses[:4])
+@pytest.fixture(scope="module", params=cases(ON_BOTH))
+def midway(request, tiny_model):
+    kind, name = request.param
+    return tiny_model(kind), name, in_second_task(tiny_model(kind), name)
 
 
-def test_a_reloaded_learner_answers_and_goes_on_learning_identically(model, name, tmp_path):
-    texts = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 3, seed=2)]
-    kept = create(tmp_path / "kept", model, name, epochs=2, batch_size=4, weight_decay=0.1)
-    reopened = create(tmp_path / "reopened", model, name, epochs=2, batch_size=4, weight_decay=0.1)
-    for task in tiny.TASKS:
-        learn(kept, task)
-        learn(reopened, task)
-        reopened = Learner.open(tmp_path / "reopened", **tiny.CPU)
-    assert_identical(final_state(tmp_path / "kept"), final_state(tmp_path / "reopened"))
-    task = "fruit" if kept.status()["needs_task_id"] else None
-    assert reopened.predict(texts, task=task) == kept.predict(texts, task=task)
-
-
-def test_resuming_in_the_second_epoch_of_task_two_gives_the_same_weights(model, name, tmp_path, monkeypatch):
-    settings = {"epochs": 3, "batch_size": 4, "model_dropout": True}
-    unbroken, broken = (create(tmp_path / folder, model, name, **settings) for folder in ("unbroken", "broken"))
-    learn(unbroken, "fruit")
-    learn(broken, "fruit")
-    steps = learn(unbroken, "beasts")["stages"][1]["cost"]["steps"]
-    calls = []
-
-    def interrupted_once(*arguments):
-        calls.append(arguments)
-        if len(calls) == steps // 2 + 1:
-            raise KeyboardInterrupt
-        return compute_gradient(*arguments)
-
-    monkeypatch.setenv("EVERLEARN_CHECKPOINT_SECONDS", "0")
-    monkeypatch.setattr(loop, "compute_gradient", interrupted_once)
-    with pytest.raises(KeyboardInterrupt):
-        learn(broken, "beasts")
-    assert broken.status()["tasks"] == ["fruit"]
-    learn(Learner.open(tmp_path / "broken", **tiny.CPU), "beasts")
-    assert len(calls) == steps + 1
-    assert_identical(final_state(tmp_path / "unbroken"), final_state(tmp_path / "broken"))
-
-
-def test_a_row_is_treated_the_same_alone_and_beside_a_long_one(model, name):
-    method = in_second_task(model, name)
+def test_a_row_is_treated_the_same_alone_and_beside_a_long_one(midway):
+    *_, method = midway
     short, long = tiny.encoded(method, "beasts", 2)
     long = replace(long, prompt=long.prompt * 12, query=long.query * 12, answer=long.answer * 3)
     alone, beside = tiny.logits(method, [short]), tiny.logits(method, [short, long])
@@ -123,30 +90,162 @@ def test_a_row_is_treated_the_same_alone_and_beside_a_long_one(model, name):
     assert written[0] == written[1]
 
 
-def test_the_gradient_ignores_micro_batches_and_checkpointing(model, name):
-    method = in_second_task(model, name)
+def test_the_gradient_ignores_micro_batches_and_checkpointing(midway, request, monkeypatch):
+    model, name, method = midway
     rows = tiny.encoded(method, "beasts", 7)
     rows[0] = replace(rows[0], answer=rows[0].answer[:1])
     rows[1] = replace(rows[1], answer=rows[1].answer * 25)
+    request.addfinalizer(lambda: method.backbone.set_training(False))
     whole = gradient(method, rows)
-    method.backbone.micro_tokens = 1
+    monkeypatch.setattr(method.backbone, "micro_tokens", 1)
     assert_same_gradient(gradient(method, rows), whole)
     recomputing = in_second_task(model, name, {"checkpointing": True})
     recomputing.restore(method.state())
     assert_same_gradient(gradient(recomputing, rows), whole)
 
 
-def test_only_methods_that_say_so_change_the_base_model_or_keep_text(model, name, tmp_path):
-    learner = create(tmp_path, model, name, epochs=1, weight_decay=0.1)
-    method = learner.predictor().method
-    before = {key: tensor.clone() for key, tensor in method.backbone.model.state_dict().items()}
-    learn(learner, "fruit")
-    status = learn(learner, "beasts")
-    after = method.backbone.model.state_dict()
+@pytest.fixture(scope="module", params=cases([name for name in ON_BOTH if name not in STORED_ALIKE]))
+def lives(request, tiny_model, tmp_path_factory):
+    """Two learners of three tasks. One stays in memory; the other is interrupted in task 2, and reopened for each."""
+    kind, name = request.param
+    settings = {"epochs": 2, "batch_size": 4, "weight_decay": 0.1, "model_dropout": True} | tiny.CPU
+    folders = [tmp_path_factory.mktemp(one) for one in ("unbroken", "broken")]
+    unbroken, broken = (Learner.create(one, tiny_model(kind), name, options=quick(name), **settings) for one in folders)
+    base = {key: tensor.clone() for key, tensor in unbroken.predictor().backbone.model.state_dict().items()}
+    for task in tiny.TASKS:
+        learn(unbroken, task)
+    learn(broken, "fruit")
+    steps, calls = unbroken.stages()[1].cost.steps, []
+
+    def interrupted_once(*arguments):
+        calls.append(arguments)
+        if len(calls) == steps // 2 + 2:
+            raise KeyboardInterrupt
+        return compute_gradient(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EVERLEARN_CHECKPOINT_SECONDS", "0")
+        patch.setattr(loop, "compute_gradient", interrupted_once)
+        with pytest.raises(KeyboardInterrupt):
+            learn(broken, "beasts")
+        assert broken.status()["tasks"] == ["fruit"]
+        learn(Learner.open(folders[1], **tiny.CPU), "beasts")
+    learn(Learner.open(folders[1], **tiny.CPU), "tools")
+    return SimpleNamespace(unbroken=unbroken, folders=folders, base=base, steps_repeated=len(calls) - steps)
+
+
+def test_resuming_in_the_second_epoch_of_task_two_gives_the_same_weights(lives):
+    assert lives.steps_repeated == 1
+    assert_same_state(*lives.folders, stage=2)
+
+
+def test_a_reloaded_learner_answers_and_goes_on_learning_identically(lives):
+    assert_same_state(*lives.folders, stage=3)
+    texts = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 3, seed=2)]
+    task = "fruit" if lives.unbroken.status()["needs_task_id"] else None
+    reopened = Learner.open(lives.folders[1], **tiny.CPU)
+    assert reopened.predict(texts, task=task) == lives.unbroken.predict(texts, task=task)
+
+
+def test_only_methods_that_say_so_change_the_base_model_or_keep_text(lives):
+    method, status, folder = lives.unbroken.predictor().method, lives.unbroken.status(), lives.folders[0]
+    before, after = lives.base, method.backbone.model.state_dict()
     assert after.keys() == before.keys()
     assert any(not torch.equal(before[key], after[key]) for key in before) == (method.traits.trains == "weights")
-    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
     assert (tiny.OPENINGS["fruit"].encode() in stored) == status["keeps_examples"]
     assert any(kept.startswith("TEXT") for kept in status["keeps"]) == status["keeps_examples"]
-    assert str(tmp_path).encode() not in stored
+    assert str(folder).encode() not in stored
     json.dumps(status, allow_nan=False)
+
+
+# Learning and forgetting, in percent of held-out rows answered rightly. Guessing gets 50 at most.
+
+REPLAYS = ["replay", "lora-replay", "sparta-replay"]
+RATES = {"adapters": 1e-2, "weights": 3e-3, "prompts": 0.1}
+SIZED = {
+    # Options in proportion to tasks of 32 rows and 32 steps, and a model of width 32.
+    "sapt": {"samples": 0.5, "sample_tokens": 12, "penalty": 1.0},
+    "l2p": {"top": 1, "pool": 30},
+    "lfpt5": {"length": 8, "per_label": 8, "generation": 1.0},
+    "lwf": {"penalty": 0.6, "temperature": 1.0},
+    # Two LoRAs of rank 16 can still be orthogonal, and the first is wide enough to cover what its task reads.
+    "o-lora": {"rank": 16},
+    "o-lora-migu": {"rank": 16, "migu": 0.5},
+    "cp-rank": {"rank": 16, "threshold": 1.0, "penalty": 0.02},
+} | {name: {"replay": 0.25} for name in REPLAYS}
+FORGET_FAR_LESS = ["routed", "anchored", "sapt", "l2p", "prog-prompt", "ewc", "per-task", "mtl", *REPLAYS]
+PAIRS = [("fruit", "beasts"), ("beasts", "tools"), ("tools", "fruit")]
+
+
+@pytest.fixture(scope="module")
+def stream(pretrained, tmp_path_factory):
+    """Gives the scores of a method on a stream of tasks, run once for all the tests that ask."""
+
+    @functools.cache
+    def run(kind, name, tasks, relabelled, options):
+        rate = RATES[methods.resolve(name)[0].traits.trains]
+        folder, options = tmp_path_factory.mktemp(name), SIZED.get(name, {}) | dict(options)
+        learner = Learner.create(folder, pretrained(kind), name, options=options, epochs=8, lr=rate, **tiny.CPU)
+        return tiny.learn_stream(learner, tasks, relabelled)
+
+    return lambda name, tasks=tuple(tiny.TASKS), kind="llama", relabelled=True, **options: run(
+        kind, name, tasks, relabelled, tuple(options.items())
+    )
+
+
+@pytest.mark.xdist_group("pretrained")
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_the_pretrained_model_does_not_know_the_tasks(pretrained, kind, tmp_path):
+    learner = Learner.create(tmp_path, pretrained(kind), "seq-lora", **tiny.CPU)
+    for relabelled in (True, False):
+        rows = [row for task in tiny.TASKS for row in tiny.held_out(task, relabelled)]
+        answers = learner.predict([row["text"] for row in rows], base=True, max_new_tokens=2)
+        assert tiny.accuracy(answers, rows) < 40
+
+
+@pytest.mark.xdist_group("pretrained")
+@pytest.mark.parametrize("name", methods.names())
+def test_a_decoder_learns_each_task(stream, name):
+    """Two tasks, or three where a test below needs that stream anyway."""
+    tasks = tuple(tiny.TASKS) if name in [*FORGET_FAR_LESS, "seq-lora", "seq-ft", "lfpt5"] else PAIRS[0]
+    assert min(stream(name, tasks, relabelled=name != "lfpt5").learned) >= 75
+
+
+@pytest.mark.xdist_group("pretrained")
+@pytest.mark.parametrize("name", ON_BOTH)
+def test_an_encoder_decoder_learns_each_task(stream, name):
+    assert min(stream(name, PAIRS[0], "t5", relabelled=False).learned) >= 75
+
+
+def assert_forgets_less(runs, baselines, margin):
+    assert fmean(score for run in runs for score in run.learned[1:]) >= 75
+    kept, kept_by_baseline = (fmean(score for run in each for score in run.kept) for each in (runs, baselines))
+    assert kept >= kept_by_baseline + margin
+
+
+@pytest.mark.xdist_group("pretrained")
+@pytest.mark.parametrize("name", FORGET_FAR_LESS)
+def test_it_forgets_far_less_than_plain_training(stream, name):
+    assert_forgets_less([stream(name)], [stream("seq-lora")], margin=35)
+    if methods.resolve(name)[0].traits.trains == "weights":
+        assert_forgets_less([stream(name)], [stream("seq-ft")], margin=35)
+
+
+@pytest.mark.xdist_group("pretrained")
+@pytest.mark.parametrize("name", ["o-lora", "o-lora-migu", "cp-rank", "lwf"])
+def test_it_forgets_less_than_plain_training_over_three_pairs_of_tasks(stream, name):
+    """These gain less, and not on every pair. SPARTA gains nothing here: test_sparta.py shows what its parts do."""
+    runs = [stream(name, pair) for pair in PAIRS]
+    assert_forgets_less(runs, [stream("seq-lora", pair, rank=16) for pair in PAIRS], margin=20)
+    if name == "lwf":
+        assert_forgets_less(runs, [stream("seq-ft", pair) for pair in PAIRS], margin=20)
+
+
+@pytest.mark.xdist_group("pretrained")
+def test_lfpt5_forgets_less_than_seq_lora_by_rehearsing(stream):
+    """Under the tasks' own labels: a prompt can only make the model write rows of a kind that it has seen."""
+    run = stream("lfpt5", relabelled=False)
+    assert [one["task"] for one in run.details["pseudo_samples"] if one["used"] >= 8] == ["fruit", "beasts"]
+    assert_forgets_less([run], [stream("seq-lora", relabelled=False)], margin=20)
+    assert_forgets_less([run], [stream("lfpt5", relabelled=False, generation=0.0, attempts=1)], margin=35)

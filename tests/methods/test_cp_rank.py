@@ -75,3 +75,14 @@ def test_each_layer_grows_by_its_own_similarity(tiny_model):
     method.after_step(1, 10)
     assert method.ranks() == [1, 2, 2, 1]
     assert method.penalty() is None
+
+
+def test_the_penalty_keeps_a_new_task_out_of_the_old_ones_subspace(tiny_model):
+    def alike(name):
+        method, bases = tiny.method_on(tiny_model("llama"), name, threshold=1.0), []
+        for task in ("fruit", "beasts"):
+            tiny.teach(method, task, epochs=8, schedule="linear")
+            bases.append([basis(lora.B) for lora in method.loras])
+        return sum(map(similarity, *bases))
+
+    assert alike("cp-rank") < 0.5 * alike("cp-rank-no-op")

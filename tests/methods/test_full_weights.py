@@ -67,17 +67,6 @@ def test_ewc_penalises_by_the_summed_fisher_of_single_rows(model):
     torch.testing.assert_close(method.penalty(), expected, rtol=1e-3, atol=0)
 
 
-def test_ewc_forgets_less_than_plain_fine_tuning(model):
-    def rise_of_the_first_tasks_loss(name, **options):
-        method, losses = tiny.method_on(model, name, **options), []
-        for task in ("fruit", "beasts"):
-            tiny.teach(method, task, epochs=8, lr=3e-3)
-            losses.append(method.backbone.cross_entropy(tiny.encoded(method, "fruit")).item())
-        return losses[1] - losses[0]
-
-    assert rise_of_the_first_tasks_loss("ewc", penalty=2e4) < 0.5 * rise_of_the_first_tasks_loss("seq-ft")
-
-
 def test_lwf_adds_the_divergence_from_the_model_as_the_task_found_it(model):
     method = tiny.method_on(model, "lwf", penalty=0.5, temperature=3.0)
     tiny.teach(method, "fruit")
@@ -128,8 +117,8 @@ def test_a_bound_with_lora_leaves_the_weights_alone_and_reopens(tiny_model, name
     assert all(torch.equal(weight, before[key]) for key, weight in weights_of(method).items())
     assert all(factors.B.any() for factors in method.deltas("fruit").values())
     declared = type(tiny.method_on(tiny_model("t5"), name))
-    for trait in ("needs_task_id", "isolated", "joint", "mergeable"):
-        assert getattr(method, trait) == getattr(declared, trait)
+    assert (method.needs_task_id, method.mergeable) == (declared.needs_task_id, declared.mergeable)
+    assert method.traits.tasks == declared.traits.tasks
     reopened = Learner.open(tmp_path, **tiny.CPU)
     assert reopened.predict(["taste this lime"], task="fruit") == learner.predict(["taste this lime"], task="fruit")
 

@@ -49,6 +49,16 @@ def test_o_loras_penalty_on_non_square_weights(model, form, power):
     assert log[-1]["penalty"] > 0 and log[-1]["penalty_grad_norm"] > 0
 
 
+def test_o_loras_penalty_keeps_the_new_inputs_orthogonal_to_the_old(tiny_model):
+    def overlap(name):
+        method = tiny.method_on(tiny_model("llama"), name)
+        for task in ("fruit", "beasts"):
+            tiny.teach(method, task, epochs=8, schedule="linear", lr=1e-2)
+        return sum((lora.earlier.A @ lora.A.T).abs().sum() for lora in method.loras)
+
+    assert overlap("o-lora") < 0.2 * overlap("inc-lora")
+
+
 def layer_traffic(method, task):
     """Each adapted layer's inputs and outputs, gathered one unpadded row at a time."""
     seen = {lora: [] for lora in method.loras}

@@ -78,6 +78,16 @@ def test_sapts_mask_is_the_same_whether_or_not_its_generator_takes_shortcuts(tin
         torch.testing.assert_close(found[weight], expected[weight], atol=1e-5, rtol=1e-3)
 
 
+def test_the_preset_leaves_rows_untouched_that_o_lora_moves(tiny_model):
+    def untouched(name):
+        method = tiny.method_on(tiny_model("llama"), name)
+        for task in ("fruit", "beasts"):
+            tiny.teach(method, task)
+        return torch.cat([~lora.B.any(dim=1) for lora in method.loras]).float().mean()
+
+    assert untouched("o-lora") == 0 and untouched("o-lora-migu") > 0.3
+
+
 def test_the_first_task_is_not_masked(model):
     method = tiny.method_on(model, "o-lora")
     tiny.teach(method, "fruit", end=False)

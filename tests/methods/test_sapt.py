@@ -53,7 +53,8 @@ def test_the_penalty_is_the_divergence_from_each_tasks_stored_attention(model):
     torch.testing.assert_close(method.penalty(), expected, rtol=1e-4, atol=0)
 
 
-def test_generated_inputs_keep_an_old_task_on_its_own_lora(model, monkeypatch):
+def test_generated_inputs_keep_an_old_task_on_its_own_lora(tiny_model, monkeypatch):
+    model = tiny_model("llama")
     # A tiny random head is never sure of a token, so its twenty likeliest are mostly noise.
     monkeypatch.setattr("everlearn.methods.sapt._TOP_K", 2)
 

@@ -124,3 +124,42 @@ def test_the_router_is_causal_and_agrees_with_and_without_the_cache(trained, kin
     method.backbone.tokens.stops = []
     cached = generate(method.backbone, [replace(row, answer=())], [Decoding(max_new_tokens=6)])[0].tokens
     assert tiny.logits(method, [replace(row, answer=tuple(cached))]).argmax(dim=1).tolist() == cached
+
+
+# SPARTA forgets as much as seq-lora on the contract suite's streams. So each part is set against its own absence.
+
+
+def test_restoration_keeps_the_answers_to_an_old_task_nearer(tiny_model):
+    def drift(restore):
+        method = tiny.method_on(tiny_model("llama"), "sparta", restore=0, restore_every=2)
+        tiny.teach(method, "fruit", epochs=6)
+        rows, method.options = tiny.encoded(method, "fruit", seed=1), replace(method.options, restore=restore)
+        before = tiny.logits(method, rows)
+        losses = [entry["loss"] for entry in tiny.teach(method, "beasts", epochs=10).log]
+        assert sum(losses[-4:]) < sum(losses[:4])
+        return (tiny.logits(method, rows) - before).norm()
+
+    assert drift(0.5) < 0.7 * drift(0.0)
+
+
+def test_the_penalty_keeps_new_components_orthogonal_to_the_old(tiny_model):
+    def overlap(orthogonality):
+        method = tiny.method_on(tiny_model("llama"), "sparta", orthogonality=orthogonality)
+        for task in ("fruit", "beasts"):
+            tiny.teach(method, task, epochs=8, schedule="linear")
+        return sum((bank.earlier @ bank.newest.T).square().sum() for bank in method.banks)
+
+    assert overlap(10.0) < 0.2 * overlap(0.0)
+
+
+@pytest.mark.parametrize(
+    ("router", "directions", "gated"), [("none", 1, False), ("constant", 1, True), ("attention", 4, True)]
+)
+def test_the_gate_turns_a_branchs_update_and_the_router_turns_it_for_each_token(trained, router, directions, gated):
+    adapter = trained("llama", low_rank=1, high_rank=0, router=router).adapters[0]
+    x = torch.randn(50, adapter.layer.d_in, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        updates = adapter(x, torch.zeros(50, adapter.layer.d_out))
+    assert torch.linalg.matrix_rank(updates, rtol=1e-3) == directions
+    along_B = torch.cosine_similarity(updates, adapter.branches.low.B.T).abs().mean()
+    assert (along_B < 0.95) == gated

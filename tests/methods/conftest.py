@@ -1,0 +1,11 @@
+import functools
+
+import pytest
+import tiny
+from tiny import unflushed  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def pretrained(tiny_model, tmp_path_factory):
+    """Gives the folder of a briefly pretrained t5 or llama. Its users share the xdist group `pretrained`."""
+    return functools.cache(lambda kind: tiny.save_pretrained(tiny_model(kind), tmp_path_factory.mktemp(kind)))
