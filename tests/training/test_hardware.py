@@ -7,22 +7,33 @@ import torch
 from everlearn import InputError, Learner, methods
 from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
-from everlearn.inference import predictor
+from everlearn.methods import base
 from everlearn.models import Generator
 from everlearn.models.loading import choose_dtype
 from everlearn.report import write_report
 from everlearn.training.gradient import compute_gradient
 
-DEVICES = ["cpu", pytest.param("cuda", marks=tiny.needs_cuda)]
 BASES = [name for name in methods.names() if name not in methods.PRESETS]
+EVERY = [*BASES, "o-lora-migu"]
+# One for each way of meeting the model: stacked, gated and mixed adapters, watched layers, prompts, weights.
+ON_T5 = ["o-lora-migu", "sparta", "sapt", "anchored", "lfpt5", "lwf"]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", [*BASES, "o-lora-migu"])
-def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(model, name, device, tmp_path):
-    kind, options = methods.resolve(name)
+@pytest.mark.parametrize(
+    ("family", "name", "device"),
+    [("llama", name, "cpu") for name in EVERY]
+    + [("t5", name, "cpu") for name in ON_T5]
+    + [pytest.param(family, name, "cuda", marks=tiny.needs_cuda) for family in ("t5", "llama") for name in EVERY],
+)
+def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(
+    tiny_model, family, name, device, tmp_path
+):
+    model = tiny_model(family)
+    kind, options = methods.resolve(name)[0], {"lfpt5": {"length": 8}, "sapt": {"sample_tokens": 12}}.get(name)
     hardware = {"device": device, "precision": "bf16", "checkpointing": True}
-    learner = Learner.create(tmp_path, model, name, four_bit=kind.traits.trains != "weights", **hardware)
+    learner = Learner.create(
+        tmp_path, model, name, options=options, four_bit=kind.traits.trains != "weights", **hardware
+    )
     for task in ("fruit", "beasts"):
         learner.learn(tiny.rows(task, 4), task, test=tiny.rows(task, 2, seed=1), epochs=6, lr_scale=5)
     losses = [point["loss"] for point in learner.stages()[-1].losses]
@@ -119,14 +130,14 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(mo
 def test_answering_halves_a_batch_that_does_not_fit(model, tmp_path, monkeypatch):
     learner, texts = Learner.create(tmp_path, model, **tiny.CPU), [row["text"] for row in tiny.rows("fruit", 9)]
     learner.learn(tiny.rows("fruit"), "fruit", epochs=1)
-    expected, generate = [one["prediction"] for one in learner.predict(texts)], predictor.generate
+    expected, generate = [one["prediction"] for one in learner.predict(texts)], base.generate
 
     def limited(backbone, rows, *rest):
         if len(rows) > 2:
             raise RuntimeError("MPS backend out of memory")
         return generate(backbone, rows, *rest)
 
-    monkeypatch.setattr(predictor, "generate", limited)
+    monkeypatch.setattr(base, "generate", limited)
     assert [one["prediction"] for one in learner.predict(texts)] == expected
 
 

@@ -2,10 +2,12 @@
 
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,52 +19,67 @@ from everlearn.store.status import status
 
 WORKER = Path(__file__).with_name("worker.py")
 STATEFUL = ["sparta", "cp-rank", "routed", "anchored", "o-lora-migu"]
+# The other presets, and inc-lora and mtl, give the processes nothing to do that one of these does not.
+DISTINCT = [
+    name for name in methods.names() if name not in ("inc-lora", "mtl", "replay", "sparta-replay", "cp-rank-no-op")
+]
 pytestmark = pytest.mark.xdist_group("processes")
 
 
-def launch(nodes, each, **job):
-    """The exit statuses and the output of `nodes` launchers of `each` processes."""
+def launch(nodes, each, *jobs):
+    """The exit statuses and the output of `nodes` launchers of `each` processes, which do the jobs in turn."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     torchrun = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nnodes {nodes}"
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "EVERLEARN_CHECKPOINT_SECONDS": "0"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     started = [
         subprocess.Popen(
-            [sys.executable, *launcher.split(), WORKER, json.dumps(job, default=str)],
+            [sys.executable, *launcher.split(), WORKER, json.dumps(jobs, default=str)],
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
         for node in range(nodes)
-        for launcher in [f"{torchrun} --node-rank {node} --nproc-per-node {each}" if nodes * each > 1 else ""]
+        for launcher in [f"{torchrun} --node-rank {node} --nproc-per-node {each}"]
     ]
     output = "".join(process.communicate(timeout=900)[0] for process in started)
     return [process.returncode for process in started], output
 
 
-def succeed(nodes, each, **job):
-    statuses, output = launch(nodes, each, **job)
-    assert statuses == [0] * nodes, output[-4000:]
-    return output
+@pytest.fixture(scope="module")
+def jobs(tiny_model, tmp_path_factory):
+    """What the processes say to each other is the same for any family of model, except where it is sharded."""
+    t5, llama = tiny_model("t5"), tiny_model("llama")
+    on_t5 = [(t5, name) for name in ("anchored", "o-lora-migu", "lfpt5")]  # these watch its layers, or run it again
+    sharded = [(llama, name) for name in (*STATEFUL, "sapt", "lfpt5")] + on_t5
+    return SimpleNamespace(
+        whole={"out": tmp_path_factory.mktemp("whole"), "cases": [(llama, name) for name in DISTINCT] + on_t5},
+        sharded={"out": tmp_path_factory.mktemp("sharded"), "cases": sharded, "shard": True},
+        killed={"out": tmp_path_factory.mktemp("killed"), "cases": [(t5, "cp-rank")]},
+    )
 
 
 @pytest.fixture(scope="module")
-def cases(tiny_model):
-    return [(tiny_model(kind), name) for kind in ("t5", "llama") for name in methods.names()]
-
-
-@pytest.fixture(scope="module")
-def alone(cases, tmp_path_factory):
+def alone(jobs, tmp_path_factory):
     out = tmp_path_factory.mktemp("alone")
-    succeed(1, 1, out=out, cases=cases)
+    runpy.run_path(WORKER)["main"](out, jobs.whole["cases"] + jobs.killed["cases"])
     return out
 
 
-def assert_like(alone, out, cases):
+@pytest.fixture(scope="module")
+def two_nodes(jobs):
+    """Starting a process costs more than all that it does, so one launch does every job. It dies in the last."""
+    statuses, output = launch(2, 1, jobs.whole, jobs.sharded, jobs.killed | {"die": 10})
+    assert list(jobs.killed["out"].glob("*/resume/checkpoint.safetensors")), output[-4000:]
+    return statuses
+
+
+def assert_like(alone, job, processes):
+    out, cases = job["out"], job["cases"]
     assert len(list(out.iterdir())) == len(cases)
     for folder in out.iterdir():
         reference = alone / folder.name
@@ -73,35 +90,24 @@ def assert_like(alone, out, cases):
             pair = [F @ F.T if key.endswith(".F") else F.double() for F in (found[key], tensor)]
             assert torch.dist(*pair) <= 1e-2 * pair[1].norm() + 1e-6, (folder.name, key)
         ranks = [json.loads(path.read_text()) for path in folder.glob("rank-*.json")]
-        assert all(own == ranks[0] for own in ranks), folder.name
+        assert len(ranks) == processes and all(own == ranks[0] for own in ranks), folder.name
         single = json.loads((reference / "rank-0.json").read_text())
         for ours, theirs in zip(ranks[0]["answers"], single["answers"], strict=True):
             assert ours == theirs | {"confidence": pytest.approx(theirs["confidence"], abs=1e-3)}, folder.name
 
 
-def test_two_processes_match_one_for_every_method(alone, cases, tmp_path):
-    succeed(1, 2, out=tmp_path, cases=cases)
-    assert len(list(tmp_path.glob("*/rank-1.json"))) == len(cases)
-    assert_like(alone, tmp_path, cases)
+def test_two_processes_on_two_nodes_match_one_for_every_method(alone, jobs, two_nodes):
+    assert_like(alone, jobs.whole, processes=2)
 
 
-def test_two_nodes_match_one_process(alone, cases, tmp_path):
-    chosen = [case for case in cases[: len(cases) // 2] if case[1] in STATEFUL]
-    succeed(2, 1, out=tmp_path, cases=chosen)
-    assert_like(alone, tmp_path, chosen)
-
-
-def test_a_model_sharded_over_two_processes_matches_one(alone, cases, tmp_path):
-    chosen = [case for case in cases if case[1] in [*STATEFUL, "sapt", "lfpt5"]]
-    succeed(1, 2, out=tmp_path, cases=chosen, shard=True)
-    assert_like(alone, tmp_path, chosen)
-    held = json.loads(next(tmp_path.glob("*/rank-1.held")).read_text())
+def test_a_model_sharded_over_two_processes_matches_one(alone, jobs, two_nodes):
+    assert_like(alone, jobs.sharded, processes=2)
+    held = json.loads(next(jobs.sharded["out"].glob("*/rank-1.held")).read_text())
     assert held == 0.5
 
 
-def test_two_processes_of_which_one_is_killed_are_resumed_by_three(alone, cases, tmp_path):
-    chosen = [case for case in cases if case[1] == "cp-rank"][:1]
-    assert launch(1, 2, out=tmp_path, cases=chosen, die=10)[0] != [0]
-    assert list(tmp_path.glob("*/resume/checkpoint.safetensors"))
-    succeed(1, 3, out=tmp_path, cases=chosen)
-    assert_like(alone, tmp_path, chosen)
+def test_two_processes_of_which_one_is_killed_are_resumed_by_three_on_one_node(alone, jobs, two_nodes):
+    assert 0 not in two_nodes
+    statuses, output = launch(1, 3, jobs.killed)
+    assert statuses == [0], output[-4000:]
+    assert_like(alone, jobs.killed, processes=3)

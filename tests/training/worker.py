@@ -13,7 +13,12 @@ import tiny
 from everlearn import Learner, distributed, methods
 from everlearn.training import loop
 
-OPTIONS = {"sparta": {"restore_every": 2, "restore": 0.2}, "cp-rank": {"threshold": 0.2}}
+OPTIONS = {
+    "sparta": {"restore_every": 2, "restore": 0.2},
+    "cp-rank": {"threshold": 0.2},
+    "lfpt5": {"length": 8},
+    "sapt": {"sample_tokens": 12},
+}
 
 
 def die_in_step(count):
@@ -26,6 +31,7 @@ def die_in_step(count):
         return compute(*arguments)
 
     loop.compute_gradient = counted
+    os.environ["EVERLEARN_CHECKPOINT_SECONDS"] = "0"
 
 
 def main(out, cases, shard=False, die=None):
@@ -54,4 +60,6 @@ def main(out, cases, shard=False, die=None):
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    os.fsync = lambda descriptor: None  # as tiny.unflushed does
+    for job in json.loads(sys.argv[1]):
+        main(**job)

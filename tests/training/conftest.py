@@ -1,0 +1,1 @@
+from tiny import unflushed  # noqa: F401
