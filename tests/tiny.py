@@ -239,12 +239,14 @@ class Scores(NamedTuple):
 
 
 def learn_stream(learner, tasks, relabelled):
-    """Teach the tasks in turn, or at once to a joint method. Only a method that needs it is told a row's task."""
+    """Teach the tasks in turn, or at once to a joint method. Only a method that needs it is told a row's task.
+
+    Answers are free text. Given its task's two labels to choose from, even the wrong adapter would score well.
+    """
 
     def as_task(name):
         examples = [Example(row["text"], row["label"]) for row in lesson(name, relabelled)]
-        spec = TaskSpec(name=name, labels=tuple(sorted({one.answer for one in examples})))
-        return Task(spec=spec, train=examples, test=[Example(OPENINGS[name], spec.labels[0])])
+        return Task(spec=TaskSpec(name=name, max_new_tokens=3), train=examples, test=[Example(OPENINGS[name], "none")])
 
     def score(name):
         asked, told = held_out(name, relabelled), name if learner.config.needs_task_id else None

@@ -246,6 +246,6 @@ def test_it_forgets_less_than_plain_training_over_three_pairs_of_tasks(stream, n
 def test_lfpt5_forgets_less_than_seq_lora_by_rehearsing(stream):
     """Under the tasks' own labels: a prompt can only make the model write rows of a kind that it has seen."""
     run = stream("lfpt5", relabelled=False)
-    assert [one["task"] for one in run.details["pseudo_samples"] if one["used"] >= 8] == ["fruit", "beasts"]
     assert_forgets_less([run], [stream("seq-lora", relabelled=False)], margin=20)
     assert_forgets_less([run], [stream("lfpt5", relabelled=False, generation=0.0, attempts=1)], margin=35)
+    assert [one["task"] for one in run.details["pseudo_samples"] if one["used"] >= 8] == ["fruit", "beasts"]
