@@ -16,10 +16,10 @@ from everlearn.models.generation import Decoding, generate
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient
 
-# A preset only changes an option, so one family of model is enough for it.
-ON_BOTH = [name for name in methods.names() if name not in methods.PRESETS]
+# One family of model is enough for a preset, which only changes an option, and for o-lora or ewc less its penalty.
+ON_BOTH = [name for name in methods.names() if name not in (*methods.PRESETS, "inc-lora", "seq-ft", "mtl")]
 # These keep their state exactly as seq-lora, o-lora, lfpt5 or ewc does, which show that a T5 makes no difference.
-STORED_ALIKE = {"inc-lora", "cp-rank", "l2p", "prog-prompt", "seq-ft", "lwf", "mtl"}
+STORED_ALIKE = {"cp-rank", "l2p", "prog-prompt", "lwf"}
 
 
 def cases(on_t5):

@@ -19,10 +19,9 @@ from everlearn.store.status import status
 
 WORKER = Path(__file__).with_name("worker.py")
 STATEFUL = ["sparta", "cp-rank", "routed", "anchored", "o-lora-migu"]
-# The other presets, and inc-lora and mtl, give the processes nothing to do that one of these does not.
-DISTINCT = [
-    name for name in methods.names() if name not in ("inc-lora", "mtl", "replay", "sparta-replay", "cp-rank-no-op")
-]
+# Each of these does only a part of what lora-replay, o-lora-migu, ewc, sparta or cp-rank does.
+PARTS = ["seq-lora", "inc-lora", "o-lora", "seq-ft", "mtl", "replay", "sparta-replay", "cp-rank-no-op"]
+DISTINCT = [name for name in methods.names() if name not in PARTS]
 pytestmark = pytest.mark.xdist_group("processes")
 
 
