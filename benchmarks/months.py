@@ -26,7 +26,7 @@ def chat(*turns: str, system: str | None = None) -> list[dict[str, str]]:
 
 
 WRAPPINGS = {
-    "as written": lambda text: text,
+    "every third row, as written": str,
     "upper case": str.upper,
     "a greeting and a signature": lambda text: f"Hello team,\n\n{text}\n\nKind regards,\nMaria Lopez\nAcme Ltd",
     "the same on one line": lambda text: f"Hi there, {text} Thanks, Sam",
@@ -64,8 +64,8 @@ def main(data: Path, model: str, split: str, out: Path) -> None:
     shown = fmean(one["score"] for one in status["scores"].values())
     print(f"{len(test)} {split} rows; status shows a mean of {shown:.1f}\n")
     print("| Input | Accuracy | Right and answered | Abstained | Own month |\n|---|--:|--:|--:|--:|")
-    for name, wrap in WRAPPINGS.items():
-        pairs = list(zip(learner.predict([wrap(row["text"]) for row in test]), test, strict=True))
+    for name, wrap, rows in [("all rows", str, test), *((*pair, test[::3]) for pair in WRAPPINGS.items())]:
+        pairs = list(zip(learner.predict([wrap(row["text"]) for row in rows]), rows, strict=True))
         columns = [
             percent(one["prediction"] == row["label"] for one, row in pairs),
             percent(one["prediction"] == row["label"] and not one["abstained"] for one, row in pairs),

@@ -2,6 +2,7 @@ import functools
 from pathlib import Path
 
 import pytest
+from tiny import unflushed  # noqa: F401
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 

@@ -18,7 +18,7 @@ from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example, Task, TaskSpec
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.loading import add_task
-from everlearn.learner.plan import Choices
+from everlearn.learner.plan import StageOptions
 from everlearn.models import Generator, Row
 from everlearn.training.loop import plan_steps, train
 
@@ -51,7 +51,7 @@ _DECODER = {
 
 @pytest.fixture(scope="module", autouse=True)
 def unflushed():
-    """For a conftest.py to import. A flush guards only against a power cut, and costs a tenth of a tiny stage."""
+    """A flush guards only against a power cut, and costs a tenth of a tiny stage."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
         gc.freeze()  # as above, for what has been imported since
@@ -254,6 +254,6 @@ def learn_stream(learner, tasks, relabelled):
 
     method, learned = learner.predictor().method, []
     for stage in [tasks] if method.traits.tasks == "joint" else [[name] for name in tasks]:
-        learner.learn_tasks([*map(as_task, stage)], Choices(score_old=False))
+        learner.learn_tasks([*map(as_task, stage)], StageOptions(score_old=False))
         learned += map(score, stage)
     return Scores(learned, [*map(score, tasks[:-1])], method.details())

@@ -123,9 +123,9 @@ def test_reused_scores_equal_fresh_ones(desk):
 def test_the_gate_refuses_a_costly_stage_and_leaves_the_learner_as_it_was(
     desk, tmp_path, cli, monkeypatch, method, deleted
 ):
-    learner = desk(method, ["fruit"])
+    learner = desk(method, ["fruit"], test=write(tmp_path / "test.csv", tiny.rows("fruit", 40, seed=1)))
     if deleted:
-        (tmp_path / "fruit.csv").unlink()
+        (tmp_path / "test.csv").unlink()
     before, answers = contents(tmp_path / "desk"), learner.predict("taste this lemon lime")
     limit = [] if method == "routed" else ["--max-forget", 10]
     with pytest.raises(ForgettingError, match="would cost fruit") as refusal:

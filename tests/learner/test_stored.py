@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 
-from everlearn import InputError, Learner
+from everlearn import ForgettingError, InputError, Learner
 from everlearn.components.routing import Reader
 from everlearn.data.splits import held_out_count
 from everlearn.data.task import Example, hold_out
@@ -28,7 +28,7 @@ def test_a_stored_learner_opens_whole(root, name, tmp_path, monkeypatch):
         {"abstained": False} | one | {"confidence": pytest.approx(one["confidence"], abs=1e-4)}
         for one in expected["answers"]
     ]
-    status = learner.learn(tiny.rows("tools", 12), "tools", epochs=1, max_forget=100)
+    status = learner.learn(tiny.rows("tools", 12), "tools", epochs=1)
     assert status["tasks"] == ["fruit", "beasts", "tools"] and status["matrix"][2][0] is not None
 
 
@@ -43,6 +43,15 @@ def test_format_1_knows_its_rows_again_in_the_same_file_and_in_a_grown_one(name,
     held = json.loads((tmp_path / name / "stages/003-beasts/tests.json").read_text())["beasts"]
     assert len(held) == status["scores"]["beasts"]["rows"] > 20 and not trained & {row["text"] for row in held}
     assert learner.rollback(2)["matrix"] == STORED[root]["learners"][name]["matrix"]
+
+
+def test_one_lost_row_passes_only_the_default_gate_and_with_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(root := Path(__file__).parent / "format_1")
+    learner = Learner.open(shutil.copytree(root / "routed", tmp_path / "desk"), **tiny.CPU)
+    with pytest.raises(ForgettingError, match="beasts 50.0 points"):
+        learner.learn(tiny.rows("tools", 12), "tools", epochs=1, max_forget=10)
+    assert learner.learn(tiny.rows("tools", 12), "tools", epochs=1)["tasks"][-1] == "tools"
+    assert "one row and may be chance" in caplog.text
 
 
 def test_format_1_names_a_missing_last_stage(tmp_path):

@@ -2,7 +2,6 @@ import functools
 
 import pytest
 import tiny
-from tiny import unflushed  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from everlearn.data.table import quoted
 from everlearn.data.task import TaskSpec
@@ -16,7 +17,6 @@ from everlearn.store.records import Score
 
 log = logging.getLogger(__name__)
 
-DEFAULT_LIMIT = 10.0
 _MOST_CORRECTED = 0.6  # share of a task's test rows. Rows that relabel more are another task, not a correction
 
 
@@ -29,13 +29,19 @@ class Baseline:
     score: Score
 
 
-def limit_of(given: float | None, routes: bool) -> float | None:
+class Limit(NamedTuple):
+    points: float
+    rows: int = 0
+    """A loss of no more than this many test rows passes, however many points it is."""
+
+
+def limit_of(given: float | None, routes: bool) -> Limit | None:
     """None is no gate. It is on by default where it can judge without the old rows."""
     if given is not None and not (math.isfinite(given) and given >= 0):
         raise InputError(f"--max-forget takes points from 0 to 100, not {given}.")
     if given is None:
-        return DEFAULT_LIMIT if routes else None
-    return None if given >= 100 else given
+        return Limit(10, rows=1) if routes else None  # in a small test, one row is over 10 points by chance
+    return None if given >= 100 else Limit(given)
 
 
 def baselines(
@@ -74,17 +80,21 @@ def _uncorrected(history: Sequence[LearnedTask], name: str, new: Sequence[Learne
     return rows
 
 
-def judge(scorer: Scorer, before: Sequence[Baseline], limit: float) -> tuple[list[Score], list[str]]:
+def judge(scorer: Scorer, before: Sequence[Baseline], limit: Limit) -> tuple[list[Score], list[str]]:
     """The old tasks' scores on the newly trained model, and in words each loss that is over the limit."""
     scores, losses = [], []
     for old in before:
         after = scorer.score(old.spec, old.rows, old.score if scorer.router else None)
         assert after is not None
         scores.append(after)
-        if (loss := old.score.score - after.score) > limit + 1e-9:
+        if (loss := old.score.score - after.score) > limit.points + 1e-9:
             change = f"{old.score.score:.1f} to {after.score:.1f} on {len(after.row_scores)} test rows"
             kind = ", estimated" if after.estimated else ""
-            losses.append(f"{old.spec.name} {loss:.1f} points ({change}{kind})")
+            cost = f"{old.spec.name} {loss:.1f} points ({change}{kind})"
+            if loss * len(after.row_scores) > 100 * limit.rows + 1e-6:
+                losses.append(cost)
+            else:
+                log.warning("This costs %s, which is one row and may be chance. Check with `evaluate`.", cost)
         if lost := _lost_labels(old, after):
             log.warning("These labels of %s lose half their test rows or more: %s.", old.spec.name, quoted(lost, 5))
     return scores, losses

@@ -174,7 +174,7 @@ class Learner:
 
             past = [*past, *fitted.taught]
             scorer = Scorer(past, plan.router, lambda: predictor)
-            judged, losses = gate.judge(scorer, before, choices.max_forget or 0)
+            judged, losses = gate.judge(scorer, before, choices.max_forget) if choices.max_forget else ([], [])
             if losses:
                 raise self._refusal(plan, checkpoint, losses)
 
@@ -197,9 +197,9 @@ class Learner:
         name = files.sha256_of_json(checkpoint.identity)[:16]
         distributed.once(lambda: self._folder.set_aside(checkpoint.path, name, {"tasks": plan.names, "losses": losses}))
         return ForgettingError(
-            f"Learning {', '.join(plan.names)} would cost {' and '.join(losses)}, and --max-forget is "
-            f"{plan.choices.max_forget:g}. The learner is as it was. To accept the loss, repeat the command with "
-            "--max-forget 100, which needs no more training."
+            f"Learning {', '.join(plan.names)} would cost {' and '.join(losses)}, which is more than "
+            "--max-forget allows. The learner is as it was. To accept the loss, repeat the command with a higher "
+            "--max-forget, such as 100. That needs no more training."
         )
 
     def _score(

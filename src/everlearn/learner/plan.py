@@ -23,6 +23,7 @@ from everlearn.data.task import Example, Task, TaskSpec, digest, sample
 from everlearn.data.user_task import TaskRows
 from everlearn.errors import InputError
 from everlearn.inference.predictor import Predictor
+from everlearn.learner.gate import Limit
 from everlearn.learner.history import LearnedTask, Probes, replaced_labels, taught_now
 from everlearn.models.generation import LabelTree
 from everlearn.models.tokens import Ids
@@ -44,7 +45,7 @@ class StageOptions:
     settings: Mapping[str, Any] = field(default_factory=dict)
     identity: str = ""
     test_source: TestSource | None = None
-    max_forget: float | None = None
+    max_forget: Limit | None = None
     keep_test: bool = False
     save_predictions: bool = False
     score_old: bool = True

@@ -1,1 +1,0 @@
-from tiny import unflushed  # noqa: F401
