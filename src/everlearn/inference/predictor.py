@@ -219,8 +219,8 @@ class Predictor:
         relay = (lambda place, so_far: listen(indices[place], so_far)) if listen else None
         with torch.no_grad():
             found = self.method.answer([one.row for one in requests], [one.decoding for one in requests], relay)
-        if relay:  # a method that writes no tokens has told it nothing yet
-            for place, whole in enumerate(found):
+        for place, whole in enumerate(found):
+            if relay and whole.label and not whole.tokens:  # chosen without writing, so not yet heard
                 relay(place, whole)
         return found
 
