@@ -71,6 +71,9 @@ def test_a_typo_or_one_more_word_makes_no_other_row():
     held = texts(task_of(rows).test)
     assert {sum(row["text"] in held for row in rows[start : start + 4]) for start in range(0, 240, 4)} == {0, 4}
     assert 20 < len(held) < 60
+    singles = tickets(600, 1)
+    held = texts(task_of(rows + singles).test)  # a text is no likelier to be held out for having copies
+    assert sum(row["text"] in held for row in rows) / 240 < 0.25 and sum(row["text"] in held for row in singles) > 70
 
 
 def test_a_few_corrected_rows_are_trained_on_though_they_were_held_out():

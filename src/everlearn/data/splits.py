@@ -1,7 +1,7 @@
 """Which rows train and which are scored. Nothing here depends on a run's seed, so runs are paired."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from rapidfuzz import fuzz, process
@@ -47,26 +47,32 @@ def held_out_count(rows: int) -> int:
 def with_near_copies(
     held: set[str], texts: Mapping[str, str], labels: Mapping[str, str], sides: Mapping[str, bool]
 ) -> set[str]:
-    """As many rows as `held`, each with those that are a typo or a short word away. `texts` are by key."""
+    """`held`, changed so that rows a typo or a short word apart are on one side. `texts` are by key.
+
+    One member decides for a group. If any could, the test would be mostly the commonest, easiest phrasings.
+    """
     by_label: dict[str, dict[str, str]] = defaultdict(dict)
     for key, text in texts.items():
         by_label[labels[key]][key] = text
-    wanted, found = Counter(labels[key] for key in held), set[str]()
-    for key in sorted(held, key=lambda key: (key not in sides, key)):
-        others = by_label[labels[key]]
-        if key in found or (wanted[labels[key]] <= 0 and key not in sides):
-            continue
-        group, most = [key], min(_MOST_COPIES, len(others) // 3)
-        for member in group:  # which grows
-            near = process.extract(texts[member], others, scorer=fuzz.ratio, score_cutoff=_NEAR, limit=most + 1)
-            group += [other for _, _, other in near if other not in group]
-            if len(group) > most:  # the rows follow a template, and so will fresh ones
-                group = [key]
-                break
+    found, spare = set[str](), dict[str, list[str]]()
+    for key in sorted(held):
+        group = _near_copies(key, by_label[labels[key]])
         if all(sides.get(member, True) for member in group):
-            found.update(group)
-            wanted[labels[key]] -= len(group)
-    return found or held
+            spare.setdefault(labels[key], group)
+            if key in sides or min(group, key=texts.__getitem__) == key:
+                found.update(group)
+    tested = {labels[key] for key in found}
+    return found.union(*(group for label, group in spare.items() if label not in tested)) or held
+
+
+def _near_copies(key: str, texts: Mapping[str, str]) -> list[str]:
+    group, most = [key], min(_MOST_COPIES, len(texts) // 3)
+    for member in group:  # which grows
+        near = process.extract(texts[member], texts, scorer=fuzz.ratio, score_cutoff=_NEAR, limit=most + 1)
+        group += [other for _, _, other in near if other not in group]
+        if len(group) > most:  # the rows follow a template, and so will fresh ones
+            return [key]
+    return group
 
 
 def development_split(
