@@ -52,6 +52,10 @@ class TaskSpec:
     numbers: Numbers = "ignored"
     """Which numbers tell two rows apart: none, all but ticket numbers and the like, or all."""
 
+    def label_of(self, example: Example) -> str:
+        """What a learner may record of a row's answer: nothing, where that is free text."""
+        return example.answer if self.labels else ""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
@@ -72,6 +76,10 @@ class Task:
         """The answers that its inputs cluster by: its labels, or free answers that recur, as a benchmark's do."""
         answers = list(dict.fromkeys(row.answer for row in self.train))
         return self.spec.labels or (answers if 3 * len(answers) <= len(self.train) else ())
+
+
+def known_labels(specs: Iterable[TaskSpec]) -> list[str]:
+    return [label for spec in specs for label in spec.labels or ()]
 
 
 def merged(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:

@@ -12,7 +12,7 @@ from everlearn.data.message import alone, sentences
 from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.splits import choose_held_out, development_split, too_few, with_near_copies
 from everlearn.data.table import quoted
-from everlearn.data.task import Example, Task, TaskSpec, sample
+from everlearn.data.task import Example, Task, TaskSpec, known_labels, sample
 from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
 
@@ -70,7 +70,7 @@ def read_rows(
     check_name(name)
     if metric is not None:
         check_metric(metric)
-    known = [label for spec in (earlier or {}).values() for label in spec.labels or ()]
+    known = known_labels((earlier or {}).values())
     before = (earlier or {}).get(name)
     if before and not before.labels:
         reading = replace(reading, answers="text")
@@ -111,7 +111,7 @@ def split(
     if left_out := len(rows.test) - len(test):
         log.warning("%s: %d of %d test rows are also training rows, so are not scored.", name, left_out, len(rows.test))
     if not test:
-        labels = {keys[row]: row.answer * bool(spec.labels) for row in train}
+        labels = {keys[row]: spec.label_of(row) for row in train}
         sides = dict(seen.sides) | dict.fromkeys(_spot_fixes(name, labels, seen), False)
         held = choose_held_out(labels, sides, seen.tested)
         if spec.numbers == "ignored":  # where numbers count, one digit makes another row

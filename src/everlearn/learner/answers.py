@@ -91,7 +91,7 @@ def evaluation(
         for taught in history
         if task in (None, taught.spec.name)
         for index, key in enumerate(keys[taught.spec.numbers])
-        if taught.trained.get(key) == rows[index].answer * bool(taught.spec.labels)
+        if taught.trained.get(key) == taught.spec.label_of(rows[index])
     }
     if seen:
         fresh = [score for index, score in enumerate(scores) if index not in seen]

@@ -15,7 +15,7 @@ from everlearn.components.routing import Features
 from everlearn.data.keys import key_of
 from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.splits import held_out_count
-from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, sample
+from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, known_labels, sample
 from everlearn.data.user_task import KnownRows
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
@@ -74,9 +74,9 @@ def taught_now(number: int, record: TaskRecord, task: Task) -> LearnedTask:
     if task.published:
         rows = [ScoredRow(number, index, example=row) for index, row in enumerate(task.test)]
         return LearnedTask(stage=number, record=record, trained={}, tested=rows)
-    trained = {key_of(row, spec.numbers): row.answer * bool(spec.labels) for row in task.train}
+    trained = {key_of(row, spec.numbers): spec.label_of(row) for row in task.train}
     rows = [
-        ScoredRow(number, index, key_of(row, spec.numbers), row.answer * bool(spec.labels), row)
+        ScoredRow(number, index, key_of(row, spec.numbers), spec.label_of(row), row)
         for index, row in enumerate(task.test)
     ]
     return LearnedTask(stage=number, record=record, trained=trained, tested=rows)
@@ -101,7 +101,7 @@ def read_history(
     offered: Sequence[Example] = (),
 ) -> list[LearnedTask]:
     """Test rows are sought in the stage, their file, the rows `offered` now, and `in_memory` by their hash."""
-    known = [label for spec in task_specs(stages).values() for label in spec.labels or ()]
+    known = known_labels(task_specs(stages).values())
     offered_by_hash = {_exact(row): row for row in offered} if stages else {}
     history = []
     for stage in stages:

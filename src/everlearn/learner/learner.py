@@ -15,7 +15,7 @@ from everlearn import distributed
 from everlearn.analysis import analyze
 from everlearn.config import Hardware, Settings, build
 from everlearn.data.reading import ReadOptions, read_examples
-from everlearn.data.task import Example, Task, digest
+from everlearn.data.task import Example, Task, digest, known_labels
 from everlearn.data.user_task import read_rows, split
 from everlearn.errors import DivergedError, ForgettingError, InputError, OutOfMemoryError, RoundingError, unknown
 from everlearn.evaluation.suite import Suite, check_suites, suite_names
@@ -189,13 +189,13 @@ class Learner:
 
     def _checkpoint(self, plan: Plan, stages: Sequence[Stage]) -> Checkpoint:
         identity = f"{plan.fingerprint}/{stages[-1].files[STATE] if stages else ''}"
-        refused = self._folder.refused / f"{files.sha256_of_json(identity)[:16]}.safetensors"
+        refused = self._folder.refused_weights(identity)
         return Checkpoint(refused if refused.exists() else self._folder.resume / "checkpoint.safetensors", identity)
 
     def _refusal(self, plan: Plan, checkpoint: Checkpoint, losses: Sequence[str]) -> ForgettingError:
         """The trained weights are set aside, where the same call with a higher limit finds them."""
-        name = files.sha256_of_json(checkpoint.identity)[:16]
-        distributed.once(lambda: self._folder.set_aside(checkpoint.path, name, {"tasks": plan.names, "losses": losses}))
+        reasons = {"tasks": plan.names, "losses": losses}
+        distributed.once(lambda: self._folder.set_aside(checkpoint.path, checkpoint.identity, reasons))
         return ForgettingError(
             f"Learning {', '.join(plan.names)} would cost {' and '.join(losses)}, which is more than "
             "--max-forget allows. The learner is as it was. To accept the loss, repeat the command with a higher "
@@ -292,7 +292,7 @@ class Learner:
     ) -> dict[str, Any]:
         """Score labelled rows as `predict` answers them: `score` from 0 to 100, `interval`, `metric` and `rows`."""
         stages, how = self.stages(), build(ReadOptions, reading, "setting")
-        known = [label for spec in task_specs(stages).values() for label in spec.labels or ()]
+        known = known_labels(task_specs(stages).values())
         dataset = read_examples(data, how, known=known)
         dataset.warn()
         return answers.evaluation(self.trained(), dataset, task, metric, abstain, self._history(stages))

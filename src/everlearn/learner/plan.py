@@ -157,7 +157,7 @@ def already_learned(
         alike = all(getattr(rows.spec, key) == getattr(taught.spec, key) for key in ("name", "instruction", "metric"))
         if stage.format == 1 and alike and stage.settings | asked == stage.settings:
             examples, spec = (*rows.test, *rows.examples), taught.spec
-            if taught.labels == {key_of(row, spec.numbers): row.answer * bool(spec.labels) for row in examples}:
+            if taught.labels == {key_of(row, spec.numbers): spec.label_of(row) for row in examples}:
                 return stage
     return None
 

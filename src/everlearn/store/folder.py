@@ -151,11 +151,15 @@ class Folder:
         self.settle()
         return stage
 
-    def set_aside(self, checkpoint: Path, name: str, reasons: Mapping[str, Any]) -> None:
+    def refused_weights(self, identity: str) -> Path:
+        return self.refused / f"{files.sha256_of_json(identity)[:16]}.safetensors"
+
+    def set_aside(self, checkpoint: Path, identity: str, reasons: Mapping[str, Any]) -> None:
         """Keep a stage that the gate refused, until another is committed."""
-        files.write_json(self.refused / f"{name}.json", reasons)
+        weights = self.refused_weights(identity)
+        files.write_json(weights.with_suffix(".json"), reasons)
         if checkpoint.exists():
-            checkpoint.replace(self.refused / f"{name}.safetensors")
+            checkpoint.replace(weights)
         files.remove(self.resume)
 
     def roll_back(self, config: LearnerConfig, erase: bool) -> None:
