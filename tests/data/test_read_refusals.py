@@ -51,7 +51,7 @@ REFUSED = {
     "twice.jsonl": (LINE + '{"text": "a", "text": "b"}', "line 2.*'text' twice"),
     "number.jsonl": (LINE + "7\n", "Line 2 is not a record"),
     "digits.jsonl": (LINE + '{"label": ' + "9" * 5000 + "}", "too many digits"),
-    "list.jsonl": (LINE + '{"text": "a", "label": ["x", "y"]}', "Line 2: It holds a list"),
+    "list.jsonl": (LINE + '{"text": "a", "label": [["x", "y"]]}', "Line 2: It holds a list"),
     "text-list.jsonl": (LINE + '{"text": ["a", "b"], "label": "x"}', "Line 2: It holds a list"),
     "surrogate.jsonl": (LINE + LINE.replace('"a"', r'"\ud83d"'), "Line 2: .*lone surrogate"),
     "long.jsonl": (LINE + json.dumps({"text": "b" * (MAX_FIELD + 1)}), "line 2.*limit of 1,000,000"),

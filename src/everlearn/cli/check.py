@@ -31,10 +31,11 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _facts(data: Dataset) -> str:
+    kind = "any number of labels a row" if data.several else "labels"
     facts = data.how | {
         "rows": f"{len(data.examples):,}",
         "skipped": f"{data.skipped:,}",
-        "answers": f"labels ({len(data.labels):,})" if data.labels else "free text",
+        "answers": f"{kind} ({len(data.labels):,})" if data.labels else "free text",
         "longest input": f"{max(len(example.prompt) for example in data.examples):,} characters",
         "sha256": digest(data.examples),
     }

@@ -35,10 +35,11 @@ def _class_names(metadata: Mapping[bytes, bytes] | None) -> dict[str, list[str]]
         features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
     except (KeyError, TypeError, ValueError):
         return {}
+    kinds = {column: kind.get("feature", kind) for column, kind in features.items() if isinstance(kind, dict)}
     return {
-        column: feature["names"]
-        for column, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and "names" in feature
+        column: kind["names"]
+        for column, kind in kinds.items()
+        if isinstance(kind, dict) and kind.get("_type") == "ClassLabel" and "names" in kind
     }
 
 
@@ -75,11 +76,16 @@ def from_dataset(dataset: Any, reading: ReadOptions) -> Table:
         dataset = dataset[how["split"]]
     if not hasattr(dataset, "num_rows"):
         raise InputError("A streamed data set has no known end. Pass list(dataset.take(N)) instead.")
-    classes = {name: kind.names for name, kind in dataset.features.items() if hasattr(kind, "int2str")}
+    kinds = {name: getattr(kind, "feature", kind) for name, kind in dataset.features.items()}
+    classes = {name: kind.names for name, kind in kinds.items() if hasattr(kind, "int2str")}
     batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
     table = _from_batches(dataset.column_names, dataset.num_rows, batches, classes)
     table.how, table.notes = how, notes
     return table
+
+
+def _named(cell: Any, names: Mapping[int, Any]) -> Any:
+    return [_named(item, names) for item in cell] if isinstance(cell, list) else names.get(cell, cell)
 
 
 def _from_batches(names: list[str], count: int, batches: Iterable[Any], classes: dict[str, Any]) -> Table:
@@ -95,7 +101,7 @@ def _from_batches(names: list[str], count: int, batches: Iterable[Any], classes:
             cells = column.to_pylist()
             if name in classes:  # -1 marks a row with no label
                 by_number = dict(enumerate(classes[name])) | {-1: None}
-                cells = [by_number.get(cell, cell) for cell in cells]
+                cells = [_named(cell, by_number) for cell in cells]
             columns.append(cells)
         table.rows.extend(enumerate(zip(*columns, strict=True), len(table.rows) + 1))
     return table

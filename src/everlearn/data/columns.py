@@ -21,6 +21,8 @@ LABEL_NAMES = (
     *("label", "labels", "class", "category", "intent", "sentiment", "topic", "tag"),
     *("label_text", "label_name"),
 )
+PLURAL_NAMES = ("classes", "categories", "intents", "topics", "tags")
+"""The answers only where no column has another usual name, as they often stand beside a label."""
 ANSWER_NAMES = (
     *LABEL_NAMES,
     *("answer", "output", "completion", "response", "target", "reply", "summary", "solution"),
@@ -125,6 +127,7 @@ def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
         text = _only(table, texts, "input", "--text-column")
     if answer is None and not _holds_chats(table, text):
         answers = [n for n, name in enumerate(names) if name in ANSWER_NAMES and n != text]
+        answers = answers or [n for n, name in enumerate(names) if name in PLURAL_NAMES and n != text]
         if need_answers or len(answers) == 1:
             answer = _only(table, answers, "answer", "--answer-column")
     return Columns(text, answer, instruction)

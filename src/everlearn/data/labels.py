@@ -26,29 +26,37 @@ def folded(label: str) -> str:
     return " ".join(normalized("NFKC", label).casefold().removesuffix(".").split())
 
 
-def are_labels(examples: Mapping[int, Example], unit: str, named_as_labels: bool, known: Collection[str]) -> bool:
-    """Whether the answers, by row number, are labels. Labels are stored, so no row's own text may pass for one."""
-    keys = {answer: folded(answer) for answer in {example.answer for example in examples.values()}}
-    counts = Counter(keys[example.answer] for example in examples.values())
+def are_labels(
+    rows: Collection[tuple[int, Example]],
+    unit: str,
+    named_as_labels: bool,
+    known: Collection[str],
+    named_as_text: bool = False,
+) -> bool:
+    """Whether the numbered answers are labels. Labels are stored, so no row's own text may pass for one."""
+    examples = [example for _, example in rows]
+    keys = {answer: folded(answer) for answer in {example.answer for example in examples}}
+    counts = Counter(keys[example.answer] for example in examples)
     old = set(map(folded, known))
     if old >= counts.keys():
         return True
     likely = named_as_labels or 2 * sum(counts[key] for key in old) >= len(examples)
     # A row that was exported twice does not make its answer recur.
-    inputs = Counter(key for key, *_ in {(keys[one.answer], one.history, one.prompt) for one in examples.values()})
+    inputs = Counter(key for key, *_ in {(keys[one.answer], one.history, one.prompt) for one in examples})
     recurring = {answer for answer, key in keys.items() if inputs[key] > 1 or key in old}
     odd = _unlike_labels(keys.keys() - recurring, recurring)
-    strays = [number for number, example in examples.items() if example.answer in odd]
+    strays = [number for number, example in rows if example.answer in odd]
     if strays and (not likely or 2 * len(strays) >= len(examples)):
         return False
     rest = {answer: counts[key] for answer, key in keys.items() if answer not in odd and key not in old}
-    if not _closed(rest, len(examples) - len(strays), likely):
+    if not _closed(rest, len(examples) - len(strays), likely, named_as_text):
         return False
     if strays:
         raise InputError(
-            f"The answers are labels, but on {numbered(unit, strays)} there is one that no other input has and that "
-            "looks like a sentence, a name or contact details. Labels are stored in the learner, so correct or "
-            "remove it. If it is a label, give --answers labels; if the answers are free text, give --answers text."
+            f"The answers are labels, but on {numbered(unit, sorted(set(strays)))} there is one that no other input "
+            "has and that looks like a sentence, a name or contact details. Labels are stored in the learner, so "
+            "correct or remove it. If it is a label, give --answers labels; if it is several, give --label-separator; "
+            "if the answers are free text, give --answers text."
         )
     return True
 
@@ -73,11 +81,13 @@ def _shape(answer: str) -> str:
     return {1: "word", 2: "pair"}.get(len(words), "phrase")
 
 
-def _closed(counts: Mapping[str, int], rows: int, likely: bool) -> bool:
+def _closed(counts: Mapping[str, int], rows: int, likely: bool, named_as_text: bool) -> bool:
     """The share of rows with an answer of their own estimates how often a new input needs a new answer."""
     lone, longest = [answer for answer, count in counts.items() if count == 1], max(map(len, counts), default=0)
     if not likely:
-        return longest <= 50 and len(counts) <= 200 and len(lone) <= max(0.05 * rows, rows >= 5)
+        # Short answers to questions recur too, so very many of them must be written as identifiers are.
+        few = len(counts) <= 200 or not named_as_text or 2 * sum("_" in answer for answer in counts) > len(counts)
+        return longest <= 50 and few and len(lone) <= max(0.05 * rows, rows >= 5)
     if 2 * len(lone) <= rows or rows <= 10:
         return longest <= 200
     # One example for each of many labels, unless these are first names, serial numbers or remarks.

@@ -1,20 +1,22 @@
 """Examples from files as people have them. Every form of the same data reads the same, or says why not."""
 
+import json
 import logging
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from everlearn.data.answers import find_lists, settle_labels, whole_labels
 from everlearn.data.chat import example_from_messages
-from everlearn.data.columns import LABEL_NAMES, Columns, choose, is_chat, plain
+from everlearn.data.columns import Columns, choose, is_chat
 from everlearn.data.decoding import decode, read_bytes
 from everlearn.data.delimited import check_widths
-from everlearn.data.labels import are_labels, respell
+from everlearn.data.label_lists import is_list
 from everlearn.data.records import parse_json
 from everlearn.data.sources import read_table
 from everlearn.data.table import MAX_ROWS, ReadOptions, Table, as_text, is_empty, numbered, quoted
@@ -35,6 +37,8 @@ class Dataset:
     """Rows left out for lack of an input or an answer. Blank rows do not count."""
     labels: dict[str, int] | None
     """The rows of each label, sorted by label. None where the answers are free text."""
+    several: bool = False
+    """Whether each answer is a `label_set`. Rows with no label are then kept, and `labels` counts single labels."""
     notes: list[str]
     """Each guess made and each row left out, for the caller to show. They quote no row."""
     how: dict[str, str]
@@ -46,19 +50,25 @@ class Dataset:
 
 
 def read_examples(
-    source: Any, reading: ReadOptions = _AUTOMATIC, *, need_answers: bool = True, known: Collection[str] = ()
+    source: Any,
+    reading: ReadOptions = _AUTOMATIC,
+    *,
+    need_answers: bool = True,
+    known: Collection[str] = (),
+    several: bool = False,
 ) -> Dataset:
     """Read a path, `hf:NAME[:CONFIG]`, a list of dicts or Examples, a DataFrame or a `datasets.Dataset`.
 
     Without `need_answers` no row is left out, so that predictions line up with the rows.
     `known` are the labels that a learner already has: an answer that looks like one is given its spelling.
+    With `several` each answer is a `label_set`, even if no row has two labels.
     """
     with _naming(source):
         if isinstance(source, Iterator) and not hasattr(source, "read"):
             source = list(islice(source, MAX_ROWS + 1))
         if isinstance(source, list | tuple) and source and all(isinstance(one, Example) for one in source):
             table = Table(columns=[], rows=[], unit="example", how={"format": "examples"})
-            return _dataset(table, dict(enumerate(source, 1)), reading, need_answers, known)
+            return _dataset(table, dict(enumerate(source, 1)), reading, need_answers, known, several)
         table = read_table(source, reading, need_answers)
         if not table.rows or not table.columns:
             raise InputError("It has no rows of data." + " There is only a header." * bool(table.columns))
@@ -66,7 +76,7 @@ def read_examples(
         if "separator" in table.how:
             check_widths(table)
         _describe(table, columns, reading)
-        return _dataset(table, _examples(table, columns, need_answers), reading, need_answers, known)
+        return _dataset(table, _examples(table, columns, need_answers), reading, need_answers, known, several)
 
 
 def read_records(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -110,6 +120,7 @@ def _examples(table: Table, columns: Columns, need_answers: bool) -> dict[int, E
         if need_answers and all(map(is_empty, cells)):
             blank.append(number)
             continue
+        table.has_lists |= is_list(answer := _cell(cells, columns.answer)) and len(answer) > 0
         try:
             examples[number] = _example(cells, columns, table.columns[columns.text])
         except InputError as error:
@@ -121,6 +132,8 @@ def _examples(table: Table, columns: Columns, need_answers: bool) -> dict[int, E
 
 def _example(cells: Sequence[Any], columns: Columns, text_name: str) -> Example:
     text, answer = _cell(cells, columns.text), _cell(cells, columns.answer)
+    if is_list(answer):
+        answer = json.dumps([_value(item) for item in answer], ensure_ascii=False) if len(answer) else ""
     if is_chat(text_name, text):
         turns = list(parse_json(text)[0][1] if isinstance(text, str) else text)
         if is_chat("", answer):
@@ -143,12 +156,22 @@ def _value(cell: Any) -> str:
 
 
 def _dataset(
-    table: Table, examples: dict[int, Example], reading: ReadOptions, need_answers: bool, known: Collection[str]
+    table: Table,
+    examples: dict[int, Example],
+    reading: ReadOptions,
+    need_answers: bool,
+    known: Collection[str],
+    several: bool,
 ) -> Dataset:
+    asked = {number: example for number, example in examples.items() if example.prompt}
+    lists = find_lists(table, asked, reading, known, several) if need_answers else None
+    several = lists is not None and (several or any(len(set(labels)) > 1 for labels in lists.values()))
     lacking = defaultdict(list)
     for number, example in examples.items():
-        if not example.prompt or (need_answers and not example.answer):
-            lacking["no answer" if example.prompt else "no input"].append(number)
+        if not example.prompt:
+            lacking["no input"].append(number)
+        elif need_answers and not several and not (lists[number] if lists else example.answer):
+            lacking["no answer"].append(number)
     skipped, labels = 0, None
     for what, numbers in lacking.items():
         table.notes.append(f"{'Skipped' if need_answers else 'Kept'} {numbered(table.unit, numbers)}: {what}.")
@@ -161,33 +184,7 @@ def _dataset(
                 " ".join(["No row has both an input and an answer.", *table.notes])
                 + " Fill them in, or choose other columns with --text-column and --answer-column."
             )
-        labels = _settle_labels(table, examples, reading, known)
-    return Dataset(examples=list(examples.values()), skipped=skipped, labels=labels, notes=table.notes, how=table.how)
-
-
-def _settle_labels(
-    table: Table, examples: dict[int, Example], reading: ReadOptions, known: Collection[str]
-) -> dict[str, int] | None:
-    """The label set, if there is one. `examples` is changed to use its spellings."""
-    named = plain(table.how.get("answer column", "")) in LABEL_NAMES
-    closed = (
-        are_labels(examples, table.unit, named, known) if reading.answers == "auto" else reading.answers == "labels"
-    )
-    if reading.answers == "auto" and closed != named:
-        table.notes.append(
-            "Took the answers as labels, being short and recurring. If not, give --answers text."
-            if closed
-            else "Took the answers as free text, being long or varied. If not, give --answers labels."
-        )
-    if not closed:
-        return None
-    spellings = respell(Counter(example.answer for example in examples.values()), reading, known, table.notes)
-    for number, example in examples.items():
-        if example.answer in spellings:
-            examples[number] = replace(example, answer=spellings[example.answer])
-    counts = Counter(example.answer for example in examples.values())
-    if lone := [
-        number for number, example in examples.items() if counts[example.answer] == 1 and example.answer not in known
-    ]:
-        table.notes.append(f"No other row shares the label of {numbered(table.unit, lone)}.")
-    return dict(sorted(counts.items()))
+        if lists := lists or whole_labels(table, examples, reading, known):
+            labels = settle_labels(table, examples, lists, reading, known, several)
+    rows = list(examples.values())
+    return Dataset(examples=rows, skipped=skipped, labels=labels, several=several, notes=table.notes, how=table.how)

@@ -39,6 +39,7 @@ class ReadOptions:
     split: str | None = option(None, "a data set's split (default: train)")
     no_header: bool = option(False, "the first row is data: an input, then its answer")
     answers: Literal["auto", "labels", "text"] = option("auto", "a closed set of labels, or free text")
+    label_separator: str | None = option(None, "what stands between a cell's labels, such as '|', or space, or none")
     label_case: Literal["refuse", "merge", "keep"] = option("refuse", "for labels that differ only in case")
 
 
@@ -53,6 +54,8 @@ class Table:
     how: dict[str, str] = field(default_factory=dict)
     """Its format and, where they apply, its encoding, separator, sheet or split."""
     notes: list[str] = field(default_factory=list)
+    has_lists: bool = False
+    """Whether some answer was a list, and not only a text that looks like one."""
 
 
 def within(count: int, limit: int, what: str) -> None:

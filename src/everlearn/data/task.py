@@ -37,6 +37,8 @@ class TaskSpec:
     metric: str = "exact_match"
     labels: tuple[str, ...] | None = None
     """The set that answers are chosen from. None leaves them free, as the benchmarks do."""
+    several: bool = False
+    """Whether a row has any number of labels. Each answer is then a `label_set`."""
     instruction: str | None = None
     """Put before every input by the learner, once it knows the input's task."""
     prefix: str = ""
@@ -78,6 +80,16 @@ class Task:
         return self.spec.labels or (answers if 3 * len(answers) <= len(self.train) else ())
 
 
+def label_set(labels: Iterable[str]) -> str:
+    """The one answer that stands for these labels, in whatever order they come."""
+    return json.dumps(sorted(set(labels)), ensure_ascii=False)
+
+
+def labels_in(answer: str) -> list[str]:
+    """The labels of a `label_set`."""
+    return json.loads(answer)
+
+
 def known_labels(specs: Iterable[TaskSpec]) -> list[str]:
     return [label for spec in specs for label in spec.labels or ()]
 
@@ -88,7 +100,7 @@ def merged(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
         return spec
     labels = spec.labels and tuple(sorted({*spec.labels, *(before.labels or ())}))
     history, capitals = before.history or spec.history, before.capitals or spec.capitals
-    return replace(spec, labels=labels, history=history, capitals=capitals)
+    return replace(spec, labels=labels, history=history, capitals=capitals, several=before.several or spec.several)
 
 
 def digest(examples: Iterable[Example]) -> str:

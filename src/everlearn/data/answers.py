@@ -1,0 +1,117 @@
+"""What the rows' answers are: free text, one label each, or a set of labels each."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from everlearn.data.columns import ANSWER_NAMES, LABEL_NAMES, PLURAL_NAMES, plain
+from everlearn.data.label_lists import are_indicators, labels_of, likely_separator, separator_hint, written_list
+from everlearn.data.labels import are_labels, respell
+from everlearn.data.table import ReadOptions, Table, numbered
+from everlearn.data.task import Example, label_set
+from everlearn.errors import InputError
+
+Lists = dict[int, list[str]]
+"""Each row's labels, by its number."""
+
+
+def find_lists(
+    table: Table, examples: Mapping[int, Example], reading: ReadOptions, known: Collection[str], several: bool
+) -> Lists | None:
+    """None where each answer is to be taken whole."""
+    given = reading.label_separator
+    separator = None if given == "none" else given
+    certain = several or table.has_lists or bool(separator)
+    if not certain and (given or reading.answers == "text"):
+        return None
+    answers = {example.answer for example in examples.values()}.difference(known, [""])
+    written = any(written_list(answer) is not None for answer in answers)
+    if not (certain or reading.answers == "labels" or _name(table) in (*LABEL_NAMES, *PLURAL_NAMES)):
+        if written:
+            table.notes.append("Left lists in the answers as text. If they hold labels, give --answers labels.")
+        return None
+    guess, sure = (None, False) if given or written else likely_separator(answers, known)
+    if not (certain or written or guess):
+        return None
+    lists = _split(table, examples, separator or guess, known)
+    if problem := _not_labels(table, examples, lists, reading, known):
+        if certain:
+            raise InputError(problem)
+        return None
+    if guess and not sure:
+        if several:
+            raise InputError(separator_hint(guess))
+        table.notes.append(separator_hint(guess))
+        return None
+    if guess:
+        table.notes.append(f"Split the labels at '{guess}'. If each answer is one label, give --label-separator none.")
+    return lists
+
+
+def _name(table: Table) -> str:
+    return plain(table.how.get("answer column", ""))
+
+
+def _split(table: Table, examples: Mapping[int, Example], separator: str | None, known: Collection[str]) -> Lists:
+    lists, whole = {}, set(known)
+    for number, example in examples.items():
+        try:
+            lists[number] = [example.answer] if example.answer in whole else labels_of(example.answer, separator)
+        except InputError as error:
+            raise InputError(f"{table.unit.capitalize()} {number}: {error}") from None
+    return lists
+
+
+def _not_labels(
+    table: Table, examples: Mapping[int, Example], lists: Lists, reading: ReadOptions, known: Collection[str]
+) -> str | None:
+    if reading.answers == "text":
+        return "Its answers are read as lists of labels, and free text is one text a row. Write each as text."
+    if are_indicators(lists.values()):
+        return "Its lists hold a 0 or a 1 for each label. List the names of a row's labels instead."
+    each = [(number, replace(examples[number], answer=label)) for number in lists for label in lists[number]]
+    if reading.answers == "auto" and not are_labels(each, table.unit, True, known):
+        return (
+            "Its answers are read as lists of labels, but are too long or varied for labels. "
+            "If they are labels, give --answers labels; if not, write each row's answer as one text."
+        )
+    return None
+
+
+def whole_labels(
+    table: Table, examples: Mapping[int, Example], reading: ReadOptions, known: Collection[str]
+) -> Lists | None:
+    """Each answer as its row's one label, or None where the answers are free text."""
+    named, closed = _name(table) in LABEL_NAMES, reading.answers == "labels"
+    if reading.answers == "auto":
+        closed = are_labels(examples.items(), table.unit, named, known, named_as_text=_name(table) in ANSWER_NAMES)
+        if closed != named:
+            table.notes.append(
+                "Took the answers as labels, being short and recurring. If not, give --answers text."
+                if closed
+                else "Took the answers as free text, being long or varied. If not, give --answers labels."
+            )
+    return {number: [example.answer] for number, example in examples.items()} if closed else None
+
+
+def settle_labels(
+    table: Table,
+    examples: dict[int, Example],
+    lists: Lists,
+    reading: ReadOptions,
+    known: Collection[str],
+    several: bool,
+) -> dict[str, int]:
+    """The rows of each label. `examples` is changed to use its spellings."""
+    spellings = respell(Counter(label for number in examples for label in lists[number]), reading, known, table.notes)
+    lists = {number: list({spellings.get(label, label) for label in lists[number]}) for number in examples}
+    for number, labels in lists.items():
+        if (answer := label_set(labels) if several else labels[0]) != examples[number].answer:
+            examples[number] = replace(examples[number], answer=answer)
+    counts = Counter(label for labels in lists.values() for label in labels)
+    rare = {label for label, count in counts.items() if count == 1}.difference(known)
+    if lone := [number for number, labels in lists.items() if not rare.isdisjoint(labels)]:
+        table.notes.append(f"No other row shares {'a' if several else 'the'} label of {numbered(table.unit, lone)}.")
+    if bare := [number for number, labels in lists.items() if not labels]:
+        table.notes.append(f"Kept {numbered(table.unit, bare)} as having no label.")
+    return dict(sorted(counts.items()))
