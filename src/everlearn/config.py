@@ -93,6 +93,8 @@ def value_type(hint: Any) -> Any:
 
 
 def _convert(what: str, given: Any, hint: Any) -> Any:
+    if isinstance(given, list | tuple) and list[str] in get_args(hint):
+        return [str(one).strip() for one in given]
     wanted, text = value_type(hint), str(given).strip()
     if wanted is not hint and (given is None or (wanted is not str and text.lower() in ("none", "null"))):
         return None

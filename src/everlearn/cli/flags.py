@@ -23,7 +23,8 @@ def add_fields(parser: argparse.ArgumentParser, cls: type, title: str, without: 
             continue
         shown = "|".join(get_args(kind)) if get_origin(kind) is Literal else {int: "N", float: "X"}.get(kind)
         default = "" if field.default is None else f" (default: {field.default})"
-        group.add_argument(flag, metavar=shown, help=text + default)
+        action = "append" if list[str] in get_args(hints[field.name]) else "store"
+        group.add_argument(flag, action=action, metavar=shown, help=text + default)
 
 
 def given(args: argparse.Namespace, cls: type) -> dict[str, Any]:

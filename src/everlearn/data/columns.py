@@ -37,6 +37,8 @@ class Columns:
     text: int
     answer: int | None = None
     instruction: int | None = None
+    more_text: tuple[int, ...] = ()
+    """Joined to the text, each on a new line."""
 
 
 def plain(name: Any) -> str:
@@ -47,8 +49,8 @@ def plain(name: Any) -> str:
 def find_header(rows: Sequence[Row], reading: ReadOptions) -> tuple[int, int]:
     """The header's position, and how many of the input and answer columns it names: 0, 1 or 2."""
     wanted = [
-        {plain(given)} if given and not given.isdecimal() else set(usual)
-        for given, usual in ((reading.text_column, TEXT_NAMES), (reading.answer_column, ANSWER_NAMES))
+        {plain(name) for name in given if name and not name.isdecimal()} or set(usual)
+        for given, usual in ((reading.text_columns, TEXT_NAMES), ([reading.answer_column or ""], ANSWER_NAMES))
     ]
     top = [[cell for cell in cells if not is_empty(cell)] for _, cells in rows[:HEADER_SEARCH]]
     named = [sum(not names.isdisjoint(map(plain, cells)) for names in wanted) for cells in top]
@@ -67,7 +69,7 @@ def with_header(rows: list[Row], reading: ReadOptions, unit: str) -> Table:
     while rows and all(map(is_empty, rows[-1][1])):
         rows.pop()
     start, named = find_header(rows, reading)
-    by_number = not named and (reading.text_column or "").isdecimal()
+    by_number = not named and reading.by_number
     if reading.no_header or not rows or (by_number and _is_data(rows[start][1], rows[start + 1 :])):
         width = max((filled_width(cells) for _, cells in rows[:HEADER_SEARCH]), default=0)
         return Table(columns=[f"column {n + 1}" for n in range(width)], rows=rows, unit=unit)
@@ -110,12 +112,17 @@ def filled_width(cells: Sequence[Any]) -> int:
 
 def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
     names = [plain(name) for name in table.columns]
-    text = _given(table, reading.text_column, "--text-column")
-    answer = _given(table, reading.answer_column, "--answer-column")
-    if text is not None and text == answer:
+    given = [_given(table, name, "--text-column") for name in reading.text_columns]
+    answer = None if reading.answer_column is None else _given(table, reading.answer_column, "--answer-column")
+    if answer in given:
         raise InputError("--text-column and --answer-column name the same column. Choose two.")
+    if len(set(given)) < len(given):
+        raise InputError("--text-column names a column twice. Name each once.")
+    text, more = next(iter(given), None), tuple(given[1:])
+    if more and any(_holds_chats(table, n) for n in given):
+        raise InputError("A column of chats cannot be joined to another. Give --text-column once.")
     if names == [f"column_{n + 1}" for n in range(len(names))]:
-        return _by_position(len(names), text, answer, need_answers)
+        return _by_position(len(names), text, answer, more, need_answers)
     instruction = None
     if text is None:
         texts = [n for n, name in enumerate(names) if name in TEXT_NAMES and n != answer]
@@ -126,11 +133,11 @@ def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
             texts, instruction = inputs, names.index("instruction")
         text = _only(table, texts, "input", "--text-column")
     if answer is None and not _holds_chats(table, text):
-        answers = [n for n, name in enumerate(names) if name in ANSWER_NAMES and n != text]
-        answers = answers or [n for n, name in enumerate(names) if name in PLURAL_NAMES and n != text]
+        free = [n for n in range(len(names)) if n not in (text, *more)]
+        answers = [n for n in free if names[n] in ANSWER_NAMES] or [n for n in free if names[n] in PLURAL_NAMES]
         if need_answers or len(answers) == 1:
             answer = _only(table, answers, "answer", "--answer-column")
-    return Columns(text, answer, instruction)
+    return Columns(text, answer, instruction, more)
 
 
 def is_chat(name: str, cell: Any) -> bool:
@@ -148,9 +155,7 @@ def _holds_chats(table: Table, column: int) -> bool:
     )
 
 
-def _given(table: Table, name: str | None, flag: str) -> int | None:
-    if name is None:
-        return None
+def _given(table: Table, name: str, flag: str) -> int:
     exact = [n for n, column in enumerate(table.columns) if column == name]
     if found := exact or [n for n, column in enumerate(table.columns) if plain(column) == plain(name)]:
         return _only(table, found, f"column {name!r}", flag)
@@ -162,7 +167,8 @@ def _given(table: Table, name: str | None, flag: str) -> int | None:
 def _only(table: Table, candidates: list[int], role: str, flag: str) -> int:
     if len(candidates) > 1:
         listed = " or ".join(f"{table.columns[n]!r} (column {n + 1})" for n in candidates[:12])
-        raise InputError(f"The {role} could be {listed}. Choose one with {flag}, by name or number.")
+        join = " Repeat it to join several." * (role == "input")
+        raise InputError(f"The {role} could be {listed}. Choose one with {flag}, by name or number.{join}")
     if not candidates:
         raise InputError(
             f"No column has a usual name for the {role}, such as {'text' if role == 'input' else 'label'!r}. "
@@ -172,12 +178,14 @@ def _only(table: Table, candidates: list[int], role: str, flag: str) -> int:
     return candidates[0]
 
 
-def _by_position(width: int, text: int | None, answer: int | None, need_answers: bool) -> Columns:
-    free = [n for n in range(width) if n not in (text, answer)]
+def _by_position(
+    width: int, text: int | None, answer: int | None, more: tuple[int, ...], need_answers: bool
+) -> Columns:
+    free = [n for n in range(width) if n not in (text, answer, *more)]
     if width <= 2:
         text = free.pop(0) if text is None and free else text
         answer = free.pop(0) if answer is None and free else answer
     if text is None or (answer is None and need_answers):
-        way_out = "Give --text-column and --answer-column as numbers." if width > 2 else "Two are needed."
+        way_out = "Give --text-column and --answer-column as numbers." if width > 2 or more else "Two are needed."
         raise InputError(f"It has {width} column{'s' * (width != 1)} and no header. {way_out}")
-    return Columns(text, answer)
+    return Columns(text, answer, more_text=more)

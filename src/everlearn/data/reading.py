@@ -101,12 +101,12 @@ def _naming(source: Any) -> Iterator[None]:
 
 
 def _describe(table: Table, columns: Columns, reading: ReadOptions) -> None:
-    used = {role: place for role, place in vars(columns).items() if place is not None}
+    used = {role: place for role, place in vars(columns).items() if isinstance(place, int)}
     table.how |= {f"{role} column": table.columns[place] for role, place in used.items()}
-    if unused := [place for place in range(len(table.columns)) if place not in used.values()]:
+    table.how["text column"] += "".join(f" + {table.columns[place]}" for place in columns.more_text)
+    if unused := [place for place in range(len(table.columns)) if place not in (*used.values(), *columns.more_text)]:
         # With columns chosen by number, what was taken for their names may be a row's text.
-        by_number = (reading.text_column or "").isdecimal()
-        names = quoted(str(place + 1) if by_number else table.columns[place] for place in unused)
+        names = quoted(str(place + 1) if reading.by_number else table.columns[place] for place in unused)
         table.notes.append(f"Columns not used: {names}.")
     for name in ("sheet", "split"):
         if getattr(reading, name) is not None and name not in table.how:
@@ -134,14 +134,15 @@ def _example(cells: Sequence[Any], columns: Columns, text_name: str) -> Example:
     text, answer = _cell(cells, columns.text), _cell(cells, columns.answer)
     if is_list(answer):
         answer = json.dumps([_value(item) for item in answer], ensure_ascii=False) if len(answer) else ""
-    if is_chat(text_name, text):
+    if is_chat(text_name, text) and not columns.more_text:
         turns = list(parse_json(text)[0][1] if isinstance(text, str) else text)
         if is_chat("", answer):
             turns.extend(answer)
         elif answer := as_text(answer):
             turns.append({"role": "assistant", "content": answer})
         return example_from_messages(turns, need_answer=False) if turns else Example("")
-    text, answer, instruction = _value(text), _value(answer), _value(_cell(cells, columns.instruction))
+    text = "\n".join(filter(None, (_value(_cell(cells, place)) for place in (columns.text, *columns.more_text))))
+    answer, instruction = _value(answer), _value(_cell(cells, columns.instruction))
     if text and instruction:
         return Example(text, answer, prefix=instruction + "\n\n")
     return Example(text or instruction, answer)

@@ -96,7 +96,7 @@ def read_json(text: str, reading: ReadOptions) -> Table:
 
 def from_object(value: Mapping[Any, Any], reading: ReadOptions) -> Table:
     """One object may be a record, a wrapper around records, or one of the layouts that pandas writes."""
-    usual = {*TEXT_NAMES, *ANSWER_NAMES, plain(reading.text_column or "text")}
+    usual = {*TEXT_NAMES, *ANSWER_NAMES, *map(plain, reading.text_columns)}
     known = {key: cell for key, cell in value.items() if plain(key) in usual}
     lists = {
         str(key): cell
