@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import pickle
+import tarfile
 import zipfile
 from contextlib import suppress
 
@@ -39,7 +40,9 @@ REFUSED = {
     "mac.csv": ((HEAD + "très déçu,x\n").encode("mac_roman"), "Line 3 is not UTF-8.*--encoding"),
     "mixed.csv": ((HEAD + "é,x\n").encode() + "é,x\n".encode("cp1252"), "Line 4 .* mixes two"),
     "cut.csv": (HEAD.encode("utf-16")[:-1], "Line 2 is not valid utf-16"),
-    "packed.csv": (gzip.compress(HEAD.encode()), "compressed"),
+    "packed.csv": (gzip.compress(gzip.compress(HEAD.encode())), "compressed twice"),
+    "cut.csv.gz": (gzip.compress(HEAD.encode())[:-9], "compressed file is damaged"),
+    "files.tar.gz": (gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "tar archive"),
     "pickled.csv": (pickle.dumps([]), "pickle"),
     "cut.parquet": (b"PAR1 and no more", "damaged"),
     "cut.xlsx": (b"PK\x03\x04 and no more", "damaged"),

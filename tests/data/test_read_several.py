@@ -90,6 +90,12 @@ def test_a_separator_as_given():
     assert answers(read([["a|b", "c"]], label_separator="|")) == ['["a|b", "c"]']
 
 
+def test_brackets_around_what_is_no_quoted_list():
+    assert answers(read(["[1, 2]", "[2]"])) == ['["1", "2"]', '["2"]']
+    assert answers(read(["[0, 10]", "[20, 30)"])) == ["[0, 10]", "[20, 30)"]
+    assert answers(read(["[b, a]", "[a]"], label_separator=",")) == ['["a", "b"]', '["a"]']
+
+
 def test_known_labels_settle_a_separator():
     assert answers(read(["a|b"], known=["a", "b"], several=True)) == ['["a", "b"]']
     for cells in (["a|b", "a", "b"], ["['a', 'b']", "['a']"]):

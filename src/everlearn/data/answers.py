@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from everlearn.data.columns import ANSWER_NAMES, LABEL_NAMES, PLURAL_NAMES, plain
-from everlearn.data.label_lists import are_indicators, labels_of, likely_separator, separator_hint, written_list
+from everlearn.data.label_lists import are_indicators, are_written_lists, labels_of, likely_separator, separator_hint
 from everlearn.data.labels import are_labels, respell
 from everlearn.data.table import ReadOptions, Table, numbered
 from everlearn.data.task import Example, label_set
@@ -25,12 +25,18 @@ def find_lists(
     if not certain and (given or reading.answers == "text"):
         return None
     answers = {example.answer for example in examples.values()}.difference(known, [""])
-    written = any(written_list(answer) is not None for answer in answers)
+    written = are_written_lists(answers)
     if not (certain or reading.answers == "labels" or _name(table) in (*LABEL_NAMES, *PLURAL_NAMES)):
         if written:
             table.notes.append("Left lists in the answers as text. If they hold labels, give --answers labels.")
         return None
     guess, sure = (None, False) if given or written else likely_separator(answers, known)
+    if guess and not sure:
+        if several:
+            raise InputError(separator_hint(guess))
+        if all(len(part.split()) <= 3 for answer in answers for part in answer.split(guess)):  # not the commas of prose
+            table.notes.append(separator_hint(guess))
+        guess = None
     if not (certain or written or guess):
         return None
     lists = _split(table, examples, separator or guess, known)
@@ -38,13 +44,9 @@ def find_lists(
         if certain:
             raise InputError(problem)
         return None
-    if guess and not sure:
-        if several:
-            raise InputError(separator_hint(guess))
-        table.notes.append(separator_hint(guess))
-        return None
-    if guess:
-        table.notes.append(f"Split the labels at '{guess}'. If each answer is one label, give --label-separator none.")
+    if guess or not certain:
+        how = f"Split the labels at '{guess}'" if guess else "Took the answers as lists of labels"
+        table.notes.append(f"{how}. If each answer is one label, give --label-separator none.")
     return lists
 
 

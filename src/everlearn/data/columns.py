@@ -21,7 +21,7 @@ LABEL_NAMES = (
     *("label", "labels", "class", "category", "intent", "sentiment", "topic", "tag"),
     *("label_text", "label_name"),
 )
-PLURAL_NAMES = ("classes", "categories", "intents", "topics", "tags")
+PLURAL_NAMES = ("classes", "categories", "intents", "topics", "tags", "cats")
 """The answers only where no column has another usual name, as they often stand beside a label."""
 ANSWER_NAMES = (
     *LABEL_NAMES,

@@ -1,14 +1,21 @@
 """From a file to its text."""
 
+import bz2
 import codecs
+import gzip
+import io
+import lzma
 import re
+import zlib
 from pathlib import Path
+from typing import Any
 
 import chardet
 
 from everlearn.data.table import MAX_BYTES, unix_lines, within
 from everlearn.errors import InputError
 
+_PACKED: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh\d1AY": bz2, rb"\xfd7zXZ": lzma}
 _COMMON_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f")
 
 
@@ -16,14 +23,30 @@ def read_bytes(path: Path) -> bytes:
     try:
         within(path.stat().st_size, MAX_BYTES, "bytes")
         with path.open("rb") as file:
-            data = bytearray()
-            while chunk := file.read(1 << 20):  # a pipe does not tell its size
-                data += chunk
-                within(len(data), MAX_BYTES, "bytes")
+            data = _read(file)
     except FileNotFoundError:
         raise InputError("There is no such file. Check the path.") from None
     except OSError as error:
         raise InputError(f"It cannot be read: {error.strerror}.") from None
+    return _unpacked(data)
+
+
+def _unpacked(data: bytes) -> bytes:
+    for start, module in _PACKED.items():
+        if re.match(start, data):
+            try:
+                with module.open(io.BytesIO(data)) as file:
+                    return _read(file, "bytes once unpacked")
+            except (OSError, EOFError, zlib.error, lzma.LZMAError):
+                raise InputError("The compressed file is damaged or cut short. Get it again.") from None
+    return data
+
+
+def _read(file: io.BufferedIOBase, what: str = "bytes") -> bytes:
+    data = bytearray()
+    while chunk := file.read(1 << 20):  # neither a pipe nor a packed file tells its size
+        data += chunk
+        within(len(data), MAX_BYTES, what)
     return bytes(data)
 
 

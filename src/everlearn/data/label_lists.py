@@ -13,18 +13,23 @@ from everlearn.errors import InputError
 _ITEM = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d++)?)"""
 # NumPy writes no commas, and Python would read its ['a' 'b'] as the one label ab.
 _LIST = re.compile(rf"\[\s*+(?:{_ITEM}[\s,]*+)*+\]")
+_CHOICES = '{"choices":'
 SURE_SEPARATORS = ("|", ";", ",")
 SEPARATORS = (*SURE_SEPARATORS, "#")
 
 
-def is_list(cell: Any) -> bool:
-    """Whether a cell is a list of values. One of objects is a chat."""
-    listed = isinstance(cell, list | tuple | set) or getattr(cell, "ndim", 0) == 1
-    return listed and not any(isinstance(item, Mapping) for item in cell)
+def listed(cell: Any) -> list[Any] | None:
+    """The items of a cell that is a list of values. A list of objects is a chat."""
+    if isinstance(cell, dict) and cell.keys() == {"choices"}:
+        cell = cell["choices"]
+    is_list = isinstance(cell, list | tuple | set) or getattr(cell, "ndim", 0) == 1
+    return list(cell) if is_list and not any(isinstance(item, Mapping) for item in cell) else None
 
 
 def written_list(text: str) -> list[str] | None:
-    """The items of a list as JSON, pandas or NumPy writes it."""
+    """The items of a list as JSON, pandas, NumPy or Label Studio writes it."""
+    if text.startswith(_CHOICES):
+        text = text.removeprefix(_CHOICES).removesuffix("}").strip()
     if not _LIST.fullmatch(text):
         return None
     try:
@@ -34,12 +39,21 @@ def written_list(text: str) -> list[str] | None:
     return list(filter(None, map(as_text, items)))
 
 
+def are_written_lists(answers: Collection[str]) -> bool:
+    """Numbers in brackets may be a range, as in [0, 10] beside [10, 20), so they count only if all are lists."""
+    lists = [answer for answer in answers if written_list(answer) is not None]
+    return 0 < len(lists) == len(answers) or any("'" in answer or '"' in answer for answer in lists)
+
+
 def labels_of(answer: str, separator: str | None) -> list[str]:
     if (items := written_list(answer)) is not None:
         return items
     if answer.startswith(("['", '["')):
         raise InputError('Its list of labels cannot be read. Write it as ["a", "b"].')
-    parts = answer.split({"space": None, "tab": "\t"}.get(separator, separator)) if separator else [answer]
+    if not separator:
+        return [answer] if answer else []
+    bare = re.sub(r"^\[([^\[\]]*)\]$", r"\1", answer)
+    parts = bare.split({"space": None, "tab": "\t"}.get(separator, separator))
     return list(filter(None, map(as_text, parts)))
 
 

@@ -16,7 +16,8 @@ from everlearn.data.chat import example_from_messages
 from everlearn.data.columns import Columns, choose, is_chat
 from everlearn.data.decoding import decode, read_bytes
 from everlearn.data.delimited import check_widths
-from everlearn.data.label_lists import is_list
+from everlearn.data.label_lists import listed
+from everlearn.data.label_studio import from_tasks, holds_tasks
 from everlearn.data.records import parse_json
 from everlearn.data.sources import read_table
 from everlearn.data.table import MAX_ROWS, ReadOptions, Table, as_text, is_empty, numbered, quoted
@@ -70,6 +71,8 @@ def read_examples(
             table = Table(columns=[], rows=[], unit="example", how={"format": "examples"})
             return _dataset(table, dict(enumerate(source, 1)), reading, need_answers, known, several)
         table = read_table(source, reading, need_answers)
+        if holds_tasks(table):
+            table = from_tasks(table, reading)
         if not table.rows or not table.columns:
             raise InputError("It has no rows of data." + " There is only a header." * bool(table.columns))
         columns = choose(table, reading, need_answers)
@@ -120,7 +123,7 @@ def _examples(table: Table, columns: Columns, need_answers: bool) -> dict[int, E
         if need_answers and all(map(is_empty, cells)):
             blank.append(number)
             continue
-        table.has_lists |= is_list(answer := _cell(cells, columns.answer)) and len(answer) > 0
+        table.has_lists |= bool(listed(_cell(cells, columns.answer)))
         try:
             examples[number] = _example(cells, columns, table.columns[columns.text])
         except InputError as error:
@@ -132,8 +135,8 @@ def _examples(table: Table, columns: Columns, need_answers: bool) -> dict[int, E
 
 def _example(cells: Sequence[Any], columns: Columns, text_name: str) -> Example:
     text, answer = _cell(cells, columns.text), _cell(cells, columns.answer)
-    if is_list(answer):
-        answer = json.dumps([_value(item) for item in answer], ensure_ascii=False) if len(answer) else ""
+    if (items := listed(answer)) is not None:
+        answer = json.dumps([_value(item) for item in items], ensure_ascii=False) if items else ""
     if is_chat(text_name, text) and not columns.more_text:
         turns = list(parse_json(text)[0][1] if isinstance(text, str) else text)
         if is_chat("", answer):
@@ -171,7 +174,9 @@ def _dataset(
     for number, example in examples.items():
         if not example.prompt:
             lacking["no input"].append(number)
-        elif need_answers and not several and not (lists[number] if lists else example.answer):
+        elif need_answers and (
+            number in table.unanswered or not (several or (lists[number] if lists else example.answer))
+        ):
             lacking["no answer"].append(number)
     skipped, labels = 0, None
     for what, numbers in lacking.items():

@@ -9,13 +9,16 @@ from typing import Any
 from everlearn.data.arrow import from_dataset, read_hub, read_parquet, read_saved
 from everlearn.data.decoding import decode, read_bytes, without_fence
 from everlearn.data.delimited import read_delimited
+from everlearn.data.fasttext import is_fasttext, read_fasttext
+from everlearn.data.rasa import read_rasa
 from everlearn.data.records import from_items, from_object, read_json
 from everlearn.data.table import MAX_CELLS, MAX_ROWS, ReadOptions, Table, within
 from everlearn.data.workbook import read_workbook
 from everlearn.errors import InputError
 
 _OTHER_FORMATS = {
-    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "It is compressed. Unpack it first.",
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "It is compressed twice, or with zstd. Unpack it first.",
+    rb"(?s).{257}ustar[\0 ][0 ]": "It is a tar archive. Unpack it, and name a file in it.",
     rb"\xd0\xcf\x11\xe0": "It is an old xls workbook, or one with a password. Save it as plain xlsx or CSV.",
     rb"%PDF-": "It is a PDF document. Export the data as CSV, JSON Lines, Parquet or xlsx.",
     rb"\x80[\x02-\x05]": "It is a pickle, which could run code. Save the data as JSON Lines or Parquet.",
@@ -23,6 +26,7 @@ _OTHER_FORMATS = {
     rb"version https://git-lfs": "It is a Git LFS pointer. Fetch the data with `git lfs pull`.",
 }
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_LOOKS_LIKE_RASA = re.compile(r"\s*(version:.*\n\s*)?nlu: *\n")
 
 
 def read_table(source: Any, reading: ReadOptions, need_answers: bool) -> Table:
@@ -50,23 +54,29 @@ def read_table(source: Any, reading: ReadOptions, need_answers: bool) -> Table:
 
 
 def _read_file(path: Path, reading: ReadOptions, need_answers: bool) -> Table:
-    data, suffix = read_bytes(path), path.suffix.lower()
+    data, suffix = read_bytes(path), Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
     if data.startswith(b"PAR1"):
         return read_parquet(data)
     if data.startswith(b"PK\x03\x04"):
         return read_workbook(data, reading)
     for start, message in _OTHER_FORMATS.items():
-        if re.match(start, data[:200]):
+        if re.match(start, data[:300]):
             raise InputError(message)
     notes: list[str] = []
     text, encoding = decode(data, reading.encoding, notes)
     del data
     unfenced = without_fence(text)
     has_columns = need_answers or reading.separator or reading.text_column
-    if suffix == ".txt" and not has_columns:
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(unfenced)
+    is_table = reading.separator or reading.no_header or reading.text_column or reading.answer_column
+    if not is_json and not is_table and is_fasttext(unfenced):
+        table = read_fasttext(unfenced)
+    elif suffix == ".txt" and not has_columns:
         table = _from_lines(text)
-    elif suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(unfenced):
+    elif is_json:
         table = read_json(unfenced, reading)
+    elif suffix in (".yml", ".yaml") or _LOOKS_LIKE_RASA.match(unfenced):
+        table = read_rasa(unfenced)
     else:
         table = read_delimited(unfenced, reading)
     table.how["encoding"] = encoding

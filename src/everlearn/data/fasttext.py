@@ -1,0 +1,19 @@
+"""fastText's lines: a text, and words that begin with __label__."""
+
+import re
+
+from everlearn.data.table import MAX_ROWS, Table, within
+
+_LABEL = re.compile(r"(?<![^\s,])__label__([^\s,]+)[ \t]*(?:,[ \t]*)?")
+
+
+def is_fasttext(text: str) -> bool:
+    return bool(_LABEL.search(text[:100_000].lstrip().partition("\n")[0]))
+
+
+def read_fasttext(text: str) -> Table:
+    within(text.count("\n"), MAX_ROWS, "rows")
+    table = Table(columns=["text", "label"], rows=[], unit="line", how={"format": "fastText"})
+    for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
+        table.rows.append((number, [_LABEL.sub("", line), _LABEL.findall(line) or None]))
+    return table
