@@ -91,7 +91,7 @@ def test_fasttext_with_several_labels_or_as_a_table(read):
 def test_label_studio_keeps_no_label_apart_from_no_annotation():
     data = read_examples(
         [
-            task("agreed", annotation("b", "a"), annotation("a", "b")),
+            task("agreed", annotation("b", "a"), annotation("a", "b", question="Topic ")),
             task("nothing applies", annotation()),
             task("not done"),
             task("cancelled", annotation("a", was_cancelled=True)),
@@ -100,7 +100,7 @@ def test_label_studio_keeps_no_label_apart_from_no_annotation():
             task("a path", annotation(["a", "c"], kind="taxonomy")),
         ]
     )
-    expected = {"agreed": '["a", "b"]', "nothing applies": "[]", "settled": '["b"]', "a path": '["a > c"]'}
+    expected = {"agreed": '["a", "b"]', "nothing applies": "[]", "settled": '["b"]', "a path": '["a/c"]'}
     assert (dict(pairs(data)), data.skipped) == (expected, 3)
     assert any("disagree on record 5" in note for note in data.notes)
 

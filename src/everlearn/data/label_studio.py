@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from everlearn.data.columns import TEXT_NAMES, plain
+from everlearn.data.labels import folded
 from everlearn.data.records import from_items
 from everlearn.data.table import ReadOptions, Table, numbered, quoted
 from everlearn.errors import InputError
@@ -30,7 +31,7 @@ def from_tasks(tasks: Table, reading: ReadOptions) -> Table:
         raise InputError(f"It answers the questions {quoted(questions)}. Choose one with --answer-column.")
     name = reading.answer_column or "label"
     only = questions[0] if len(questions) == 1 and name == "label" else None
-    question = next((one for one in questions if plain(one) == plain(name)), only)
+    question = next((one for one in questions if one == _key(name)), only)
     chosen = {number: {verdict.get(question or "", ()) for verdict in some} for number, some in verdicts.items()}
     records = []
     for number, cells in tasks.rows:
@@ -58,13 +59,17 @@ def _verdicts(annotations: Any) -> list[dict[str, tuple[str, ...]]]:
     """For each annotation that counts, its labels by question."""
     done = [one for one in annotations if not one.get("was_cancelled")]
     return [
-        {str(result["from_name"]): labels for result in one["result"] if (labels := _labels(result.get("value", {})))}
+        {_key(result["from_name"]): labels for result in one["result"] if (labels := _labels(result.get("value", {})))}
         for one in [one for one in done if one.get("ground_truth")] or done
     ]
+
+
+def _key(question: Any) -> str:
+    return plain(folded(str(question)))
 
 
 def _labels(value: Mapping[str, Any]) -> tuple[str, ...]:
     if "start" in value:  # about a span, not the whole text
         return ()
     picks = [*value.get("choices", ()), *value.get("taxonomy", ())]
-    return tuple(sorted(" > ".join(pick) if isinstance(pick, list) else str(pick) for pick in picks))
+    return tuple(sorted("/".join(pick) if isinstance(pick, list) else str(pick) for pick in picks))
