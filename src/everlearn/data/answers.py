@@ -11,8 +11,8 @@ from everlearn.data.table import ReadOptions, Table, numbered
 from everlearn.data.task import Example, label_set
 from everlearn.errors import InputError
 
-Lists = dict[int, list[str]]
-"""Each row's labels, by its number."""
+Lists = dict[str, list[str]]
+"""The labels in each distinct answer."""
 
 
 def find_lists(
@@ -58,7 +58,8 @@ def _split(table: Table, examples: Mapping[int, Example], separator: str | None,
     lists, whole = {}, set(known)
     for number, example in examples.items():
         try:
-            lists[number] = [example.answer] if example.answer in whole else labels_of(example.answer, separator)
+            if (answer := example.answer) not in lists:
+                lists[answer] = [answer] if answer in whole else labels_of(answer, separator)
         except InputError as error:
             raise InputError(f"{table.unit.capitalize()} {number}: {error}") from None
     return lists
@@ -71,7 +72,7 @@ def _not_labels(
         return "Its answers are read as lists of labels, and free text is one text a row. Write each as text."
     if are_indicators(lists.values()):
         return "Its lists hold a 0 or a 1 for each label. List the names of a row's labels instead."
-    each = [(number, replace(examples[number], answer=label)) for number in lists for label in lists[number]]
+    each = [(number, replace(one, answer=label)) for number, one in examples.items() for label in lists[one.answer]]
     if reading.answers == "auto" and not are_labels(each, table.unit, True, known):
         return (
             "Its answers are read as lists of labels, but are too long or varied for labels. "
@@ -93,7 +94,7 @@ def whole_labels(
                 if closed
                 else "Took the answers as free text, being long or varied. If not, give --answers labels."
             )
-    return {number: [example.answer] for number, example in examples.items()} if closed else None
+    return {example.answer: [example.answer] for example in examples.values()} if closed else None
 
 
 def settle_labels(
@@ -105,15 +106,17 @@ def settle_labels(
     several: bool,
 ) -> dict[str, int]:
     """The rows of each label. `examples` is changed to use its spellings."""
-    spellings = respell(Counter(label for number in examples for label in lists[number]), reading, known, table.notes)
-    lists = {number: list({spellings.get(label, label) for label in lists[number]}) for number in examples}
-    for number, labels in lists.items():
-        if (answer := label_set(labels) if several else labels[0]) != examples[number].answer:
-            examples[number] = replace(examples[number], answer=answer)
-    counts = Counter(label for labels in lists.values() for label in labels)
+    written = Counter(label for example in examples.values() for label in lists[example.answer])
+    spellings = respell(written, reading, known, table.notes)
+    lists = {answer: list({spellings.get(label, label) for label in labels}) for answer, labels in lists.items()}
+    counts = Counter(label for example in examples.values() for label in lists[example.answer])
     rare = {label for label, count in counts.items() if count == 1}.difference(known)
-    if lone := [number for number, labels in lists.items() if not rare.isdisjoint(labels)]:
+    if lone := [number for number, example in examples.items() if not rare.isdisjoint(lists[example.answer])]:
         table.notes.append(f"No other row shares {'a' if several else 'the'} label of {numbered(table.unit, lone)}.")
-    if bare := [number for number, labels in lists.items() if not labels]:
+    if bare := [number for number, example in examples.items() if not lists[example.answer]]:
         table.notes.append(f"Kept {numbered(table.unit, bare)} as having no label.")
+    settled = {answer: label_set(labels) if several else "".join(labels) for answer, labels in lists.items()}
+    for number, example in examples.items():
+        if settled[example.answer] != example.answer:
+            examples[number] = replace(example, answer=settled[example.answer])
     return dict(sorted(counts.items()))

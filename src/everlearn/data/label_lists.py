@@ -20,6 +20,8 @@ SEPARATORS = (*SURE_SEPARATORS, "#")
 
 def listed(cell: Any) -> list[Any] | None:
     """The items of a cell that is a list of values. A list of objects is a chat."""
+    if isinstance(cell, str):
+        return None
     if isinstance(cell, dict) and cell.keys() == {"choices"}:
         cell = cell["choices"]
     is_list = isinstance(cell, list | tuple | set) or getattr(cell, "ndim", 0) == 1

@@ -144,8 +144,9 @@ def _example(cells: Sequence[Any], columns: Columns, text_name: str) -> Example:
         elif answer := as_text(answer):
             turns.append({"role": "assistant", "content": answer})
         return example_from_messages(turns, need_answer=False) if turns else Example("")
-    text = "\n".join(filter(None, (_value(_cell(cells, place)) for place in (columns.text, *columns.more_text))))
-    answer, instruction = _value(answer), _value(_cell(cells, columns.instruction))
+    text, answer, instruction = _value(text), _value(answer), _value(_cell(cells, columns.instruction))
+    for place in columns.more_text:
+        text = f"{text}\n{_value(_cell(cells, place))}".strip()
     if text and instruction:
         return Example(text, answer, prefix=instruction + "\n\n")
     return Example(text or instruction, answer)
@@ -175,7 +176,7 @@ def _dataset(
         if not example.prompt:
             lacking["no input"].append(number)
         elif need_answers and (
-            number in table.unanswered or not (several or (lists[number] if lists else example.answer))
+            number in table.unanswered or not (several or (lists[example.answer] if lists else example.answer))
         ):
             lacking["no answer"].append(number)
     skipped, labels = 0, None
