@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from everlearn.errors import EverlearnError, ForgettingError, InputError
+    from everlearn.errors import EverlearnError, ForgettingError, InputError, ScoreError
     from everlearn.export import load_router
     from everlearn.learner import Learner
     from everlearn.methods.base import Method
@@ -18,6 +18,7 @@ __all__ = [
     "LoraMethod",
     "LoraOptions",
     "Method",
+    "ScoreError",
     "load_router",
 ]
 
@@ -30,6 +31,7 @@ _HOMES = {
     "LoraMethod": "methods.lora",
     "LoraOptions": "methods.lora",
     "Method": "methods.base",
+    "ScoreError": "errors",
     "load_router": "export",
 }
 

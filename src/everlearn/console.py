@@ -19,6 +19,11 @@ def printable(text: str) -> str:
     return "".join(char if is_printable(char) else repr(char)[1:-1] for char in text)
 
 
+def csv_cell(text: str) -> str:
+    """`text` for a CSV file. A spreadsheet would run a cell that opens like a formula."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+
+
 def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
     """Aligned columns. With `numbers`, all but the first are set to the right."""
     from tabulate import tabulate

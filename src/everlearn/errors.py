@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 
 class EverlearnError(Exception):
@@ -28,6 +29,16 @@ class ForgettingError(EverlearnError):
     """The forgetting gate refused a stage. The learner is as it was."""
 
     exit_status = 3
+
+
+class ScoreError(EverlearnError):
+    """A score is below `min_score`. `result` is what `evaluate` would have given."""
+
+    exit_status = 3
+
+    def __init__(self, message: str, result: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class DivergedError(EverlearnError):

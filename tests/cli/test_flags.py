@@ -14,7 +14,7 @@ LEARN = ["learn", "desk", "a.csv", "--name", "a"]
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["check", "a.csv", "--text-column", "a", "--text-column=b"], "--text-column is given 2 times"),
+        (["check", "a.csv", "--answer-column", "a", "--answer-column=b"], "--answer-column is given 2 times"),
         ([*LEARN, "--test", "a", "--json", "--test", "b"], "--test is given 2 times"),
         ([*LEARN, "--epochs", "1", "--epochs", "2"], "--epochs is given 2 times"),
         ([*LEARN, "--set", "low-rank=1", "--set", "low_rank=2"], "--set low_rank is given 2 times"),

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from everlearn.data.keys import key_of
-from everlearn.data.message import follows_up, messages, unwrapped
+from everlearn.data.message import follows_up, messages
 from everlearn.data.task import Example
 from everlearn.data.user_task import KnownRows, read_rows, split
+from everlearn.data.wrapping import unwrapped
 from everlearn.errors import InputError
 
 

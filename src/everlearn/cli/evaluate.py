@@ -6,8 +6,10 @@ from everlearn.cli.show import evaluation_text, show
 from everlearn.config import Hardware
 from everlearn.console import table
 from everlearn.data.reading import ReadOptions
-from everlearn.errors import InputError
+from everlearn.errors import InputError, ScoreError
 from everlearn.store.folder import Folder
+
+_OF_FILE = ("task", "metric", "abstain", "by_label", "errors", "min_score", "out_of_scope")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE", help="labelled rows")
     parser.add_argument("--task", help="tell the learner whose rows these are")
     parser.add_argument("--metric", help="default: the task's")
+    parser.add_argument("--by-label", action="store_true", default=None, help="each label's precision, recall and F1")
+    parser.add_argument("--errors", metavar="FILE", help="write the rows that it gets wrong to a .csv or .jsonl file")
+    parser.add_argument("--min-score", type=float, metavar="S", help="exit with status 3 below this score")
+    parser.add_argument("--out-of-scope", metavar="LABEL", help="the label of the rows that it should abstain on")
     flags.add_abstain(parser)
     flags.add_json(parser)
     general = parser.add_argument_group("general ability, in place of FILE")
@@ -34,8 +40,12 @@ def main(args: argparse.Namespace) -> None:
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
     if args.suite is None:
-        asked = {name: getattr(args, name) for name in ("task", "metric", "abstain")}
-        result = learner.evaluate(args.file, **asked, **flags.given(args, ReadOptions))
+        asked = {name: getattr(args, name) for name in _OF_FILE}
+        try:
+            result = learner.evaluate(args.file, **asked, **flags.given(args, ReadOptions))
+        except ScoreError as error:
+            show(error.result, args.json, evaluation_text(error.result))
+            raise
         show(result, args.json, evaluation_text(result))
         return
     results = learner.evaluate_suite(args.suite, data=args.suite_data, size=args.suite_size)
@@ -49,7 +59,7 @@ def main(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> None:
     if (args.file is None) == (args.suite is None):
         raise InputError("Give either a FILE of labelled rows, or --suite for general ability.")
-    of_file = ["task", "metric", "abstain", *flags.given(args, ReadOptions)]
+    of_file = [*_OF_FILE, *flags.given(args, ReadOptions)]
     for name in of_file if args.file is None else ["suite_data", "suite_size"]:
         if getattr(args, name) is not None:
             partner = "a FILE" if args.file is None else "--suite"

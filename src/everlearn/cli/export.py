@@ -1,4 +1,5 @@
 import argparse
+from typing import Any
 
 from everlearn.cli import flags
 from everlearn.cli.show import show
@@ -11,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
     parser.add_argument("out", metavar="OUT", help="a new folder")
     parser.add_argument(
-        "--format", default="peft", metavar="peft|merged", help="adapters, or a whole model (default: peft)"
+        "--format", metavar="peft|merged|onnx", help="adapters, a whole model, or a classifier (default: peft or onnx)"
     )
     parser.add_argument("--task", help="where each task has its own weights: export only this one's")
     parser.add_argument("--rank", type=int, metavar="N", help="compress an adapter to this rank")
@@ -26,6 +27,9 @@ def main(args: argparse.Namespace) -> None:
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
     result = learner.export(args.out, format=args.format, task=args.task, rank=args.rank)
+    if result["format"] == "onnx":
+        show(result, args.json, _onnx_text(result, args.out))
+        return
     what = "a merged model" if args.format == "merged" else "a PEFT adapter"
     if result["adapters"]:
         what += " for each task" + " and the router" * (result["check"]["same_routes"] is not None)
@@ -34,3 +38,12 @@ def main(args: argparse.Namespace) -> None:
     if rows := score_rows(result):
         lines += ["", table(rows, numbers=True)]
     show(result, args.json, "\n".join(lines))
+
+
+def _onnx_text(result: dict[str, Any], out: str) -> str:
+    check = result["check"]
+    return (
+        f"Wrote an ONNX classifier of {result['labels']} labels to {printable(out)}. See its README.md.\n"
+        f"Reloaded with onnxruntime: on {check['prompts']} texts, {check['same_answers']} answers equal the "
+        f"learner's, and confidences differ by at most {check['confidence_difference']:.2g}."
+    )

@@ -51,7 +51,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_abstain(parser: argparse.ArgumentParser) -> None:
-    text = "share of in-scope inputs that may go unanswered (default: 0.05 on routed; 0 always answers)"
+    text = "share of in-scope inputs that may go unanswered (default: 0.05 on analytic and routed; 0 always answers)"
     parser.add_argument("--abstain", type=float, metavar="SHARE", help=text)
 
 
@@ -69,7 +69,9 @@ def hardware(args: argparse.Namespace) -> Hardware:
 
 def add_training(parser: argparse.ArgumentParser) -> None:
     """What `learn`, `run` and `compare` share."""
-    parser.add_argument("--model", help="a Hugging Face model's name, or its folder")
+    parser.add_argument(
+        "--model", help="a Hugging Face model's name or folder (learn's default, for labels: a sentence encoder)"
+    )
     parser.add_argument("--method", help="see `everlearn methods`")
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="see `everlearn methods METHOD`"

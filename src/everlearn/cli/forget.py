@@ -3,16 +3,23 @@ import argparse
 from everlearn.cli import flags
 from everlearn.cli.show import show_status
 from everlearn.config import Hardware
+from everlearn.data.reading import ReadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
-    parser.add_argument("task", metavar="TASK")
+    parser.add_argument("task", nargs="?", metavar="TASK", help="the task to remove or, with a flag below, to look in")
+    parser.add_argument("--label", metavar="NAME", help="analytic: remove this label")
+    parser.add_argument("--rows", metavar="FILE", help="analytic: remove the effect of these rows from every stage")
     flags.add_json(parser)
     flags.add_hardware(parser)
+    flags.add_fields(parser, ReadOptions, "reading --rows", without=("answers",))
 
 
 def main(args: argparse.Namespace) -> None:
     from everlearn.learner import Learner
 
-    show_status(Learner.open(args.folder, **flags.given(args, Hardware)).forget(args.task), args.json)
+    learner = Learner.open(args.folder, **flags.given(args, Hardware))
+    show_status(
+        learner.forget(args.task, label=args.label, rows=args.rows, **flags.given(args, ReadOptions)), args.json
+    )

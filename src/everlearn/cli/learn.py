@@ -7,6 +7,7 @@ from everlearn.cli import flags
 from everlearn.cli.show import show_status
 from everlearn.config import Settings, build
 from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.user_task import free_text
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
 
@@ -23,6 +24,7 @@ _PASSED_ON = (
     "adopt",
     "anchor",
     "track",
+    "head",
 )
 
 
@@ -32,12 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", required=True, metavar="TASK", help="a new name, or an old one to add rows to")
     parser.add_argument("--test", metavar="FILE", help="rows to score on (default: some are held out of FILE)")
     parser.add_argument("--instruction", metavar="TEXT", help="put before each of this task's inputs")
-    parser.add_argument("--metric", help="default: accuracy for labels, text_overlap for free text")
+    parser.add_argument(
+        "--metric", help="default: accuracy for labels, f1 for several a row, text_overlap for free text"
+    )
     parser.add_argument(
         "--max-forget",
         type=float,
         metavar="POINTS",
-        help="refuse to cost an old task more (default: 10 on routed; 100 accepts anything)",
+        help="refuse to cost an old task more (default: 10 on analytic and routed; 100 accepts anything)",
+    )
+    parser.add_argument(
+        "--head", metavar="TASK", help="analytic: the task that asks the same question, or this one for a new question"
     )
     parser.add_argument("--keep-test", action="store_true", help="store the test rows' text in the learner")
     parser.add_argument("--save-predictions", action="store_true", help="store the answers to the test rows")
@@ -49,28 +56,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     build(Settings, flags.given(args, Settings), "setting")
-    if not Folder(args.folder).exists() and args.model is None:
-        raise InputError(
-            f"{args.folder} is not a learner yet. To make one, give --model, such as google/flan-t5-small."
-        )
     for source in (args.file, args.test):  # a mistyped path should not cost a model's download
         if source and not Path(source).exists() and not source.startswith("hf:"):
             read_examples(source)
     keywords = {name: getattr(args, name) for name in _PASSED_ON}
     keywords |= flags.given(args, Settings) | flags.given(args, ReadOptions)
-    show_status(_learner(args).learn(args.file, args.name, **keywords), args.json)
+    data, texts = args.file, []
+    if args.model is None and args.method in (None, "analytic") and not Folder(args.folder).exists():
+        data = read_examples(args.file, build(ReadOptions, flags.given(args, ReadOptions), "setting"))
+        if data.labels is None:
+            data.warn()
+            raise free_text(args.name)
+        texts = [row.prompt for row in data.examples]
+    show_status(_learner(args, texts).learn(data, args.name, **keywords), args.json)
 
 
-def _learner(args: argparse.Namespace) -> "Learner":
-    from everlearn.learner.learner import DEFAULT_METHOD, Learner
+def _learner(args: argparse.Namespace, texts: list[str]) -> "Learner":
+    """The `texts` of a new learner's first task choose its encoder."""
+    from everlearn.learner import Learner
     from everlearn.learner.loading import resolve
     from everlearn.models.loading import model_name
 
     hardware, options = flags.hardware(args), flags.method_options(args)
     if not Folder(args.folder).exists():
         made = {"model": args.model, "recipe": args.recipe, "four_bit": args.four_bit}
-        method = args.method or DEFAULT_METHOD
-        return Learner.unwritten(args.folder, hardware, method=method, options=options, settings={}, **made)
+        made |= {"method": args.method, "options": options, "settings": {}, "texts": texts}
+        return Learner.unwritten(args.folder, hardware, **made)
     learner = Learner.open(args.folder, **asdict(hardware))
     config = learner.config
     if args.method:

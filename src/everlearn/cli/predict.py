@@ -20,10 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", help="tell the learner whose inputs these are")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: by the training answers")
     parser.add_argument("--base", action="store_true", help="ask the untouched base model")
+    parser.add_argument("--top", type=int, metavar="K", help="analytic: give the K likeliest labels")
     flags.add_abstain(parser)
     flags.add_json(parser)
     flags.add_hardware(parser)
-    flags.add_fields(parser, ReadOptions, "reading files", without=("answers", "label_case"))
+    flags.add_fields(parser, ReadOptions, "reading files", without=("answers", "label_case", "label_separator"))
 
 
 def main(args: argparse.Namespace) -> None:
@@ -32,10 +33,20 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.learner import Learner
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
-    asked = {name: getattr(args, name) for name in ("task", "max_new_tokens", "abstain", "base")}
+    asked = {name: getattr(args, name) for name in ("task", "max_new_tokens", "abstain", "base", "top")}
     for answer in learner.predict(inputs, **asked):
-        each = [printable(f"{task}: {text}") for task, text in answer.get("answers", {}).items()]
-        show(answer, args.json, "?" if answer["abstained"] else "\t".join(each) or printable(answer["prediction"]))
+        show(answer, args.json, _text(answer))
+
+
+def _text(answer: dict[str, Any]) -> str:
+    if "heads" in answer:
+        return "\t".join(f"{printable(name)}: {_text(one)}" for name, one in answer["heads"].items())
+    likeliest = [f"{printable(one['label'])} {one['confidence']:.2f}" for one in answer.get("labels", ())]
+    each = [printable(f"{task}: {text}") for task, text in answer.get("answers", {}).items()]
+    if answer["abstained"]:
+        return "\t".join(["?", *likeliest])
+    given = answer["prediction"]
+    return "\t".join(likeliest or each) or printable(", ".join(given) if isinstance(given, list) else given)
 
 
 def _inputs(args: argparse.Namespace) -> list[Any]:

@@ -49,8 +49,7 @@ def main(args: argparse.Namespace) -> None:
     if args.model is None:
         raise InputError("A run needs --model, such as google-t5/t5-small.")
     from everlearn.experiments.run import Plan, run_stream
-    from everlearn.learner.learner import DEFAULT_METHOD
 
-    method = args.method or DEFAULT_METHOD
+    method = args.method or "routed"
     plan = Plan(stream=args.stream, method=method, task_names=args.task_names is not False, **plan_fields(args))
     show_status(run_stream(plan, args.out, flags.hardware(args), track=args.track), args.json)

@@ -71,6 +71,8 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
             yield f"The score of {name} leaves out {quoted(labels, 5)}: no test row has them."
     for first, second in status["shared_inputs"]:
         yield f"{first} and {second} take the same inputs, so predict answers for each, unless --task names one."
+    if status["heads"][1:]:
+        yield f"predict answers for each head: {'; '.join(', '.join(tasks) for tasks in status['heads'])}."
     for stage in status["undone"]:
         yield (
             f"Stage {stage['number']} ({_name(stage)}) is undone. "
@@ -88,6 +90,21 @@ def _trivial(score: dict[str, Any]) -> str:
 
 
 def evaluation_text(result: dict[str, Any]) -> str:
+    lines = _score_lines(result) if result["rows"] else []
+    if outside := result.get("out_of_scope"):
+        auroc = f" AUROC {outside['auroc']:.1f}." if "auroc" in outside else ""
+        lines.append(f"Out of scope: it abstained on {outside['caught']:.1f}% of {outside['rows']} rows.{auroc}")
+    if labels := result.get("labels"):
+        weakest = sorted(labels.items(), key=lambda pair: pair[1]["f1"])
+        rows = [
+            [label, *(f"{one[key]:.1f}" for key in ("precision", "recall", "f1")), str(one["rows"])]
+            for label, one in weakest
+        ]
+        lines += ["", table([["label", "precision", "recall", "F1", "rows"], *rows], numbers=True)]
+    return "\n".join(lines)
+
+
+def _score_lines(result: dict[str, Any]) -> list[str]:
     low, high = result["interval"]
     line = f"{result['metric']} {result['score']:.1f} on {result['rows']} rows (95% interval {low:.1f} to {high:.1f})"
     if "macro_f1" in result:
@@ -96,7 +113,7 @@ def evaluation_text(result: dict[str, Any]) -> str:
     if count := result.get("trained_rows"):
         rest = "" if result["fresh_score"] is None else f" The other rows score {result['fresh_score']:.1f}."
         lines.append(f"{count} of the rows were trained on, which flatters that score.{rest}")
-    return "\n".join(lines)
+    return lines
 
 
 def _name(stage: dict[str, Any]) -> str:
@@ -108,4 +125,4 @@ def _stages_text(status: dict[str, Any]) -> str:
     for stage in status["stages"]:
         counts = [stage["train_rows"], stage["test_rows"], stage["settings"]["epochs"], stage["cost"]["steps"]]
         rows.append([f"{stage['number']:03d} {_name(stage)}", *map(str, counts), f"{stage['cost']['seconds']:.0f}"])
-    return table(rows, numbers=True)
+    return table([row[:3] + row[5:] for row in rows] if status["heads"] else rows, numbers=True)

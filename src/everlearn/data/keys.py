@@ -6,9 +6,9 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
-from everlearn.data.message import unwrapped
 from everlearn.data.table import normalized
 from everlearn.data.task import Example, Numbers
+from everlearn.data.wrapping import unwrapped
 
 _SIZE = 16  # hexadecimal digits
 _NO_PUNCTUATION = {code: " " for code in range(0x10000) if unicodedata.category(chr(code))[0] == "P"}

@@ -58,6 +58,9 @@ class TaskSpec:
         """What a learner may record of a row's answer: nothing, where that is free text."""
         return example.answer if self.labels else ""
 
+    def labels_in(self, answer: str) -> tuple[str, ...]:
+        return tuple(labels_in(answer)) if self.several else (answer,)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
@@ -68,6 +71,8 @@ class Task:
     """Training settings that its stream gives it, such as epochs. The user's own take precedence."""
     published: bool = False
     """A benchmark, whose prompts and rows are used as its makers gave them."""
+    held_out: bool = False
+    """Whether the test rows were taken out of the rows to be learned, and not given apart."""
 
     @property
     def name(self) -> str:
@@ -98,7 +103,7 @@ def merged(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
     """A task that was learned again: asked as it last was, with the labels of both times."""
     if before is None:
         return spec
-    labels = spec.labels and tuple(sorted({*spec.labels, *(before.labels or ())}))
+    labels = None if spec.labels is None else tuple(sorted({*spec.labels, *(before.labels or ())}))
     history, capitals = before.history or spec.history, before.capitals or spec.capitals
     return replace(spec, labels=labels, history=history, capitals=capitals, several=before.several or spec.several)
 

@@ -9,10 +9,10 @@ from typing import Any
 from everlearn.console import is_printable
 from everlearn.data.keys import choose_numbers, gist, key_of
 from everlearn.data.message import alone, sentences
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.reading import Dataset, ReadOptions, read_examples
 from everlearn.data.splits import choose_held_out, development_split, too_few, with_near_copies
 from everlearn.data.table import quoted
-from everlearn.data.task import Example, Task, TaskSpec, known_labels, sample
+from everlearn.data.task import Example, Task, TaskSpec, known_labels, label_set, sample
 from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
 
@@ -49,8 +49,30 @@ def check_name(name: str) -> None:
         raise InputError(f"A task's name must be printable text on one line, such as billing, not {name!r}.")
 
 
-def default_metric(labels: object) -> str:
-    return "accuracy" if labels else "text_overlap"
+def default_metric(labels: object, several: bool = False) -> str:
+    return "f1" if several else "accuracy" if labels else "text_overlap"
+
+
+def free_text(name: str) -> InputError:
+    return InputError(
+        f"The answers of {name} are free text, and analytic gives only labels. If they are labels, give --answers "
+        "labels. If not, make a learner with --model, such as google/flan-t5-small."
+    )
+
+
+def read_answered(source: Any, reading: ReadOptions, known: Collection[str], several: bool | None) -> Dataset:
+    """`several` is whether rows are known to have sets of labels, and None for a method that gives just one answer."""
+    if isinstance(source, Dataset):
+        return source
+    if several is None and reading.label_separator is None:
+        reading = replace(reading, label_separator="none")
+    dataset = read_examples(source, reading, known=known, several=bool(several))
+    if dataset.several and several is None:
+        raise InputError(
+            "These rows have several labels, which only the method analytic can give. "
+            "Learn them in a new folder, with no --model and no --method."
+        )
+    return dataset
 
 
 def read_rows(
@@ -62,20 +84,23 @@ def read_rows(
     instruction: str | None = None,
     metric: str | None = None,
     earlier: Mapping[str, TaskSpec] | None = None,
+    sets: bool = False,
 ) -> TaskRows:
     """`train` and `test` are any source that `read_examples` takes, and `earlier` is the tasks learned so far.
 
     A task learned again keeps its kind of answer, its metric and its instruction. Labels keep their spelling.
+    With `sets`, a row may have several labels.
     """
     check_name(name)
     if metric is not None:
         check_metric(metric)
     known = known_labels((earlier or {}).values())
     before = (earlier or {}).get(name)
-    if before and not before.labels:
+    if before and before.labels is None:
         reading = replace(reading, answers="text")
-    examples, labels = _read(name, train, reading, known)
-    if before and before.labels and not labels:
+    dataset = _read(name, train, reading, known, bool(before and before.several) if sets else None)
+    examples, labels, several = dataset.examples, tuple(dataset.labels or ()), dataset.several
+    if before and before.labels and not (labels or several):
         if not {row.answer for row in examples} <= set(before.labels):
             raise InputError(
                 f"{name} is a task of labels, and the new answers were read as free text. "
@@ -84,25 +109,38 @@ def read_rows(
         labels = tuple(sorted({row.answer for row in examples}))
     if len(examples) < 2 and not before:
         raise InputError(f"The task {name!r} has too few rows to learn from: {len(examples)}. Add more rows.")
-    given = [] if test is None else _read(f"{name} (test)", test, reading, [*known, *labels])[0]
+    given = (
+        test if test is None else _read(f"{name} (test)", test, reading, [*known, *labels], several if sets else None)
+    )
+    if given and given.several and not several:
+        examples, several = [replace(row, answer=label_set([row.answer])) for row in examples], True
     shouted = sum(row.text.isupper() for row in examples) / len(examples)
     spec = TaskSpec(
         name=name,
-        metric=metric or (before.metric if before else default_metric(labels)),
-        labels=labels or None,
+        metric=metric or (before.metric if before and before.several == several else default_metric(labels, several)),
+        labels=labels if labels or several else None,
+        several=several,
         instruction=instruction or (before.instruction if before else None),
         history=len({row.history for row in examples}) > 1,
         capitals=0.1 <= shouted <= 0.9,
         one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.02 * len(examples),
         numbers=before.numbers if before else choose_numbers(examples, bool(labels)),
     )
-    return TaskRows(spec, examples, given)
+    return TaskRows(spec, examples, given.examples if given else [])
 
 
 def split(
-    rows: TaskRows, seen: KnownRows | None = None, train_size: int | None = None, test_size: int | None = None
+    rows: TaskRows,
+    seen: KnownRows | None = None,
+    train_size: int | None = None,
+    test_size: int | None = None,
+    *,
+    learns_all: bool = False,
 ) -> Task:
-    """No test row is one that is or was trained on, or nearly so. Without given test rows, some are held out."""
+    """No test row is one that is or was trained on, or nearly so. Without given test rows, some are held out.
+
+    A method that `learns_all` is scored without those, and then learns them too.
+    """
     spec, name, seen = rows.spec, rows.spec.name, seen or KnownRows()
     keys = {row: key_of(row, spec.numbers) for row in (*rows.examples, *rows.test)}
     train = list(rows.examples)
@@ -110,32 +148,39 @@ def split(
     test = [row for row in rows.test if keys[row] not in trained]
     if left_out := len(rows.test) - len(test):
         log.warning("%s: %d of %d test rows are also training rows, so are not scored.", name, left_out, len(rows.test))
-    if not test:
+    if held_out := not test:
         labels = {keys[row]: spec.label_of(row) for row in train}
-        sides = dict(seen.sides) | dict.fromkeys(_spot_fixes(name, labels, seen), False)
+        sides = dict(seen.sides) | dict.fromkeys(_spot_fixes(name, labels, seen, learns_all), False)
+        if spec.several:  # or no row with a rare set of labels would be scored
+            labels = dict.fromkeys(labels, "")
         held = choose_held_out(labels, sides, seen.tested)
         if spec.numbers == "ignored":  # where numbers count, one digit makes another row
             held = with_near_copies(held, {keys[row]: gist(row, spec.numbers)[:1000] for row in train}, labels, sides)
         train, test = ([row for row in train if (keys[row] in held) == side] for side in (False, True))
         if not test and not seen.tested:
             raise too_few(name)
-        log.info("%s: %d of %d rows are held out for scoring.", name, len(test), len(rows.examples))
+        then = ", and then learned too" * learns_all
+        log.info("%s: %d of %d rows are held out for scoring%s.", name, len(test), len(rows.examples), then)
     train, test = sample(train, train_size), sample(test, test_size)
     if spec.labels:
-        spec = replace(spec, labels=tuple(sorted({row.answer for row in train})))
-        if unseen := sorted({row.answer for row in test}.difference(spec.labels or (), seen.tested)):
+        taught, asked = ({label for row in rows for label in spec.labels_in(row.answer)} for rows in (train, test))
+        taught |= asked if learns_all and held_out else set()
+        spec = replace(spec, labels=tuple(sorted(taught)))
+        if unseen := sorted(asked.difference(taught, seen.tested)):
             log.warning("%s: no training row has these labels of the test rows: %s.", name, quoted(unseen, 5))
-    return Task(spec=spec, train=train, test=test)
+    return Task(spec=spec, train=train, test=test, held_out=held_out)
 
 
-def _spot_fixes(name: str, labels: Mapping[str, str], seen: KnownRows) -> list[str]:
+def _spot_fixes(name: str, labels: Mapping[str, str], seen: KnownRows, learns_all: bool) -> list[str]:
     """The keys of a few corrected rows, which are meant to be learned. A label's worth of them still needs a test."""
     corrected = [key for key, label in labels.items() if seen.labels.get(key, label) != label]
     counts = Counter(labels[key] for key in corrected)
     fixes = [key for key in corrected if counts[labels[key]] <= _MOST_SPOT_FIXES]
     if corrected:
         held = sum(seen.sides.get(key, False) for key in set(corrected).difference(fixes))
-        but = f" {held} of those are test rows and are not trained on; to fix one, send it by itself." * bool(held)
+        but = f" {held} of those are test rows and are not trained on; to fix one, send it by itself." * bool(
+            held and not learns_all
+        )
         log.info("%s: %d rows that it has seen before now have another label.%s", name, len(corrected), but)
     return fixes
 
@@ -149,10 +194,8 @@ def for_development(spec: TaskSpec, rows: Sequence[Example], train_size: int | N
     return Task(spec=spec, train=train, test=test)
 
 
-def _read(
-    name: str, source: Any, reading: ReadOptions, known: Collection[str]
-) -> tuple[list[Example], tuple[str, ...]]:
-    dataset = read_examples(source, reading, known=known)
+def _read(name: str, source: Any, reading: ReadOptions, known: Collection[str], several: bool | None) -> Dataset:
+    dataset = read_answered(source, reading, known, several)
     for note in dataset.notes:
         log.warning("%s: %s", name, note)
-    return dataset.examples, tuple(dataset.labels or ())
+    return dataset

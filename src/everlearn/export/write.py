@@ -15,7 +15,7 @@ from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, sample
-from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError, unknown
+from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError, require, unknown
 from everlearn.export.adapter import Update, compress, rank_of, write_adapter
 from everlearn.export.card import card
 from everlearn.export.check import check, require_peft
@@ -29,15 +29,19 @@ from everlearn.store.records import LearnerConfig
 
 log = logging.getLogger(__name__)
 
+_FORMATS = ("peft", "merged", "onnx")
 _TEST_ROWS, _TEST_ROWS_COMPRESSED = 16, 200  # of each task
 _MOSTLY = 0.95  # share of answers that a merge in bf16 must leave as they are
 _ROUNDING = 1e-3  # of the largest logit: more than float32 can explain
 
 
-def check_request(folder: Path, out: Path, format: str, rank: int | None) -> None:
+def check_request(folder: Path, out: Path, format: str, rank: int | None, has_heads: bool) -> None:
     """All that can be refused without loading a model."""
-    if format not in ("peft", "merged"):
-        raise unknown("format", format, ["peft", "merged"])
+    if format not in _FORMATS:
+        raise unknown("format", format, _FORMATS)
+    if has_heads != (format == "onnx"):
+        way = "--format onnx" if has_heads else "--format peft or --format merged"
+        raise InputError(f"ONNX is the format of analytic, and of no other method. Use {way}.")
     if rank is not None and (format != "peft" or rank < 1):
         raise InputError("--rank compresses an adapter: it must be at least 1, and goes with --format peft.")
     if distributed.size() > 1:
@@ -52,6 +56,8 @@ def check_request(folder: Path, out: Path, format: str, rank: int | None) -> Non
     files.check_can_be_folder(out)
     if format == "peft":
         require_peft()
+    for module in ("onnxscript", "onnxruntime") if format == "onnx" else ():
+        require(module, "onnx", "An ONNX export")
 
 
 def export(
@@ -85,7 +91,7 @@ def export(
     size = _TEST_ROWS_COMPRESSED if compressed else _TEST_ROWS
     tests = {name: sample(found_tests[name], size) for name in tasks}
 
-    with _drafting(out.resolve()) as draft:
+    with drafting(out.resolve()) as draft:
         draft.mkdir()
         adapters = {name: draft / "adapters" / names[name] if name in names else draft for name in updates}
         if format == "merged":
@@ -118,7 +124,7 @@ def export(
 
 
 @contextmanager
-def _drafting(out: Path) -> Iterator[Path]:
+def drafting(out: Path) -> Iterator[Path]:
     """A failure, such as a full disk, leaves nothing: no draft, and no folder that was made to hold it."""
     made = [place for place in out.parents if not place.exists()]
     try:

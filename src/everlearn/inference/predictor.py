@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -69,8 +70,39 @@ class Predictor:
     def check_abstain(self, share: float | None) -> None:
         if share is not None and not 0 <= share < 1:
             raise InputError(f"--abstain takes a share from 0 to below 1, such as 0.05, not {share}.")
-        if share and not self.method.traits.routes:
-            raise InputError("Only the method routed can abstain, since its router judges. Leave out --abstain.")
+        if share and not self.method.traits.gated:
+            raise InputError("Only the methods analytic and routed can abstain. Leave out --abstain.")
+
+    def predict(
+        self,
+        examples: Sequence[Example],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        abstain: float | None = None,
+        base: bool = False,
+        top: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """What `Learner.predict` gives."""
+        if top:
+            raise InputError("Only the method analytic gives a confidence for every label. Leave out --top.")
+        self.check_abstain(abstain)
+        routes = [Route(None)] * len(examples) if base else None
+        requests = self.requests(examples, task, max_new_tokens=max_new_tokens, abstain=abstain, routes=routes)
+        warn_of_shortened([request.row for request in requests], "inputs")
+        if unreadable := sum(self.tokens.cannot_read(example.text) for example in examples):
+            log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
+        others = self.each_answer(examples, requests, max_new_tokens)
+        return [
+            {
+                "prediction": answer.text,
+                "task": None if answer.abstained else answer.task,
+                "confidence": answer.confidence,
+                "abstained": answer.abstained,
+            }
+            | ({"answers": {answer.task: answer.text} | more} if more else {})
+            for answer, more in zip(self.answer(requests), others, strict=True)
+        ]
 
     def prompt_limit(self, max_length: int, new_tokens: int) -> int:
         """`max_length`, or less where the model's positions would not also hold the answer."""

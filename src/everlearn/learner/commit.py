@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from everlearn.components.head import Sums
 from everlearn.components.routing import Router
 from everlearn.data.task import Example
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.fit import FitResult
 from everlearn.learner.history import LearnedTask, keys_record
 from everlearn.learner.plan import Plan
-from everlearn.store.records import FORMAT, KEYS, PROBES, REPLAY, ROUTER, STATE, TESTS, Routing, Stage
+from everlearn.store.records import FORMAT, KEYS, PROBES, REPLAY, ROUTER, STATE, SUMS, TESTS, Routing, Stage
 from everlearn.training.checkpoint import save_tensors
 from everlearn.training.seeds import seed_of
 
@@ -25,7 +27,8 @@ Writer = Callable[[Path], None]
 _DESCRIPTIONS = {
     KEYS: "a hash of each row's text, with its label",
     ROUTER: "router statistics: counts, means and covariances of each task's features",
-    PROBES: "a router feature for each test row",
+    PROBES: "a feature vector for each test row",
+    SUMS: "sums over the rows' vectors, and the vectors of up to 1,000 rows a stage to calibrate on",
     TESTS: "TEXT: test rows",
     REPLAY: "TEXT: a share of each task's training rows, for replay",
 }
@@ -33,8 +36,10 @@ _DESCRIPTIONS = {
 
 def stage_files(predictor: Predictor, plan: Plan, fitted: FitResult) -> tuple[Stage, dict[str, Writer]]:
     method, choices, specs = predictor.method, plan.choices, [one.spec for one in fitted.taught]
-    writers: dict[str, Writer] = {}
-    if keys := {one.spec.name: keys_record(one) for one in fitted.taught if one.trained}:
+    writers: dict[str, Writer] = {STATE: partial(save_tensors, fitted.state)}
+    if fitted.sums:
+        writers = head_files(fitted.taught[0], fitted.state, fitted.sums)
+    elif keys := {one.spec.name: keys_record(one) for one in fitted.taught if one.trained}:
         writers[KEYS] = _json(keys)
     if plan.router:
         writers[ROUTER] = partial(save_tensors, vars(plan.router.stages[-1].profile))
@@ -58,11 +63,19 @@ def stage_files(predictor: Predictor, plan: Plan, fitted: FitResult) -> tuple[St
         losses=fitted.losses,
         details=method.details(),
         needs_task_id=predictor.needs_task,
-        keeps=keeps + [_DESCRIPTIONS[name] for name in writers],
+        keeps=keeps + [_DESCRIPTIONS[name] for name in writers if name != STATE],
         replaces={number: list(labels) for number, labels in fitted.taught[0].replaces.items()},
         routing=_routing(plan.router) if plan.router else None,
+        head=fitted.taught[0].rows.head if fitted.sums else None,
     )
-    return stage, writers | {STATE: lambda path: save_tensors(method.state(), path)}
+    return stage, writers
+
+
+def head_files(taught: LearnedTask, state: Mapping[str, Tensor], sums: Sums) -> dict[str, Writer]:
+    tensors = {STATE: state, SUMS: sums.packed(), PROBES: taught.rows.tensors()}
+    return {KEYS: _json({taught.spec.name: taught.rows.record()})} | {
+        name: partial(save_tensors, some) for name, some in tensors.items()
+    }
 
 
 def _routing(router: Router) -> Routing:

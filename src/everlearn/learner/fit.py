@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from everlearn import distributed
+from everlearn.components.head import Sums
 from everlearn.components.routing import Route
 from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
@@ -19,7 +21,7 @@ from everlearn.learner.loading import add_task
 from everlearn.learner.plan import MOST_ANSWER_TOKENS, Plan, TaskPlan
 from everlearn.methods.routed import Routed
 from everlearn.metrics.answers import score_answer
-from everlearn.models import Row
+from everlearn.models import Encoder, Row
 from everlearn.models.generation import Decoding, generate
 from everlearn.models.tokens import Ids
 from everlearn.store import files
@@ -41,6 +43,8 @@ class FitResult:
     losses: list[dict[str, float]]
     ms_per_row: float | None
     """What answering a routed task's test rows took, which scoring will not spend again."""
+    state: Mapping[str, Tensor]
+    sums: Sums | None = None
 
 
 def prepare(
@@ -100,7 +104,6 @@ def fit(
     with _hook(predictor, plan, "end"):
         method.end_task(rows)
     trained = [row for step in steps[: progress.step] for row in step]
-    device = torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else backbone.device.type
     cost = Cost(
         steps=progress.step,
         tokens=sum(len(row.prompt) + len(row.answer) for row in trained),
@@ -108,15 +111,20 @@ def fit(
         seconds=round(seconds, 3),
         trainable_parameters=method.trainable_count(),
         model_parameters=backbone.parameter_count,
-        device=f"{distributed.size()} x {device}" if distributed.size() > 1 else device,
+        device=device_name(backbone),
         precision=backbone.precision,
     )
     if plan.router is None:
-        return FitResult([part.taught for part in plan.parts], cost, thin(progress.log), None)
+        return FitResult([part.taught for part in plan.parts], cost, thin(progress.log), None, method.state())
     started = time.perf_counter()
     taught = _probed(predictor, plan.parts[0], Route(plan.router.stages[-1]))
     each = 1000 * (time.perf_counter() - started) / len(taught.tested) + plan.routing_ms if taught.tested else None
-    return FitResult([taught], cost, thin(progress.log), each)
+    return FitResult([taught], cost, thin(progress.log), each, method.state())
+
+
+def device_name(backbone: Encoder) -> str:
+    device = torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else backbone.device.type
+    return f"{distributed.size()} x {device}" if distributed.size() > 1 else device
 
 
 def _probed(predictor: Predictor, part: TaskPlan, route: Route) -> LearnedTask:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from everlearn.data.table import quoted
 from everlearn.data.task import TaskSpec
 from everlearn.errors import ForgettingError, InputError
+from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.history import LearnedTask, ScoredRow, scored_rows
 from everlearn.learner.scores import Scorer
 from everlearn.store.records import Score
@@ -35,17 +36,20 @@ class Limit(NamedTuple):
     """A loss of no more than this many test rows passes, however many points it is."""
 
 
-def limit_of(given: float | None, routes: bool) -> Limit | None:
+def limit_of(given: float | None, gated: bool) -> Limit | None:
     """None is no gate. It is on by default where it can judge without the old rows."""
     if given is not None and not (math.isfinite(given) and given >= 0):
         raise InputError(f"--max-forget takes points from 0 to 100, not {given}.")
     if given is None:
-        return Limit(10, rows=1) if routes else None  # in a small test, one row is over 10 points by chance
+        return Limit(10, rows=1) if gated else None  # in a small test, one row is over 10 points by chance
     return None if given >= 100 else Limit(given)
 
 
 def baselines(
-    scorer: Scorer, specs: Mapping[str, TaskSpec], recorded: Mapping[str, Score], new: Sequence[LearnedTask]
+    scorer: Scorer | HeadScorer,
+    specs: Mapping[str, TaskSpec],
+    recorded: Mapping[str, Score],
+    new: Sequence[LearnedTask],
 ) -> list[Baseline]:
     """Before training. Where a task's loss could not be told afterwards, it refuses now."""
     found = []
@@ -61,7 +65,7 @@ def baselines(
                 f"change. Nothing was learned. {put_back}To learn unchecked, give --max-forget 100. "
                 "For later tasks, --keep-test stores their test rows."
             )
-        found.append(Baseline(spec, rows if scorer.router else [row for row in rows if row.example], score))
+        found.append(Baseline(spec, scorer.usable(rows), score))
     return found
 
 
@@ -69,7 +73,7 @@ def _uncorrected(history: Sequence[LearnedTask], name: str, new: Sequence[Learne
     """To stop giving a label that the user has corrected is no loss."""
     rows = scored_rows(history, name)
     for again in (one for one in new if one.spec.name == name):
-        labels, taught = again.labels, set(again.spec.labels or [""])
+        labels, taught = again.labels, set(again.answers)
         standing = [
             row
             for row in rows
@@ -80,7 +84,7 @@ def _uncorrected(history: Sequence[LearnedTask], name: str, new: Sequence[Learne
     return rows
 
 
-def judge(scorer: Scorer, before: Sequence[Baseline], limit: Limit) -> tuple[list[Score], list[str]]:
+def judge(scorer: Scorer | HeadScorer, before: Sequence[Baseline], limit: Limit) -> tuple[list[Score], list[str]]:
     """The old tasks' scores on the newly trained model, and in words each loss that is over the limit."""
     scores, losses = [], []
     for old in before:

@@ -5,7 +5,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 
 from everlearn.components.routing import Features
 from everlearn.data.keys import key_of
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.reading import ReadOptions
 from everlearn.data.splits import held_out_count
-from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, known_labels, sample
-from everlearn.data.user_task import KnownRows
+from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, known_labels, label_set, sample
+from everlearn.data.user_task import KnownRows, read_answered
 from everlearn.errors import InputError
+from everlearn.learner.heads.ledger import Ledger
 from everlearn.store.folder import Folder
 from everlearn.store.records import KEYS, PROBES, TESTS, Stage, TaskRecord, TestSource, task_specs
 
@@ -58,10 +59,29 @@ class LearnedTask:
     tested: Sequence[ScoredRow]
     replaces: Mapping[int, Sequence[str]] = field(default_factory=dict)
     probes: Probes | None = None
+    ledger: Ledger | None = None
+
+    @property
+    def rows(self) -> Ledger:
+        """Of a stage that has a head."""
+        assert self.ledger is not None
+        return self.ledger
+
+    @property
+    def all_learned(self) -> Mapping[str, str]:
+        """As `trained`, with the held-out rows that a head has learned after it was scored."""
+        if self.ledger is None:
+            return self.trained
+        return {row.key: _answer(self.spec, row.labels) for row in self.ledger.learned.values()}
 
     @property
     def spec(self) -> TaskSpec:
         return self.record.spec
+
+    @property
+    def answers(self) -> Collection[str]:
+        """That its rows have: labels, sets of them, or the empty one of free text."""
+        return set(self.labels.values()) if self.spec.several else self.spec.labels or [""]
 
     @property
     def labels(self) -> dict[str, str]:
@@ -80,6 +100,22 @@ def taught_now(number: int, record: TaskRecord, task: Task) -> LearnedTask:
         for index, row in enumerate(task.test)
     ]
     return LearnedTask(stage=number, record=record, trained=trained, tested=rows)
+
+
+def with_ledger(taught: LearnedTask, ledger: Ledger) -> LearnedTask:
+    """All else about its rows follows from the ledger."""
+    spec, keys = taught.spec, {row.key for row in ledger.tested}
+    labels = tuple(sorted({label for row in ledger.learned.values() for label in row.labels}))
+    record = replace(
+        taught.record, spec=replace(spec, labels=labels), train_rows=len(ledger.learned), test_rows=len(ledger.tested)
+    )
+    trained = {row.key: _answer(spec, row.labels) for row in ledger.learned.values() if row.key not in keys}
+    tested = [ScoredRow(taught.stage, i, row.key, _answer(spec, row.labels)) for i, row in enumerate(ledger.tested)]
+    return replace(taught, record=record, trained=trained, tested=tested, ledger=ledger)
+
+
+def _answer(spec: TaskSpec, labels: Sequence[str]) -> str:
+    return label_set(labels) if spec.several else min(labels, default="")
 
 
 def keys_record(taught: LearnedTask) -> dict[str, Any]:
@@ -106,6 +142,13 @@ def read_history(
     history = []
     for stage in stages:
         keys = json.loads(folder.stage_file(stage, KEYS).read_bytes()) if KEYS in stage.files else {}
+        if stage.head:
+            ledger = Ledger.of(stage.head, keys[stage.names[0]], load_file(folder.stage_file(stage, PROBES)))
+            bare = LearnedTask(
+                stage=stage.number, record=stage.tasks[0], trained={}, tested=(), replaces=stage.replaces
+            )
+            history.append(with_ledger(bare, ledger))
+            continue
         for record in stage.tasks:
             name, source = record.spec.name, record.test_source
             whole = stored_examples(folder, stage, TESTS).get(name) or (
@@ -137,7 +180,7 @@ def _reread(folder: Folder, record: TaskRecord, known: Collection[str]) -> list[
         return []
     reading: dict[str, Any] = source.reading | {"answers": "labels" if record.spec.labels else "text"}
     try:
-        return read_examples(path, ReadOptions(**reading), known=known).examples
+        return read_answered(path, ReadOptions(**reading), known, None).examples
     except InputError:
         return []
 
@@ -198,7 +241,7 @@ def scored_rows(history: Sequence[LearnedTask], name: str) -> list[ScoredRow]:
         again = [later for later in history[place + 1 :] if later.spec.name == name]
         taken = set().union(*(later.labels for later in again))
         replaced = {label for later in again for label in later.replaces.get(taught.stage, ())}
-        gone = replaced.difference(*(later.spec.labels or [""] for later in again))
+        gone = replaced.difference(*(later.answers for later in again))
         others = [later.trained for later in history[place + 1 :] if later.spec.labels]
         rows += [
             row

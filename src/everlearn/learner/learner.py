@@ -9,25 +9,34 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from everlearn import distributed
 from everlearn.analysis import analyze
 from everlearn.config import Hardware, Settings, build
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.inputs import as_examples
+from everlearn.data.reading import ReadOptions
 from everlearn.data.task import Example, Task, digest, known_labels
-from everlearn.data.user_task import read_rows, split
+from everlearn.data.user_task import read_answered, read_rows, split
 from everlearn.errors import DivergedError, ForgettingError, InputError, OutOfMemoryError, RoundingError, unknown
 from everlearn.evaluation.suite import Suite, check_suites, suite_names
+from everlearn.export.onnx import export_onnx
 from everlearn.export.write import check_request, export
+from everlearn.inference.classifier import Classifier
 from everlearn.inference.live import batch_tokenizer, live_model
 from everlearn.inference.predictor import Predictor
-from everlearn.learner import answers, fit, gate, general, history, loading, undo
+from everlearn.learner import evaluation, fit, gate, general, history, loading, undo
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.commit import stage_files
 from everlearn.learner.forward import score_unseen
-from everlearn.learner.plan import Plan, StageOptions, already_learned, identity_of, plan_stage, read_anchor
+from everlearn.learner.heads import erase
+from everlearn.learner.heads.fit import fit_head
+from everlearn.learner.heads.scores import HeadScorer
+from everlearn.learner.heads.solving import read_solved
+from everlearn.learner.plan import Plan, StageOptions, already_learned, identity_of, plan_stage, read_anchor, suited
 from everlearn.learner.scores import Scorer, warn_of_confusion
+from everlearn.methods.analytic import Analytic
+from everlearn.methods.base import Traits
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import REPLAY, STATE, LearnerConfig, Score, Stage, task_specs
@@ -37,11 +46,9 @@ from everlearn.training.tracking import check_tracker
 
 log = logging.getLogger(__name__)
 
-DEFAULT_METHOD = "routed"
-
 
 class Learner:
-    """A language model that is taught one task after another, and lives in a folder. Use `create` or `open`."""
+    """A model that is taught one task after another, and lives in a folder. Use `create` or `open`."""
 
     def __init__(
         self, folder: Folder, config: LearnerConfig, hardware: Hardware, predictor: Predictor | None = None
@@ -57,15 +64,15 @@ class Learner:
     def create(
         cls,
         path: str | Path,
-        model: str | Path,
-        method: str = DEFAULT_METHOD,
+        model: str | Path | None = None,
+        method: str | None = None,
         *,
         options: Mapping[str, Any] | None = None,
         recipe: str | None = None,
         four_bit: bool = False,
         **keywords: Any,
     ) -> "Learner":
-        """A new learner in an empty folder.
+        """A new learner in an empty folder: `routed` on a language model, and `analytic` on a sentence encoder or none.
 
         `options` are the method's own. Other keywords are hardware choices (`device`, ...), and training
         settings (`seed`, `lr`, ...) that become the defaults of every task.
@@ -106,50 +113,57 @@ class Learner:
         adopt: str | Path | None = None,
         anchor: Any = None,
         track: str | None = None,
+        head: str | None = None,
         **keywords: Any,
     ) -> dict[str, Any]:
         """Add a task, or add rows to one, and give the new `status()`. The same call again has nothing to do.
 
         `data` and `test` are a path, a list of dicts, a DataFrame or a `datasets.Dataset`. Other keywords are
         training settings (`epochs`, ...) and ways to read the rows (`text_column`, ...). It raises
-        `ForgettingError` if an old task would lose more than `max_forget` points: 10 by default, on `routed`.
+        `ForgettingError` if an old task would lose more than `max_forget` points: 10 by default, on `analytic`
+        and `routed`.
         """
         settings, how = _split(keywords, Settings, ReadOptions)
         sizes, reading = build(Settings, self.config.settings | settings, "setting"), build(ReadOptions, how, "setting")
         choices = StageOptions(
             settings=settings,
-            max_forget=gate.limit_of(max_forget, self._routes),
+            max_forget=gate.limit_of(max_forget, self._traits.gated),
             keep_test=keep_test,
             save_predictions=save_predictions,
             adopt=None if adopt is None else read_peft(adopt),
             anchor=read_anchor(anchor),
             track=track,
+            head=head,
         )
         with self.writing():
             stages = self.stages()
             asked: dict[str, Any] = {"instruction": instruction, "metric": metric}
-            rows = read_rows(name, data, test, reading=reading, earlier=task_specs(stages), **asked)
+            solves = self._traits.solves
+            rows = read_rows(name, data, test, reading=reading, earlier=task_specs(stages), sets=solves, **asked)
+            past = self._history(stages, () if solves else [*rows.examples, *rows.test])
+            choices = suited(choices, name, self._traits, past)
             choices = replace(choices, identity=identity_of(rows, choices, asked))
-            past = self._history(stages, [*rows.examples, *rows.test])
             if done := already_learned(rows, choices, stages, past):
                 log.info("Nothing to do: stage %d has already learned %s from these rows.", done.number, name)
                 if any(name in stage.names for stage in stages[stages.index(done) + 1 :]):
                     log.info("Later stages have added to it. To undo those, use `rollback --to %d`.", done.number)
-                self._score(stages, past, choices)
+                self._complete_scores(stages, choices, past)
             elif any(one.identity == choices.identity for one in self._folder.readable(self.config.undone[:1])):
                 log.info("The undone stage %d had learned these rows, so it is brought back.", self.config.undone[0])
                 self.rollback(self.config.undone[0])
             else:
-                task = split(rows, history.seen_by(past, rows.spec), sizes.train_size, sizes.test_size)
-                held_out = set(task.test).isdisjoint(rows.test)
-                source = history.source_of(self._folder, data if held_out else test, reading, held_out)
+                seen = history.seen_by(past, rows.spec)
+                task = split(rows, seen, sizes.train_size, sizes.test_size, learns_all=solves)
+                scored = data if task.held_out else test
+                source = None if solves else history.source_of(self._folder, scored, reading, task.held_out)
                 self._add_stage([task], replace(choices, test_source=source), past)
         return self.status()
 
     def learn_tasks(self, tasks: Sequence[Task], choices: StageOptions) -> None:
         """Add a stage of tasks that are already split, as a stream's are."""
         with self.writing():
-            self._add_stage(tasks, choices, self._history(self.stages()))
+            past = self._history(self.stages())
+            self._add_stage(tasks, suited(choices, tasks[0].name, self._traits, past), past)
 
     def _add_stage(self, tasks: Sequence[Task], choices: StageOptions, past: list[history.LearnedTask]) -> None:
         check_tracker(choices.track)
@@ -160,28 +174,43 @@ class Learner:
         predictor = self.predictor(stages)
 
         plan = plan_stage(tasks, choices, self.config, self.config.last + 1, past, predictor)
-        before = []
+        before, scorer = [], self._scorer(stages, past)
         if choices.max_forget is not None and stages:
-            scorer, recorded = Scorer(past, predictor.router, lambda: predictor), folder.scores(stages[-1].number)
+            recorded = folder.scores(stages[-1].number)
             before = gate.baselines(scorer, predictor.specs, recorded, [part.taught for part in plan.parts])
 
         with self._changing(), self._leaving_no_dead_end():
-            replayed = [(one, rows) for one in stages for rows in history.stored_examples(folder, one, REPLAY).values()]
-            rows, steps = fit.prepare(predictor, plan, replayed)
-            self._establish()
             checkpoint = self._checkpoint(plan, stages)
-            fitted = fit.fit(predictor, plan, rows, steps, checkpoint, folder.path)
+            if isinstance(scorer, HeadScorer):
+                fitted, solved = fit_head(scorer.method, plan, past, scorer.solved)
+                scorer = scorer.after(fitted.taught[0], solved)
+                self._establish()
+            else:
+                replayed = [
+                    (one, rows) for one in stages for rows in history.stored_examples(folder, one, REPLAY).values()
+                ]
+                rows, steps = fit.prepare(predictor, plan, replayed)
+                self._establish()
+                fitted = fit.fit(predictor, plan, rows, steps, checkpoint, folder.path)
+                scorer = Scorer([*past, *fitted.taught], plan.router, lambda: predictor)
 
-            past = [*past, *fitted.taught]
-            scorer = Scorer(past, plan.router, lambda: predictor)
             judged, losses = gate.judge(scorer, before, choices.max_forget) if choices.max_forget else ([], [])
             if losses:
                 raise self._refusal(plan, checkpoint, losses)
 
             stage, writers = stage_files(predictor, plan, fitted)
             distributed.once(lambda: folder.add_stage(stage, writers))
-            self._loaded = self.stages()
-        self._score(self._loaded, past, choices, {score.task: score for score in judged}, fitted.ms_per_row)
+            # Training has changed the model in memory, while a solved head is loaded like any other stage.
+            self._loaded = stages if stage.head else self.stages()
+        self._score(self.stages(), scorer, choices, {score.task: score for score in judged}, fitted.ms_per_row)
+
+    def _scorer(self, stages: Sequence[Stage], past: Sequence[history.LearnedTask]) -> Scorer | HeadScorer:
+        predictor = self.predictor(stages)
+        if isinstance(predictor, Classifier):
+            return HeadScorer(
+                past, predictor.method, functools.cache(lambda head: read_solved(self._folder, stages, head))
+            )
+        return Scorer(past, predictor.router, lambda: predictor)
 
     def _warn_of_undone(self) -> None:
         if undone := [f"{one.number} ({one.names[0]})" for one in self._folder.readable(self.config.undone)]:
@@ -194,18 +223,32 @@ class Learner:
 
     def _refusal(self, plan: Plan, checkpoint: Checkpoint, losses: Sequence[str]) -> ForgettingError:
         """The trained weights are set aside, where the same call with a higher limit finds them."""
-        reasons = {"tasks": plan.names, "losses": losses}
-        distributed.once(lambda: self._folder.set_aside(checkpoint.path, checkpoint.identity, reasons))
+        reasons, trained = {"tasks": plan.names, "losses": losses}, not self._traits.solves
+        if trained:
+            distributed.once(lambda: self._folder.set_aside(checkpoint.path, checkpoint.identity, reasons))
         return ForgettingError(
             f"Learning {', '.join(plan.names)} would cost {' and '.join(losses)}, which is more than "
             "--max-forget allows. The learner is as it was. To accept the loss, repeat the command with a higher "
-            "--max-forget, such as 100. That needs no more training."
+            "--max-forget, such as 100. "
+            + (
+                "That needs no more training."
+                if trained
+                else f"If these rows answer another question, give --head {plan.names[0]}."
+            )
         )
+
+    def _complete_scores(
+        self, stages: Sequence[Stage], choices: StageOptions, past: Sequence[history.LearnedTask]
+    ) -> None:
+        """Without loading the model, if a crash has left none missing."""
+        missing = task_specs(stages).keys() - self._folder.scores(stages[-1].number).keys()
+        if missing and (choices.score_old or missing.intersection(stages[-1].names)):
+            self._score(stages, self._scorer(stages, past), choices)
 
     def _score(
         self,
         stages: Sequence[Stage],
-        past: Sequence[history.LearnedTask],
+        scorer: Scorer | HeadScorer,
         choices: StageOptions,
         judged: Mapping[str, Score] | None = None,
         ms_per_row: float | None = None,
@@ -215,17 +258,14 @@ class Learner:
         specs = {
             n: s for n, s in task_specs(stages).items() if n not in have and (n in last.names or choices.score_old)
         }
-        if not specs:
-            return
-        predictor = self.predictor(stages)
-        scorer = Scorer(past, predictor.router, lambda: predictor, choices.save_predictions)
-        previous = self._folder.scores(stages[-2].number) if predictor.method.traits.isolated and stages[1:] else {}
+        scorer = replace(scorer, keep_predictions=choices.save_predictions)
+        previous = self._folder.scores(stages[-2].number) if self._traits.isolated and stages[1:] else {}
         standing = {name: score for name, score in previous.items() if name not in last.names} | dict(judged or {})
         for name, spec in specs.items():
-            if score := scorer.score(spec, history.scored_rows(past, name), standing.get(name)):
+            if score := scorer.score(spec, history.scored_rows(scorer.history, name), standing.get(name)):
                 have[name] = replace(score, ms_per_row=ms_per_row) if ms_per_row and name in last.names else score
                 self._write_score(last.number, have[name])
-            else:
+            elif not self._traits.solves:
                 log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", name)
         warn_of_confusion(have, last.names)
 
@@ -234,7 +274,7 @@ class Learner:
         with self.writing():
             stages = self.stages()[:count]
             if task_specs(stages).keys() - self._folder.scores(stages[-1].number).keys():
-                self._score(stages, self._history(stages), StageOptions(score_old=score_old))
+                self._complete_scores(stages, StageOptions(score_old=score_old), self._history(stages))
 
     def score_before_learning(self, tasks: Sequence[Task], shared: Path | None = None) -> None:
         """Each stage's task on the base model, whose scores runs may keep in `shared`, and on the stage before."""
@@ -268,34 +308,39 @@ class Learner:
         max_new_tokens: int | None = None,
         abstain: float | None = None,
         base: bool = False,
+        top: int | None = None,
     ) -> list[dict[str, Any]]:
         """For each text, or list of chat messages: `prediction`, `task`, `confidence` and whether it `abstained`.
 
         `abstain` is the share of in-scope inputs that may go unanswered. `base` asks the untouched model.
+        `top` adds that many of the likeliest `labels`.
         """
-        if max_new_tokens is not None and max_new_tokens < 1:
-            raise InputError(f"The setting max_new_tokens must be at least 1, not {max_new_tokens}.")
+        for key, count in (("max_new_tokens", max_new_tokens), ("top", top)):
+            if count is not None and count < 1:
+                raise InputError(f"The setting {key} must be at least 1, not {count}.")
         if base and (task is not None or abstain):
             raise InputError("--base asks the untouched model, which has no task and never abstains. Give it alone.")
-        examples = answers.as_examples(inputs)
-        predictor = self.base() if base and not self._routes else self.trained()
-        return answers.predictions(predictor, examples, task, max_new_tokens, abstain, base)
+        examples = as_examples(inputs)
+        predictor = self.base() if base and not self._traits.routes else self.trained()
+        return predictor.predict(examples, task, max_new_tokens=max_new_tokens, abstain=abstain, base=base, top=top)
 
-    def evaluate(
-        self,
-        data: Any,
-        *,
-        task: str | None = None,
-        metric: str | None = None,
-        abstain: float | None = None,
-        **reading: Any,
-    ) -> dict[str, Any]:
-        """Score labelled rows as `predict` answers them: `score` from 0 to 100, `interval`, `metric` and `rows`."""
-        stages, how = self.stages(), build(ReadOptions, reading, "setting")
-        known = known_labels(task_specs(stages).values())
-        dataset = read_examples(data, how, known=known)
+    def evaluate(self, data: Any, **keywords: Any) -> dict[str, Any]:
+        """Score labelled rows as `predict` answers them: `score` from 0 to 100, `interval`, `metric` and `rows`.
+
+        The keywords are `task`, `metric`, `abstain`, `by_label`, `errors`, `min_score`, `out_of_scope`, and ways
+        to read the rows. It raises `ScoreError` below `min_score`.
+        """
+        question, reading = _split(keywords, evaluation.Question, ReadOptions)
+        asked, stages = evaluation.Question(**question), self.stages()
+        specs = task_specs(stages)
+        several = all(spec.several for name, spec in specs.items() if asked.task in (None, name))
+        how, known = build(ReadOptions, reading, "setting"), known_labels(specs.values())
+        if self._traits.solves and how.answers == "auto":
+            how = replace(how, answers="labels")
+        dataset = read_answered(data, how, known, several if self._traits.solves else None)
         dataset.warn()
-        return answers.evaluation(self.trained(), dataset, task, metric, abstain, self._history(stages))
+        asked.check(dataset, data, self._folder.path)
+        return evaluation.evaluate(self.trained(), dataset, asked, self._history(stages))
 
     def evaluate_suite(
         self, suites: str | Sequence[str], *, data: str | Path | None = None, size: int | None = None
@@ -304,6 +349,7 @@ class Learner:
 
         `data` is a folder of the suites' files. Results are kept in the learner, and not measured twice.
         """
+        self._needs_a_generator()
         names, place = suite_names(suites), None if data is None else Path(data)
         check_suites(names, place, size)
         count, loaded = len(self._some_stages()), [Suite(name, place, size) for name in names]
@@ -326,6 +372,7 @@ class Learner:
     @property
     def tokenizer(self) -> Any:
         """The tokenizer that goes with `model()`. Each use makes a copy, so keep it in a variable."""
+        self._needs_a_generator()
         return batch_tokenizer(self.predictor().backbone)
 
     def analyze(
@@ -340,17 +387,21 @@ class Learner:
 
         SPARTA's analyses need inputs. If the test rows are gone, give a run's `data`, or files as `inputs`.
         """
+        self._needs_a_generator()
         tests = history.found_tests(self._history(self._some_stages()))
         return analyze(self._folder, self.predictor, tests, out=out, data=data, inputs=inputs, format=format)
 
     def export(
-        self, out: str | Path, *, format: str = "peft", task: str | None = None, rank: int | None = None
+        self, out: str | Path, *, format: str | None = None, task: str | None = None, rank: int | None = None
     ) -> dict[str, Any]:
-        """Write adapters (`peft`) or a whole model (`merged`) to a new folder, and give its `check`.
+        """Write adapters (`peft`), a whole model (`merged`) or a classifier (`onnx`), and give its `check`.
 
         `task` takes one task's weights where each has its own. `rank` compresses an adapter.
         """
-        check_request(self._folder.path, Path(out), format, rank)
+        format = format or ("onnx" if self._traits.solves else "peft")
+        check_request(self._folder.path, Path(out), format, rank, self._traits.solves)
+        if isinstance(classifier := self.trained(), Classifier):
+            return export_onnx(self.config, classifier, Path(out), task)
         tests = history.found_tests(self._history(self._some_stages()))
         asked: dict[str, Any] = {"format": format, "task": task, "rank": rank}
         try:
@@ -378,22 +429,42 @@ class Learner:
                 distributed.once(lambda: self._folder.roll_back(config, erase))
         return self.status()
 
-    def forget(self, task: str) -> dict[str, Any]:
-        """Leave a routed learner as if it had never learned `task`."""
+    def forget(
+        self, task: str | None = None, *, label: str | None = None, rows: Any = None, **reading: Any
+    ) -> dict[str, Any]:
+        """Leave the learner as if it had never learned `task`. Under `analytic`, one `label` or some `rows` can go.
+
+        With those, `task` says where to look. `rows` is read as `learn` reads its data, and may be just texts.
+        """
+        how = build(ReadOptions, _split(reading, ReadOptions)[0], "setting")
+        undo.check_request(task, label, rows is not None, how != ReadOptions(), self._traits.solves)
         with self.writing():
-            folder, stages = self._folder, self.stages()
-            present = task_specs([*stages, *folder.readable(self.config.undone)])
-            if task not in present and undo.name_hash(task) in self.config.forgotten_tasks:
-                log.info("Nothing to do: %s is already forgotten.", task)
-                return self.status()
-            config, removed = undo.without_task(folder, task, self._routes)
-            self._warn_of_undone()
-            rest = [stage for stage in stages if stage.number not in removed]
-            scores = {}
-            if rest and rest[-1].number > removed[0]:
-                routed, load = loading.routed_stages(folder, rest), functools.partial(self.predictor, rest)
-                scores = undo.rescored(folder, rest, removed[0], self._history(rest), routed, load)
-            distributed.once(lambda: folder.forget(config, removed[0], task, scores))
+            folder, stages, undone = self._folder, self.stages(), self._folder.readable(self.config.undone)
+            specs = task_specs([*stages, *undone])
+            name, present = (task, [*specs]) if label is None else (label, known_labels(specs.values()))
+            if rows is None and name and name not in present and undo.name_hash(name) in self.config.forgotten_tasks:
+                log.info("Nothing to do: %s is already forgotten.", name)
+            elif self._traits.solves:
+                examples = None if rows is None else erase.read_erased(rows, how, known_labels(specs.values()))
+                past = self._history([*stages, *undone])
+                erasure = erase.asked_for(past, task, label, examples)
+                self._warn_of_undone()
+                method = cast(Analytic, self.predictor(stages).method)
+                vectors = dict(zip(erasure.texts, method.vectors([*erasure.texts.values()]), strict=True))
+                config = undo.without_stages(self.config, [], name if rows is None else None)
+                distributed.once(
+                    lambda: erase.write_without(folder, config, method, erasure, vectors, past[: len(stages)])
+                )
+            else:
+                assert task is not None
+                config, removed = undo.without_task(folder, task, self._traits.routes)
+                self._warn_of_undone()
+                rest = [stage for stage in stages if stage.number not in removed]
+                scores = {}
+                if rest and rest[-1].number > removed[0]:
+                    routed, load = loading.routed_stages(folder, rest), functools.partial(self.predictor, rest)
+                    scores = undo.rescored(folder, rest, removed[0], self._history(rest), routed, load)
+                distributed.once(lambda: undo.write_without(folder, config, task, scores))
         return self.status()
 
     def first_change(self, asked: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
@@ -419,8 +490,15 @@ class Learner:
         return history.read_history(self._folder, stages, self._tests, offered)
 
     @property
-    def _routes(self) -> bool:
-        return loading.resolve(self.config.method, self.config.options)[0].traits.routes
+    def _traits(self) -> Traits:
+        return loading.resolve(self.config.method, self.config.options)[0].traits
+
+    def _needs_a_generator(self) -> None:
+        if self._traits.solves:
+            raise InputError(
+                "That needs a language model, and this learner is a classifier on a sentence encoder. "
+                "Use predict, evaluate with a file, or report."
+            )
 
     def predictor(self, stages: Sequence[Stage] | None = None) -> Predictor:
         """The model as the newest stage left it, or as `stages` did."""
@@ -439,6 +517,7 @@ class Learner:
 
     def base(self) -> Predictor:
         """The untouched base model. The learner's own is dropped first, and loads again when it is needed."""
+        self._needs_a_generator()
         self._unload()
         return loading.untrained(self.config, self.hardware, base=True)
 

@@ -12,15 +12,19 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from everlearn import methods
+from everlearn.components.head import Head
 from everlearn.components.routing import Profile, Reader, RoutedStage, Router
 from everlearn.components.routing.features import open_encoder
 from everlearn.config import RECIPES, Hardware, Settings, build
 from everlearn.errors import InputError, unknown
+from everlearn.inference.classifier import Classifier
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import read_probes
+from everlearn.methods.analytic import Analytic
 from everlearn.methods.base import Method, Options, Traits
 from everlearn.models import Generator
-from everlearn.models.loading import model_name
+from everlearn.models.loading import model_name, optional_file
+from everlearn.models.sentences import default_encoder
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import ROUTER, STATE, LearnerConfig, Routing, Stage
@@ -38,16 +42,22 @@ def resolve(method: str, options: Mapping[str, Any], recipe: str | None = None) 
 def begin(
     hardware: Hardware,
     *,
-    model: str | Path,
-    method: str,
+    model: str | Path | None,
+    method: str | None,
     options: Mapping[str, Any],
     settings: Mapping[str, Any],
     recipe: str | None = None,
     four_bit: bool = False,
     run: dict[str, Any] | None = None,
+    texts: Sequence[str] = (),
 ) -> tuple[LearnerConfig, Predictor]:
-    """A new learner's record and its model, with everything checked."""
+    """A new learner's record and its model, with everything checked. Its first `texts` choose a default encoder."""
+    if method is None:
+        method = "routed" if model and not optional_file(model_name(model), "modules.json") else "analytic"
     kind, checked = resolve(method, options, recipe)
+    if model is None and not kind.traits.solves:
+        raise InputError(f"{method} needs a language model. Give --model, such as google/flan-t5-small.")
+    model = model or default_encoder(texts)
     defaults = asdict(build(Settings, settings, "setting"))
     backbone = _backbone(model_name(model), hardware, kind.traits, four_bit, today=date.today())
     config = LearnerConfig(
@@ -63,7 +73,7 @@ def begin(
         keeps_examples=checked.replay > 0,
         run=run,
     )
-    return with_template(config, backbone), Predictor(kind(backbone, checked).eval())
+    return with_template(config, backbone), _predictor(kind(backbone, checked))
 
 
 def with_template(config: LearnerConfig, backbone: Generator) -> LearnerConfig:
@@ -87,7 +97,11 @@ def untrained(config: LearnerConfig, hardware: Hardware, *, base: bool = False) 
             f"{'weights differ' if weights else 'vocabulary differs'}. "
             'Put that model back, or give its place as "model" in learner.json.'
         )
-    return Predictor(kind(backbone, options).eval())
+    return _predictor(kind(backbone, options))
+
+
+def _predictor(method: Method) -> Predictor:
+    return Classifier(method.eval()) if isinstance(method, Analytic) else Predictor(method.eval())
 
 
 def _backbone(name: str, hardware: Hardware, traits: Traits, four_bit: bool, **more: Any) -> Any:
@@ -96,21 +110,25 @@ def _backbone(name: str, hardware: Hardware, traits: Traits, four_bit: bool, **m
             "This method trains the model's own weights, so it cannot take --four-bit or --shard. "
             "Leave them out, or choose an adapter method."
         )
+    if traits.solves and (four_bit or hardware.shard or hardware.precision == "bf16"):
+        raise InputError(
+            "analytic encodes in fp32, so that a row can be taken out exactly. "
+            "Leave out --four-bit, --shard and --precision."
+        )
     return traits.model(name, hardware, four_bit=four_bit, full_precision=traits.trains == "weights", **more)
 
 
 def replay(predictor: Predictor, folder: Folder, stages: Sequence[Stage], held: int) -> None:
     """Bring a model that holds the first `held` of the stages up to the last."""
-    method = predictor.method
+    method, newest = predictor.method, {stage.head: stage for stage in stages}
     for stage in stages[held:]:
         add_task(method, stage.names[0], stage.settings["seed"])
-        if stage is stages[-1] or not method.traits.newest_state_suffices:
+        if isinstance(predictor, Classifier) and stage.head:
+            predictor.head_of[stage.names[0]] = stage.head
+        if stage is newest[stage.head] or not method.traits.newest_state_suffices:
             path = folder.stage_file(stage, STATE)
-            state = load_file(path)
             try:
-                method.restore(
-                    {key: state[key] for key in state if not (method.traits.routes and key.startswith(_PROFILE))}
-                )
+                _restore(predictor, stage, load_file(path))
             except KeyError as error:
                 raise files.damaged(path, f"it and learner.json disagree on the tensor {error}") from None
         for task in stage.tasks:
@@ -120,6 +138,15 @@ def replay(predictor: Predictor, folder: Folder, stages: Sequence[Stage], held: 
         reader = before.reader if before else open_reader(method.backbone, method.options.blocks, stages[0].routing)
         routed = routed_stages(folder, stages, before.stages if before else ())
         predictor.router = Router(routed, method.options.tolerance, reader)
+
+
+def _restore(predictor: Predictor, stage: Stage, state: Mapping[str, Tensor]) -> None:
+    if isinstance(predictor, Classifier) and stage.head:
+        predictor.heads.pop(stage.head, None)
+        predictor.heads |= {stage.head: Head.unpacked(state)} if state else {}
+    else:
+        routes = predictor.method.traits.routes
+        predictor.method.restore({key: state[key] for key in state if not (routes and key.startswith(_PROFILE))})
 
 
 def add_task(method: Method, name: str, seed: int) -> None:

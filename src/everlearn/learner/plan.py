@@ -13,7 +13,7 @@ import torch
 from everlearn import distributed, methods
 from everlearn.components.adapters import Factors
 from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
-from everlearn.components.routing.features import MULTILINGUAL, choose_encoder
+from everlearn.components.routing.features import choose_encoder
 from everlearn.config import RECIPES, Settings, build
 from everlearn.data.keys import key_of
 from everlearn.data.message import messages
@@ -21,11 +21,15 @@ from everlearn.data.reading import read_examples
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, digest, sample
 from everlearn.data.user_task import TaskRows
-from everlearn.errors import InputError
+from everlearn.errors import InputError, unknown
+from everlearn.inference.classifier import Classifier
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.gate import Limit
+from everlearn.learner.heads.checks import check_labelled, labelled
 from everlearn.learner.history import LearnedTask, Probes, replaced_labels, taught_now
+from everlearn.methods.base import Traits
 from everlearn.models.generation import LabelTree
+from everlearn.models.sentences import MULTILINGUAL
 from everlearn.models.tokens import Ids
 from everlearn.store.files import sha256_of_json
 from everlearn.store.records import LearnerConfig, Stage, TaskRecord, TestSource
@@ -53,6 +57,8 @@ class StageOptions:
     adopt: Mapping[str, Factors] | None = None
     anchor: Sequence[Example] = ()
     track: str | None = None
+    head: str | None = None
+    """Under analytic, the task whose head is to learn it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +99,8 @@ def plan_stage(
 ) -> Plan:
     if choices.adopt and history:
         raise InputError("An adapter can be adopted only as a learner's first task. Use a new folder.")
+    if predictor.method.traits.solves:
+        tasks = [*map(labelled, tasks)]
     parts = [_part(task, choices, config, number, history, predictor) for task in tasks]
     first = parts[0].settings
     lr = (first.lr or predictor.method.learning_rate()) * first.lr_scale
@@ -127,6 +135,29 @@ def default_epochs(rows: int) -> int:
     return max(1, min(10, round(math.sqrt(16_000 / rows))))
 
 
+def suited(choices: StageOptions, name: str, traits: Traits, history: Sequence[LearnedTask]) -> StageOptions:
+    """The choices, less those that mean nothing to the method. One that it cannot honour is refused."""
+    if not traits.solves:
+        if choices.head:
+            raise InputError("Only the method analytic has heads. Leave out --head.")
+        return choices
+    if choices.adopt or choices.anchor:
+        raise InputError("analytic trains no adapter. Leave out --adopt and --anchor, or give --model and --method.")
+    heads = {one.spec.name: one.rows.head for one in history}
+    if choices.head not in (None, name, *heads):
+        raise unknown("task for --head:", choices.head or "", [*heads, name])
+    if name in heads and heads[name] != heads[choices.head or name]:
+        raise InputError(f"{name} has its head already. To move it, forget it and learn its rows again.")
+    settings = {key: value for key, value in choices.settings.items() if key in ("train_size", "test_size")}
+    idle = [
+        *(key for key in choices.settings if key not in settings),
+        *(key for key in ("keep_test", "track") if getattr(choices, key)),
+    ]
+    if idle:
+        log.warning("analytic has no use for %s.", ", ".join(f"--{key.replace('_', '-')}" for key in idle))
+    return replace(choices, settings=settings, keep_test=False, track=None, test_source=None)
+
+
 def read_anchor(source: Any) -> list[Example]:
     general = [] if source is None else read_examples(source, need_answers=False).examples
     return sample([example for example in general if example.prompt], _ANCHOR_ROWS)
@@ -141,7 +172,7 @@ def identity_of(rows: TaskRows, choices: StageOptions, asked: Any) -> str:
 
 def _extras(choices: StageOptions) -> list[Any]:
     adopted = [[name, float(A.sum()), float(B.sum())] for name, (A, B) in sorted((choices.adopt or {}).items())]
-    return [digest(choices.anchor), choices.keep_test, adopted]
+    return [digest(choices.anchor), choices.keep_test, adopted, *filter(None, [choices.head])]
 
 
 def already_learned(
@@ -174,8 +205,10 @@ def _part(
     spec, before = task.spec, predictor.specs.get(task.name)
     inherited = {"max_length": predictor.max_lengths[task.name]} if before else {}  # it also limits `predict`
     settings = settings_of(task, config, inherited | dict(choices.settings))
-    answers = {example.answer: predictor.tokens.answer(example.answer) for example in task.train}
-    if spec.max_new_tokens is None:
+    answers: dict[str, Ids] = {}
+    if not predictor.method.traits.solves:
+        answers = {example.answer: predictor.tokens.answer(example.answer) for example in task.train}
+    if answers and spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
         room = (predictor.backbone.positions or 10**9) // 2
         spec = replace(spec, max_new_tokens=min(longest, MOST_ANSWER_TOKENS, room))
@@ -192,12 +225,15 @@ def _part(
     taught = taught_now(number, record, task)
     taught = replace(taught, replaces=replaced_labels(history, taught))
     if before:
-        _tell_of_relearning(taught, before, history, predictor.method.traits.routes)
+        _tell_of_relearning(taught, before, history, predictor.method.traits.gated)
     return TaskPlan(task=task, settings=settings, taught=taught, answers=answers)
 
 
 def check_task(task: Task, settings: Settings, predictor: Predictor) -> None:
     """An input, instruction or label that the model cannot take should cost no training."""
+    if isinstance(predictor, Classifier):
+        check_labelled(labelled(task), predictor)
+        return
     tokens, spec = predictor.tokens, task.spec
     if unreadable := sum(tokens.cannot_read(row.text) for row in task.train):
         problem = f"This model's tokenizer cannot read {unreadable} of the {len(task.train)} inputs of {spec.name}."
@@ -213,7 +249,7 @@ def check_task(task: Task, settings: Settings, predictor: Predictor) -> None:
 
 
 def _check_answers(task: Task, answers: Mapping[str, Ids], predictor: Predictor) -> None:
-    if task.spec.labels:  # a label is given as it was written, whatever its tokens
+    if task.spec.labels is not None:  # a label is given as it was written, whatever its tokens
         return
     pairs = [(row.answer.strip(), predictor.tokens.decode(answers[row.answer]).strip()) for row in task.train]
     if changed := [(answer, written) for answer, written in pairs if answer != written]:
@@ -227,11 +263,11 @@ def _check_answers(task: Task, answers: Mapping[str, Ids], predictor: Predictor)
         log.warning("%s", problem)
 
 
-def _tell_of_relearning(new: LearnedTask, before: TaskSpec, history: Sequence[LearnedTask], routes: bool) -> None:
+def _tell_of_relearning(new: LearnedTask, before: TaskSpec, history: Sequence[LearnedTask], keeps_labels: bool) -> None:
     earlier = [one for one in history if one.spec.name == before.name]
-    if not all(one.trained for one in earlier):
+    if not all(one.all_learned for one in earlier):
         log.warning("%s has a stage that did not record its rows, so any that come again may be held out.", before.name)
-    if not routes and (absent := sorted(set(before.labels or ()) - set(new.spec.labels or ()))):
+    if not keeps_labels and (absent := sorted(set(before.labels or ()) - set(new.spec.labels or ()))):
         log.warning(
             "This method trains the same weights again, and no row has these labels of %s, so they may be lost: %s. "
             "Add rows of them, or use the method routed.",

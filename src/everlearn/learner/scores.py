@@ -34,13 +34,14 @@ class Scorer:
     load: Callable[[], Predictor]
     keep_predictions: bool = False
 
+    def usable(self, rows: Sequence[ScoredRow]) -> Sequence[ScoredRow]:
+        return rows if self.router else measurable(rows)
+
     def score(self, spec: TaskSpec, rows: Sequence[ScoredRow], earlier: Score | None = None) -> Score | None:
         """None if there is no way to tell. `earlier` is a score that stands wherever a row's route is the same."""
-        if self.router is None:
-            rows = measurable(rows)
-        if not rows:
+        if not (rows := self.usable(rows)):
             return None
-        sha256 = self._sha256(spec.name, rows)
+        sha256 = sha256_of_tests(self.history, spec.name, rows)
         routes = self.routes(spec.name, rows)
         sent, versions = destinations(routes or ())
         results: dict[int, Result] = {}
@@ -80,14 +81,8 @@ class Scorer:
             predictions=[one or "" for one in given] if self.keep_predictions else None,
         )
 
-    def _taught(self, stage: int, name: str | None = None) -> LearnedTask:
-        return next(one for one in self.history if one.stage == stage and name in (None, one.spec.name))
-
-    def _sha256(self, name: str, rows: Sequence[ScoredRow]) -> str:
-        records = {stage: self._taught(stage, name).record for stage in {row.stage for row in rows}}
-        if len(records) == 1 and len(rows) == (record := records[rows[0].stage]).test_rows:
-            return record.test_sha256
-        return sha256_of_json([[records[row.stage].test_sha256, row.index] for row in rows])
+    def _taught(self, stage: int) -> LearnedTask:
+        return next(one for one in self.history if one.stage == stage)
 
     def routes(self, name: str, rows: Sequence[ScoredRow]) -> list[Route] | None:
         if self.router is None:
@@ -131,6 +126,13 @@ class Scorer:
         if not routes and self.history[-1].spec.name == name:
             warn_of_shortened([request.row for request in requests], f"test rows of {name}")
         return [answer.text for answer in predictor.answer(requests, description=f"scoring {name}")]
+
+
+def sha256_of_tests(history: Sequence[LearnedTask], name: str, rows: Sequence[ScoredRow]) -> str:
+    records = {one.stage: one.record for one in history if one.spec.name == name}
+    if len({row.stage for row in rows}) == 1 and len(rows) == (record := records[rows[0].stage]).test_rows:
+        return record.test_sha256
+    return sha256_of_json([[records[row.stage].test_sha256, row.index] for row in rows])
 
 
 def destinations(routes: Sequence[Route]) -> tuple[list[str | None], list[int | None]]:

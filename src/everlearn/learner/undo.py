@@ -1,7 +1,7 @@
 """Going back: to another stage, or to a learner that never had some task. Each is one write of learner.json."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from everlearn.components.routing import RoutedStage, Router
@@ -9,6 +9,7 @@ from everlearn.errors import InputError, unknown
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import LearnedTask, scored_rows
 from everlearn.learner.scores import Scorer, destinations
+from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Score, Stage, task_specs
 
@@ -30,27 +31,52 @@ def rolled_back(folder: Folder, to: str | int, erase: bool) -> LearnerConfig:
     return replace(config, undone=later)
 
 
+def check_request(task: str | None, label: str | None, rows: bool, reading: bool, has_heads: bool) -> None:
+    if (label is not None and rows) or not (task or label or rows):
+        raise InputError("Say what to forget: a TASK, or one of --label NAME and --rows FILE.")
+    if reading and not rows:
+        raise InputError("The flags for reading a file go only with --rows. Leave them out.")
+    if (label is not None or rows) and not has_heads:
+        raise InputError("Only analytic can forget a label or rows. Forget the task, and learn what should stay again.")
+
+
 def name_hash(task: str) -> str:
     return hashlib.sha256(task.encode()).hexdigest()[:16]
 
 
-def without_task(folder: Folder, task: str, routes: bool) -> tuple[LearnerConfig, list[int]]:
+def without_task(folder: Folder, task: str, possible: bool) -> tuple[LearnerConfig, list[int]]:
     """The record of the learner without the task or any undone stage, and the numbers of the task's stages."""
     config, stages = folder.config(), folder.stages()
     removed = [stage.number for stage in stages if task in stage.names]
     undone = [stage.number for stage in folder.readable(config.undone) if task in stage.names]
     if not (removed or undone):
         raise unknown("task", task, task_specs(stages))
-    if removed and not routes:
+    if removed and not possible:
         earlier = [stage.number for stage in stages if stage.number < removed[0]]
         way = f"`everlearn rollback {folder.path} --to {earlier[-1]} --erase`" if earlier else "a new learner"
         raise InputError(
-            f"Only routed can forget one task, and this learner is {config.method}. "
+            f"Only analytic and routed can forget one task, and this learner is {config.method}. "
             f"Use {way}, and learn the later tasks again."
         )
-    forgotten = sorted([*config.forgotten, *config.undone, *removed])
-    names = sorted({*config.forgotten_tasks, name_hash(task)})
-    return replace(config, forgotten=forgotten, undone=[], forgotten_tasks=names), removed or undone
+    return without_stages(config, removed, task), removed or undone
+
+
+def without_stages(config: LearnerConfig, removed: Sequence[int], name: str | None) -> LearnerConfig:
+    """The undone stages go too. `name` is of what was forgotten."""
+    names = sorted({*config.forgotten_tasks, *([name_hash(name)] if name else [])})
+    return replace(
+        config, forgotten=sorted([*config.forgotten, *config.undone, *removed]), undone=[], forgotten_tasks=names
+    )
+
+
+def write_without(folder: Folder, config: LearnerConfig, task: str, rescored: Mapping[int, Sequence[Score]]) -> None:
+    with folder.rewriting(config) as draft:
+        for number in range(config.last + 1):
+            draft.remove_score(number, task)
+        for number, scores in rescored.items():
+            files.delete(draft.scores_path(number) / "general")
+            for score in scores:
+                draft.write_score(number, score)
 
 
 def rescored(

@@ -12,6 +12,7 @@ from everlearn.methods.base import Method
 ENTRY_POINTS = "everlearn.methods"
 
 _BUILT_IN = {
+    "analytic": "analytic:Analytic",
     "routed": "routed:Routed",
     "anchored": "anchored:Anchored",
     "sparta": "sparta:Sparta",
@@ -62,7 +63,7 @@ def resolve(
 
 def refusal(name: str, cls: type[Method], key: str) -> str | None:
     """Why the method cannot take one of the options that all methods have."""
-    if key == "replay" and cls.traits.tasks != "shared":
+    if key == "replay" and (cls.traits.tasks != "shared" or cls.traits.solves):
         return f"No task of {name} can disturb another, so replay would only store text. Leave it out."
     if key == "migu" and cls.trained_maps is Method.trained_maps:
         return f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method."

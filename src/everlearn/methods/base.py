@@ -34,8 +34,8 @@ class Traits:
     """What a method needs and does, for the rest of the program to go by."""
 
     model: type[Encoder] = Generator
-    trains: Literal["adapters", "prompts", "weights"] = "adapters"
-    """Training the model's own weights needs them whole and in float32."""
+    trains: Literal["adapters", "prompts", "weights", "head"] = "adapters"
+    """Training the model's own weights needs them whole and in float32. A head is solved for, and gives only labels."""
     tasks: Literal["shared", "joint", "separate", "routed"] = "shared"
     """Tasks share what is trained, in turn or all in one stage, or each has its own: by name, or by the router."""
 
@@ -49,8 +49,17 @@ class Traits:
         return self.tasks == "routed"
 
     @property
+    def solves(self) -> bool:
+        return self.trains == "head"
+
+    @property
+    def gated(self) -> bool:
+        """It can tell what an old task would lose without that task's rows."""
+        return self.routes or self.solves
+
+    @property
     def newest_state_suffices(self) -> bool:
-        return self.trains == "weights" and not self.isolated
+        return self.trains in ("weights", "head") and not self.isolated
 
 
 class Method(nn.Module):

@@ -1,11 +1,11 @@
-"""The score of one answer, by the metric's name. A task's score is the mean over its rows."""
+"""The score of one answer, by the metric's name. A task's score is the mean over its rows, except for f1."""
 
 import string
 from collections.abc import Callable
 from typing import Protocol
 
 from everlearn.errors import require, unknown
-from everlearn.metrics import maths, overlap
+from everlearn.metrics import labels, maths, overlap
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -28,6 +28,7 @@ def _normalise(text: str) -> list[str]:
 METRICS: dict[str, Callable[[str, Scored], float]] = {
     "exact_match": lambda prediction, row: _normalise(prediction) == _normalise(row.answer),
     "accuracy": lambda prediction, row: prediction.strip() == row.answer.strip(),
+    "f1": lambda prediction, row: labels.micro_f1([labels.as_set(row.answer)], [labels.as_set(prediction)]) / 100,
     "first_character": lambda prediction, row: prediction.strip()[:1] == row.answer.strip()[:1],
     "text_overlap": lambda prediction, row: overlap.text_overlap(prediction, row.answer),
     "rouge_l": lambda prediction, row: overlap.rouge_l(prediction, row.answer),

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from everlearn.metrics.labels import as_sets, by_label, micro_f1
+
 _Z = 1.96
 _GRADED = ("text_overlap", "rouge_l", "sari", "edit_similarity")
 
@@ -40,11 +42,18 @@ def describe(
     labels: Sequence[str] | None = None,
     answers: Sequence[str] | None = None,
     distinct_rows: int | None = None,
+    several: bool = False,
 ) -> dict[str, Any]:
-    """`commonest` is the score of always giving the commonest label."""
-    found = {"score": fmean(scores), "metric": metric, "rows": len(scores)}
+    """`commonest` is the score of always giving the commonest label. With `several`, each label and answer is a set."""
+    found: dict[str, Any] = {"score": fmean(scores), "metric": metric, "rows": len(scores)}
     found["interval"] = interval(metric, scores, distinct_rows or len(scores))
-    if labels and answers:
+    if labels and answers and several:
+        truth, given = as_sets(labels, True), as_sets(answers, True)
+        found["macro_f1"] = fmean([one["f1"] for one in by_label(truth, given).values() if one["rows"]] or [100.0])
+        if metric == "f1":  # over all labels of all rows. Its interval takes a row's labels to stand or fall together
+            found["score"] = micro_f1(truth, given)
+            found["interval"] = interval(metric, [found["score"]], distinct_rows or len(scores))
+    elif labels and answers:
         found["macro_f1"] = macro_f1(labels, answers, scores)
         found["commonest"] = 100 * max(Counter(labels).values()) / len(labels)
     return found

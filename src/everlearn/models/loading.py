@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from transformers.utils import cached_file
 
 from everlearn.config import Hardware
 from everlearn.errors import InputError, require, unknown
@@ -113,6 +114,15 @@ def _pretrained(
     except (OSError, ValueError) as error:
         raise _explain(name, error) from error
     return model, report, tokenizer
+
+
+def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
+    """The path of one of a model's files, or None if it has no such file."""
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        raise _explain(name, error) from error
 
 
 def _keep_trainable_layout(model: Any) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields
 
-from everlearn.console import printable
+from everlearn.console import csv_cell, printable
 from everlearn.report import tables, words
 from everlearn.report.groups import Entry, Group, mean
 from everlearn.report.runs import RunCost
@@ -150,6 +150,6 @@ def _csv_cell(value: object) -> object:
         return str(value).lower()
     if isinstance(value, float):
         return round(value, 4)
-    if isinstance(value, str):  # a spreadsheet would run a cell that opens like a formula
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    if isinstance(value, str):
+        return printable(csv_cell(value))
     return value

@@ -14,8 +14,9 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from everlearn.data.task import Example
 from everlearn.serve.job import Event, Job
-from everlearn.serve.protocol import Refusal, Reply, Result, parse
+from everlearn.serve.protocol import Ask, Refusal, Reply, Result, parse, parse_classify
 from everlearn.serve.worker import Worker
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -62,6 +63,12 @@ def make_app(worker: Worker, api_key: str | None) -> FastAPI:
     async def completions(request: Request) -> Response:
         return await _complete(request, worker, chat=False)
 
+    @v1.post("/classify")
+    async def classify(request: Request) -> Response:
+        _, result, _ = await _submit(request, worker, parse_classify)
+        assert isinstance(result, Result)
+        return JSONResponse(result.facts)
+
     app.include_router(v1)
     return app
 
@@ -84,20 +91,33 @@ async def _refuse(_: Request, refusal: Refusal) -> Response:
 
 
 async def _no_such_route(_: Request, error: HTTPException) -> Response:
-    routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
+    routes = "POST /v1/chat/completions, POST /v1/completions, POST /v1/classify, GET /v1/models and GET /health"
     refusal = Refusal(error.status_code, "unknown_route", f"{error.detail}. This server has {routes}.")
     return JSONResponse(refusal.body, refusal.status, error.headers)
 
 
 async def _complete(request: Request, worker: Worker, chat: bool) -> Response:
+    job, first, events = await _submit(
+        request, worker, partial(parse, chat=chat, most_tokens=worker.limits.max_new_tokens)
+    )
+    reply = Reply(chat, job.ask.model or worker.follower.name)
+    if isinstance(first, Result) and not job.ask.stream:
+        return JSONResponse(reply.whole(first))
+    lines = _lines(first, events, reply, bool(job.ask.stream_options.include_usage))
+    return _Stream(lines, partial(worker.withdraw, job))
+
+
+async def _submit(
+    request: Request, worker: Worker, read: Callable[[bytes], tuple[Ask, list[Example]]]
+) -> tuple[Job, str | Result, asyncio.Queue[Event]]:
+    """The request's job, its first event, and the queue of the rest."""
     try:
-        body = await _read_body(request, worker.limits.max_body_bytes)
-        ask, example = parse(body, chat, worker.limits.max_new_tokens)
+        ask, examples = read(await _read_body(request, worker.limits.max_body_bytes))
     except Exception as error:  # uvicorn would log its message
         raise Refusal.of(error) from None
     events: asyncio.Queue[Event] = asyncio.Queue()
     tell = partial(_hand_over, asyncio.get_running_loop(), events)
-    job = Job(ask, example, tell, seed=secrets.randbits(63) if ask.seed is None else ask.seed)
+    job = Job(ask, examples, tell, seed=secrets.randbits(63) if ask.seed is None else ask.seed)
     worker.submit(job)
 
     async def watch() -> None:
@@ -114,11 +134,7 @@ async def _complete(request: Request, worker: Worker, chat: bool) -> Response:
         watching.cancel()
     if isinstance(first, Refusal):
         raise first
-    reply = Reply(chat, ask.model or worker.follower.name)
-    if isinstance(first, Result) and not ask.stream:
-        return JSONResponse(reply.whole(first))
-    lines = _lines(first, events, reply, bool(ask.stream_options.include_usage))
-    return _Stream(lines, partial(worker.withdraw, job))
+    return job, first, events
 
 
 def _hand_over(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event], event: Event) -> None:

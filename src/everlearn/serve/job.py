@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from everlearn.data.task import Example
+from everlearn.data.task import Example, label_set
 from everlearn.inference.predictor import Request
 from everlearn.models.generation import Generated
 from everlearn.serve.follower import Served
-from everlearn.serve.protocol import Ask, Refusal, Result
+from everlearn.serve.protocol import Ask, Classify, Refusal, Result
 
 Event = str | Result | Refusal
 """A piece of a streamed answer, or else the last word on a request."""
@@ -16,7 +17,8 @@ Event = str | Result | Refusal
 @dataclass(eq=False)
 class Job:
     ask: Ask
-    example: Example
+    examples: Sequence[Example]
+    """One, unless it asks to classify."""
     tell: Callable[[Event], object]
     seed: int
     over: bool = False
@@ -30,6 +32,23 @@ class Job:
         if not self.over:
             self.over = True
             self.tell(event)
+
+    def classified(self, served: Served, answers: list[dict[str, Any]]) -> None:
+        """With what `predict` gave. A completion gets the label as its text, and several as a JSON list."""
+        stage, [first, *_] = served.stages[-1].number, answers
+        facts = {"data": answers, "stage": stage} if isinstance(self.ask, Classify) else first | {"stage": stage}
+        text = label_set(first["prediction"]) if isinstance(first["prediction"], list) else first["prediction"]
+        cut = "?" if first["abstained"] else before_stop(text, self.ask.stop)
+        read = sum(len(served.predictor.tokens.plain(one.prompt)) for one in self.examples[:1])
+        self.end(
+            Result(
+                text=text if cut is None else cut,
+                finish_reason="stop",
+                prompt_tokens=read,
+                completion_tokens=0,
+                facts=facts,
+            )
+        )
 
     def hear(self, served: Served, request: Request, so_far: Generated) -> bool:
         """After each token. A row is answered as soon as it ends, not when its batch does. True stops it."""

@@ -5,7 +5,7 @@ import time
 import traceback
 import uuid
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
@@ -17,7 +17,8 @@ from everlearn.errors import InputError
 
 log = logging.getLogger(__name__)
 
-MOST_MESSAGES = 128
+T = TypeVar("T", bound=BaseModel)
+MOST_MESSAGES, MOST_INPUTS = 128, 256
 # Parameters that are not implemented, and the value of each that asks for nothing. Many clients send those.
 _NEUTRAL = {
     "n": 1,
@@ -79,14 +80,44 @@ class Ask(_Strict):
     """A caller's own tag. It has no bearing on the answer, and is not kept."""
 
 
-def parse(body: bytes, chat: bool, most_tokens: int) -> tuple[Ask, Example]:
+class Classify(Ask):
+    top: int | None = Field(None, ge=1)
+
+
+def parse_classify(body: bytes) -> tuple[Classify, list[Example]]:
+    given = {name: value for name, value in _object(body).items() if value is not None}
+    texts = given.pop("input", None)
+    texts = [texts] if isinstance(texts, str) else texts
+    if not (isinstance(texts, list) and 1 <= len(texts) <= MOST_INPUTS and all(isinstance(one, str) for one in texts)):
+        raise _invalid("input", f"Give a text, or a list of 1 to {MOST_INPUTS} texts.")
+    if others := [name for name in given if name not in ("model", "top", "user")]:
+        raise _unsupported(others[0])
+    return _validated(Classify, given), [Example(as_text(text)) for text in texts]
+
+
+def _object(body: bytes) -> dict[str, Any]:
     try:
         given = from_json(body)
     except ValueError:
         given = None
     if not isinstance(given, dict):
         raise Refusal(400, "invalid_json", "The body must be one JSON object, in UTF-8.")
-    given = {name: value for name, value in given.items() if not _asks_nothing(name, value)}
+    return given
+
+
+def _validated(kind: type[T], given: dict[str, Any]) -> T:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            raise _unsupported(name) from None
+        raise _invalid(name, f"{problem['msg']}.") from None
+
+
+def parse(body: bytes, chat: bool, most_tokens: int) -> tuple[Ask, list[Example]]:
+    given = {name: value for name, value in _object(body).items() if not _asks_nothing(name, value)}
     example = _chat(given.pop("messages", None)) if chat else _prompt(given.pop("prompt", None))
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
@@ -94,17 +125,10 @@ def parse(body: bytes, chat: bool, most_tokens: int) -> tuple[Ask, Example]:
         given.setdefault("max_tokens", newer)
         if given["max_tokens"] != newer:
             raise _invalid("max_tokens", "It differs from max_completion_tokens. Give only one of them.")
-    try:
-        ask = Ask.model_validate(given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
-            raise _unsupported(name) from None
-        raise _invalid(name, f"{problem['msg']}.") from None
+    ask = _validated(Ask, given)
     if ask.max_tokens and ask.max_tokens > most_tokens:
         raise _invalid("max_tokens", f"This server allows at most {most_tokens}.")
-    return ask, example
+    return ask, [example]
 
 
 def _asks_nothing(name: str, value: Any) -> bool:

@@ -10,7 +10,7 @@ from everlearn.models.generation import Generated
 from everlearn.serve.follower import Follower, Served
 from everlearn.serve.job import Job
 from everlearn.serve.limits import Limits
-from everlearn.serve.protocol import Refusal
+from everlearn.serve.protocol import Classify, Refusal
 
 
 class Worker:
@@ -56,6 +56,11 @@ class Worker:
 
     def _answer(self, jobs: Sequence[Job]) -> None:
         served = self.follower.current()
+        whole = [job for job in jobs if isinstance(job.ask, Classify) or served.predictor.method.traits.solves]
+        for alike in grouped(whole, lambda job: (job.ask.model, getattr(job.ask, "top", None))):
+            _together_or_alone(alike, lambda some: self._classify(served, some))
+        if not (jobs := [job for job in jobs if job not in whole]):
+            return
         requests: dict[Job, Request] = {}
         for alike in grouped(jobs, lambda job: (job.ask.model, job.ask.max_tokens)):
             _together_or_alone(alike, lambda some: requests.update(self._encode(served, some)))
@@ -71,10 +76,19 @@ class Worker:
             if not job.over:  # it ran out of the model's positions
                 job.finish(served, requests[job], heard[job])
 
+    def _classify(self, served: Served, alike: Sequence[Job]) -> None:
+        task, specs = served.task_of(alike[0].ask.model), served.predictor.specs
+        if any(spec.labels is None for name, spec in specs.items() if task in (None, name)):
+            raise Refusal(400, "not_labels", "This model answers in free text. Use /v1/chat/completions.", "model")
+        examples, top = [one for job in alike for one in job.examples], getattr(alike[0].ask, "top", None)
+        answers = iter(served.predictor.predict(examples, task, abstain=self.limits.abstain, top=top))
+        for job in alike:
+            job.classified(served, [next(answers) for _ in job.examples])
+
     def _encode(self, served: Served, alike: Sequence[Job]) -> dict[Job, Request]:
         """Of jobs with one `model` and one `max_tokens`, so that a router reads them all in one pass."""
         task, most = served.task_of(alike[0].ask.model), alike[0].ask.max_tokens
-        examples = [job.example for job in alike]
+        examples = [job.examples[0] for job in alike]
         plain = served.predictor.requests(examples, task, max_new_tokens=most, abstain=self.limits.abstain)
         for job, others in zip(alike, served.predictor.each_answer(examples, plain, most), strict=True):
             job.others = others

@@ -17,7 +17,7 @@ from everlearn.store.records import FORMAT, LearnerConfig, Score, Stage
 
 T = TypeVar("T")
 _LOCK = ".lock"
-_NEXT_SCORES = "scores-without-"  # and the number of a stage that is being forgotten
+_REWRITE = "rewrite-"  # and a count. It stands for what it holds once learner.json has that count
 
 
 class Folder:
@@ -66,11 +66,12 @@ class Folder:
         if config.last > written.last:  # a stage was added, and nothing trained on the one before can follow it
             self.discard_unfinished()
             self.write_config(config)
-        if (scores := self._scores_root()).name != "scores":
-            files.remove(self.path / "scores")
-            scores.replace(self.path / "scores")
-        for uncommitted in list(self.path.glob(f"{_NEXT_SCORES}*")):
-            files.remove(uncommitted)
+        rewrite = self._rewrite()
+        for part in [*rewrite.glob("stages/*"), *rewrite.glob("scores")] if rewrite else ():
+            files.remove(old := self.path / part.relative_to(rewrite or self.path))
+            part.replace(old)
+        for done_or_uncommitted in list(self.path.glob(f"{_REWRITE}*")):
+            files.remove(done_or_uncommitted)
         paths = self.stage_paths()
         for number in config.forgotten:
             files.remove(self.scores_path(number))
@@ -108,8 +109,14 @@ class Folder:
 
     def stage_paths(self) -> dict[int, Path]:
         """Every stage's folder by its number, oldest first, whether or not it can be read."""
-        found = (path for path in self.path.glob("stages/*-*") if path.name.split("-")[0].isdigit())
-        return dict(sorted((int(path.name.split("-")[0]), path) for path in found))
+        found = (path for root in (self.path, self._rewrite()) if root for path in root.glob("stages/*-*"))
+        numbered = {int(number): path for path in found if (number := path.name.split("-")[0]).isdigit()}
+        return dict(sorted(numbered.items()))
+
+    def _rewrite(self) -> Path | None:
+        """One that is committed, and not yet moved into place."""
+        found = self.path.glob(f"{_REWRITE}*")
+        return next((path for path in found if path.name == f"{_REWRITE}{self._written_config().rewrites}"), None)
 
     def stages(self) -> list[Stage]:
         """Those that make the learner, oldest first."""
@@ -132,24 +139,26 @@ class Folder:
 
     def stage_file(self, stage: Stage, name: str) -> Path:
         """One of the stage's files, after checking it against its recorded hash."""
-        path = self._stage_path(stage) / name
+        path = self.stage_paths().get(stage.number, self._stage_path(stage)) / name
         if not path.is_file():
             raise files.damaged(path, "it is missing")
         if files.sha256_of(path) != stage.files.get(name):
             raise files.damaged(path, "its content is not what was written")
         return path
 
-    def add_stage(self, stage: Stage, writers: Mapping[str, Callable[[Path], None]]) -> Stage:
-        """Write each named file and the stage's record. The stage appears whole or not at all."""
+    def add_stage(self, stage: Stage, writers: Mapping[str, Callable[[Path], None]]) -> None:
         files.remove(self.scores_path(stage.number))
+        self.write_stage(stage, writers)
+        self.settle()
+
+    def write_stage(self, stage: Stage, writers: Mapping[str, Callable[[Path], None]]) -> None:
+        """Write each named file and the stage's record. The stage appears whole or not at all."""
         with files.replacing(self._stage_path(stage)) as temporary:
             temporary.mkdir()
             for name, write in writers.items():
                 write(temporary / name)
             stage = replace(stage, files={name: files.sha256_of(temporary / name) for name in writers})
             files.write_json(temporary / "stage.json", asdict(stage))
-        self.settle()
-        return stage
 
     def refused_weights(self, identity: str) -> Path:
         return self.refused / f"{files.sha256_of_json(identity)[:16]}.safetensors"
@@ -168,16 +177,15 @@ class Folder:
         self.write_config(config)
         self.settle()
 
-    def forget(self, config: LearnerConfig, first: int, task: str, rescored: Mapping[int, Collection[Score]]) -> None:
-        """Commit `config`, which lists stage `first` as forgotten, and the later stages' new scores, as one step."""
-        with files.replacing(self.path / f"{_NEXT_SCORES}{first:03d}") as draft:
-            draft.mkdir()
+    @contextmanager
+    def rewriting(self, config: LearnerConfig) -> Iterator["Folder"]:
+        """A draft with a copy of the scores. It is committed with `config` as one step, and no undone stage stays."""
+        config = replace(config, rewrites=config.rewrites + 1)
+        with files.replacing(self.path / f"{_REWRITE}{config.rewrites}") as draft:
+            (draft / "scores").mkdir(parents=True)
             if (self.path / "scores").exists():
-                shutil.copytree(self.path / "scores", draft, ignore=lambda *_: [_score_name(task)], dirs_exist_ok=True)
-            for number, scores in rescored.items():
-                files.delete(draft / f"{number:03d}" / "general")
-                for score in scores:
-                    files.write_json(draft / f"{number:03d}" / _score_name(score.task), asdict(score))
+                shutil.copytree(self.path / "scores", draft / "scores", dirs_exist_ok=True)
+            yield Folder(draft)
         self.roll_back(config, erase=True)
 
     def _stage_path(self, stage: Stage) -> Path:
@@ -185,13 +193,8 @@ class Folder:
         return self.path / "stages" / f"{stage.number:03d}-{name}"
 
     def scores_path(self, number: int) -> Path:
-        return self._scores_root() / f"{number:03d}"
-
-    def _scores_root(self) -> Path:
-        for path in self.path.glob(f"{_NEXT_SCORES}[0-9]*"):
-            if int(path.name.removeprefix(_NEXT_SCORES)) in self.config().forgotten:
-                return path
-        return self.path / "scores"
+        rewrite = self._rewrite()
+        return (rewrite if rewrite and (rewrite / "scores").exists() else self.path) / "scores" / f"{number:03d}"
 
     def scores(self, number: int) -> dict[str, Score]:
         """By task, the scores after stage `number`. Stage 0 is the base model."""
@@ -200,6 +203,9 @@ class Folder:
 
     def write_score(self, number: int, score: Score) -> None:
         files.write_json(self.scores_path(number) / _score_name(score.task), asdict(score))
+
+    def remove_score(self, number: int, task: str) -> None:
+        files.delete(self.scores_path(number) / _score_name(task))
 
     def general(self, number: int) -> dict[str, dict[str, Any]]:
         """By suite, the general ability after stage `number`: at least `score`, `metric` and `rows`."""

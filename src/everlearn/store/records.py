@@ -8,6 +8,7 @@ from everlearn.data.task import TaskSpec, merged
 
 FORMAT = 2
 STATE, ROUTER, PROBES = "state.safetensors", "router.safetensors", "probes.safetensors"
+SUMS = "sums.safetensors"
 KEYS, REPLAY, TESTS = "rows.json", "replay.json", "tests.json"
 
 
@@ -40,9 +41,11 @@ class LearnerConfig:
     forgotten: list[int] = field(default_factory=list)
     """Numbers of the stages that were deleted on purpose. Any other gap is damage."""
     forgotten_tasks: list[str] = field(default_factory=list)
-    """A hash of the name of each task that `forget` removed, by which a repeated command is known."""
+    """A hash of the name of each task or label that `forget` removed, by which a repeated command is known."""
     undone: list[int] = field(default_factory=list)
     """Numbers of the stages that `rollback` set aside."""
+    rewrites: int = 0
+    """How often `forget` has changed the stages that stay, or their scores."""
     last: int = 0
     """The highest number that a stage has had."""
 
@@ -134,6 +137,8 @@ class Stage:
     replaces: dict[int, list[str]] = field(default_factory=dict)
     """By earlier stage of its task, the labels whose rows it was taught again. Free text has the empty label."""
     routing: Routing | None = None
+    head: int | None = None
+    """Under analytic, the number of the stage that began the head that it adds to."""
     files: dict[str, str] = field(default_factory=dict)
     """SHA-256 of every other file in the stage's folder."""
 
@@ -163,6 +168,11 @@ class Score:
     labels: list[str] | None = None
     answers: list[str] | None = None
     """In a task of labels, each row's label and the one that it was given. An answer that is no label is empty."""
+    several: bool = False
+    """Whether each of those is a JSON list of labels."""
+    confidences: list[float] | None = None
+    familiarities: list[float] | None = None
+    """Under analytic, what `predict` would give for each row."""
     ms_per_row: float | None = None
     """None where answers were reused from the stage before."""
     predictions: list[str] | None = None

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from everlearn.metrics.labels import as_sets
 from everlearn.metrics.summary import summarise
 from everlearn.metrics.uncertainty import describe
 from everlearn.store import files
@@ -22,6 +23,10 @@ def status(folder: Folder) -> dict[str, Any]:
     keeps = [kept for stage in stages for kept in stage.keeps]
     if answers := any(score.predictions is not None for found in scores for score in found.values()):
         keeps.append("TEXT: the model's answers to the test rows")
+    heads: dict[int, dict[str, None]] = {}
+    for stage in stages:
+        if stage.head:
+            heads.setdefault(stage.head, {})[stage.names[0]] = None
     return {
         "model": config.model,
         "method": config.method,
@@ -31,6 +36,7 @@ def status(folder: Folder) -> dict[str, Any]:
         "estimates": [_row(found, tasks, estimated=True) for found in scores],
         "scores": {name: _described(scores[-1][name], specs[name].labels) for name in tasks if name in scores[-1]},
         "shared_inputs": _shared_inputs(stages),
+        "heads": [*map(list, heads.values())],
         "undone": [{"number": stage.number, "tasks": stage.names} for stage in folder.readable(config.undone)],
         "refused": [files.read_json(path) for path in sorted(folder.refused.glob("[!.]*.json"))],
         "base": base,
@@ -56,8 +62,9 @@ def status(folder: Folder) -> dict[str, Any]:
 
 
 def _described(score: Score, labels: tuple[str, ...] | None) -> dict[str, Any]:
-    found = describe(score.metric, score.row_scores, score.labels, score.answers, score.distinct_rows)
-    unscored = sorted(set(labels or ()) - set(score.labels)) if score.labels else []
+    found = describe(score.metric, score.row_scores, score.labels, score.answers, score.distinct_rows, score.several)
+    scored = {label for row in as_sets(score.labels or (), score.several) for label in row}
+    unscored = sorted(set(labels or ()) - scored) if score.labels else []
     return found | {"estimated": score.estimated, "labels_without_test_rows": unscored}
 
 

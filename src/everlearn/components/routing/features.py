@@ -16,11 +16,10 @@ from everlearn.errors import InputError
 from everlearn.models import Generator, Row
 from everlearn.models.encoder import Encoder
 from everlearn.models.loading import model_name
+from everlearn.models.sentences import MULTILINGUAL, SMALL_ENCODER
 
 log = logging.getLogger(__name__)
 
-ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _WINDOW = 256  # tokens that an encoder reads
 MOST_DIMENSIONS = 1024  # it and the projection are part of the format
 
@@ -74,7 +73,7 @@ def choose_encoder(name: str, task: Task, device: torch.device) -> Encoder | Non
         return None if name.lower() == "none" else open_encoder(model_name(name), device)
     foreign = sum(any(char.isalpha() and not char.isascii() for char in row.prompt[:200]) for row in task.train)
     try:
-        return open_encoder(MULTILINGUAL if foreign > 0.1 * len(task.train) else ENGLISH, device)
+        return open_encoder(MULTILINGUAL if foreign > 0.1 * len(task.train) else SMALL_ENCODER, device)
     except InputError as error:
         log.warning("%s This learner will route by the base model's own states, which is less exact.", error)
         return None

@@ -1,0 +1,170 @@
+"""What `evaluate` gives: a file's score, and what to fix."""
+
+import csv
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from everlearn.console import csv_cell
+from everlearn.data.keys import key_of
+from everlearn.data.reading import Dataset
+from everlearn.data.task import Example, TaskSpec, known_labels, label_set, labels_in
+from everlearn.data.user_task import default_metric
+from everlearn.errors import InputError, ScoreError, unknown
+from everlearn.inference.predictor import Predictor
+from everlearn.learner.history import LearnedTask
+from everlearn.metrics import labels as label_metrics
+from everlearn.metrics.answers import check_metric, score_answer
+from everlearn.metrics.uncertainty import describe
+from everlearn.store import files
+
+Answer = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """The keywords of `evaluate`."""
+
+    task: str | None = None
+    metric: str | None = None
+    abstain: float | None = None
+    by_label: bool = False
+    errors: str | Path | None = None
+    min_score: float | None = None
+    out_of_scope: str | None = None
+
+    def check(self, dataset: Dataset, source: Any, learner: Path) -> None:
+        """All that can be refused without a model."""
+        if self.metric:
+            check_metric(self.metric)
+        if self.min_score is not None and not 0 <= self.min_score <= 100:
+            raise InputError(f"--min-score takes a score from 0 to 100, not {self.min_score}.")
+        if self.by_label and dataset.labels is None:
+            raise InputError("--by-label needs labels, and the answers were read as free text. Give --answers labels.")
+        if self.out_of_scope is not None and self.out_of_scope not in (dataset.labels or ()):
+            raise unknown("label for --out-of-scope:", self.out_of_scope, dataset.labels or (), "No row has it.")
+        if self.errors is not None:
+            path = Path(self.errors).resolve()
+            if path.suffix.lower() not in (".csv", ".jsonl") or path.is_dir():
+                raise InputError(f"--errors takes a file that ends in .csv or .jsonl, not {self.errors}.")
+            files.check_can_be_folder(path.parent)
+            scored = isinstance(source, str | Path) and Path(source).resolve() == path
+            if scored or path.is_relative_to(learner.resolve()) or (path.exists() and not _holds_errors(path)):
+                raise InputError(f"--errors would write into {self.errors}, which is in use. Choose a new file.")
+
+
+def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: Sequence[LearnedTask]) -> dict[str, Any]:
+    found = _of_the_files_head(predictor.predict(dataset.examples, asked.task, abstain=asked.abstain), dataset, history)
+    several = dataset.several or isinstance(found[0]["prediction"], list)
+    rows = [
+        row if dataset.several == several else replace(row, answer=label_set([row.answer])) for row in dataset.examples
+    ]
+    answers = [_answer_to(row, one, predictor, several) for row, one in zip(rows, found, strict=True)]
+    outside = [asked.out_of_scope in (labels_in(row.answer) if several else [row.answer]) for row in rows]
+    specs = [spec for name, spec in predictor.specs.items() if asked.task in (None, name) and spec.several == several]
+    used = {spec.metric for spec in specs}
+    metric = asked.metric or (used.pop() if len(used) == 1 else default_metric(dataset.labels, several))
+    scores = [score_answer(metric, answer, row) for answer, row in zip(answers, rows, strict=True)]
+
+    def summary(places: Sequence[int]) -> dict[str, Any]:
+        labels = [rows[place].answer for place in places] if dataset.labels is not None else None
+        distinct = max(len({keys[place] for place in places}) for keys in by_numbers.values())
+        return describe(metric, [scores[i] for i in places], labels, [answers[i] for i in places], distinct, several)
+
+    by_numbers = {kind: [key_of(row, kind) for row in rows] for kind in {one.spec.numbers for one in history}}
+    inside = [place for place, out in enumerate(outside) if not out]
+    result: dict[str, Any] = {"score": None, "metric": metric, "rows": 0}
+    if inside:
+        result = summary(inside) | {"abstained": 100 * fmean(found[place]["abstained"] for place in inside)}
+    if inside and "familiarity" in found[0]:
+        right = [answers[place] == rows[place].answer for place in inside]
+        result["calibration_error"] = label_metrics.calibration_error([found[i]["confidence"] for i in inside], right)
+    if seen := _trained_on(rows, several, by_numbers, [one for one in history if asked.task in (None, one.spec.name)]):
+        fresh = [place for place in inside if place not in seen]
+        result |= {"trained_rows": len(seen), "fresh_score": summary(fresh)["score"] if fresh else None}
+    if asked.by_label:
+        sides = [rows[place].answer for place in inside], [answers[place] for place in inside]
+        result["labels"] = label_metrics.by_label(*(label_metrics.as_sets(side, several) for side in sides))
+    if asked.out_of_scope is not None:
+        result["out_of_scope"] = _out_of_scope(found, outside)
+    if asked.errors is not None:
+        wrong = [i for i, out in enumerate(outside) if (not found[i]["abstained"] if out else scores[i] < 100)]
+        _write_errors(Path(asked.errors), [(dataset.examples[i], answers[i], found[i]) for i in wrong])
+    if asked.min_score is not None and (result["score"] or 0) < asked.min_score - 1e-9:
+        raise ScoreError(f"The {metric} is {result['score'] or 0:.2f}, below --min-score {asked.min_score:g}.", result)
+    return result
+
+
+def _of_the_files_head(found: list[Any], dataset: Dataset, history: Sequence[LearnedTask]) -> list[Answer]:
+    """Where several heads answered, the file is scored by the one that has its labels."""
+    if not (names := list(found[0].get("heads", ()))):
+        return found
+    counts, numbers = dataset.labels or {}, {one.spec.name: one.rows.head for one in history}
+    specs = {name: [one.spec for one in history if one.rows.head == numbers[name]] for name in names}
+    labels = {name: set(known_labels(specs[name])) for name in names}
+    best, second, *_ = sorted(names, key=lambda name: -sum(counts.get(label, 0) for label in labels[name]))
+    if labels[best] & counts.keys() == labels[second] & counts.keys():
+        raise InputError(f"The labels do not tell whether {best} or {second} is to be scored. Give --task.")
+    return [one["heads"][best] for one in found]
+
+
+def _answer_to(row: Example, found: Answer, predictor: Predictor, several: bool) -> str:
+    """Where several tasks answered, a row is scored by the one that has its label."""
+    each = found.get("answers", {})
+    owners = [task for task in each if row.answer in (predictor.specs[task].labels or ())]
+    answer = each[owners[0]] if owners else found["prediction"]
+    return label_set(answer if isinstance(answer, list) else [answer]) if several else answer
+
+
+def _trained_on(
+    rows: Sequence[Example], several: bool, keys: Mapping[Any, Sequence[str]], history: Sequence[LearnedTask]
+) -> set[int]:
+    seen = set()
+    for taught in history:
+        spec, learned = taught.spec, taught.all_learned
+        asked = replace(spec, several=several)
+        for place, key in enumerate(keys[spec.numbers]):
+            if key in learned and _labels(spec, learned[key]) == _labels(asked, asked.label_of(rows[place])):
+                seen.add(place)
+    return seen
+
+
+def _labels(spec: TaskSpec, label: str) -> Sequence[str]:
+    return spec.labels_in(label) if label else ()
+
+
+def _out_of_scope(found: Sequence[Answer], outside: Sequence[bool]) -> dict[str, Any]:
+    ours, others = ([one for one, out in zip(found, outside, strict=True) if out == side] for side in (False, True))
+    result = {"rows": len(others), "caught": 100 * fmean(one["abstained"] for one in others)}
+    if ours and "familiarity" in ours[0]:
+        result["auroc"] = label_metrics.auroc(*([one["familiarity"] for one in side] for side in (ours, others)))
+    return result
+
+
+_COLUMNS = ("text", "label", "prediction", "confidence", "abstained")
+
+
+def _holds_errors(path: Path) -> bool:
+    """Whether an earlier `evaluate` wrote it, so that nothing of the user's is lost with it."""
+    with path.open("rb") as file:
+        first = file.readline()
+    return not first or all(column.encode() in first for column in _COLUMNS)
+
+
+def _write_errors(path: Path, wrong: Sequence[tuple[Example, str, Answer]]) -> None:
+    """The surest first, since those are the likeliest to be wrongly labelled."""
+    ordered = sorted(wrong, key=lambda one: -(one[2]["confidence"] or 0))
+    rows = [(row.prompt, row.answer, answer, one["confidence"], one["abstained"]) for row, answer, one in ordered]
+    table = path.suffix.lower() == ".csv"
+    # Excel reads a CSV file as UTF-8 only after a byte order mark.
+    with (
+        files.replacing(path) as draft,
+        draft.open("w", encoding="utf-8-sig" if table else "utf-8", newline="") as file,
+    ):
+        if table:
+            csv.writer(file).writerows([_COLUMNS, *([*map(csv_cell, row[:3]), *row[3:]] for row in rows)])
+        else:
+            file.writelines(json.dumps(dict(zip(_COLUMNS, row, strict=True))) + "\n" for row in rows)

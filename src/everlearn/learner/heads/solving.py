@@ -1,0 +1,64 @@
+"""A head as some stages left it: its sums, its rows, and the head that answers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from everlearn.components.head import Head, Probe, Sums, is_probe
+from everlearn.data.keys import fraction
+from everlearn.learner.heads.ledger import LearnedRow
+from everlearn.learner.history import LearnedTask
+from everlearn.methods.analytic import Analytic
+from everlearn.store.folder import Folder
+from everlearn.store.records import STATE, SUMS, Stage
+
+
+@dataclass(frozen=True)
+class Solved:
+    sums: Sums
+    head: Head | None
+    """None once no label is left."""
+
+    def state(self) -> dict[str, Tensor]:
+        return self.head.packed() if self.head else {}
+
+
+def read_sums(folder: Folder, stage: Stage) -> Sums:
+    return Sums.unpacked(load_file(folder.stage_file(stage, SUMS)))
+
+
+def read_solved(folder: Folder, stages: Sequence[Stage], head: int) -> Solved:
+    last = [stage for stage in stages if stage.head == head][-1]
+    state = load_file(folder.stage_file(last, STATE))
+    return Solved(read_sums(folder, last), Head.unpacked(state) if state else None)
+
+
+def of_head(history: Sequence[LearnedTask], head: int) -> list[LearnedTask]:
+    return [one for one in history if one.rows.head == head]
+
+
+def live_rows(history: Sequence[LearnedTask]) -> dict[str, dict[str, LearnedRow]]:
+    """By task and id, each row with its newest labels."""
+    rows: dict[str, dict[str, LearnedRow]] = defaultdict(dict)
+    for one in history:
+        rows[one.spec.name].update(one.rows.learned)
+    return rows
+
+
+def kept_vectors(history: Sequence[LearnedTask]) -> dict[str, Tensor]:
+    return {id: vector for one in history for id, vector in one.rows.vectors.items()}
+
+
+def calibrated(method: Analytic, sums: Sums, history: Sequence[LearnedTask]) -> Solved:
+    """`history` is the stages whose rows are in the `sums`."""
+    tasks, vectors = live_rows(history).values(), kept_vectors(history)
+    count = sum(map(len, tasks))
+    probes = [
+        Probe(vectors[id], copies)
+        for id in sorted(vectors)
+        if (copies := [rows[id].labels for rows in tasks if id in rows]) and is_probe(fraction(id), count)
+    ]
+    return Solved(sums, method.solve(sums, any(one.spec.several for one in history), probes))

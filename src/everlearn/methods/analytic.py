@@ -1,0 +1,66 @@
+"""analytic: labels from a ridge head on a frozen sentence encoder, after ACIL, RanPAC and KLDA."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from everlearn.components.head import Head, Labels, Lift, Probe, Sums, solve
+from everlearn.config import option
+from everlearn.methods.base import Method, Options, Traits
+from everlearn.models.sentences import SentenceEncoder
+
+_CHUNK = 2048  # rows whose features are in memory at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalyticOptions(Options):
+    features: int = option(3072, "random features; a stage takes twice their square in bytes", low=8, high=16384)
+    gamma: float = option(1.0, "how narrow the kernel is", low=1e-3)
+    ridge: float = option(0.1, "the penalty on the head's weights", low=1e-3)
+    middle: float = option(1.0, "weight of the encoder's middle layer beside its own vector", low=0)
+    windows: int = option(8, "a long text is read in at most this many of the encoder's windows", low=1)
+
+
+class Analytic(Method):
+    """Labels in closed form on a sentence encoder: month by month gives exactly what all at once would."""
+
+    Options = AnalyticOptions
+    traits = Traits(model=SentenceEncoder, trains="head")
+    search = {"ridge": (0.1, 0.03, 0.3)}
+
+    def __init__(self, backbone: SentenceEncoder, options: AnalyticOptions) -> None:
+        super().__init__(backbone, options)  # type: ignore[arg-type]
+        self.encoder = backbone
+        self.lift = Lift(backbone.dimensions(options.middle), options.features, options.gamma)
+
+    def vectors(self, texts: Sequence[str], description: str | None = None) -> Tensor:
+        return self.encoder.vectors(texts, self.options.middle, self.options.windows, description)
+
+    def sums(self, vectors: Tensor, labels: Sequence[Labels]) -> Sums:
+        total = Sums.of(self.lift, vectors[:_CHUNK], labels[:_CHUNK])
+        for start in range(_CHUNK, len(labels), _CHUNK):
+            total += Sums.of(self.lift, vectors[start : start + _CHUNK], labels[start : start + _CHUNK])
+        return total
+
+    def change(
+        self, texts: Sequence[str], labels: Sequence[Labels], old: Mapping[int, Labels], kept: Collection[int]
+    ) -> tuple[Sums, dict[int, Tensor]]:
+        """What these rows add to the sums, and the vectors of those at the places `kept`.
+
+        The rows at the places in `old` were learned before, with those labels.
+        """
+        total, found = Sums.empty(self.lift), dict[int, Tensor]()
+        order = sorted(range(len(texts)), key=lambda place: len(texts[place]))  # like lengths need little padding
+        for start in range(0, len(order), _CHUNK):
+            places = order[start : start + _CHUNK]
+            vectors = self.vectors([texts[place] for place in places], f"reading from row {start + 1} of {len(order)}")
+            total += self.sums(vectors, [labels[place] for place in places])
+            if again := [index for index, place in enumerate(places) if place in old]:
+                total -= self.sums(vectors[again], [old[places[index]] for index in again])
+            found |= {place: vectors[index].clone() for index, place in enumerate(places) if place in kept}
+        return total, found
+
+    def solve(self, sums: Sums, several: bool, probes: Sequence[Probe] = ()) -> Head | None:
+        """None once no label is left."""
+        return solve(sums, self.lift, self.options.ridge, several, probes) if sums.labels else None
