@@ -50,16 +50,17 @@ class Analytic(Method):
 
         The rows at the places in `old` were learned before, with those labels.
         """
-        total, found = Sums.empty(self.lift), dict[int, Tensor]()
+        total, found = None, dict[int, Tensor]()
         order = sorted(range(len(texts)), key=lambda place: len(texts[place]))  # like lengths need little padding
         for start in range(0, len(order), _CHUNK):
             places = order[start : start + _CHUNK]
             vectors = self.vectors([texts[place] for place in places], f"reading from row {start + 1} of {len(order)}")
-            total += self.sums(vectors, [labels[place] for place in places])
+            added = self.sums(vectors, [labels[place] for place in places])
+            total = added if total is None else total + added
             if again := [index for index, place in enumerate(places) if place in old]:
                 total -= self.sums(vectors[again], [old[places[index]] for index in again])
             found |= {place: vectors[index].clone() for index, place in enumerate(places) if place in kept}
-        return total, found
+        return total or Sums.empty(self.lift), found
 
     def solve(self, sums: Sums, several: bool, probes: Sequence[Probe] = ()) -> Head | None:
         """None once no label is left."""

@@ -10,7 +10,7 @@ from torch.nn import functional
 CALIBRATION_ROWS = 800
 _SHARE = 0.2
 # A Gaussian prior on the slope and the offset. It decides where there are few rows, or none of them is wrong.
-_PRIOR = {False: ((10.0, 0.0), (4.0, 1.0)), True: ((12.0, -5.0), (5.0, 3.0))}  # by `several`: means, deviations
+_PRIOR = {False: ((15.0, 0.0), (8.0, 1.0)), True: ((15.0, -6.0), (8.0, 4.0))}  # by `several`: means, deviations
 _NEWTON_STEPS = 50
 
 

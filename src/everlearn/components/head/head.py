@@ -12,7 +12,7 @@ from everlearn.components.head import calibration
 from everlearn.components.head.sums import Labels, Lift, Sums, as_labels, as_tensor, indicators
 
 _RARE = 50  # rows. Ridge shrinks the scores of a label that has fewer, so they are scaled back up
-_TOP_SCORE = 0.5  # its weight in a familiarity
+_TOP_SCORE = 0.25  # its weight in a familiarity
 
 
 class Probe(NamedTuple):
