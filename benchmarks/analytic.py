@@ -3,7 +3,7 @@
     python benchmarks/analytic.py scores --data DIR [--model ENCODER] [--split dev]
     python benchmarks/analytic.py costs --data DIR [--model ENCODER]
 
-DIR holds clinc150/ and nlupp-banking/. `costs` needs sentence-transformers. Times are CPU seconds with the model loaded.
+DIR holds clinc150/ and nlupp-banking/. `costs` needs sentence-transformers. Times are CPU seconds, once it is loaded.
 """
 
 import argparse
@@ -93,7 +93,11 @@ def costs(args: argparse.Namespace, scratch: Path) -> None:
         rows = [{"text": row["text"], "label": row["label"]} for row in train[month::30]]
         times.append(seconds(lambda: learner.learn(rows, f"month {month + 1}")))  # noqa: B023
         before, size = size, sum(path.stat().st_size for path in (scratch / "months").rglob("*"))
-    print("30 months of 500 rows, seconds:", *(f"{one:.1f}" for one in times), f"The last adds {(size - before) / 1e6:.1f} MB")
+    print(
+        "30 months of 500 rows, seconds:",
+        *(f"{one:.1f}" for one in times),
+        f"The last adds {(size - before) / 1e6:.1f} MB",
+    )
 
     for count in args.rows:
         path = scratch / f"{count}.csv"
@@ -102,7 +106,9 @@ def costs(args: argparse.Namespace, scratch: Path) -> None:
             rows = [[f"{row['text']} {'abcdefghij'[index // len(train)]}", row["label"]] for row, index in pairs]
             csv.writer(file).writerows([["text", "label"], *rows])
         command = ["learn", scratch / f"rows-{count}", path, "--name", "all", "--model", learner.config.model]
-        peak = subprocess.run([sys.executable, "-c", _PEAK, *map(str, command)], capture_output=True, check=True, text=True)
+        peak = subprocess.run(
+            [sys.executable, "-c", _PEAK, *map(str, command)], capture_output=True, check=True, text=True
+        )
         print(f"{count} rows: {int(peak.stdout.split()[-1]) / 1024:.0f} MB at the peak", flush=True)
 
 

@@ -32,7 +32,9 @@ def everlearn(model: str, months: Sequence[Rows], scratch: Path) -> Side:
     learner = Learner.create(scratch / "learner", model)
     for index, rows in enumerate(months[:-1]):
         learner.learn(rows, f"month {index + 1}")
-    return lambda: learner.learn(months[-1], "last"), lambda texts: [one["prediction"] for one in learner.predict(texts)]
+    return lambda: learner.learn(months[-1], "last"), lambda texts: [
+        one["prediction"] for one in learner.predict(texts)
+    ]
 
 
 def logistic_regression(model: str, months: Sequence[Rows], scratch: Path) -> Side:

@@ -18,7 +18,7 @@ from everlearn.console import printable
 from everlearn.errors import EverlearnError, InputError, unknown
 
 COMMANDS = {
-    "demo": "see plain LoRA forget and other methods remember, in a few minutes",
+    "demo": "learn three months of labels in under a minute, or see a LoRA forget",
     "learn": "add one task to a learner; the first call creates it",
     "predict": "answer a text, a file or standard input",
     "evaluate": "score a labelled file, or general ability",

@@ -3,8 +3,12 @@ from pathlib import Path
 
 from everlearn.cli import flags
 from everlearn.cli.show import matrix_text
-from everlearn.console import printable
+from everlearn.config import Hardware
+from everlearn.console import printable, table
+from everlearn.store.folder import Folder
 
+_MODEL = "google/flan-t5-small"
+_ASKED = ("my parcel never came", "I was charged twice this month", "who won the world cup?")
 _METHODS = {
     "seq-lora": "plain LoRA, trained on each task in turn",
     "anchored": "one set of weights, held where earlier inputs need them",
@@ -19,18 +23,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("everlearn-demo"), metavar="DIR", help="default: everlearn-demo"
     )
-    parser.add_argument("--model", default="google/flan-t5-small", help="default: google/flan-t5-small")
+    parser.add_argument("--forgetting", action="store_true", help="see plain LoRA forget and other methods remember")
+    parser.add_argument("--model", help=f"the language model for that, which it implies (default: {_MODEL})")
     flags.add_hardware(parser)
 
 
 def main(args: argparse.Namespace) -> None:
+    (_forgetting if args.forgetting or args.model else _labels)(args)
+
+
+def _labels(args: argparse.Namespace) -> None:
+    from everlearn.benchmarks.stream import load_stream
+    from everlearn.learner import Learner
+    from everlearn.report import write_report
+
+    print("A support desk learns four labels a month, and never sees a month's rows again. The rows are model-written.")
+    path, hardware = args.out / "desk", flags.given(args, Hardware)
+    learner = Learner.open(path, **hardware) if Folder(path).exists() else Learner.create(path, **hardware)
+    for month in load_stream("demo").entries:
+        status = learner.learn(month.train, month.name, test=month.test)
+    print(f"\n{matrix_text(status)}\n\nEach row is the accuracy after one more month, among all the labels so far.")
+    print("The last is exactly what learning all the rows at once would give.\n")
+    answers = [
+        [text, "? (out of scope)" if one["abstained"] else f"{one['prediction']} ({one['confidence']:.0%} sure)"]
+        for text, one in zip(_ASKED, learner.predict(_ASKED), strict=True)
+    ]
+    print(table(answers))
+    print("\n" + printable(f"The report is {write_report(path, args.out / 'desk.html')}"))
+    print(printable(f'Try: everlearn predict {path} "I cannot log in" --top 3'))
+    print("To see a language model forget, and two methods that remember: everlearn demo --forgetting")
+
+
+def _forgetting(args: argparse.Namespace) -> None:
     from everlearn.experiments.run import Plan, run_stream
     from everlearn.report import write_report
 
     print("A support desk learns three tasks in turn, and never sees a task's rows again. The rows are model-written.")
     for method, summary in _METHODS.items():
         plan = Plan(
-            stream="demo", model=args.model, method=method, options=_OPTIONS.get(method, {}), settings=_SETTINGS
+            stream="demo",
+            model=args.model or _MODEL,
+            method=method,
+            options=_OPTIONS.get(method, {}),
+            settings=_SETTINGS,
         )
         status = run_stream(plan, args.out / method, flags.hardware(args))
         print(f"\n{method}: {summary}\n\n{matrix_text(status)}", flush=True)

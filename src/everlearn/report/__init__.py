@@ -9,6 +9,7 @@ from everlearn.report.groups import make_groups
 from everlearn.report.runs import Run
 from everlearn.report.sources import find_runs
 from everlearn.store.files import replacing
+from everlearn.store.folder import Folder
 
 __all__ = ["summary_table", "write_report"]
 
@@ -41,9 +42,10 @@ def write_report(paths: Paths, out: str | Path, baseline: str | None = None, *, 
 
             write_figure(groups, figure or FIGURES[0], temporary)
         elif suffix == ".html":
-            from everlearn.report.page import page
+            from everlearn.report.page import classifier_page, page
 
-            temporary.write_text(page(groups), encoding="utf-8")
+            folder = _classifier(paths)
+            temporary.write_text(classifier_page(folder) if folder else page(groups), encoding="utf-8")
         else:
             content = results.dump(runs) if suffix == ".json" else _TEXTS[suffix](groups)
             # Excel reads a CSV file as UTF-8 only after a byte order mark.
@@ -52,8 +54,18 @@ def write_report(paths: Paths, out: str | Path, baseline: str | None = None, *, 
     return out
 
 
+def _listed(paths: Paths) -> Sequence[str | Path]:
+    return [paths] if isinstance(paths, str | Path) else paths
+
+
 def _runs(paths: Paths) -> list[Run]:
-    return find_runs([paths] if isinstance(paths, str | Path) else paths)
+    return find_runs(_listed(paths))
+
+
+def _classifier(paths: Paths) -> Folder | None:
+    """A learner with heads that is reported on by itself."""
+    first, *others = map(Folder, _listed(paths))
+    return first if not others and first.exists() and any(stage.head for stage in first.stages()) else None
 
 
 def _check_target(out: Path, figure: str | None) -> None:

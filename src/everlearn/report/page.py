@@ -4,6 +4,8 @@ import io
 import re
 from collections.abc import Sequence
 from itertools import count
+from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -12,13 +14,24 @@ from matplotlib.figure import Figure
 
 from everlearn.console import printable
 from everlearn.palette import styled
-from everlearn.report import details, tables, words
+from everlearn.report import classifier, details, tables, words
 from everlearn.report.drawing import STYLE, WIDTH, Panel
 from everlearn.report.groups import Group
 from everlearn.report.overview import overview
+from everlearn.store.folder import Folder
 
 
 def page(groups: Sequence[Group]) -> str:
+    return _render("page.html", groups=groups, words=words, tables=tables, details=details, overview=overview)
+
+
+def classifier_page(folder: Folder) -> str:
+    model = Path(folder.config().model)
+    named = {"name": folder.path.resolve().name, "model": model.name if model.is_absolute() else model.as_posix()}
+    return _render("classifier.html", sections=classifier.sections(folder), **named)
+
+
+def _render(template: str, **values: Any) -> str:
     templates = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -29,10 +42,9 @@ def page(groups: Sequence[Group]) -> str:
     )
     numbers = count()
     templates.filters["shapes"] = lambda panel: _shapes(panel, next(numbers))
+    templates.globals["width"] = WIDTH
     with styled(STYLE):
-        return templates.get_template("page.html").render(
-            groups=groups, words=words, tables=tables, details=details, overview=overview, width=WIDTH
-        )
+        return templates.get_template(template).render(values)
 
 
 def _shapes(panel: Panel, number: int) -> Markup:
