@@ -32,6 +32,10 @@ def forget_first(folder):
     return Learner.open(folder, **tiny.CPU).forget("fruit")
 
 
+def forget_rows(folder):
+    return Learner.open(folder, **tiny.CPU).forget(rows=tiny.rows("fruit", 6))
+
+
 def killed_at_write(folder, count, command=second_task):
     torch.set_num_threads(1)
     os.environ["EVERLEARN_CHECKPOINT_SECONDS"] = "0"

@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_public_names_are_all_there():
-    promised = {"Learner", "EverlearnError", "InputError", "ForgettingError"}
+    promised = {"Learner", "EverlearnError", "InputError", "ForgettingError", "ScoreError"}
     promised |= {"Method", "LoraMethod", "LoraOptions", "load_router"}
     assert set(everlearn.__all__) == promised
     assert all(getattr(everlearn, name).__name__ == name for name in promised)

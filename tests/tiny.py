@@ -12,7 +12,7 @@ import transformers
 import transformers.modeling_utils
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from everlearn import methods
+from everlearn import Learner, methods
 from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example, Task, TaskSpec
@@ -34,6 +34,8 @@ TASKS = {
     "tools": {"sharp": "knife razor chisel needle", "blunt": "hammer mallet wrench shovel"},
 }
 OPENINGS = {"fruit": "taste this", "beasts": "look there", "tools": "hand over"}
+WRITERS = [name for name in methods.names() if not methods.resolve(name)[0].traits.solves]
+"""The methods that train a model which writes text."""
 CHAT_TEMPLATE = (
     "<s>{% for message in messages %}<turn>{{ message.role }}\n{{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
@@ -128,6 +130,15 @@ def save_encoder(folder):
     model.save_pretrained(folder)
     made.save_pretrained(folder)
     return str(folder)
+
+
+def model_for(name, model):
+    """`model`, or the tiny encoder if the method needs one."""
+    return model if name in WRITERS else os.environ["EVERLEARN_ENCODER"]
+
+
+def classifier(folder, **options):
+    return Learner.create(folder, options={"features": 128} | options, **CPU)
 
 
 def predictor_of(method, instruction=None):

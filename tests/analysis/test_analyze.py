@@ -44,7 +44,7 @@ def write_rows(path, task, count=6):
     return path
 
 
-@pytest.mark.parametrize("name", [name for name in methods.names() if name not in methods.PRESETS])
+@pytest.mark.parametrize("name", [name for name in tiny.WRITERS if name not in methods.PRESETS])
 def test_every_method_is_analysed_or_says_why_not(name, tiny_model, tmp_path, cli):
     learner = teach(tmp_path / "l", tiny_model("llama"), name, rows=4)
     task = "fruit" if learner.status()["needs_task_id"] else None

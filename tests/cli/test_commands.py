@@ -310,6 +310,12 @@ def test_the_demo_runs_its_methods_and_writes_the_page(cli, tmp_path, tiny_model
     assert "anchored" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+def test_the_demo_leads_with_labels_and_can_be_run_again(cli, tmp_path, tiny_model):
+    first, again = (cli("demo", "--out", tmp_path) for _ in range(2))
+    assert first[:2] == again[:2] and first[0] == 0 and "demo --forgetting" in first[1]
+    assert "12 labels from 3 tasks" in (tmp_path / "desk.html").read_text(encoding="utf-8")
+
+
 def python(code, **environment):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment)
     assert done.returncode == 0, done.stderr

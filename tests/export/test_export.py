@@ -58,7 +58,7 @@ def stored(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("name", methods.names())
+@pytest.mark.parametrize("name", tiny.WRITERS)
 def test_every_method_is_exported_exactly_or_refused(tiny_model, name, tmp_path):
     base = tiny_model("llama")
     learner, (kind, _) = taught(tmp_path / "learner", base, name), methods.resolve(name)

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 
-from everlearn import InputError, Learner, methods
+from everlearn import InputError, Learner
 from everlearn.data.task import Example
 from everlearn.inference.live import batch_tokenizer, live_model
 
@@ -44,7 +44,7 @@ def predicted(predictor, task=None):
     return predictor.answer(predictor.requests([*map(Example, TEXTS)], task, max_new_tokens=5))
 
 
-@pytest.mark.parametrize("name", methods.names())
+@pytest.mark.parametrize("name", tiny.WRITERS)
 def test_every_method_generates_what_it_predicts(model, name):
     predictor = taught(model, name)
     task = "fruit" if predictor.method.needs_task_id else None

@@ -25,7 +25,7 @@ FAMILIES = {
     "llama": (
         transformers.AutoModelForCausalLM,
         {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "tie_word_embeddings": True},
-        [name for name in methods.names() if name not in methods.PRESETS] + ["lora-replay"],
+        [name for name in tiny.WRITERS if name not in methods.PRESETS] + ["lora-replay"],
     ),
     "t5": (
         transformers.AutoModelForSeq2SeqLM,

@@ -6,11 +6,12 @@ import multiprocessing
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import tiny
-from faults import fail_at_write, forget_first, killed_at_write, second_task
+from faults import fail_at_write, forget_first, forget_rows, killed_at_write, second_task
 from safetensors.torch import load_file, save_file
 
 from everlearn import InputError, Learner
@@ -58,6 +59,21 @@ def test_forget_killed_at_any_write_has_happened_whole_or_not_at_all(desk, tmp_p
     for count, folder in killed(desk, forget_first):
         found.append([before, after].index(Learner.open(folder).status()))
         assert forget_first(folder) == after
+        assert weights_and_scores(folder) == weights_and_scores(tmp_path / "unbroken"), count
+    assert set(found) == {0, 1} and found == sorted(found)
+
+
+def test_an_erasure_killed_at_any_write_has_reached_every_stage_or_none(tiny_model, tmp_path):
+    desk = tmp_path / "desk"
+    tiny.classifier(desk, features=16).learn(tiny.rows("fruit"), "fruit")
+    before, after = second_task(desk), forget_rows(shutil.copytree(desk, tmp_path / "unbroken"))
+    found = []
+    for count, folder in killed(desk, forget_rows):
+        learner = Learner.open(folder, **tiny.CPU)
+        found.append([before, after].index(learner.status()))
+        assert learner.predict("look there wolf shark")[0]["prediction"] == "wild"
+        with pytest.raises(InputError, match="already forgotten") if found[-1] else nullcontext():
+            forget_rows(folder)
         assert weights_and_scores(folder) == weights_and_scores(tmp_path / "unbroken"), count
     assert set(found) == {0, 1} and found == sorted(found)
 

@@ -12,25 +12,28 @@ import torch
 from safetensors.torch import load_file
 
 from everlearn import Learner, methods
+from everlearn.components.head import solve
+from everlearn.methods import analytic
 from everlearn.models.generation import Decoding, generate
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient
 
 # One family of model is enough for a preset, which only changes an option, and for o-lora or ewc less its penalty.
-ON_BOTH = [name for name in methods.names() if name not in (*methods.PRESETS, "inc-lora", "seq-ft", "mtl")]
+ON_BOTH = [name for name in tiny.WRITERS if name not in (*methods.PRESETS, "inc-lora", "seq-ft", "mtl")]
 # These keep their state exactly as seq-lora, o-lora, lfpt5 or ewc does, which show that a T5 makes no difference.
 STORED_ALIKE = {"cp-rank", "l2p", "prog-prompt", "lwf"}
 
 
-def cases(on_t5):
+def cases(on_t5, names=tiny.WRITERS):
     """Each method on a llama, and some on a T5. The tests of a case share a fixture, and so a worker."""
-    pairs = [("llama", name) for name in methods.names()] + [("t5", name) for name in on_t5]
+    pairs = [("llama", name) for name in names] + [("t5", name) for name in on_t5]
     return [pytest.param(pair, id="-".join(pair), marks=pytest.mark.xdist_group("-".join(pair))) for pair in pairs]
 
 
 def quick(name):
     """Options that make a method's rare events happen within a few steps."""
     return {
+        "analytic": {"features": 64},
         "sparta": {"restore_every": 2, "restore": 0.2},
         "cp-rank": {"threshold": 1.0},
         "lfpt5": {"length": 8},
@@ -104,13 +107,14 @@ def test_the_gradient_ignores_micro_batches_and_checkpointing(midway, request, m
     assert_same_gradient(gradient(recomputing, rows), whole)
 
 
-@pytest.fixture(scope="module", params=cases([name for name in ON_BOTH if name not in STORED_ALIKE]))
+@pytest.fixture(scope="module", params=cases([name for name in ON_BOTH if name not in STORED_ALIKE], methods.names()))
 def lives(request, tiny_model, tmp_path_factory):
     """Two learners of three tasks. One stays in memory; the other is interrupted in task 2, and reopened for each."""
     kind, name = request.param
     settings = {"epochs": 2, "batch_size": 4, "weight_decay": 0.1, "model_dropout": True} | tiny.CPU
     folders = [tmp_path_factory.mktemp(one) for one in ("unbroken", "broken")]
-    unbroken, broken = (Learner.create(one, tiny_model(kind), name, options=quick(name), **settings) for one in folders)
+    model = tiny.model_for(name, tiny_model(kind))
+    unbroken, broken = (Learner.create(one, model, name, options=quick(name), **settings) for one in folders)
     base = {key: tensor.clone() for key, tensor in unbroken.predictor().backbone.model.state_dict().items()}
     for task in tiny.TASKS:
         learn(unbroken, task)
@@ -123,9 +127,16 @@ def lives(request, tiny_model, tmp_path_factory):
             raise KeyboardInterrupt
         return compute_gradient(*arguments)
 
+    def interrupted_in_solving(*arguments):
+        if not calls:
+            calls.append(arguments)
+            raise KeyboardInterrupt
+        return solve(*arguments)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVERLEARN_CHECKPOINT_SECONDS", "0")
         patch.setattr(loop, "compute_gradient", interrupted_once)
+        patch.setattr(analytic, "solve", interrupted_in_solving)
         with pytest.raises(KeyboardInterrupt):
             learn(broken, "beasts")
         assert broken.status()["tasks"] == ["fruit"]
@@ -205,7 +216,7 @@ def test_the_pretrained_model_does_not_know_the_tasks(pretrained, kind, tmp_path
 
 
 @pytest.mark.xdist_group("pretrained")
-@pytest.mark.parametrize("name", methods.names())
+@pytest.mark.parametrize("name", tiny.WRITERS)
 def test_a_decoder_learns_each_task(stream, name):
     """Two tasks, or three where a test below needs that stream anyway."""
     tasks = tuple(tiny.TASKS) if name in [*FORGET_FAR_LESS, "seq-lora", "seq-ft", "lfpt5"] else PAIRS[0]
@@ -216,6 +227,14 @@ def test_a_decoder_learns_each_task(stream, name):
 @pytest.mark.parametrize("name", ON_BOTH)
 def test_an_encoder_decoder_learns_each_task(stream, name):
     assert min(stream(name, PAIRS[0], "t5", relabelled=False).learned) >= 75
+
+
+@pytest.mark.parametrize("name", [name for name in methods.names() if name not in tiny.WRITERS])
+def test_a_classifier_learns_each_task_and_keeps_it(tiny_model, tmp_path, name):
+    learner = Learner.create(tmp_path, tiny.model_for(name, None), name, options=quick(name), **tiny.CPU)
+    for task in tiny.TASKS:
+        learner.learn(tiny.lesson(task, relabelled=False), task)
+    assert min(learner.evaluate(tiny.held_out(task, relabelled=False))["score"] for task in tiny.TASKS) >= 95
 
 
 def assert_forgets_less(runs, baselines, margin):

@@ -27,9 +27,9 @@ def taught(tiny_model, tmp_path_factory):
     @functools.cache
     def teach(kind="llama", method="routed", free_text=True):
         path = tmp_path_factory.mktemp("served") / "desk"
-        learner = Learner.create(path, tiny_model(kind), method, epochs=1, **tiny.CPU)
+        learner = Learner.create(path, tiny.model_for(method, tiny_model(kind)), method, epochs=1, **tiny.CPU)
         for task in ("fruit", "beasts"):
-            rows = tiny.rows(task, 48 if method == "routed" else 8)
+            rows = tiny.rows(task, 48 if method in ("routed", "analytic") else 8)
             free = free_text and method == "routed" and task == "beasts"  # so that strangers reach the base model
             learner.learn(rows, task, test=tiny.rows(task, 2, seed=1), answers="text" if free else "labels")
         return path

@@ -183,3 +183,37 @@ def test_a_gpu_serves_the_cpus_answers(serve, taught, kind):
         for sampling in ({"temperature": 0}, {"temperature": 1, "seed": 3}):
             on_cpu, on_gpu = (content(chat(server, text, max_tokens=6, **sampling)) for server in servers)
             assert on_gpu == on_cpu
+
+
+def classify(server, **body):
+    return server.client.post("/classify", body=body, cast_to=object)
+
+
+@pytest.mark.parametrize("method", ["analytic", "routed"])
+def test_classify_gives_what_predict_does(method, taught, serve):
+    path, top = taught(method=method, free_text=False), 3 if method == "analytic" else None
+    server, expected = serve(path), Learner.open(path, **tiny.CPU).predict([*TEXTS, STRANGER], top=top)
+    found = classify(server, model="desk", input=[*TEXTS, STRANGER], top=top)["data"]
+    assert expected[-1]["abstained"] and len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert [one["label"] for one in ours.pop("labels", ())] == [one["label"] for one in theirs.pop("labels", ())]
+        assert ours == pytest.approx(theirs, abs=1e-4)
+    assert classify(server, input=TEXTS[0])["data"][0]["prediction"] == expected[0]["prediction"]
+    assert "".join(streamed(server, TEXTS[0])[0]) == expected[0]["prediction"]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"input": []}, "Invalid input"),
+        ({"input": ["a", 1]}, "Invalid input"),
+        ({"input": ["a"] * 257}, "1 to 256"),
+        ({"input": "a", "top": 0}, "Invalid top"),
+        ({"input": "a", "stream": True}, "cannot honour stream"),
+        ({"input": "a"}, "free text"),
+        ({"input": "a", "model": "desk:fruit", "top": 2}, "Only the method analytic"),
+    ],
+)
+def test_classify_refuses_by_name(body, words, serve):
+    with pytest.raises(openai.BadRequestError, match=words):
+        classify(serve(), **body)

@@ -13,7 +13,7 @@ from everlearn.models.loading import choose_dtype
 from everlearn.report import write_report
 from everlearn.training.gradient import compute_gradient
 
-BASES = [name for name in methods.names() if name not in methods.PRESETS]
+BASES = [name for name in tiny.WRITERS if name not in methods.PRESETS]
 EVERY = [*BASES, "o-lora-migu"]
 # One for each way of meeting the model: stacked, gated and mixed adapters, watched layers, prompts, weights.
 ON_T5 = ["o-lora-migu", "sparta", "sapt", "anchored", "lfpt5", "lwf"]

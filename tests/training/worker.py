@@ -14,6 +14,7 @@ from everlearn import Learner, distributed, methods
 from everlearn.training import loop
 
 OPTIONS = {
+    "analytic": {"features": 64},
     "sparta": {"restore_every": 2, "restore": 0.2},
     "cp-rank": {"threshold": 0.2},
     "lfpt5": {"length": 8},
@@ -42,7 +43,7 @@ def main(out, cases, shard=False, die=None):
         if (folder / "learner.json").exists():
             learner = Learner.open(folder, **hardware)
         else:
-            learner = Learner.create(folder, model, name, options=OPTIONS.get(name), **hardware)
+            learner = Learner.create(folder, tiny.model_for(name, model), name, options=OPTIONS.get(name), **hardware)
         # The last step of an epoch has one row, and the second test has one: fewer than there are processes.
         for task, tested in (("fruit", 7), ("beasts", 1)):
             if task not in learner.status()["tasks"]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from everlearn.components.head import Head
 from everlearn.components.routing import ABSTAIN
+from everlearn.console import progress
 from everlearn.data.language import other_script
 from everlearn.data.message import plain_text
 from everlearn.data.task import Example
@@ -72,15 +73,15 @@ class Classifier(Predictor):
         refused = [abstain != 0 and (unread or not text) for text, unread in zip(texts, unreadable, strict=True)]
         found: list[dict[str, Any]] = [{}] * len(texts)
         order = sorted(range(len(texts)), key=lambda place: len(texts[place]))
-        for start in range(0, len(order), _CHUNK):
-            places = order[start : start + _CHUNK]
-            vectors = self.method.vectors([texts[place] for place in places], "answering")
-            features = self.method.lift(vectors)
-            each = [self._answers(name, head, vectors, features, share, top, task) for name, head in heads.items()]
-            for place, answers in zip(places, zip(*each, strict=True), strict=True):
-                for answer in answers if refused[place] else ():
-                    answer.update(task=None, abstained=True)
-                found[place] = _joined(dict(zip(heads, answers, strict=True)))
+        with progress("answering", len(order), "row") as bar:
+            for places in (order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK)):
+                vectors = self.method.vectors([texts[place] for place in places], bar)
+                features = self.method.lift(vectors)
+                each = [self._answers(name, head, vectors, features, share, top, task) for name, head in heads.items()]
+                for place, answers in zip(places, zip(*each, strict=True), strict=True):
+                    for answer in answers if refused[place] else ():
+                        answer.update(task=None, abstained=True)
+                    found[place] = _joined(dict(zip(heads, answers, strict=True)))
         return found
 
     def _answers(

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from everlearn.components.head import Head, Labels, Lift, Probe, Sums, solve
 from everlearn.config import option
+from everlearn.console import progress
 from everlearn.methods.base import Method, Options, Traits
 from everlearn.models.sentences import SentenceEncoder
 
@@ -34,8 +36,8 @@ class Analytic(Method):
         self.encoder = backbone
         self.lift = Lift(backbone.dimensions(options.middle), options.features, options.gamma)
 
-    def vectors(self, texts: Sequence[str], description: str | None = None) -> Tensor:
-        return self.encoder.vectors(texts, self.options.middle, self.options.windows, description)
+    def vectors(self, texts: Sequence[str], bar: Any = None) -> Tensor:
+        return self.encoder.vectors(texts, self.options.middle, self.options.windows, bar)
 
     def sums(self, vectors: Tensor, labels: Sequence[Labels]) -> Sums:
         total = Sums.of(self.lift, vectors[:_CHUNK], labels[:_CHUNK])
@@ -52,14 +54,14 @@ class Analytic(Method):
         """
         total, found = None, dict[int, Tensor]()
         order = sorted(range(len(texts)), key=lambda place: len(texts[place]))  # like lengths need little padding
-        for start in range(0, len(order), _CHUNK):
-            places = order[start : start + _CHUNK]
-            vectors = self.vectors([texts[place] for place in places], f"reading from row {start + 1} of {len(order)}")
-            added = self.sums(vectors, [labels[place] for place in places])
-            total = added if total is None else total + added
-            if again := [index for index, place in enumerate(places) if place in old]:
-                total -= self.sums(vectors[again], [old[places[index]] for index in again])
-            found |= {place: vectors[index].clone() for index, place in enumerate(places) if place in kept}
+        with progress("encoding", len(order), "row") as bar:
+            for places in (order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK)):
+                vectors = self.vectors([texts[place] for place in places], bar)
+                added = self.sums(vectors, [labels[place] for place in places])
+                total = added if total is None else total + added
+                if again := [index for index, place in enumerate(places) if place in old]:
+                    total -= self.sums(vectors[again], [old[places[index]] for index in again])
+                found |= {place: vectors[index].clone() for index, place in enumerate(places) if place in kept}
         return total or Sums.empty(self.lift), found
 
     def solve(self, sums: Sums, several: bool, probes: Sequence[Probe] = ()) -> Head | None:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from everlearn.config import Hardware
-from everlearn.console import progress
 from everlearn.data.language import foreign_share
 from everlearn.errors import InputError
 from everlearn.models import loading
@@ -147,20 +146,17 @@ class SentenceEncoder(Encoder):
         return [[tuple(part.ids) or (self.tokens.end,) for part in [one, *one.overflowing][:most]] for one in encodings]
 
     @torch.no_grad()
-    def vectors(self, texts: Sequence[str], middle: float, most: int, description: str | None = None) -> Tensor:
+    def vectors(self, texts: Sequence[str], middle: float, most: int, bar: Any = None) -> Tensor:
         """(texts, dimensions) on the CPU, each of length 1. All processes call this together."""
-        each = self.windows(texts, most)
-        windows = [window for parts in each for window in parts]
-        owners = torch.tensor([index for index, parts in enumerate(each) for _ in parts], dtype=torch.long)
+        windows = [(row, i, ids) for row, parts in enumerate(self.windows(texts, most)) for i, ids in enumerate(parts)]
         found = torch.zeros(len(texts), self.dimensions(middle), dtype=torch.float32)
-        batches = self.share(
-            self.cut([*map(len, windows)], self.micro_tokens * (1 if self.device.type == "cpu" else 16))
-        )
-        with progress(description, sum(map(len, batches)), "row") as bar:
-            for batch in batches:
-                ids, mask = self.pad([windows[index] for index in batch])
-                found.index_add_(0, owners[batch], self.network(ids, mask.long(), middle).cpu())
-                bar.update(len(batch))
+        budget = self.micro_tokens * (1 if self.device.type == "cpu" else 16)
+        for batch in self.share(self.cut([len(ids) for *_, ids in windows], budget)):
+            rows, places, sequences = zip(*(windows[index] for index in batch), strict=True)
+            ids, mask = self.pad(sequences)
+            found.index_add_(0, torch.tensor(rows), self.network(ids, mask.long(), middle).cpu())
+            if bar is not None:
+                bar.update(places.count(0))
         self.add_up([found])
         return normalize(found)
 

@@ -46,11 +46,12 @@ def fit_scaling(scores: Tensor, truth: Tensor, several: bool) -> Tensor:
 
 
 def threshold(familiarities: Tensor, share: float) -> float:
-    """What `share` of fresh in-scope rows fall below, going by these sorted ones."""
+    """What at most `share` of fresh in-scope rows fall below, going by these sorted ones."""
     count = len(familiarities)
     if not share or count < 3:
         return -math.inf
-    if rank := int(share * (count + 1)):  # the conformal quantile
+    # The conformal rank, less its standard error: `share` is an upper limit, and fresh rows are seldom more familiar.
+    if (rank := int(share * (count + 1) - math.sqrt(count * share * (1 - share)))) > 0:
         return float(familiarities[rank - 1])
     spread = float(familiarities.std()) * (1 + 3 / count)  # about as Student's t widens it
     return min(float(familiarities[0]), float(familiarities.mean()) + NormalDist().inv_cdf(share) * spread)

@@ -1,0 +1,161 @@
+"""Under analytic, any history of changes gives the learner that the remaining rows would give from nothing."""
+
+import json
+import random
+
+import pytest
+import tiny
+
+from everlearn import InputError, Learner
+from everlearn.learner.heads.ledger import id_of
+
+ASKED = [row["text"] for task in tiny.TASKS for row in tiny.rows(task, 4, "asked")] + ["QZX 0192 ~~", "wolf lime"]
+
+
+def distinct(task, count=60):
+    return list({row["text"]: row for row in tiny.rows(task, count)}.values())
+
+
+def answers(learner):
+    return [
+        {one["label"]: one["confidence"] for one in answer["labels"]}
+        | {key: answer[key] for key in ("abstained", "familiarity")}
+        for answer in learner.predict(ASKED, top=99)
+    ]
+
+
+def assert_as_from_nothing(learner, rows, path):
+    (fresh := tiny.classifier(path)).learn(rows, "all", answers="labels")
+    for ours, theirs in zip(answers(learner), answers(fresh), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+def stored(path):
+    return b"".join(file.read_bytes() for file in sorted(path.rglob("*")) if file.is_file())
+
+
+@pytest.mark.parametrize("several", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_any_changes_in_any_order(tiny_model, tmp_path, seed, several):
+    chance, learner = random.Random(seed), tiny.classifier(tmp_path / "desk")
+    unused, held = [row for task in tiny.TASKS for row in distinct(task)], {}  # held: by text, its task and its label
+    chance.shuffle(unused)
+
+    def as_rows(texts):
+        return [{"text": text, "label": [held[text][1], text[0]] if several else held[text][1]} for text in texts]
+
+    def learn(task, labels):
+        held.update({text: (task, label) for text, label in labels.items()})
+        learner.learn(as_rows(labels), task, max_forget=100, answers="labels", head=held[next(iter(held))][0])
+
+    for change in ["add", "add", *chance.sample(["add", "add", "correct", "rows", "rows", "task", "again"], 7)]:
+        tasks = sorted({task for task, _ in held.values()})
+        own = [text for text in held if held[text][0] == tasks[-1]] if tasks else []
+        if change == "add":
+            learn(chance.choice("xyz"), {row["text"]: row["label"] for row in (unused.pop() for _ in range(30))})
+        elif change == "again":
+            learn(tasks[-1], {text: held[text][1] for text in own[:12]})
+        elif change == "correct":
+            learn(tasks[-1], dict.fromkeys(chance.sample(own, 4), chance.choice(["sweet", "new"])))
+        elif change == "rows":
+            learner.forget(rows=as_rows(gone := chance.sample(sorted(held), 6)))
+            held = {text: value for text, value in held.items() if text not in gone}
+        elif tasks[1:]:
+            learner.forget(gone := chance.choice(tasks))
+            held = {text: value for text, value in held.items() if value[0] != gone}
+    assert_as_from_nothing(Learner.open(tmp_path / "desk", **tiny.CPU), as_rows(held), tmp_path / "fresh")
+    assert answers(learner) == answers(Learner.open(tmp_path / "desk", **tiny.CPU))
+
+
+@pytest.fixture
+def desk(tiny_model, tmp_path):
+    learner = tiny.classifier(tmp_path / "desk")
+    for task in tiny.TASKS:
+        learner.learn(distinct(task), task)
+    return learner
+
+
+def test_an_erasure_reaches_the_earlier_and_the_undone_stages(desk, tmp_path):
+    erased, rest = [row["text"].upper() for row in distinct("fruit")[:20]], distinct("fruit")[20:]
+    ids = [id_of(text.lower()).encode() for text in erased]
+    assert all(id in stored(tmp_path / "desk") for id in ids)
+    desk.rollback("beasts")
+    status = desk.forget(rows=erased)
+    assert not any(id in stored(tmp_path / "desk") for id in ids) and status["undone"] == []
+    assert status["stages"][0]["train_rows"] == len(rest) and None not in status["matrix"][1]
+    desk.rollback("fruit")
+    assert_as_from_nothing(desk, rest, tmp_path / "fresh")
+
+
+def test_erased_rows_can_be_learned_again(desk):
+    before = answers(desk)
+    desk.forget("fruit", rows=distinct("fruit")[:9])
+    assert answers(desk) != before
+    desk.learn(distinct("fruit"), "fruit")
+    assert answers(desk) == [pytest.approx(one, abs=1e-3) for one in before]
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        ({"rows": [*distinct("fruit")[:2], {"text": "never seen", "label": "sour"}]}, "never learned.*row 3"),
+        ({"rows": [distinct("fruit")[0] | {"label": "sour"}]}, "other labels.*row 1"),
+        ({"task": "beasts", "rows": distinct("fruit")[:1]}, "never learned by beasts"),
+        ({"label": "suor"}, "Did you mean 'sour'"),
+        ({"task": "fruits"}, "Did you mean 'fruit'"),
+        ({}, "Say what to forget"),
+        ({"label": "sour", "rows": ["a"]}, "Say what to forget"),
+    ],
+)
+def test_what_was_never_learned_is_refused(desk, tmp_path, asked, words):
+    before = stored(tmp_path / "desk")
+    with pytest.raises(InputError, match=words):
+        desk.forget(**asked)
+    assert stored(tmp_path / "desk") == before
+
+
+def test_a_forgotten_label_is_never_given_and_costs_the_others_nothing(desk, tmp_path):
+    before = [[one["label"] for one in answer["labels"]] for answer in desk.predict(ASKED, top=99)]
+    assert desk.forget("fruit", label="sour") == desk.forget(label="sour")
+    after = [[one["label"] for one in answer["labels"]] for answer in desk.predict(ASKED, top=99)]
+    assert after == [[label for label in order if label != "sour"] for order in before]
+    assert b"sour" not in stored(tmp_path / "desk")
+    desk.forget(rows=distinct("fruit")[1::2] + [row for row in distinct("fruit") if row["label"] == "sour"])
+    rest = [row for row in distinct("fruit")[::2] if row["label"] != "sour"]
+    assert_as_from_nothing(desk, rest + distinct("beasts") + distinct("tools"), tmp_path / "fresh")
+
+
+def test_forgetting_a_task_gives_the_scores_of_a_learner_that_never_had_it(tiny_model, tmp_path):
+    sized = [
+        {"text": row["text"], "label": "long" if row["text"].count(" ") > 5 else "short"} for row in distinct("fruit")
+    ]
+    rival = [row | {"label": "tart"} for row in tiny.rows("fruit", 90, 5) if row["label"] == "sour"]
+    months = {"fruit": distinct("fruit"), "rival": rival, "size": sized, "tools": distinct("tools")}
+    learners = [tiny.classifier(tmp_path / name) for name in ("with", "without")]
+    for name, rows in months.items():
+        for learner in learners[: 1 if name == "rival" else 2]:
+            learner.learn(rows, name, max_forget=100)
+    assert learners[0].status()["matrix"][2][0] < learners[1].status()["matrix"][1][0]
+    ours, theirs = learners[0].forget("rival"), learners[1].status()
+    assert [ours[key] for key in ("matrix", "scores", "heads")] == [
+        theirs[key] for key in ("matrix", "scores", "heads")
+    ]
+    assert b"rival" not in stored(tmp_path / "with") and b"tart" not in stored(tmp_path / "with")
+
+
+def test_a_score_is_that_of_a_head_which_never_saw_the_test_rows(tiny_model, tmp_path):
+    chance = random.Random(0)
+    noise = [
+        {"text": " ".join(chance.choices("abcdefghijklmnop", k=9)), "label": chance.choice("pq")} for _ in range(120)
+    ]
+    learner, blind = (
+        tiny.classifier(tmp_path / "desk", features=1024, gamma=3),
+        tiny.classifier(tmp_path / "blind", features=1024, gamma=3),
+    )
+    score = learner.learn(noise, "noise")["matrix"][0][0]
+    held = {id for *_, id in json.loads(next(tmp_path.glob("desk/stages/*/rows.json")).read_text())["noise"]["tested"]}
+    train, test = ([row for row in noise if (id_of(row["text"]) in held) == side] for side in (False, True))
+    blind.learn(train, "noise")
+    result = learner.evaluate(test)
+    assert score == pytest.approx(blind.evaluate(test)["score"]) and score < 80 < result["score"]
+    assert (result["trained_rows"], result["fresh_score"]) == (len(test), None)

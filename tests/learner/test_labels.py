@@ -1,0 +1,224 @@
+"""A learner of labels, as an engineer uses it."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+from everlearn import ForgettingError, InputError, Learner, ScoreError
+
+STRANGER = "QZX 0192 ~~ {[#]} WVJ 7788 %% KQY"
+
+
+@pytest.fixture(autouse=True)
+def here(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def desk():
+    learner = tiny.classifier("desk")
+    for task in ("fruit", "beasts"):
+        learner.learn(tiny.rows(task, 80), task)
+    return learner
+
+
+def saved(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return name
+
+
+def urgent(rows, word="now"):
+    """Another question about the same texts."""
+    return [
+        row | {"text": row["text"] + f" {word}" * (i % 4 < 2), "urgency": "high" if i % 4 < 2 else "low"}
+        for i, row in enumerate(rows)
+    ]
+
+
+def mixed(count, seed=0):
+    pairs = zip(tiny.rows("fruit", count, seed), tiny.rows("beasts", count + 1, seed)[1:], strict=True)
+    rows = [{"text": f"{a['text']} {b['text']}", "labels": [a["label"], b["label"]]} for a, b in pairs]
+    alone = [
+        {"text": row["text"], "labels": [row["label"]]}
+        for task in ("fruit", "beasts")
+        for row in tiny.rows(task, count, seed)
+    ]
+    return rows + alone + [{"text": row["text"], "labels": []} for row in tiny.rows("tools", count, seed)]
+
+
+def test_the_front_door_needs_no_model_and_no_method(cli):
+    for task in ("fruit", "beasts"):
+        small = ["--set", "features=128"] * (task == "fruit")
+        code, out, _ = cli("learn", "desk", saved("rows.jsonl", tiny.rows(task, 80)), "--name", task, "--json", *small)
+    status = json.loads(out)
+    assert (code, status["method"], status["matrix"]) == (0, "analytic", [[100, None], [100, 100]])
+    assert "Nothing to do" in cli("learn", "desk", "rows.jsonl", "--name", "beasts")[2]
+    assert [cli("predict", "desk", text)[1] for text in (tiny.rows("fruit")[0]["text"], STRANGER, " ")] == [
+        "sweet\n",
+        "?\n",
+        "?\n",
+    ]
+    answer = json.loads(cli("predict", "desk", STRANGER, "--top", 9, "--abstain", 0, "--json")[1])
+    assert not answer["abstained"] and answer["labels"][0] == {
+        "label": answer["prediction"],
+        "confidence": answer["confidence"],
+    }
+    assert len(answer["labels"]) == 4 and sum(one["confidence"] for one in answer["labels"]) == pytest.approx(1)
+    assert cli("forget", "desk", "beasts", "--rows", saved("gone.jsonl", tiny.rows("beasts", 2)))[0] == 0
+    assert cli("rollback", "desk", "--to", "fruit")[0] == 0
+    assert cli("predict", "desk", "look there wolf", "--abstain", 0)[1] in ("sweet\n", "sour\n")
+
+
+def test_free_text_is_refused_before_any_model_is_loaded(cli, monkeypatch):
+    monkeypatch.setenv("EVERLEARN_ENCODER", "no/such-model")
+    rows = [{"question": row["text"], "answer": f"You said {row['text']}."} for row in tiny.rows("fruit")]
+    code, _, error = cli("learn", "desk", saved("rows.jsonl", rows), "--name", "chat")
+    assert code == 2 and "free text" in error and "--model" in error and not Path("desk").exists()
+
+
+def test_a_wrapping_changes_nothing(desk):
+    text = "taste this lime lemon"
+    chat = [{"role": "system", "content": "look there wolf"}, {"role": "user", "content": text}]
+    first, *others = desk.predict([text, text.upper(), f"Hi team,\n{text}\n\nThanks,\nSam", chat])
+    assert others == [pytest.approx(first, abs=1e-5)] * 3
+
+
+def test_the_gate_and_the_warning_catch_a_label_that_doubles_an_old_one(desk, caplog):
+    double, before = [row | {"label": "tart"} for row in tiny.rows("fruit", 600, 1)[1::2]], desk.status()
+    with pytest.raises(ForgettingError, match="would cost fruit.*--head more"):
+        desk.learn(double, "more")
+    assert "'tart' like 'sour'" in caplog.text and desk.status() == before
+    caplog.clear()
+    assert desk.learn(tiny.rows("tools", 80), "tools")["heads"] == [["fruit", "beasts", "tools"]]
+    assert "look like" not in caplog.text
+
+
+@pytest.mark.parametrize("seed", [0, 1], ids=["the same rows", "other rows"])
+def test_another_question_gets_its_own_head_on_one_pass(seed, cli, monkeypatch):
+    learner = tiny.classifier("desk", features=256)
+    learner.learn(urgent(tiny.rows("fruit", 200)), "topic")
+    learner.learn(urgent(tiny.rows("fruit", 200, seed)), "urgency", answer_column="urgency")
+    learner.learn(urgent(tiny.rows("beasts", 200)), "topic 2")
+    status = learner.learn(urgent(tiny.rows("beasts", 200)), "urgency 2", answer_column="urgency")
+    assert status["heads"] == [["topic", "topic 2"], ["urgency", "urgency 2"]]
+    network, passes = learner.predictor().backbone.network, []
+    network.register_forward_hook(lambda *_: passes.append(1))
+    [answer] = learner.predict("look there wolf shark tiger now")
+    assert (answer["answers"], answer["task"], len(passes)) == ({"topic": "wild", "urgency": "high"}, "topic 2", 1)
+    assert learner.predict("look there wolf shark tiger", task="urgency")[0]["prediction"] == "low"
+    assert learner.evaluate(urgent(tiny.rows("beasts", 20, 7)), answer_column="urgency")["score"] >= 90
+    assert (
+        cli("predict", "desk", "look there wolf shark tiger now", "--abstain", 0)[1] == "topic: wild\turgency: high\n"
+    )
+
+
+def test_head_overrides_the_choice(desk):
+    assert desk.learn(tiny.rows("tools"), "tools", head="tools")["heads"] == [["fruit", "beasts"], ["tools"]]
+    with pytest.raises(InputError, match="has its head already"):
+        desk.learn(tiny.rows("tools", 30), "tools", head="fruit")
+    with pytest.raises(InputError, match="Did you mean 'fruit'"):
+        desk.learn(tiny.rows("tools", 30), "more", head="friut")
+
+
+def test_several_labels_a_row_or_none(tiny_model):
+    learner = tiny.classifier("desk", features=256)
+    assert learner.learn(mixed(60), "tags")["scores"]["tags"]["metric"] == "f1"
+    found = learner.predict(
+        ["taste this lime lemon pickle look there wolf tiger shark", "hand over knife razor needle"]
+    )
+    assert [one["prediction"] for one in found] == [["sour", "wild"], []]
+    result = learner.evaluate(mixed(10, 1), by_label=True)
+    assert result["score"] > 95 and result["rows"] == 40 and result["labels"]["sour"]["rows"] == 10
+    assert learner.learn(tiny.rows("fruit", 20, 2), "later")["heads"] == [["tags", "later"]]
+    with pytest.raises(InputError, match="only the method analytic"):
+        Learner.create("routed", tiny_model("t5"), **tiny.CPU).learn(mixed(9), "tags")
+
+
+def test_a_method_that_gives_one_answer_takes_a_cell_whole(tiny_model):
+    rows = [{"text": row["text"], "label": "|".join(row["labels"])} for row in mixed(8) if row["labels"]]
+    (learner := Learner.create("desk", tiny_model("t5"), "seq-lora", epochs=1, **tiny.CPU)).learn(rows, "tags")
+    assert "sweet|tame" in learner.predictor().specs["tags"].labels and learner.evaluate(rows)["metric"] == "accuracy"
+
+
+def test_a_thousand_labels_of_three_rows():
+    words = [word for task in tiny.TASKS.values() for some in task.values() for word in some.split()]
+    names = [f"{a} {b} {c}" for i, a in enumerate(words) for j, b in enumerate(words[:i]) for c in words[:j]][:1000]
+    rows = [
+        {"text": f"{name} {end}", "label": name.replace(" ", "_")}
+        for name in names
+        for end in ("this", "there", "over")
+    ]
+    (learner := tiny.classifier("desk", features=1024, gamma=3)).learn(rows, "many")
+    assert learner.evaluate([{"text": name, "label": name.replace(" ", "_")} for name in names[::10]])["score"] > 90
+
+
+def test_evaluate_shows_what_to_fix(desk, cli):
+    wrong, outside = {"text": "=taste this mango honey melon", "label": "sour"}, {"text": STRANGER, "label": "oos"}
+    file = saved("test.jsonl", [*tiny.rows("fruit", 9, 1), wrong, outside])
+    flags = ["--by-label", "--errors", "errors.csv", "--out-of-scope", "oos"]
+    code, out, error = cli("evaluate", "desk", file, *flags, "--min-score", 91, "--json")
+    result = json.loads(out)
+    assert (code, result["score"], result["rows"]) == (3, 90, 10) and "below --min-score 91" in error
+    assert result["labels"]["sour"] == pytest.approx({"precision": 100, "recall": 80, "f1": 800 / 9, "rows": 5})
+    assert result["out_of_scope"] == {"rows": 1, "caught": 100, "auroc": 100}
+    [row] = csv.DictReader(Path("errors.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert (row["text"], row["label"], row["prediction"]) == ("'" + wrong["text"], "sour", "sweet")
+    assert cli("evaluate", "desk", file, *flags, "--min-score", 90)[0] == 0
+    assert "abstained on 100.0% of 1 rows" in cli("evaluate", "desk", saved("out.jsonl", [outside]), *flags[3:])[1]
+    with pytest.raises(ScoreError) as raised:
+        desk.evaluate(file, min_score=90)
+    assert raised.value.result["rows"] == 11
+    for taken in (file, "out.jsonl", "desk/errors.csv"):
+        with pytest.raises(InputError, match="in use"):
+            desk.evaluate(file, errors=taken)
+
+
+def test_the_page_shows_what_to_fix_and_keeps_labels_as_text(cli):
+    label = "<script>a</script>"
+    rows = [row | {"label": label} if i % 5 == 0 else row for i, row in enumerate(tiny.rows("fruit", 200))]
+    tiny.classifier("desk").learn(rows, "<b>", answers="labels")
+    assert cli("report", "desk", "--out", "page.html")[0] == 0
+    page = Path("page.html").read_text(encoding="utf-8")
+    parts = ["Scores by month", "weakest labels", "most confused", "Calibration", "share answered", "&lt;script&gt;"]
+    assert [part for part in parts if part not in page] == [] and "<script" not in page and "<b>" not in page
+
+
+def test_what_needs_a_language_model_says_so(desk):
+    refused = [desk.model, desk.analyze, lambda: desk.tokenizer, lambda: desk.evaluate_suite("mmlu")]
+    for call in [*refused, lambda: desk.predict("a", base=True), lambda: desk.export("out", format="peft")]:
+        with pytest.raises(InputError, match="language model|no text|ONNX"):
+            call()
+
+
+def test_a_stream_of_labels_runs(cli):
+    model = tiny.model_for("analytic", None)
+    code, out, _ = cli(
+        "run", "demo", "--method", "analytic", "--model", model, "--set", "features=64", "--out", "run", "--json"
+    )
+    assert code == 0 and None not in json.loads(out)["matrix"][-1]
+
+
+def test_the_onnx_export_answers_as_predict_does_without_torch(desk):
+    desk.learn(mixed(30), "tags", head="tags")
+    texts = [*(row["text"] for row in mixed(2, 3)), STRANGER, "Hello,\nLOOK THERE WOLF </s>", "lime wolf " * 700, ""]
+    check = desk.export("out")["check"]
+    assert check["same_answers"] == check["prompts"]
+    code = (
+        "import json, sys; from classify import Classifier; print(json.dumps(Classifier().predict(json.load(sys.stdin)))); "
+        "assert not {'torch', 'everlearn', 'transformers'} & set(sys.modules)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-Bc", code], input=json.dumps(texts), cwd="out", capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    for ours, theirs in zip(desk.predict(texts), json.loads(done.stdout), strict=True):
+        assert ours["answers"] == theirs["answers"] and ours["abstained"] == theirs["abstained"]
+        for name, head in ours["heads"].items():
+            assert theirs["heads"][name] | {"prediction": 0} == pytest.approx(head | {"prediction": 0}, abs=1e-4)
+    written = b"".join(path.read_bytes() for path in Path("out").iterdir())
+    assert sys.prefix.encode() not in written and str(Path.cwd()).encode() not in written

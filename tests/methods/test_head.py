@@ -1,0 +1,86 @@
+"""The closed-form head, against slow and literal versions."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.functional import normalize
+
+from everlearn.components.head import Lift, Probe, Sums, calibration, solve
+
+LIFT, RIDGE = Lift(8, 48, 1.0), 0.1
+
+
+def rows(count, seed=0, noise=0.8):
+    chance, classes = torch.Generator().manual_seed(seed), torch.arange(count) % 5 % 3
+    vectors = normalize(torch.eye(8)[classes] + noise * torch.randn(count, 8, generator=chance) / 2)
+    return vectors, [("abc"[index],) for index in classes]
+
+
+def literal_scores(vectors, labels, asked):
+    features = LIFT(vectors).double()
+    targets = torch.tensor([[label in own for label in "abc"] for own in labels]).double()
+    weights = torch.linalg.inv(features.T @ features + RIDGE * torch.eye(48)) @ features.T @ targets
+    return LIFT(asked).double() @ weights
+
+
+def boost(labels):
+    counts = torch.tensor([sum(label in own for own in labels) for label in "abc"]).double()
+    return (1 + 50 / counts).sqrt() / ((1 + 50 / counts).sqrt() * counts / counts.sum()).sum()
+
+
+def test_the_features_approximate_a_gaussian_kernel_and_never_change():
+    vectors, lift = rows(20)[0], Lift(8, 8192, 1.5)
+    expected = torch.exp(-(1.5**2) * torch.cdist(vectors, vectors).square() / 2)
+    torch.testing.assert_close(lift(vectors) @ lift(vectors).T, expected, atol=0.13, rtol=0)
+    first = torch.tensor([1.7641, 0.4002, 0.9787, 2.2409, 1.8676, -0.9773, 0.9501, -0.1514])  # of RandomState(0)
+    torch.testing.assert_close(LIFT.projection[:, 0], math.sqrt(8) * normalize(first, dim=0), atol=1e-3, rtol=0)
+
+
+def test_sums_that_were_added_stored_and_subtracted_solve_the_ridge_problem():
+    (vectors, labels), (other, _) = rows(60), rows(9, 1)
+    extra = Sums.of(LIFT, other, [("z",)] * 9)
+    stored = Sums.unpacked((Sums.of(LIFT, vectors[:25], labels[:25]) + extra).packed())
+    head = solve(stored + Sums.of(LIFT, vectors[25:], labels[25:]) - extra, LIFT, RIDGE, several=False)
+    assert head.labels == ("a", "b", "c")
+    expected = boost(labels) * literal_scores(vectors, labels, other)
+    torch.testing.assert_close((LIFT(other) @ head.weights.T).double(), expected, atol=1e-4, rtol=0)
+
+
+def test_a_probe_is_scored_as_by_a_head_that_lacks_every_copy_of_it():
+    vectors, labels = rows(40)
+    vectors, labels = torch.cat([vectors, vectors[:1]]), [*labels, ("b",)]
+    probes = [Probe(vectors[0], [("a",), ("b",)]), *(Probe(vectors[i], [labels[i]]) for i in range(1, 6))]
+    expected = []
+    for probe in probes:
+        rest = [i for i in range(41) if not torch.equal(vectors[i], probe.vector)]
+        scores = boost(labels) * literal_scores(vectors[rest], [labels[i] for i in rest], probe.vector[None])
+        means = torch.stack([vectors[[i for i in rest if label in labels[i]]].mean(dim=0) for label in "abc"])
+        expected.append(float((normalize(means) @ probe.vector).max() + 0.25 * scores.max()))
+    head = solve(Sums.of(LIFT, vectors, labels), LIFT, RIDGE, False, probes)
+    assert head.familiarities.tolist() == pytest.approx(sorted(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize(("several", "true"), [(False, [4.0, 0.0]), (True, [6.0, -2.0])])
+def test_the_scaling_that_made_the_labels_is_found(several, true):
+    torch.manual_seed(0)
+    scores = torch.rand(6000, 4).double()
+    chances = calibration.probabilities(scores, torch.tensor(true), several)
+    truth = chances.bernoulli() if several else torch.eye(4).double()[chances.multinomial(1)[:, 0]]
+    assert calibration.fit_scaling(scores, truth, several).tolist() == pytest.approx(true, abs=0.25)
+
+
+@pytest.mark.parametrize(("count", "least"), [(5, 0.01), (30, 0.01), (800, 0.035)])
+def test_no_more_than_the_share_falls_below_the_threshold(count, least):
+    torch.manual_seed(0)
+    found = torch.tensor([calibration.threshold(torch.randn(count).sort().values, 0.05) for _ in range(500)])
+    assert least < torch.special.ndtr(found).mean() < 0.05
+
+
+def test_a_rare_label_is_not_drowned():
+    vectors, labels = rows(500, noise=0.5)
+    some = [i for i in range(500) if labels[i] != ("c",)] + [2, 7, 12]
+    head = solve(Sums.of(LIFT, vectors[some], [labels[i] for i in some]), LIFT, RIDGE, several=False)
+    rare = vectors[17::5]
+    plain = literal_scores(vectors[some], [labels[i] for i in some], rare).argmax(dim=1) == 2
+    assert (head(rare, LIFT(rare)).probabilities.argmax(dim=1) == 2).float().mean() > plain.float().mean() + 0.2
