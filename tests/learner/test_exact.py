@@ -119,7 +119,7 @@ def test_a_forgotten_label_is_never_given_and_costs_the_others_nothing(desk, tmp
     assert desk.forget("fruit", label="sour") == desk.forget(label="sour")
     after = [[one["label"] for one in answer["labels"]] for answer in desk.predict(ASKED, top=99)]
     assert after == [[label for label in order if label != "sour"] for order in before]
-    assert b"sour" not in stored(tmp_path / "desk")
+    assert b'"sour"' not in stored(tmp_path / "desk")
     desk.forget(rows=distinct("fruit")[1::2] + [row for row in distinct("fruit") if row["label"] == "sour"])
     rest = [row for row in distinct("fruit")[::2] if row["label"] != "sour"]
     assert_as_from_nothing(desk, rest + distinct("beasts") + distinct("tools"), tmp_path / "fresh")

@@ -209,7 +209,8 @@ def test_the_onnx_export_answers_as_predict_does_without_torch(desk):
     check = desk.export("out")["check"]
     assert check["same_answers"] == check["prompts"]
     code = (
-        "import json, sys; from classify import Classifier; print(json.dumps(Classifier().predict(json.load(sys.stdin)))); "
+        "import json, sys; from classify import Classifier; "
+        "print(json.dumps(Classifier().predict(json.load(sys.stdin)))); "
         "assert not {'torch', 'everlearn', 'transformers'} & set(sys.modules)"
     )
     done = subprocess.run(

@@ -7,15 +7,15 @@ import transformers
 
 import everlearn
 from everlearn import Learner, load_router
-from everlearn.components.routing.features import ENGLISH
 from everlearn.data.reading import read_examples
+from everlearn.models.sentences import SMALL_ENCODER
 
 MODEL = "google/flan-t5-small"
 DEMO = Path(everlearn.__file__).parent / "data/demo"
 
 
 def test_learn_predict_export_and_serve(serve, tmp_path, monkeypatch):
-    for name in (MODEL, ENGLISH):
+    for name in (MODEL, SMALL_ENCODER):
         try:
             transformers.utils.cached_file(name, "model.safetensors")
         except OSError as error:

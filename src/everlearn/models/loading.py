@@ -19,6 +19,7 @@ from everlearn.errors import InputError, require, unknown
 
 log = logging.getLogger(__name__)
 
+_MAY_BE_ABSENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 _WELL_KNOWN = (
     "google-t5/t5-small",
     "google-t5/t5-base",
@@ -117,10 +118,10 @@ def _pretrained(
 
 
 def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
-    """The path of one of a model's files, or None if it has no such file."""
+    """The path of one of a model's files, or None if it has no such file, or offline has none in the cache."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        return cached_file(name, file, revision=revision, **_MAY_BE_ABSENT)
     except (OSError, ValueError) as error:
         raise _explain(name, error) from error
 

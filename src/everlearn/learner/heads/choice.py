@@ -70,17 +70,29 @@ def _labels(rows: Iterable[tuple[str, Sequence[str]]]) -> set[str]:
 
 
 def _takes_the_same_inputs(new: LearnedTask, change: Sums, stages: Sequence[LearnedTask], before: Sums) -> bool:
-    groups = [list(kept_vectors(some).values()) for some in (stages, *([one] for one in stages))]
-    if len(change.labels) < 2 or not before.labels or min(len(new.rows.vectors), len(groups[0])) < _FEWEST:
+    """As the whole head does, or one of its stages. Many labels a side make any two means close, so more is asked."""
+    if len(change.labels) < 2 or not before.labels or len(new.rows.vectors) < _FEWEST:
         return False
     ours = torch.stack(list(new.rows.vectors.values()))
-    alike = (
-        theirs
-        for group in groups
-        if len(group) >= _FEWEST
-        if _distance(ours, theirs := torch.stack(group)) < _SAME_INPUTS
-    )
-    return any(_strays(ours, change, before) + _strays(theirs, before, change) >= _CONFUSED for theirs in alike)
+    for some in (stages, *([one] for one in stages)):
+        if len(vectors := kept_vectors(some)) < _FEWEST:
+            continue
+        theirs = torch.stack(list(vectors.values()))
+        if (distance := _distance(ours, theirs)) >= _SAME_INPUTS:
+            continue
+        own = before.without(set(before.labels).difference(known_labels(one.spec for one in some)))
+        chance = (1 / len(ours) + 1 / len(theirs)) / 2
+        closer_than_labels_would_be = 2 * (max(0.0, distance) + chance) < _spread(change) + _spread(own)
+        if closer_than_labels_would_be or _strays(ours, change, before) + _strays(theirs, before, change) >= _CONFUSED:
+            return True
+    return False
+
+
+def _spread(sums: Sums) -> float:
+    """The `_distance` from the mean of all inputs that is to be expected of the mean of so few labels."""
+    shares, means = sums.counts / sums.counts.sum(), sums.vectors / sums.counts[:, None]
+    mean = shares @ means
+    return float(shares.square() @ (means - mean).square().sum(dim=1) / (1 - mean @ mean).clamp(min=1e-9))
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> float:
