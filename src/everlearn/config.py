@@ -86,6 +86,15 @@ def build(cls: type[T], values: Mapping[str, Any], kind: str = "option") -> T:
     return cls(**checked)
 
 
+def split_keywords(keywords: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
+    """The keywords that belong to each dataclass. None stands for one that was not given."""
+    names = [[field.name for field in fields(cls)] for cls in classes]
+    for key in keywords:
+        if not any(key in own for own in names):
+            raise unknown("keyword", key, sum(names, []))
+    return [{key: value for key, value in keywords.items() if key in own and value is not None} for own in names]
+
+
 def value_type(hint: Any) -> Any:
     """`X` of `X | None`."""
     optional = get_origin(hint) in (Union, types.UnionType)

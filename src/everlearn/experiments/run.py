@@ -48,6 +48,8 @@ def check_plan(plan: Plan) -> None:
         raise InputError("No suite is named to score. Add --suite, such as --suite mmlu,gsm8k.")
     for name in plan.suite:
         check_suites([name], _suite_data(plan, name), plan.suite_size)
+    if kind.traits.solves and (plan.suite or plan.forward_transfer):
+        raise InputError(f"{plan.method} has no language model to score. Leave out --suite and --forward-transfer.")
     if plan.forward_transfer and kind.traits.tasks == "joint":
         raise InputError(f"{plan.method} learns all tasks at once, so it has no forward transfer. Leave it out.")
 
@@ -98,7 +100,7 @@ def run_stream(
             last = count == len(groups)
             score_old = last or plan.score_when != "end"
             if count <= len(done):  # never taught again, even if a default has changed since; it may lack scores
-                learner.finish_scores(count, score_old)
+                learner.finish_scores(count, StageOptions(score_old=score_old))
             else:
                 anchor = read_anchor(plan.anchor if count == 1 else None)
                 learner.learn_tasks(groups[count - 1], StageOptions(anchor=anchor, track=track, score_old=score_old))
@@ -106,7 +108,7 @@ def run_stream(
                 for stages in (0, count) if plan.suite_when == "end" else range(count + 1):
                     learner.score_general(suites, stages, base_scores)
         for count in range(1, len(groups)) if plan.score_when != "end" else ():
-            learner.finish_scores(count)  # an earlier call may have left gaps
+            learner.finish_scores(count, StageOptions())  # an earlier call may have left gaps
         if plan.forward_transfer:
             learner.score_before_learning(tasks, base_scores)
     return learner.status()

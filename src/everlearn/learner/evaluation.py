@@ -10,9 +10,9 @@ from typing import Any
 
 from everlearn.console import csv_cell
 from everlearn.data.keys import key_of
-from everlearn.data.reading import Dataset
+from everlearn.data.reading import Dataset, ReadOptions
 from everlearn.data.task import Example, TaskSpec, known_labels, label_set, labels_in
-from everlearn.data.user_task import default_metric
+from everlearn.data.user_task import default_metric, read_answered
 from everlearn.errors import InputError, ScoreError, unknown
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import LearnedTask
@@ -20,11 +20,12 @@ from everlearn.metrics import labels as label_metrics
 from everlearn.metrics.answers import check_metric, score_answer
 from everlearn.metrics.uncertainty import describe
 from everlearn.store import files
+from everlearn.store.records import Stage, task_specs
 
 Answer = Mapping[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Question:
     """The keywords of `evaluate`."""
 
@@ -54,6 +55,16 @@ class Question:
             scored = isinstance(source, str | Path) and Path(source).resolve() == path
             if scored or path.is_relative_to(learner.resolve()) or (path.exists() and not _holds_errors(path)):
                 raise InputError(f"--errors would write into {self.errors}, which is in use. Choose a new file.")
+
+
+def read(source: Any, reading: ReadOptions, stages: Sequence[Stage], task: str | None, has_heads: bool) -> Dataset:
+    specs = task_specs(stages)
+    several = all(spec.several for name, spec in specs.items() if task in (None, name)) if has_heads else None
+    if has_heads and reading.answers == "auto":
+        reading = replace(reading, answers="labels")
+    dataset = read_answered(source, reading, known_labels(specs.values()), several)
+    dataset.warn()
+    return dataset
 
 
 def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: Sequence[LearnedTask]) -> dict[str, Any]:

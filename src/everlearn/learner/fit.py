@@ -15,6 +15,7 @@ from everlearn.components.head import Sums
 from everlearn.components.routing import Route
 from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
+from everlearn.errors import DivergedError, OutOfMemoryError
 from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import LearnedTask
 from everlearn.learner.loading import add_task
@@ -25,7 +26,8 @@ from everlearn.models import Encoder, Row
 from everlearn.models.generation import Decoding, generate
 from everlearn.models.tokens import Ids
 from everlearn.store import files
-from everlearn.store.records import Cost, Stage
+from everlearn.store.folder import Folder
+from everlearn.store.records import STATE, Cost, Stage
 from everlearn.training.checkpoint import Checkpoint, Progress
 from everlearn.training.loop import plan_steps, thin, train
 from everlearn.training.seeds import seeded
@@ -120,6 +122,29 @@ def fit(
     taught = _probed(predictor, plan.parts[0], Route(plan.router.stages[-1]))
     each = 1000 * (time.perf_counter() - started) / len(taught.tested) + plan.routing_ms if taught.tested else None
     return FitResult([taught], cost, thin(progress.log), each, method.state())
+
+
+def checkpoint_of(folder: Folder, plan: Plan, stages: Sequence[Stage]) -> Checkpoint:
+    """That of the same stage when the gate refused it, if there is one."""
+    identity = f"{plan.fingerprint}/{stages[-1].files[STATE] if stages else ''}"
+    refused = folder.refused_weights(identity)
+    return Checkpoint(refused if refused.exists() else folder.resume / "checkpoint.safetensors", identity)
+
+
+@contextmanager
+def leaving_no_dead_end(folder: Folder) -> Iterator[None]:
+    """These failures advise other flags, which a learner.json left by a failed first call would refuse."""
+    new = not folder.exists()
+    try:
+        yield
+    except (DivergedError, OutOfMemoryError) as error:
+        if distributed.rank() == 0:  # not `once`: the other processes may not have failed
+            if isinstance(error, DivergedError):
+                files.remove(folder.resume)
+            if new and not folder.resume.exists():
+                files.remove(folder.path / "logs")
+                files.remove(folder.path / "learner.json")
+        raise
 
 
 def device_name(backbone: Encoder) -> str:

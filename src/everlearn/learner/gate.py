@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+from everlearn import distributed
 from everlearn.data.table import quoted
 from everlearn.data.task import TaskSpec
 from everlearn.errors import ForgettingError, InputError
 from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.history import LearnedTask, ScoredRow, scored_rows
 from everlearn.learner.scores import Scorer
+from everlearn.store.folder import Folder
 from everlearn.store.records import Score
+from everlearn.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +105,19 @@ def judge(scorer: Scorer | HeadScorer, before: Sequence[Baseline], limit: Limit)
         if lost := _lost_labels(old, after):
             log.warning("These labels of %s lose half their test rows or more: %s.", old.spec.name, quoted(lost, 5))
     return scores, losses
+
+
+def refusal(folder: Folder, tasks: list[str], losses: Sequence[str], trained: Checkpoint | None) -> ForgettingError:
+    """Weights that were `trained` are set aside, where the same call with a higher limit finds them."""
+    hint = f"If these rows answer another question, give --head {tasks[0]}."
+    if trained:
+        distributed.once(lambda: folder.set_aside(trained.path, trained.identity, {"tasks": tasks, "losses": losses}))
+        hint = "That needs no more training."
+    return ForgettingError(
+        f"Learning {', '.join(tasks)} would cost {' and '.join(losses)}, which is more than "
+        "--max-forget allows. The learner is as it was. To accept the loss, repeat the command with a higher "
+        f"--max-forget, such as 100. {hint}"
+    )
 
 
 def _lost_labels(old: Baseline, after: Score) -> list[str]:

@@ -20,7 +20,7 @@ from everlearn.data.user_task import KnownRows, read_answered
 from everlearn.errors import InputError
 from everlearn.learner.heads.ledger import Ledger
 from everlearn.store.folder import Folder
-from everlearn.store.records import KEYS, PROBES, TESTS, Stage, TaskRecord, TestSource, task_specs
+from everlearn.store.records import KEYS, PROBES, REPLAY, TESTS, Stage, TaskRecord, TestSource, task_specs
 
 log = logging.getLogger(__name__)
 
@@ -211,6 +211,10 @@ def stored_examples(folder: Folder, stage: Stage, name: str) -> dict[str, list[E
         task: [Example(**row | {"history": tuple(map(tuple, row["history"]))}) for row in rows]
         for task, rows in by_task.items()
     }
+
+
+def replayed(folder: Folder, stages: Sequence[Stage]) -> list[tuple[Stage, list[Example]]]:
+    return [(stage, rows) for stage in stages for rows in stored_examples(folder, stage, REPLAY).values()]
 
 
 def read_probes(folder: Folder, stage: Stage) -> Probes | None:

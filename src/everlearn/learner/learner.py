@@ -3,45 +3,42 @@
 Its methods that are named after commands return what those print with --json.
 """
 
-import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
 from everlearn import distributed
 from everlearn.analysis import analyze
-from everlearn.config import Hardware, Settings, build
+from everlearn.config import Hardware, Settings, build, split_keywords
 from everlearn.data.inputs import as_examples
 from everlearn.data.reading import ReadOptions
-from everlearn.data.task import Example, Task, digest, known_labels
-from everlearn.data.user_task import read_answered, read_rows, split
-from everlearn.errors import DivergedError, ForgettingError, InputError, OutOfMemoryError, RoundingError, unknown
+from everlearn.data.task import Example, Task, digest
+from everlearn.data.user_task import read_rows, split
+from everlearn.errors import InputError, RoundingError
 from everlearn.evaluation.suite import Suite, check_suites, suite_names
 from everlearn.export.onnx import export_onnx
 from everlearn.export.write import check_request, export
 from everlearn.inference.classifier import Classifier
 from everlearn.inference.live import batch_tokenizer, live_model
 from everlearn.inference.predictor import Predictor
-from everlearn.learner import evaluation, fit, gate, general, history, loading, undo
+from everlearn.learner import evaluation, fit, forward, gate, general, history, loading, recording, undo
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.commit import stage_files
-from everlearn.learner.forward import score_unseen
-from everlearn.learner.heads import erase
+from everlearn.learner.heads import erasures
+from everlearn.learner.heads.erase import erase
 from everlearn.learner.heads.fit import fit_head
 from everlearn.learner.heads.scores import HeadScorer
-from everlearn.learner.heads.solving import read_solved
-from everlearn.learner.plan import Plan, StageOptions, already_learned, identity_of, plan_stage, read_anchor, suited
-from everlearn.learner.scores import Scorer, warn_of_confusion
+from everlearn.learner.plan import StageOptions, already_learned, identity_of, plan_stage, read_anchor, suited
+from everlearn.learner.scores import Scorer
 from everlearn.methods.analytic import Analytic
 from everlearn.methods.base import Traits
-from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import REPLAY, STATE, LearnerConfig, Score, Stage, task_specs
+from everlearn.store.records import LearnerConfig, Stage, task_specs
 from everlearn.store.status import status
-from everlearn.training.checkpoint import Checkpoint, checkpoint_seconds
+from everlearn.training.checkpoint import checkpoint_seconds
 from everlearn.training.tracking import check_tracker
 
 log = logging.getLogger(__name__)
@@ -77,7 +74,7 @@ class Learner:
         `options` are the method's own. Other keywords are hardware choices (`device`, ...), and training
         settings (`seed`, `lr`, ...) that become the defaults of every task.
         """
-        settings, hardware = _split(keywords, Settings, Hardware)
+        settings, hardware = split_keywords(keywords, Settings, Hardware)
         made = {"model": model, "method": method, "options": options or {}, "recipe": recipe, "four_bit": four_bit}
         learner = cls.unwritten(path, build(Hardware, hardware, "setting"), settings=settings, **made)
         with learner.writing():
@@ -123,7 +120,7 @@ class Learner:
         `ForgettingError` if an old task would lose more than `max_forget` points: 10 by default, on `analytic`
         and `routed`.
         """
-        settings, how = _split(keywords, Settings, ReadOptions)
+        settings, how = split_keywords(keywords, Settings, ReadOptions)
         sizes, reading = build(Settings, self.config.settings | settings, "setting"), build(ReadOptions, how, "setting")
         choices = StageOptions(
             settings=settings,
@@ -147,7 +144,7 @@ class Learner:
                 log.info("Nothing to do: stage %d has already learned %s from these rows.", done.number, name)
                 if any(name in stage.names for stage in stages[stages.index(done) + 1 :]):
                     log.info("Later stages have added to it. To undo those, use `rollback --to %d`.", done.number)
-                self._complete_scores(stages, choices, past)
+                self.finish_scores(len(stages), choices, past)
             elif any(one.identity == choices.identity for one in self._folder.readable(self.config.undone[:1])):
                 log.info("The undone stage %d had learned these rows, so it is brought back.", self.config.undone[0])
                 self.rollback(self.config.undone[0])
@@ -174,29 +171,26 @@ class Learner:
         predictor = self.predictor(stages)
 
         plan = plan_stage(tasks, choices, self.config, self.config.last + 1, past, predictor)
-        before, scorer = [], self._scorer(stages, past)
+        before, scorer = [], recording.scorer_of(predictor, folder, stages, past)
         if choices.max_forget is not None and stages:
             recorded = folder.scores(stages[-1].number)
             before = gate.baselines(scorer, predictor.specs, recorded, [part.taught for part in plan.parts])
 
-        with self._changing(), self._leaving_no_dead_end():
-            checkpoint = self._checkpoint(plan, stages)
+        with self._changing(), fit.leaving_no_dead_end(folder):
+            checkpoint = None
             if isinstance(scorer, HeadScorer):
-                fitted, solved = fit_head(scorer.method, plan, past, scorer.solved)
-                scorer = scorer.after(fitted.taught[0], solved)
+                fitted, scorer = fit_head(plan, scorer)
                 self._establish()
             else:
-                replayed = [
-                    (one, rows) for one in stages for rows in history.stored_examples(folder, one, REPLAY).values()
-                ]
-                rows, steps = fit.prepare(predictor, plan, replayed)
+                rows, steps = fit.prepare(predictor, plan, history.replayed(folder, stages))
                 self._establish()
+                checkpoint = fit.checkpoint_of(folder, plan, stages)
                 fitted = fit.fit(predictor, plan, rows, steps, checkpoint, folder.path)
                 scorer = Scorer([*past, *fitted.taught], plan.router, lambda: predictor)
 
             judged, losses = gate.judge(scorer, before, choices.max_forget) if choices.max_forget else ([], [])
             if losses:
-                raise self._refusal(plan, checkpoint, losses)
+                raise gate.refusal(folder, plan.names, losses, checkpoint)
 
             stage, writers = stage_files(predictor, plan, fitted)
             distributed.once(lambda: folder.add_stage(stage, writers))
@@ -204,101 +198,29 @@ class Learner:
             self._loaded = stages if stage.head else self.stages()
         self._score(self.stages(), scorer, choices, {score.task: score for score in judged}, fitted.ms_per_row)
 
-    def _scorer(self, stages: Sequence[Stage], past: Sequence[history.LearnedTask]) -> Scorer | HeadScorer:
-        predictor = self.predictor(stages)
-        if isinstance(predictor, Classifier):
-            return HeadScorer(
-                past, predictor.method, functools.cache(lambda head: read_solved(self._folder, stages, head))
-            )
-        return Scorer(past, predictor.router, lambda: predictor)
-
     def _warn_of_undone(self) -> None:
         if undone := [f"{one.number} ({one.names[0]})" for one in self._folder.readable(self.config.undone)]:
             log.warning("This deletes the undone stage%s %s.", "s" * (len(undone) > 1), ", ".join(undone))
 
-    def _checkpoint(self, plan: Plan, stages: Sequence[Stage]) -> Checkpoint:
-        identity = f"{plan.fingerprint}/{stages[-1].files[STATE] if stages else ''}"
-        refused = self._folder.refused_weights(identity)
-        return Checkpoint(refused if refused.exists() else self._folder.resume / "checkpoint.safetensors", identity)
-
-    def _refusal(self, plan: Plan, checkpoint: Checkpoint, losses: Sequence[str]) -> ForgettingError:
-        """The trained weights are set aside, where the same call with a higher limit finds them."""
-        reasons, trained = {"tasks": plan.names, "losses": losses}, not self._traits.solves
-        if trained:
-            distributed.once(lambda: self._folder.set_aside(checkpoint.path, checkpoint.identity, reasons))
-        return ForgettingError(
-            f"Learning {', '.join(plan.names)} would cost {' and '.join(losses)}, which is more than "
-            "--max-forget allows. The learner is as it was. To accept the loss, repeat the command with a higher "
-            "--max-forget, such as 100. "
-            + (
-                "That needs no more training."
-                if trained
-                else f"If these rows answer another question, give --head {plan.names[0]}."
-            )
+    def _score(self, stages: Sequence[Stage], scorer: Scorer | HeadScorer, choices: StageOptions, *known: Any) -> None:
+        names, scorer = (
+            recording.unscored(self._folder, stages, choices.score_old),
+            replace(scorer, keep_predictions=choices.save_predictions),
         )
+        recording.record_scores(self._folder, stages, scorer, names, self._traits.isolated, *known)
 
-    def _complete_scores(
-        self, stages: Sequence[Stage], choices: StageOptions, past: Sequence[history.LearnedTask]
-    ) -> None:
-        """Without loading the model, if a crash has left none missing."""
-        missing = task_specs(stages).keys() - self._folder.scores(stages[-1].number).keys()
-        if missing and (choices.score_old or missing.intersection(stages[-1].names)):
-            self._score(stages, self._scorer(stages, past), choices)
-
-    def _score(
-        self,
-        stages: Sequence[Stage],
-        scorer: Scorer | HeadScorer,
-        choices: StageOptions,
-        judged: Mapping[str, Score] | None = None,
-        ms_per_row: float | None = None,
-    ) -> None:
-        """Write the scores that the last of `stages` still lacks. The gate has `judged` some already."""
-        last, have = stages[-1], self._folder.scores(stages[-1].number)
-        specs = {
-            n: s for n, s in task_specs(stages).items() if n not in have and (n in last.names or choices.score_old)
-        }
-        scorer = replace(scorer, keep_predictions=choices.save_predictions)
-        previous = self._folder.scores(stages[-2].number) if self._traits.isolated and stages[1:] else {}
-        standing = {name: score for name, score in previous.items() if name not in last.names} | dict(judged or {})
-        for name, spec in specs.items():
-            if score := scorer.score(spec, history.scored_rows(scorer.history, name), standing.get(name)):
-                have[name] = replace(score, ms_per_row=ms_per_row) if ms_per_row and name in last.names else score
-                self._write_score(last.number, have[name])
-            elif not self._traits.solves:
-                log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", name)
-        warn_of_confusion(have, last.names)
-
-    def finish_scores(self, count: int, score_old: bool = True) -> None:
-        """Write any score that is missing after the first `count` stages."""
+    def finish_scores(self, count: int, choices: StageOptions, past: Sequence[history.LearnedTask] = ()) -> None:
+        """Write any score that is missing after the first `count` stages. If none is, no model is loaded."""
         with self.writing():
-            stages = self.stages()[:count]
-            if task_specs(stages).keys() - self._folder.scores(stages[-1].number).keys():
-                self._complete_scores(stages, StageOptions(score_old=score_old), self._history(stages))
+            if recording.unscored(self._folder, stages := self.stages()[:count], choices.score_old):
+                past = past or self._history(stages)
+                self._score(stages, recording.scorer_of(self.predictor(stages), self._folder, stages, past), choices)
 
     def score_before_learning(self, tasks: Sequence[Task], shared: Path | None = None) -> None:
         """Each stage's task on the base model, whose scores runs may keep in `shared`, and on the stage before."""
         with self.writing():
-            pairs, base = list(zip(self.stages(), tasks, strict=True)), functools.cache(self.base)
-            for stage, task in (pair for pair in pairs if pair[1].name not in self._folder.scores(0)):
-                record = stage.tasks[0]
-                key = [self.config.fingerprint, asdict(record.spec), record.test_sha256, stage.settings["max_length"]]
-                cached = shared and shared / f"{files.sha256_of_json(key)}.json"
-                score = (
-                    Score(**files.read_json(cached))
-                    if cached and cached.exists()
-                    else score_unseen(base(), stage, task)
-                )
-                if cached and not cached.exists():
-                    files.write_json(cached, asdict(score))
-                self._write_score(0, score)
-            base.cache_clear()
-            for count, (stage, task) in enumerate(pairs[1:], 1):
-                if task.name not in self._folder.scores(number := pairs[count - 1][0].number):
-                    self._write_score(number, score_unseen(self.predictor(self.stages()[:count]), stage, task))
-
-    def _write_score(self, number: int, score: Score) -> None:
-        distributed.once(lambda: self._folder.write_score(number, score))
+            forward.score_on_base(self._folder, tasks, self.base, shared)
+            forward.score_on_stage_before(self._folder, tasks, self.predictor)
 
     def predict(
         self,
@@ -324,21 +246,26 @@ class Learner:
         predictor = self.base() if base and not self._traits.routes else self.trained()
         return predictor.predict(examples, task, max_new_tokens=max_new_tokens, abstain=abstain, base=base, top=top)
 
-    def evaluate(self, data: Any, **keywords: Any) -> dict[str, Any]:
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        task: str | None = None,
+        metric: str | None = None,
+        abstain: float | None = None,
+        by_label: bool = False,
+        errors: str | Path | None = None,
+        min_score: float | None = None,
+        out_of_scope: str | None = None,
+        **reading: Any,
+    ) -> dict[str, Any]:
         """Score labelled rows as `predict` answers them: `score` from 0 to 100, `interval`, `metric` and `rows`.
 
-        The keywords are `task`, `metric`, `abstain`, `by_label`, `errors`, `min_score`, `out_of_scope`, and ways
-        to read the rows. It raises `ScoreError` below `min_score`.
+        It raises `ScoreError` below `min_score`.
         """
-        question, reading = _split(keywords, evaluation.Question, ReadOptions)
-        asked, stages = evaluation.Question(**question), self.stages()
-        specs = task_specs(stages)
-        several = all(spec.several for name, spec in specs.items() if asked.task in (None, name))
-        how, known = build(ReadOptions, reading, "setting"), known_labels(specs.values())
-        if self._traits.solves and how.answers == "auto":
-            how = replace(how, answers="labels")
-        dataset = read_answered(data, how, known, several if self._traits.solves else None)
-        dataset.warn()
+        asked = evaluation.Question(task, metric, abstain, by_label, errors, min_score, out_of_scope)
+        stages = self.stages()
+        dataset = evaluation.read(data, build(ReadOptions, reading, "setting"), stages, task, self._traits.solves)
         asked.check(dataset, data, self._folder.path)
         return evaluation.evaluate(self.trained(), dataset, asked, self._history(stages))
 
@@ -436,35 +363,24 @@ class Learner:
 
         With those, `task` says where to look. `rows` is read as `learn` reads its data, and may be just texts.
         """
-        how = build(ReadOptions, _split(reading, ReadOptions)[0], "setting")
+        how = build(ReadOptions, split_keywords(reading, ReadOptions)[0], "setting")
         undo.check_request(task, label, rows is not None, how != ReadOptions(), self._traits.solves)
         with self.writing():
             folder, stages, undone = self._folder, self.stages(), self._folder.readable(self.config.undone)
-            specs = task_specs([*stages, *undone])
-            name, present = (task, [*specs]) if label is None else (label, known_labels(specs.values()))
-            if rows is None and name and name not in present and undo.name_hash(name) in self.config.forgotten_tasks:
-                log.info("Nothing to do: %s is already forgotten.", name)
+            if rows is None and undo.already_forgotten(self.config, [*stages, *undone], task, label):
+                log.info("Nothing to do: %s is already forgotten.", label or task)
             elif self._traits.solves:
-                examples = None if rows is None else erase.read_erased(rows, how, known_labels(specs.values()))
                 past = self._history([*stages, *undone])
-                erasure = erase.asked_for(past, task, label, examples)
+                erasure = erasures.asked_for(past, task, label, rows, how)
                 self._warn_of_undone()
-                method = cast(Analytic, self.predictor(stages).method)
-                vectors = dict(zip(erasure.texts, method.vectors([*erasure.texts.values()]), strict=True))
-                config = undo.without_stages(self.config, [], name if rows is None else None)
-                distributed.once(
-                    lambda: erase.write_without(folder, config, method, erasure, vectors, past[: len(stages)])
-                )
+                config = undo.without_stages(self.config, [], (label or task) if rows is None else None)
+                erase(folder, config, cast(Analytic, self.predictor(stages).method), erasure, past[: len(stages)])
             else:
-                assert task is not None
-                config, removed = undo.without_task(folder, task, self._traits.routes)
+                config, removed = undo.without_task(folder, task or "", self._traits.routes)
                 self._warn_of_undone()
                 rest = [stage for stage in stages if stage.number not in removed]
-                scores = {}
-                if rest and rest[-1].number > removed[0]:
-                    routed, load = loading.routed_stages(folder, rest), functools.partial(self.predictor, rest)
-                    scores = undo.rescored(folder, rest, removed[0], self._history(rest), routed, load)
-                distributed.once(lambda: undo.write_without(folder, config, task, scores))
+                scores = undo.rescored(folder, rest, removed[0], self._history(rest), lambda: self.predictor(rest))
+                distributed.once(lambda: undo.write_without(folder, config, task or "", scores))
         return self.status()
 
     def first_change(self, asked: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
@@ -555,27 +471,3 @@ class Learner:
         distributed.once(lambda: None if self._folder.exists() else self._folder.write_config(self.config))
         if not all(distributed.gather(self._folder.exists())):
             raise InputError(f"Not every node sees {self._folder.path}. Put it on a disk that they share.")
-
-    @contextmanager
-    def _leaving_no_dead_end(self) -> Iterator[None]:
-        """These failures advise other flags, which a learner.json left by a failed first call would refuse."""
-        folder, new = self._folder, not self._folder.exists()
-        try:
-            yield
-        except (DivergedError, OutOfMemoryError) as error:
-            if distributed.rank() == 0:  # not `once`: the other processes may not have failed
-                if isinstance(error, DivergedError):
-                    files.remove(folder.resume)
-                if new and not folder.resume.exists():
-                    files.remove(folder.path / "logs")
-                    files.remove(folder.path / "learner.json")
-            raise
-
-
-def _split(keywords: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
-    """The keywords that belong to each dataclass. None stands for one that was not given."""
-    names = [[field.name for field in fields(cls)] for cls in classes]
-    for key in keywords:
-        if not any(key in own for own in names):
-            raise unknown("keyword", key, sum(names, []))
-    return [{key: value for key, value in keywords.items() if key in own and value is not None} for own in names]

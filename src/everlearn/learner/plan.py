@@ -3,20 +3,15 @@
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import torch
-
-from everlearn import distributed, methods
+from everlearn import methods
 from everlearn.components.adapters import Factors
-from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
-from everlearn.components.routing.features import choose_encoder
+from everlearn.components.routing import Router
 from everlearn.config import RECIPES, Settings, build
 from everlearn.data.keys import key_of
-from everlearn.data.message import messages
 from everlearn.data.reading import read_examples
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, digest, sample
@@ -26,10 +21,10 @@ from everlearn.inference.classifier import Classifier
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.gate import Limit
 from everlearn.learner.heads.checks import check_labelled, labelled
-from everlearn.learner.history import LearnedTask, Probes, replaced_labels, taught_now
+from everlearn.learner.history import LearnedTask, replaced_labels, taught_now
+from everlearn.learner.routes import with_router
 from everlearn.methods.base import Traits
 from everlearn.models.generation import LabelTree
-from everlearn.models.sentences import MULTILINGUAL
 from everlearn.models.tokens import Ids
 from everlearn.store.files import sha256_of_json
 from everlearn.store.records import LearnerConfig, Stage, TaskRecord, TestSource
@@ -39,7 +34,6 @@ log = logging.getLogger(__name__)
 MOST_ANSWER_TOKENS = 1024
 _ANCHOR_ROWS = 512
 _UNREADABLE = 0.1  # share of a task's rows past which it is refused
-_CONFUSED = 0.6  # shares of two tasks' rows that go to the other. They add up to 1 where nothing tells them apart
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +101,8 @@ def plan_stage(
     settings = replace(first, lr=lr, lr_scale=1.0, max_length=max(part.settings.max_length for part in parts))
     router, started = None, time.perf_counter()
     if predictor.method.traits.routes:
-        parts[0], router = _routed(parts[0], history, predictor)
+        taught, router = with_router(parts[0].task, parts[0].taught, first.max_length, history, predictor)
+        parts[0] = replace(parts[0], taught=taught)
     routing_ms = 1000 * (time.perf_counter() - started) / (len(tasks[0].train) + len(tasks[0].test))
     decisive = [[asdict(part.taught.record.spec), digest(part.task.train), asdict(part.settings)] for part in parts]
     fingerprint = sha256_of_json([decisive, _extras(choices)])
@@ -273,66 +268,3 @@ def _tell_of_relearning(new: LearnedTask, before: TaskSpec, history: Sequence[Le
             "Add rows of them, or use the method routed.",
             *(before.name, quoted(absent, 5)),
         )
-
-
-def _routed(part: TaskPlan, history: Sequence[LearnedTask], predictor: Predictor) -> tuple[TaskPlan, Router]:
-    """The router is fitted first, so that tasks which it cannot tell apart are known before training."""
-    options, backbone, task, taught = predictor.method.options, predictor.backbone, part.task, part.taught
-    earlier = predictor.router.stages if predictor.router else []
-    reader = predictor.router and predictor.router.reader
-    reader = reader or Reader(backbone, options.blocks, choose_encoder(options.encoder, task, backbone.device))
-    if reader.encoder and sum(reader.encoder.tokens.cannot_read(row.text) for row in task.train) > _UNREADABLE * len(
-        task.train
-    ):
-        raise InputError(
-            f"The router's encoder, {reader.encoder.name}, cannot read the inputs of {task.name}. "
-            f"Make a learner with --set encoder={MULTILINGUAL}."
-        )
-    index = {answer: number for number, answer in enumerate(task.classes)}  # each gets a mean; free text has one
-    classes = torch.tensor([index.get(row.answer, 0) for row in task.train])
-    keys = [row.prompt if task.published else key_of(row, taught.spec.numbers) for row in task.train]
-    limit = predictor.prompt_limit(part.settings.max_length, taught.spec.max_new_tokens or 0)
-    features = reader.features([messages(row)[-1] for row in task.train], limit)
-    profile = fit_profile(features, classes, keys, states=reader.encoder is None)
-    distributed.agree(list(vars(profile).values()))
-    stage = RoutedStage(
-        number=taught.stage,
-        version=sum(one.task == task.name for one in earlier),
-        spec=taught.spec,
-        profile=profile,
-        labels=taught.spec.labels,
-        replaces=taught.replaces,
-    )
-    router = Router([*earlier, stage], options.tolerance, reader)
-    taught = replace(taught, probes=Probes(router.read(task.test, limit)[0], [], None))
-    if not task.published and (shared := _sharing_inputs(taught, history, router)):
-        router = Router([*earlier, replace(stage, shares_inputs=shared)], options.tolerance, reader)
-        names = router.sharing_inputs(task.name)
-        log.warning(
-            "The inputs of %s cannot be told from those of %s, so each such input will get an answer from each "
-            "task, unless you name one with --task. If it is the same job, learn these rows with --name %s.",
-            *(task.name, " or ".join(name for name in names if name != task.name), names[0]),
-        )
-    return replace(part, taught=taught), router
-
-
-def _sharing_inputs(new: LearnedTask, history: Sequence[LearnedTask], router: Router) -> list[int]:
-    """The stages of other tasks that have other answers for the very same rows, or for rows just like them."""
-
-    def strays(taught: LearnedTask) -> Counter[int]:
-        routes = router.route(taught.probes.features, abstain=0, prefer=taught.spec.name) if taught.probes else []
-        return Counter(
-            route.stage.number
-            for route, row in zip(routes, taught.tested, strict=True)
-            if route.stage and row.label not in (route.stage.spec.labels or ())
-        )
-
-    found, ours, labels = [], strays(new), new.labels
-    for old in history:
-        if old.spec.name == new.spec.name or set(old.spec.labels or ()) & set(new.spec.labels or ()):
-            continue
-        same = len(labels.keys() & old.labels.keys()) > 0.5 * min(len(labels), len(old.labels) or math.inf)
-        enough = min(len(new.tested), len(old.tested)) >= 5
-        if same or enough and ours[old.stage] / len(new.tested) + strays(old)[new.stage] / len(old.tested) >= _CONFUSED:
-            found.append(old.stage)
-    return found

@@ -4,10 +4,12 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from everlearn.components.routing import RoutedStage, Router
+from everlearn.components.routing import Router
+from everlearn.data.task import known_labels
 from everlearn.errors import InputError, unknown
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import LearnedTask, scored_rows
+from everlearn.learner.loading import routed_stages
 from everlearn.learner.scores import Scorer, destinations
 from everlearn.store import files
 from everlearn.store.folder import Folder
@@ -42,6 +44,12 @@ def check_request(task: str | None, label: str | None, rows: bool, reading: bool
 
 def name_hash(task: str) -> str:
     return hashlib.sha256(task.encode()).hexdigest()[:16]
+
+
+def already_forgotten(config: LearnerConfig, stages: Sequence[Stage], task: str | None, label: str | None) -> bool:
+    specs = task_specs(stages)
+    name, present = (task or "", [*specs]) if label is None else (label, known_labels(specs.values()))
+    return name not in present and name_hash(name) in config.forgotten_tasks
 
 
 def without_task(folder: Folder, task: str, possible: bool) -> tuple[LearnerConfig, list[int]]:
@@ -84,14 +92,14 @@ def rescored(
     stages: Sequence[Stage],
     after: int,
     history: Sequence[LearnedTask],
-    routed: Sequence[RoutedStage],
     load: Callable[[], Predictor],
 ) -> dict[int, list[Score]]:
     """For each of the remaining `stages` past number `after`, the scores that change with its router.
 
     No adapter depends on another task's, so the one model that `load` gives answers for every stage.
     """
-    found, tolerance = {}, folder.config().options["tolerance"]
+    routed = routed_stages(folder, stages) if stages and stages[-1].number > after else []
+    found, tolerance = {}, folder.config().options.get("tolerance")
     for count in (count for count, stage in enumerate(stages, 1) if stage.number > after):
         number = stages[count - 1].number
         scorer, recorded = Scorer(history[:count], Router(routed[:count], tolerance), load), folder.scores(number)

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from everlearn.components.head import CALIBRATION_ROWS, Sums, is_probe
@@ -11,10 +10,10 @@ from everlearn.data.message import plain_text
 from everlearn.learner.fit import FitResult, device_name
 from everlearn.learner.heads.choice import choose_head
 from everlearn.learner.heads.ledger import Ledger, TestRow, distinct_rows, id_of
-from everlearn.learner.heads.solving import Solved, calibrated, live_rows, of_head
-from everlearn.learner.history import LearnedTask, with_ledger
+from everlearn.learner.heads.scores import HeadScorer
+from everlearn.learner.heads.solving import calibrated, live_rows, of_head
+from everlearn.learner.history import with_ledger
 from everlearn.learner.plan import Plan
-from everlearn.methods.analytic import Analytic
 from everlearn.store.records import Cost
 
 log = logging.getLogger(__name__)
@@ -24,10 +23,9 @@ _ALIKE = 0.08  # of `Sums.distances`. Two halves of a CLINC150 label are within 
 _MOST_NAMED = 5
 
 
-def fit_head(
-    method: Analytic, plan: Plan, history: Sequence[LearnedTask], solved: Callable[[int], Solved]
-) -> tuple[FitResult, Solved]:
-    """`solved` gives a head as the `history` left it. Rows that were held out for scoring are learned too."""
+def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
+    """From the `scorer` of the heads as they are, the one with this stage. Held-out rows are learned too."""
+    method, history, solved = scorer.method, scorer.history, scorer.solved
     task, taught, started = plan.parts[0].task, plan.parts[0].taught, time.perf_counter()
     spec = taught.spec
     rows, texts = distinct_rows([*task.train, *(task.test if task.held_out else ())], spec)
@@ -67,7 +65,7 @@ def fit_head(
         device=device_name(method.encoder),
         precision=method.encoder.precision,
     )
-    return FitResult([taught], cost, [], None, result.state(), sums), result
+    return FitResult([taught], cost, [], None, result.state(), sums), scorer.after(taught, result)
 
 
 def _warn_of_lookalikes(change: Sums, before: Sums) -> None:

@@ -1,0 +1,90 @@
+"""A routed stage's router. It is fitted first, so that tasks which it cannot tell apart are known before training."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from everlearn import distributed
+from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
+from everlearn.components.routing.features import choose_encoder
+from everlearn.data.keys import key_of
+from everlearn.data.message import messages
+from everlearn.data.task import Task
+from everlearn.errors import InputError
+from everlearn.inference.predictor import Predictor
+from everlearn.learner.history import LearnedTask, Probes
+from everlearn.models.sentences import MULTILINGUAL
+
+log = logging.getLogger(__name__)
+
+_UNREADABLE = 0.1  # share of a task's rows past which it is refused
+_CONFUSED = 0.6  # shares of two tasks' rows that go to the other. They add up to 1 where nothing tells them apart
+
+
+def with_router(
+    task: Task, taught: LearnedTask, max_length: int, history: Sequence[LearnedTask], predictor: Predictor
+) -> tuple[LearnedTask, Router]:
+    """The task with its test rows' features, and the router as it will be with this stage."""
+    options, backbone = predictor.method.options, predictor.backbone
+    earlier = predictor.router.stages if predictor.router else []
+    reader = predictor.router and predictor.router.reader
+    reader = reader or Reader(backbone, options.blocks, choose_encoder(options.encoder, task, backbone.device))
+    if reader.encoder and sum(reader.encoder.tokens.cannot_read(row.text) for row in task.train) > _UNREADABLE * len(
+        task.train
+    ):
+        raise InputError(
+            f"The router's encoder, {reader.encoder.name}, cannot read the inputs of {task.name}. "
+            f"Make a learner with --set encoder={MULTILINGUAL}."
+        )
+    index = {answer: number for number, answer in enumerate(task.classes)}  # each gets a mean; free text has one
+    classes = torch.tensor([index.get(row.answer, 0) for row in task.train])
+    keys = [row.prompt if task.published else key_of(row, taught.spec.numbers) for row in task.train]
+    limit = predictor.prompt_limit(max_length, taught.spec.max_new_tokens or 0)
+    features = reader.features([messages(row)[-1] for row in task.train], limit)
+    profile = fit_profile(features, classes, keys, states=reader.encoder is None)
+    distributed.agree(list(vars(profile).values()))
+    stage = RoutedStage(
+        number=taught.stage,
+        version=sum(one.task == task.name for one in earlier),
+        spec=taught.spec,
+        profile=profile,
+        labels=taught.spec.labels,
+        replaces=taught.replaces,
+    )
+    router = Router([*earlier, stage], options.tolerance, reader)
+    taught = replace(taught, probes=Probes(router.read(task.test, limit)[0], [], None))
+    if not task.published and (shared := _sharing_inputs(taught, history, router)):
+        router = Router([*earlier, replace(stage, shares_inputs=shared)], options.tolerance, reader)
+        names = router.sharing_inputs(task.name)
+        log.warning(
+            "The inputs of %s cannot be told from those of %s, so each such input will get an answer from each "
+            "task, unless you name one with --task. If it is the same job, learn these rows with --name %s.",
+            *(task.name, " or ".join(name for name in names if name != task.name), names[0]),
+        )
+    return taught, router
+
+
+def _sharing_inputs(new: LearnedTask, history: Sequence[LearnedTask], router: Router) -> list[int]:
+    """The stages of other tasks that have other answers for the very same rows, or for rows just like them."""
+
+    def strays(taught: LearnedTask) -> Counter[int]:
+        routes = router.route(taught.probes.features, abstain=0, prefer=taught.spec.name) if taught.probes else []
+        return Counter(
+            route.stage.number
+            for route, row in zip(routes, taught.tested, strict=True)
+            if route.stage and row.label not in (route.stage.spec.labels or ())
+        )
+
+    found, ours, labels = [], strays(new), new.labels
+    for old in history:
+        if old.spec.name == new.spec.name or set(old.spec.labels or ()) & set(new.spec.labels or ()):
+            continue
+        same = len(labels.keys() & old.labels.keys()) > 0.5 * min(len(labels), len(old.labels) or math.inf)
+        enough = min(len(new.tested), len(old.tested)) >= 5
+        if same or enough and ours[old.stage] / len(new.tested) + strays(old)[new.stage] / len(old.tested) >= _CONFUSED:
+            found.append(old.stage)
+    return found
