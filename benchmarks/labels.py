@@ -43,7 +43,8 @@ def logistic_regression(model: str, months: Sequence[Rows], scratch: Path) -> Si
     from sentence_transformers import SentenceTransformer
     from sklearn.linear_model import LogisticRegression
 
-    encoder, head = SentenceTransformer(model, device="cpu"), LogisticRegression(C=100, max_iter=1000)
+    encoder, head = SentenceTransformer(model, device="cpu"), LogisticRegression(max_iter=1000)
+    head.set_params(C=10 if len(months[0]) > 500 else 100)
     old = encoder.encode(columns(months[:-1])[0])
     return (
         lambda: head.fit(np.vstack([old, encoder.encode(columns(months[-1:])[0])]), columns(months)[1]),

@@ -206,7 +206,7 @@ def test_a_mistake_gets_one_message_and_changes_nothing(run, here, monkeypatch, 
     [
         (["lern"], "Did you mean 'learn'?"),
         (["run", "standrd-1", "--model", "x", "--out", "out"], "Did you mean 'standard-1'?"),
-        (["learn", "desk", "fruit.json", "--name", "fruit"], "give --model"),
+        (["learn", "desk", "fruit.json", "--name", "fruit", "--method", "routed"], "Give --model"),
         (["learn", "desk", "absent.csv", "--name", "fruit", "--model", "x"], "absent.csv"),
         (["status", "nowhere"], "not a learner"),
         (["predict", ".", "text"], "not a learner"),
@@ -313,7 +313,7 @@ def test_the_demo_runs_its_methods_and_writes_the_page(cli, tmp_path, tiny_model
 def test_the_demo_leads_with_labels_and_can_be_run_again(cli, tmp_path, tiny_model):
     first, again = (cli("demo", "--out", tmp_path) for _ in range(2))
     assert first[:2] == again[:2] and first[0] == 0 and "demo --forgetting" in first[1]
-    assert "12 labels from 3 tasks" in (tmp_path / "desk.html").read_text(encoding="utf-8")
+    assert "The weakest labels" in (tmp_path / "desk.html").read_text(encoding="utf-8")
 
 
 def python(code, **environment):

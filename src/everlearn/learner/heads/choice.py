@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _CONTRADICTED = 0.2  # share of the common rows with other labels. Fewer are corrections, or disagreements
 _CONFUSED = 0.6  # shares of each side's rows that are nearest a label of the other. They add up to 1 for like inputs
-_SAME_INPUTS = 0.08  # squared distance of two sets' means, over their variance
+_SAME_INPUTS = 0.02  # squared distance of two sets' means, over their variance
 _FEWEST = 5  # vectors on a side
 
 
@@ -71,34 +71,26 @@ def _labels(rows: Iterable[tuple[str, Sequence[str]]]) -> set[str]:
 
 def _takes_the_same_inputs(new: LearnedTask, change: Sums, stages: Sequence[LearnedTask], before: Sums) -> bool:
     """As the whole head does, or one of its stages. Many labels a side make any two means close, so more is asked."""
-    if len(change.labels) < 2 or not before.labels or len(new.rows.vectors) < _FEWEST:
-        return False
-    ours = torch.stack(list(new.rows.vectors.values()))
     for some in (stages, *([one] for one in stages)):
-        if len(vectors := kept_vectors(some)) < _FEWEST:
+        old = before.without(set(before.labels).difference(known_labels(one.spec for one in some)))
+        ours, theirs = list(new.rows.vectors.values()), list(kept_vectors(some).values())
+        if len(change.labels) < 2 or not old.labels or min(len(ours), len(theirs)) < _FEWEST:
             continue
-        theirs = torch.stack(list(vectors.values()))
-        if (distance := _distance(ours, theirs)) >= _SAME_INPUTS:
-            continue
-        own = before.without(set(before.labels).difference(known_labels(one.spec for one in some)))
-        chance = (1 / len(ours) + 1 / len(theirs)) / 2
-        closer_than_labels_would_be = 2 * (max(0.0, distance) + chance) < _spread(change) + _spread(own)
-        if closer_than_labels_would_be or _strays(ours, change, before) + _strays(theirs, before, change) >= _CONFUSED:
+        means = [sums.vectors.sum(dim=0) / sums.counts.sum() for sums in (change, old)]
+        variance = max(1e-9, float(1 - (means[0] @ means[0] + means[1] @ means[1]) / 2))
+        chance = float(1 / change.counts.sum() + 1 / old.counts.sum())
+        distance = float((means[0] - means[1]).square().sum()) / variance
+        if distance < _SAME_INPUTS + 2 * chance and (
+            3 * max(distance, chance) < (_spread(change, means[0]) + _spread(old, means[1])) / variance
+            or _strays(torch.stack(ours), change, before) + _strays(torch.stack(theirs), before, change) >= _CONFUSED
+        ):
             return True
     return False
 
 
-def _spread(sums: Sums) -> float:
-    """The `_distance` from the mean of all inputs that is to be expected of the mean of so few labels."""
-    shares, means = sums.counts / sums.counts.sum(), sums.vectors / sums.counts[:, None]
-    mean = shares @ means
-    return float(shares.square() @ (means - mean).square().sum(dim=1) / (1 - mean @ mean).clamp(min=1e-9))
-
-
-def _distance(ours: Tensor, theirs: Tensor) -> float:
-    variances = [float(one.var(dim=0).sum()) for one in (ours, theirs)]
-    apart = float((ours.mean(dim=0) - theirs.mean(dim=0)).square().sum())
-    return 2 * (apart - variances[0] / len(ours) - variances[1] / len(theirs)) / max(sum(variances), 1e-9)
+def _spread(sums: Sums, mean: Tensor) -> float:
+    """How far, squared, the `mean` of so few labels would be from that of all labels, were they drawn by chance."""
+    return float(((sums.vectors - sums.counts[:, None] * mean) / sums.counts.sum()).square().sum())
 
 
 def _strays(vectors: Tensor, own: Sums, other: Sums) -> float:
