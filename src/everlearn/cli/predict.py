@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: by the training answers")
     parser.add_argument("--base", action="store_true", help="ask the untouched base model")
     parser.add_argument("--top", type=int, metavar="K", help="analytic: give the K likeliest labels")
+    parser.add_argument("--schema", metavar="FILE", help="hold each answer to this JSON schema")
     flags.add_abstain(parser)
     flags.add_json(parser)
     flags.add_hardware(parser)
@@ -33,7 +34,7 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.learner import Learner
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
-    asked = {name: getattr(args, name) for name in ("task", "max_new_tokens", "abstain", "base", "top")}
+    asked = {name: getattr(args, name) for name in ("task", "max_new_tokens", "abstain", "base", "top", "schema")}
     for answer in learner.predict(inputs, **asked):
         show(answer, args.json, _text(answer))
 

@@ -110,6 +110,8 @@ def _score_lines(result: dict[str, Any]) -> list[str]:
     if "macro_f1" in result:
         line += f", macro F1 {result['macro_f1']:.1f}, abstained on {result['abstained']:.1f}%"
     lines = [line, *([f"That {trivial}"] if (trivial := _trivial(result)) else [])]
+    if parts := result.get(result["metric"]):
+        lines.append(", ".join(f"{name.replace('_f1', ' F1')} {value:.1f}" for name, value in parts.items()))
     if count := result.get("trained_rows"):
         rest = "" if result["fresh_score"] is None else f" The other rows score {result['fresh_score']:.1f}."
         lines.append(f"{count} of the rows were trained on, which flatters that score.{rest}")

@@ -1,44 +1,139 @@
-"""Chat records: OpenAI's role and content, and ShareGPT's from and value."""
+"""Chat records: OpenAI's role and content, and ShareGPT's from and value, with their tools, weights and reasoning."""
 
-from collections.abc import Mapping, Sized
-from typing import Any
+import ast
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from everlearn.data.records import parse_json
 from everlearn.data.table import as_text, quoted
-from everlearn.data.task import Example
+from everlearn.data.task import Chat, Example
 from everlearn.errors import InputError
+from everlearn.metrics.structured import Call, with_calls, without_calls
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 
 
-def example_from_messages(messages: Any, *, need_answer: bool) -> Example:
-    """The last user turn is the text, earlier turns are the history, and a closing reply is the answer."""
+class OddChatError(InputError):
+    """One chat cannot be used, which need not hold for the rest of its file."""
+
+
+class _Turn(NamedTuple):
+    role: str
+    content: str
+    reasoning: str
+    trained: bool
+
+
+def example_from_messages(messages: Any, *, need_answer: bool, tools: Any = None) -> Example:
+    """The last user's turn is the text. To learn from, a chat ends at its last good reply, and has no answer if none.
+
+    Otherwise all of it is the prompt, but for a closing reply.
+    """
     if not isinstance(messages, list | tuple):
-        raise InputError('The messages must be a list, such as [{"role": "user", "content": "Hello"}].')
-    turns = [_turn(message, number) for number, message in enumerate(messages, 1)]
-    answer = turns.pop()[1] if turns and turns[-1][0] == "assistant" else ""
-    if not turns or turns[-1][0] != "user":
-        raise InputError("A chat must end with a user's message, or with one assistant's message after it.")
-    if need_answer and not answer:
-        raise InputError("The chat has no answer. End it with an assistant's message.")
-    return Example(turns[-1][1], answer, history=tuple(turns[:-1]))
+        raise OddChatError('The messages must be a list, such as [{"role": "user", "content": "Hello"}].')
+    turns = _joined([_turn(message, number) for number, message in enumerate(messages, 1)])
+    users = [place for place, turn in enumerate(turns) if turn.role == "user"]
+    if not users:
+        raise OddChatError("The chat has no user's message. Add one.")
+    replies = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
+    good = [place for place in replies if turns[place].trained and turns[place].content and place > users[0]]
+    if need_answer and good:
+        turns, asked = turns[: good[-1] + 1], max(place for place in users if place < good[-1])
+        answered = min(place for place in good if place > asked)
+    else:
+        asked, answered = users[-1], len(turns) - (turns[-1].role == "assistant")
+        good = [] if need_answer else replies
+    pairs = tuple((turn.role, turn.content) for turn in turns)
+    chat = Chat(
+        tools=_tools(tools),
+        steps=pairs[asked + 1 : answered],
+        later=pairs[answered + 1 :],
+        untrained=tuple(place for place in replies if place < len(turns) and not turns[place].trained),
+        reasoning=tuple((place, turns[place].reasoning) for place in good if turns[place].reasoning),
+    )
+    answer = turns[answered].content if answered in good else ""
+    return Example(turns[asked].content, answer, history=pairs[:asked], chat=chat)
 
 
-def _turn(message: Any, number: int) -> tuple[str, str]:
+def _joined(turns: Sequence[_Turn]) -> list[_Turn]:
+    """Replies in a row are one, since a model ends its turn only once."""
+    found: list[_Turn] = []
+    for turn in turns:
+        if found and found[-1].role == turn.role == "assistant":
+            first = found.pop()
+            (ours, our_calls), (theirs, their_calls) = without_calls(first.content), without_calls(turn.content)
+            content = with_calls(f"{ours}\n\n{theirs}".strip(), [*our_calls, *their_calls])
+            reasoning = f"{first.reasoning}\n\n{turn.reasoning}".strip()
+            turn = _Turn(turn.role, content, reasoning, first.trained and turn.trained)
+        found.append(turn)
+    return found
+
+
+def _turn(message: Any, number: int) -> _Turn:
     fields = {str(k).strip().lower(): v for k, v in message.items()} if isinstance(message, Mapping) else {}
     role = fields.get("role") or fields.get("from")
-    if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls"}:
-        raise InputError(f"Message {number} needs a role and a content (or from and value).")
-    if role.strip().lower() not in _ROLES:
-        raise InputError(f"Message {number} has the role {quoted([role])}. Use system, user or assistant.")
-    if isinstance(calls := fields.get("tool_calls"), Sized) and len(calls):
-        raise InputError(f"Message {number} calls a tool, and only text is supported. Remove the call.")
-    content: Any = fields.get("value") if fields.get("content") is None else fields["content"]
-    if isinstance(content, list) or getattr(content, "ndim", 0) == 1:  # pandas holds lists as arrays
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise InputError(f"Message {number} has a part that is not text, such as an image. Remove it.")
+    if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
+        raise OddChatError(f"Message {number} needs a role and a content (or from and value).")
+    if (name := role.strip().lower()) not in _ROLES:
+        raise OddChatError(f"Message {number} has the role {quoted([role])}. Use system, user, assistant or tool.")
+    content = _plain(fields.get("value") if fields.get("content") is None else fields["content"])
+    parts = content if isinstance(content, list) and name != "function_call" and _ROLES[name] != "tool" else []
+    textual = all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts)
+    if not textual or any(_plain(fields.get(key)) for key in MEDIA):
+        raise InputError(f"Message {number} has a part that is not text, such as an image. Remove it.")
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and part.get("text") is not None for part in content
+    ):
         content = "\n".join(part["text"] for part in content)
-    return _ROLES[role.strip().lower()], as_text(content)
+    calls = [*items(fields.get("tool_calls")), *items(fields.get("function_call"))]
+    if name == "function_call":
+        content, calls = "", [*calls, *items(content)]
+    elif _ROLES[name] == "tool" and isinstance(content, list | dict):
+        content = json.dumps(content, ensure_ascii=False)
+    reasoning = next(filter(None, (fields.get(key) for key in ("reasoning_content", "reasoning", "thinking"))), "")
+    trained = not any(as_text(fields.get(key)).lower() in ("0", "false") for key in ("weight", "train"))
+    said = with_calls(as_text(content), [_call(call, number) for call in calls])
+    return _Turn(_ROLES[name], said, as_text(reasoning), trained)
+
+
+def _call(given: Any, number: int) -> Call:
+    call = given.get("function") or given if isinstance(given, Mapping) else None
+    arguments = items(call.get("arguments") or "{}") if isinstance(call, Mapping) else []
+    if not (call and arguments and isinstance(call.get("name"), str) and isinstance(arguments[0], Mapping)):
+        raise OddChatError(f"Message {number} has a call that lacks a name, or an object of arguments. Mend it.")
+    return {"name": call["name"], "arguments": arguments[0]}
+
+
+def _tools(given: Any) -> str:
+    tools = [tool.get("function") or tool if isinstance(tool, Mapping) else {} for tool in items(given)]
+    if not all(isinstance(tool, Mapping) and isinstance(tool.get("name"), str) for tool in tools):
+        raise OddChatError("Its tools must be a list of objects, each with a name. Mend them.")
+    return json.dumps([{"type": "function", "function": tool} for tool in tools], ensure_ascii=False) if tools else ""
+
+
+def _plain(value: Any) -> Any:
+    """Without the arrays that pandas holds lists as."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return [*map(_plain, value)] if isinstance(value, list | tuple) else None if value != value else value
+
+
+def items(cell: Any) -> list[Any]:
+    """A cell's list, or its one object. As text it is JSON, or the Python literal that pandas writes."""
+    if isinstance(value := _plain(cell), str) and (text := value.strip()):
+        try:
+            value = parse_json(text)[0][1]
+        except InputError as error:
+            try:
+                value = _plain(ast.literal_eval(text))
+            except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                raise OddChatError(str(error)) from None
+    return value if isinstance(value, list) else [value] if isinstance(value, dict) or value else []

@@ -39,6 +39,14 @@ class Columns:
     instruction: int | None = None
     more_text: tuple[int, ...] = ()
     """Joined to the text, each on a new line."""
+    verdict: int | None = None
+    """KTO's label, which is false for a bad answer."""
+
+    @property
+    def used(self) -> list[int]:
+        return [
+            one for one in (self.text, self.answer, self.instruction, self.verdict, *self.more_text) if one is not None
+        ]
 
 
 def plain(name: Any) -> str:
@@ -119,7 +127,7 @@ def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
     if len(set(given)) < len(given):
         raise InputError("--text-column names a column twice. Name each once.")
     text, more = next(iter(given), None), tuple(given[1:])
-    if more and any(_holds_chats(table, n) for n in given):
+    if more and any(holds_chats(table, n) for n in given):
         raise InputError("A column of chats cannot be joined to another. Give --text-column once.")
     if names == [f"column_{n + 1}" for n in range(len(names))]:
         return _by_position(len(names), text, answer, more, need_answers)
@@ -127,17 +135,35 @@ def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
     if text is None:
         texts = [n for n, name in enumerate(names) if name in TEXT_NAMES and n != answer]
         inputs = [n for n, name in enumerate(names) if name in ("input", "context") and n != answer]
-        if chats := [n for n in texts if _holds_chats(table, n)]:
+        if chats := [n for n in texts if holds_chats(table, n)]:
             texts = chats
         elif "instruction" in names and inputs:
             texts, instruction = inputs, names.index("instruction")
         text = _only(table, texts, "input", "--text-column")
-    if answer is None and not _holds_chats(table, text):
-        free = [n for n in range(len(names)) if n not in (text, *more)]
+    verdict = _verdict(table, text, answer)
+    if answer is None and holds_chats(table, text) and "completion" in names:
+        answer = names.index("completion")
+    if answer is None and not holds_chats(table, text):
+        free = [n for n in range(len(names)) if n not in (text, verdict, *more)]
         answers = [n for n in free if names[n] in ANSWER_NAMES] or [n for n in free if names[n] in PLURAL_NAMES]
         if need_answers or len(answers) == 1:
             answer = _only(table, answers, "answer", "--answer-column")
-    return Columns(text, answer, instruction, more)
+    return Columns(text, answer, instruction, more, verdict)
+
+
+def _verdict(table: Table, text: int, answer: int | None) -> int | None:
+    names = [plain(name) for name in table.columns]
+    judged = holds_chats(table, text) or "completion" in names
+    for place in (
+        n for n, name in enumerate(names) if n != answer and (name == "kto_tag" or name == "label" and judged)
+    ):
+        if all(
+            str(cells[place]).strip().lower() in ("true", "false")
+            for _, cells in table.rows
+            if cells[place:] and not is_empty(cells[place])
+        ):
+            return place
+    return None
 
 
 def is_chat(name: str, cell: Any) -> bool:
@@ -148,9 +174,9 @@ def is_chat(name: str, cell: Any) -> bool:
     return is_list and (len(cell) == 0 or isinstance(cell[0], Mapping))
 
 
-def _holds_chats(table: Table, column: int) -> bool:
+def holds_chats(table: Table, column: int) -> bool:
     name = table.columns[column]
-    return plain(name) in CHAT_NAMES and any(
+    return plain(name) in (*CHAT_NAMES, "prompt") and any(
         column < len(cells) and is_chat(name, cells[column]) for _, cells in table.rows
     )
 

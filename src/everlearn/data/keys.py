@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from everlearn.data.table import normalized
-from everlearn.data.task import Example, Numbers
+from everlearn.data.task import Example, Numbers, TaskSpec
 from everlearn.data.wrapping import unwrapped
 
 _SIZE = 16  # hexadecimal digits
@@ -19,6 +19,11 @@ _NUMBER = re.compile(r"\b(?:ticket|ref|case) \d+|\d+")
 
 def key_of(example: Example, numbers: Numbers) -> str:
     return hashlib.sha256(gist(example, numbers).encode()).hexdigest()[:_SIZE]
+
+
+def reply_keys(example: Example, spec: TaskSpec) -> list[str]:
+    """Of every prompt that the row trains an answer to."""
+    return [key_of(reply, spec.numbers) for reply in spec.replies(example)]
 
 
 def gist(example: Example, numbers: Numbers) -> str:

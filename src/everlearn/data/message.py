@@ -54,5 +54,5 @@ def opening_sentences(example: Example) -> list[str]:
 def as_taught(example: Example, spec: TaskSpec) -> Example:
     """What the model is shown. A label depends on no wrapping that was the same in all its task's rows."""
     if not spec.labels:
-        return example
+        return replace(example, chat=replace(example.chat, thinks=True)) if spec.thinks else example
     return replace(alone(example, capitals=spec.capitals), history=example.history if spec.history else ())

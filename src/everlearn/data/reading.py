@@ -6,13 +6,15 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from everlearn.data import chat_columns
 from everlearn.data.answers import find_lists, settle_labels, whole_labels
-from everlearn.data.chat import example_from_messages
+from everlearn.data.chat import OddChatError, example_from_messages, items
+from everlearn.data.chat_columns import ChatColumns
 from everlearn.data.columns import Columns, choose, is_chat
 from everlearn.data.decoding import decode, read_bytes
 from everlearn.data.delimited import check_widths
@@ -44,6 +46,11 @@ class Dataset:
     """Each guess made and each row left out, for the caller to show. They quote no row."""
     how: dict[str, str]
     """The format, encoding, separator, sheet, split and columns, as far as they apply."""
+
+    @property
+    def replies(self) -> int:
+        """The answers that will be trained on."""
+        return len(self.examples) if self.labels is not None else sum(len(one.replies()) for one in self.examples)
 
     def warn(self) -> None:
         for note in self.notes:
@@ -78,8 +85,8 @@ def read_examples(
         columns = choose(table, reading, need_answers)
         if "separator" in table.how:
             check_widths(table)
-        _describe(table, columns, reading)
-        return _dataset(table, _examples(table, columns, need_answers), reading, need_answers, known, several)
+        _describe(table, columns, beside := chat_columns.find(table, columns), reading)
+        return _dataset(table, _examples(table, columns, beside, need_answers), reading, need_answers, known, several)
 
 
 def read_records(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -103,8 +110,8 @@ def _naming(source: Any) -> Iterator[None]:
         raise InputError(f"{name}: {error}") from error.__cause__
 
 
-def _describe(table: Table, columns: Columns, reading: ReadOptions) -> None:
-    used = {role: place for role, place in vars(columns).items() if isinstance(place, int)}
+def _describe(table: Table, columns: Columns, beside: ChatColumns, reading: ReadOptions) -> None:
+    used = {role: place for role, place in (vars(columns) | vars(beside)).items() if isinstance(place, int)}
     table.how |= {f"{role} column": table.columns[place] for role, place in used.items()}
     table.how["text column"] += "".join(f" + {table.columns[place]}" for place in columns.more_text)
     if unused := [place for place in range(len(table.columns)) if place not in (*used.values(), *columns.more_text)]:
@@ -116,40 +123,52 @@ def _describe(table: Table, columns: Columns, reading: ReadOptions) -> None:
             table.notes.append(f"Read all of it: it has no {name}s for --{name} to choose from.")
 
 
-def _examples(table: Table, columns: Columns, need_answers: bool) -> dict[int, Example]:
+def _examples(table: Table, columns: Columns, beside: ChatColumns, need_answers: bool) -> dict[int, Example]:
     """An example for each row, by its number."""
-    examples, blank = {}, []
+    examples, blank, places = {}, [], astuple(beside)
     for number, cells in table.rows:
         if need_answers and all(map(is_empty, cells)):
             blank.append(number)
             continue
         table.has_lists |= bool(listed(_cell(cells, columns.answer)))
         try:
-            examples[number] = _example(cells, columns, table.columns[columns.text])
+            more = [_cell(cells, place) for place in places] if beside != ChatColumns() else None
+            examples[number] = _example(cells, columns, table.columns[columns.text], more, need_answers)
+            if need_answers and _value(_cell(cells, columns.verdict)).lower() == "false":
+                table.unusable[number] = "marked as a bad answer"
         except InputError as error:
-            raise InputError(f"{table.unit.capitalize()} {number}: {error}") from None
+            if not (need_answers and isinstance(error, OddChatError)):
+                raise InputError(f"{table.unit.capitalize()} {number}: {error}") from None
+            examples[number], table.unusable[number] = Example(""), str(error).removesuffix(".")
     if blank:
         table.notes.append(f"Passed over blank {numbered(table.unit, blank)}.")
     return examples
 
 
-def _example(cells: Sequence[Any], columns: Columns, text_name: str) -> Example:
+def _example(
+    cells: Sequence[Any], columns: Columns, text_name: str, beside: Sequence[Any] | None, need_answer: bool
+) -> Example:
     text, answer = _cell(cells, columns.text), _cell(cells, columns.answer)
-    if (items := listed(answer)) is not None:
-        answer = json.dumps([_value(item) for item in items], ensure_ascii=False) if items else ""
+    if (labels := listed(answer)) is not None:
+        answer = json.dumps([_value(label) for label in labels], ensure_ascii=False) if labels else ""
+    elif isinstance(answer, dict):
+        answer = json.dumps(answer, ensure_ascii=False, default=str)
     if is_chat(text_name, text) and not columns.more_text:
-        turns = list(parse_json(text)[0][1] if isinstance(text, str) else text)
-        if is_chat("", answer):
-            turns.extend(answer)
+        turns = items(text)
+        if is_chat("", answer):  # a prompt and its completion, of which only the second is trained
+            turns = [*(turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns), *items(answer)]
         elif answer := as_text(answer):
             turns.append({"role": "assistant", "content": answer})
-        return example_from_messages(turns, need_answer=False) if turns else Example("")
+        return chat_columns.as_chat(turns, beside or [""] * 3, need_answer) if turns else Example("")
     text, answer, instruction = _value(text), _value(answer), _value(_cell(cells, columns.instruction))
     for place in columns.more_text:
         text = f"{text}\n{_value(_cell(cells, place))}".strip()
-    if text and instruction:
-        return Example(text, answer, prefix=instruction + "\n\n")
-    return Example(text or instruction, answer)
+    example = (
+        Example(text, answer, prefix=instruction + "\n\n")
+        if text and instruction
+        else Example(text or instruction, answer)
+    )
+    return chat_columns.with_turns(example, beside) if beside and example.prompt else example
 
 
 def _cell(cells: Sequence[Any], place: int | None) -> Any:
@@ -173,7 +192,9 @@ def _dataset(
     several = lists is not None and (several or any(len(set(labels)) > 1 for labels in lists.values()))
     lacking = defaultdict(list)
     for number, example in examples.items():
-        if not example.prompt:
+        if number in table.unusable:
+            lacking[table.unusable[number]].append(number)
+        elif not example.prompt:
             lacking["no input"].append(number)
         elif need_answers and (
             number in table.unanswered or not (several or (lists[example.answer] if lists else example.answer))
@@ -191,7 +212,10 @@ def _dataset(
                 " ".join(["No row has both an input and an answer.", *table.notes])
                 + " Fill them in, or choose other columns with --text-column and --answer-column."
             )
-        if lists := lists or whole_labels(table, examples, reading, known):
+        labelled = reading.answers == "labels" or not any(
+            one.chat.tools or one.chat.later or one.chat.reasoning for one in examples.values()
+        )
+        if lists := lists or (whole_labels(table, examples, reading, known) if labelled else None):
             labels = settle_labels(table, examples, lists, reading, known, several)
     rows = list(examples.values())
     return Dataset(examples=rows, skipped=skipped, labels=labels, several=several, notes=table.notes, how=table.how)

@@ -66,6 +66,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     has_lists: bool = False
     """Whether some answer was a list, and not only a text that looks like one."""
+    unusable: dict[int, str] = field(default_factory=dict)
+    """By number, why a row cannot be learned from."""
     unanswered: set[int] = field(default_factory=set)
     """Rows that nobody has labelled yet, which is not the same as having no label."""
 

@@ -5,10 +5,32 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
 Numbers = Literal["ignored", "amounts", "counted"]
+Turns = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """What only some chats have. A place counts all of an example's `turns`."""
+
+    tools: str = ""
+    """As OpenAI's JSON list."""
+    steps: Turns = ()
+    """Calls and their results between the user's message and the answer."""
+    later: Turns = ()
+    """Those after the answer, which are trained but not scored."""
+    untrained: tuple[int, ...] = ()
+    """The places of replies that are only context."""
+    reasoning: tuple[tuple[int, str], ...] = ()
+    """By a reply's place, what it thought first."""
+    thinks: bool = False
+    """Whether the model is asked to reason before it answers."""
+
+
+PLAIN = Chat()
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,14 +41,38 @@ class Example:
     answer: str = ""
     prefix: str = ""
     suffix: str = ""
-    history: tuple[tuple[str, str], ...] = ()
+    history: Turns = ()
     """The (role, content) turns of a chat that come before the prompt."""
     keep_end: bool = False
     """Shorten `text` from its start, as for code that is to be continued."""
+    chat: Chat = PLAIN
 
     @property
     def prompt(self) -> str:
         return self.prefix + self.text + self.suffix
+
+    @property
+    def turns(self) -> Turns:
+        return (*self.history, ("user", self.prompt), *self.chat.steps, ("assistant", self.answer), *self.chat.later)
+
+    @property
+    def thought(self) -> str:
+        """The reasoning before its answer."""
+        return dict(self.chat.reasoning).get(len(self.history) + 1 + len(self.chat.steps), "")
+
+    def replies(self) -> list["Example"]:
+        """Each reply that is to be trained, as the answer to the turns before it."""
+        if not (self.history or self.chat.later):
+            return [self]
+        turns, found, asked = self.turns, [], None
+        for place, (role, content) in enumerate(turns):
+            asked = place if role == "user" else asked
+            if role == "assistant" and content and asked is not None and place not in self.chat.untrained:
+                own = self if asked == len(self.history) else Example(turns[asked][1], history=turns[:asked])
+                reasoning = tuple(pair for pair in self.chat.reasoning if pair[0] == place)
+                chat = replace(self.chat, steps=turns[asked + 1 : place], later=(), untrained=(), reasoning=reasoning)
+                found.append(replace(own, answer=content, chat=chat))
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +97,18 @@ class TaskSpec:
     """Whether its rows differ in their earlier turns, and in being all capitals. A label may then depend on it."""
     one_sentence: bool = False
     """Whether nearly all its rows are. Of a longer message, such a task reads the sentence that is most like them."""
+    thinks: bool = False
+    """Whether the model reasons before each answer."""
     numbers: Numbers = "ignored"
     """Which numbers tell two rows apart: none, all but ticket numbers and the like, or all."""
 
     def label_of(self, example: Example) -> str:
         """What a learner may record of a row's answer: nothing, where that is free text."""
         return example.answer if self.labels else ""
+
+    def replies(self, example: Example) -> list[Example]:
+        """What a row trains. Before a label, the earlier replies of a chat are only context."""
+        return [example] if self.labels else example.replies()
 
     def labels_in(self, answer: str) -> tuple[str, ...]:
         return tuple(labels_in(answer)) if self.several else (answer,)
@@ -112,7 +164,8 @@ def digest(examples: Iterable[Example]) -> str:
     """SHA-256 of the examples as read, so it is the same for any file format that holds them."""
     hasher = hashlib.sha256()
     for example in examples:
-        hasher.update(json.dumps([example.history, example.prompt, example.answer]).encode() + b"\n")
+        more = [] if example.chat == PLAIN else [astuple(example.chat)]
+        hasher.update(json.dumps([example.history, example.prompt, example.answer, *more]).encode() + b"\n")
     return hasher.hexdigest()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from everlearn.console import is_printable
-from everlearn.data.keys import choose_numbers, gist, key_of
+from everlearn.data.keys import choose_numbers, gist, key_of, reply_keys
 from everlearn.data.message import alone, sentences
 from everlearn.data.reading import Dataset, ReadOptions, read_examples
 from everlearn.data.splits import choose_held_out, development_split, too_few, with_near_copies
@@ -15,6 +15,7 @@ from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, known_labels, label_set, sample
 from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
+from everlearn.metrics.structured import metric_for
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +50,10 @@ def check_name(name: str) -> None:
         raise InputError(f"A task's name must be printable text on one line, such as billing, not {name!r}.")
 
 
-def default_metric(labels: object, several: bool = False) -> str:
-    return "f1" if several else "accuracy" if labels else "text_overlap"
+def default_metric(examples: Sequence[Example], labels: object, several: bool = False) -> str:
+    if several or labels:
+        return "f1" if several else "accuracy"
+    return metric_for([row.answer for row in examples]) or "text_overlap"
 
 
 def free_text(name: str) -> InputError:
@@ -117,13 +120,15 @@ def read_rows(
     shouted = sum(row.text.isupper() for row in examples) / len(examples)
     spec = TaskSpec(
         name=name,
-        metric=metric or (before.metric if before and before.several == several else default_metric(labels, several)),
+        metric=metric
+        or (before.metric if before and before.several == several else default_metric(examples, labels, several)),
         labels=labels if labels or several else None,
         several=several,
         instruction=instruction or (before.instruction if before else None),
         history=len({row.history for row in examples}) > 1,
         capitals=0.1 <= shouted <= 0.9,
         one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.02 * len(examples),
+        thinks=any(row.chat.reasoning for row in examples) or bool(before and before.thinks),
         numbers=before.numbers if before else choose_numbers(examples, bool(labels)),
     )
     return TaskRows(spec, examples, given.examples if given else [])
@@ -144,7 +149,9 @@ def split(
     spec, name, seen = rows.spec, rows.spec.name, seen or KnownRows()
     keys = {row: key_of(row, spec.numbers) for row in (*rows.examples, *rows.test)}
     train = list(rows.examples)
-    trained = {keys[row] for row in sample(train, train_size)} | {key for key, held in seen.sides.items() if not held}
+    trained = {
+        key for row in sample(train, train_size) for key in (reply_keys(row, spec) if row.history else [keys[row]])
+    } | {key for key, held in seen.sides.items() if not held}
     test = [row for row in rows.test if keys[row] not in trained]
     if left_out := len(rows.test) - len(test):
         log.warning("%s: %d of %d test rows are also training rows, so are not scored.", name, left_out, len(rows.test))
@@ -157,6 +164,12 @@ def split(
         if spec.numbers == "ignored":  # where numbers count, one digit makes another row
             held = with_near_copies(held, {keys[row]: gist(row, spec.numbers)[:1000] for row in train}, labels, sides)
         train, test = ([row for row in train if (keys[row] in held) == side] for side in (False, True))
+        # A chat that is the opening of a longer one is trained with it.
+        begun = {key for row in train if row.history for key in reply_keys(row, spec)}
+        train, test = (
+            train + [row for row in test if keys[row] in begun],
+            [row for row in test if keys[row] not in begun],
+        )
         if not test and not seen.tested:
             raise too_few(name)
         then = ", and then learned too" * learns_all

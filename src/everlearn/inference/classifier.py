@@ -63,7 +63,10 @@ class Classifier(Predictor):
         abstain: float | None = None,
         base: bool = False,
         top: int | None = None,
+        schema: Any = None,
     ) -> list[dict[str, Any]]:
+        if schema is not None:
+            raise InputError("analytic gives only labels. Leave out --schema.")
         self.check_abstain(abstain)
         heads, texts = self.answering(task), [plain_text(example) for example in examples]
         share = ABSTAIN * (not task) if abstain is None else abstain

@@ -16,6 +16,7 @@ from everlearn.inference.batched import in_batches
 from everlearn.methods.base import Method
 from everlearn.models import Row
 from everlearn.models.generation import Decoding, Generated, LabelTree, Listener
+from everlearn.models.schema import Grammar
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Predictor:
     @property
     def needs_task(self) -> bool:
         """Without a router, only the task's name can say which instruction an input gets, or if it gets a label."""
-        unlike = len({(spec.instruction, bool(spec.labels)) for spec in self.specs.values()}) > 1
+        unlike = len({(spec.instruction, bool(spec.labels), spec.thinks) for spec in self.specs.values()}) > 1
         return self.method.needs_task_id or (unlike and not (self.method.traits.routes or self.router))
 
     def check_task(self, task: str | None) -> None:
@@ -82,6 +83,7 @@ class Predictor:
         abstain: float | None = None,
         base: bool = False,
         top: int | None = None,
+        schema: Any = None,
     ) -> list[dict[str, Any]]:
         """What `Learner.predict` gives."""
         if top:
@@ -89,6 +91,13 @@ class Predictor:
         self.check_abstain(abstain)
         routes = [Route(None)] * len(examples) if base else None
         requests = self.requests(examples, task, max_new_tokens=max_new_tokens, abstain=abstain, routes=routes)
+        if schema is not None:
+            if any(request.decoding.labels or request.row.thinks for request in requests):
+                raise InputError(
+                    "--schema cannot shape a label or reasoning. Give --task with another task, or --base."
+                )
+            grammar = Grammar(schema, self.tokens)
+            requests = [replace(one, decoding=replace(one.decoding, grammar=grammar)) for one in requests]
         warn_of_shortened([request.row for request in requests], "inputs")
         if unreadable := sum(self.tokens.cannot_read(example.text) for example in examples):
             log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
@@ -220,8 +229,10 @@ class Predictor:
 
         def write(batch: list[int]) -> list[tuple[str, float | None]]:
             return [
-                (self.tokens.decode(one.tokens).strip() if one.label is None else one.label, one.confidence)
-                for one in self._generate([requests[index] for index in batch], batch, listen)
+                (self.tokens.said(rows[index], one.tokens).strip() if one.label is None else one.label, one.confidence)
+                for index, one in zip(
+                    batch, self._generate([requests[index] for index in batch], batch, listen), strict=True
+                )
             ]
 
         rows = [request.row for request in requests]

@@ -18,6 +18,7 @@ from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import LearnedTask
 from everlearn.metrics import labels as label_metrics
 from everlearn.metrics.answers import check_metric, score_answer
+from everlearn.metrics.structured import details
 from everlearn.metrics.uncertainty import describe
 from everlearn.store import files
 from everlearn.store.records import Stage, task_specs
@@ -77,7 +78,7 @@ def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: S
     outside = [asked.out_of_scope in (labels_in(row.answer) if several else [row.answer]) for row in rows]
     specs = [spec for name, spec in predictor.specs.items() if asked.task in (None, name) and spec.several == several]
     used = {spec.metric for spec in specs}
-    metric = asked.metric or (used.pop() if len(used) == 1 else default_metric(dataset.labels, several))
+    metric = asked.metric or (used.pop() if len(used) == 1 else default_metric(rows, dataset.labels, several))
     scores = [score_answer(metric, answer, row) for answer, row in zip(answers, rows, strict=True)]
 
     def summary(places: Sequence[int]) -> dict[str, Any]:
@@ -90,6 +91,8 @@ def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: S
     result: dict[str, Any] = {"score": None, "metric": metric, "rows": 0}
     if inside:
         result = summary(inside) | {"abstained": 100 * fmean(found[place]["abstained"] for place in inside)}
+    if parts := inside and details(metric, [answers[i] for i in inside], [rows[i].answer for i in inside]):
+        result[metric] = parts
     if inside and "familiarity" in found[0]:
         right = [answers[place] == rows[place].answer for place in inside]
         result["calibration_error"] = label_metrics.calibration_error([found[i]["confidence"] for i in inside], right)

@@ -24,7 +24,7 @@ from everlearn.methods.routed import Routed
 from everlearn.metrics.answers import score_answer
 from everlearn.models import Encoder, Row
 from everlearn.models.generation import Decoding, generate
-from everlearn.models.tokens import Ids
+from everlearn.models.tokens import Ids, one_pass
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import STATE, Cost, Stage
@@ -171,35 +171,50 @@ def _hook(predictor: Predictor, plan: Plan, purpose: str) -> Iterator[None]:
 
 def _rows(predictor: Predictor, part: TaskPlan) -> list[Row]:
     spec, examples = part.taught.spec, part.task.train
-    rows = encode(predictor, spec, examples, part.settings.max_length, part.answers)
-    warn_of_shortened(rows, f"training rows of {spec.name}")
-    if cut := sum(row.answer != part.answers[example.answer] for row, example in zip(rows, examples, strict=True)):
+    replies = [spec.replies(example) for example in examples]
+    each = [_encoded(predictor, spec, some, part.settings.max_length, part.answers) for some in replies]
+    pairs = [pair for rows, some in zip(each, replies, strict=True) for pair in zip(rows, some, strict=True)]
+    warn_of_shortened([row for row, _ in pairs], f"training rows of {spec.name}")
+    if cut := sum(row.answer != part.answers[reply.answer, reply.thought] for row, reply in pairs):
         where = "middle" if spec.metric in _KEPT_ENDING else "end"
-        log.warning("%d of %d answers of %s were too long, and lost their %s.", cut, len(rows), spec.name, where)
+        log.warning("%d of %d answers of %s were too long, and lost their %s.", cut, len(pairs), spec.name, where)
     classes = set(part.task.classes)
     return [
-        replace(row, label=one.answer) if one.answer in classes else row
-        for row, one in zip(rows, examples, strict=True)
+        replace(row, label=example.answer) if example.answer in classes else row
+        for rows, example in zip(each, examples, strict=True)
+        for row in _together(predictor, rows)
     ]
 
 
-def encode(
+def encode(predictor: Predictor, spec: TaskSpec, examples: Sequence[Example], max_length: int) -> list[Row]:
+    each = (_encoded(predictor, spec, spec.replies(example), max_length) for example in examples)
+    return [row for rows in each for row in _together(predictor, rows)]
+
+
+def _together(predictor: Predictor, replies: list[Row]) -> list[Row]:
+    """A method that adapts the model to each prompt would show a chat's earlier replies its later turns."""
+    method = predictor.method
+    fixed = (method.mergeable or method.traits.isolated) and method.traits.trains != "prompts"
+    return one_pass(replies) if fixed and not predictor.backbone.encoder_decoder else replies
+
+
+def _encoded(
     predictor: Predictor,
     spec: TaskSpec,
-    examples: Sequence[Example],
+    replies: Sequence[Example],
     max_length: int,
-    answers: Mapping[str, Ids] | None = None,
+    answers: Mapping[tuple[str, str], Ids] | None = None,
 ) -> list[Row]:
     tokens, positions = predictor.tokens, predictor.backbone.positions
     most = min(spec.max_new_tokens or MOST_ANSWER_TOKENS, (positions or 10**9) // 2)
     limit = predictor.prompt_limit(max_length, most)
     ending, rows = min(_KEPT_ENDING.get(spec.metric, 0), most // 2), []
-    for example in examples:
-        answer = answers[example.answer] if answers else tokens.answer(example.answer)
+    for given in replies:
+        reply = as_taught(given, spec)
+        answer = answers[given.answer, given.thought] if answers else tokens.reply(reply)
         if len(answer) > most:
             answer = answer[: most - ending] + answer[len(answer) - ending :]
-        row = tokens.encode(as_taught(example, spec), limit, spec.instruction)
-        rows.append(replace(row, answer=answer, task=spec.name))
+        rows.append(replace(tokens.encode(reply, limit, spec.instruction), answer=answer, task=spec.name))
     return rows
 
 

@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
 from safetensors.torch import load_file
 
 from everlearn.components.routing import Features
-from everlearn.data.keys import key_of
+from everlearn.data.keys import key_of, reply_keys
 from everlearn.data.reading import ReadOptions
 from everlearn.data.splits import held_out_count
 from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, known_labels, label_set, sample
@@ -23,6 +24,8 @@ from everlearn.store.folder import Folder
 from everlearn.store.records import KEYS, PROBES, REPLAY, TESTS, Stage, TaskRecord, TestSource, task_specs
 
 log = logging.getLogger(__name__)
+
+_EXAMPLES = TypeAdapter(dict[str, list[Example]])
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def taught_now(number: int, record: TaskRecord, task: Task) -> LearnedTask:
     if task.published:
         rows = [ScoredRow(number, index, example=row) for index, row in enumerate(task.test)]
         return LearnedTask(stage=number, record=record, trained={}, tested=rows)
-    trained = {key_of(row, spec.numbers): spec.label_of(row) for row in task.train}
+    trained = {key: spec.label_of(row) for row in task.train for key in reply_keys(row, spec)}
     rows = [
         ScoredRow(number, index, key_of(row, spec.numbers), spec.label_of(row), row)
         for index, row in enumerate(task.test)
@@ -206,11 +209,7 @@ def _without_keys(
 
 def stored_examples(folder: Folder, stage: Stage, name: str) -> dict[str, list[Example]]:
     """By task, the rows in one of the files of text that a stage holds on request."""
-    by_task = json.loads(folder.stage_file(stage, name).read_bytes()) if name in stage.files else {}
-    return {
-        task: [Example(**row | {"history": tuple(map(tuple, row["history"]))}) for row in rows]
-        for task, rows in by_task.items()
-    }
+    return _EXAMPLES.validate_json(folder.stage_file(stage, name).read_bytes()) if name in stage.files else {}
 
 
 def replayed(folder: Folder, stages: Sequence[Stage]) -> list[tuple[Stage, list[Example]]]:

@@ -231,11 +231,12 @@ class Learner:
         abstain: float | None = None,
         base: bool = False,
         top: int | None = None,
+        schema: Any = None,
     ) -> list[dict[str, Any]]:
         """For each text, or list of chat messages: `prediction`, `task`, `confidence` and whether it `abstained`.
 
         `abstain` is the share of in-scope inputs that may go unanswered. `base` asks the untouched model.
-        `top` adds that many of the likeliest `labels`.
+        `top` adds that many of the likeliest `labels`. `schema`, a dict or a file, holds free text to a JSON schema.
         """
         for key, count in (("max_new_tokens", max_new_tokens), ("top", top)):
             if count is not None and count < 1:
@@ -244,7 +245,9 @@ class Learner:
             raise InputError("--base asks the untouched model, which has no task and never abstains. Give it alone.")
         examples = as_examples(inputs)
         predictor = self.base() if base and not self._traits.routes else self.trained()
-        return predictor.predict(examples, task, max_new_tokens=max_new_tokens, abstain=abstain, base=base, top=top)
+        return predictor.predict(
+            examples, task, max_new_tokens=max_new_tokens, abstain=abstain, base=base, top=top, schema=schema
+        )
 
     def evaluate(
         self,

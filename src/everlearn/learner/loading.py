@@ -60,6 +60,8 @@ def begin(
     model = model or default_encoder(texts)
     defaults = asdict(build(Settings, settings, "setting"))
     backbone = _backbone(model_name(model), hardware, kind.traits, four_bit, today=date.today())
+    if backbone.tokens.chat and not kind.traits.solves:
+        backbone.tokens.answer_directly()
     config = LearnerConfig(
         model=model_name(model),
         revision=backbone.revision,

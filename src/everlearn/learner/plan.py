@@ -12,6 +12,7 @@ from everlearn.components.adapters import Factors
 from everlearn.components.routing import Router
 from everlearn.config import RECIPES, Settings, build
 from everlearn.data.keys import key_of
+from everlearn.data.message import as_taught
 from everlearn.data.reading import read_examples
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, digest, sample
@@ -25,7 +26,7 @@ from everlearn.learner.history import LearnedTask, replaced_labels, taught_now
 from everlearn.learner.routes import with_router
 from everlearn.methods.base import Traits
 from everlearn.models.generation import LabelTree
-from everlearn.models.tokens import Ids
+from everlearn.models.tokens import Ids, Tokens
 from everlearn.store.files import sha256_of_json
 from everlearn.store.records import LearnerConfig, Stage, TaskRecord, TestSource
 
@@ -62,7 +63,8 @@ class TaskPlan:
     task: Task
     settings: Settings
     taught: LearnedTask
-    answers: Mapping[str, Ids]
+    answers: Mapping[tuple[str, str], Ids]
+    """By a reply's text and its reasoning."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,15 +202,17 @@ def _part(
     spec, before = task.spec, predictor.specs.get(task.name)
     inherited = {"max_length": predictor.max_lengths[task.name]} if before else {}  # it also limits `predict`
     settings = settings_of(task, config, inherited | dict(choices.settings))
-    answers: dict[str, Ids] = {}
+    answers: dict[tuple[str, str], Ids] = {}
     if not predictor.method.traits.solves:
-        answers = {example.answer: predictor.tokens.answer(example.answer) for example in task.train}
+        spec = reasoning_if_able(task, predictor.tokens)
+        replies = {(one.answer, one.thought): one for row in task.train for one in spec.replies(row)}
+        answers = {key: predictor.tokens.reply(as_taught(reply, spec)) for key, reply in replies.items()}
     if answers and spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
         room = (predictor.backbone.positions or 10**9) // 2
         spec = replace(spec, max_new_tokens=min(longest, MOST_ANSWER_TOKENS, room))
     check_task(replace(task, spec=spec), settings, predictor)
-    _check_answers(task, answers, predictor)
+    _check_answers(task, predictor)
     record = TaskRecord(
         spec=spec,
         train_rows=len(task.train),
@@ -222,6 +226,18 @@ def _part(
     if before:
         _tell_of_relearning(taught, before, history, predictor.method.traits.gated)
     return TaskPlan(task=task, settings=settings, taught=taught, answers=answers)
+
+
+def reasoning_if_able(task: Task, tokens: Tokens) -> TaskSpec:
+    if not task.spec.thinks or tokens.can_reason and not task.spec.labels:
+        return task.spec
+    count = sum(len(row.chat.reasoning) for row in task.train)
+    log.warning(
+        "%d replies of %s have reasoning that is not trained: this model's chat template has no place for it.",
+        count,
+        task.name,
+    )
+    return replace(task.spec, thinks=False)
 
 
 def check_task(task: Task, settings: Settings, predictor: Predictor) -> None:
@@ -243,10 +259,11 @@ def check_task(task: Task, settings: Settings, predictor: Predictor) -> None:
         LabelTree.of(sorted({*spec.labels}.union(*others)), tokens)
 
 
-def _check_answers(task: Task, answers: Mapping[str, Ids], predictor: Predictor) -> None:
+def _check_answers(task: Task, predictor: Predictor) -> None:
     if task.spec.labels is not None:  # a label is given as it was written, whatever its tokens
         return
-    pairs = [(row.answer.strip(), predictor.tokens.decode(answers[row.answer]).strip()) for row in task.train]
+    tokens = predictor.tokens
+    pairs = [(row.answer.strip(), tokens.decode(tokens.plain(row.answer)).strip()) for row in task.train]
     if changed := [(answer, written) for answer, written in pairs if answer != written]:
         problem = (
             f"This model cannot write {len(changed)} of the {len(pairs)} answers of {task.name} exactly. T5 has no "

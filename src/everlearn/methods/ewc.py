@@ -52,7 +52,7 @@ class Ewc(SeqFt):
         # One row at a time: the square of a batch's gradient is another quantity, and a smaller one.
         for row in self.backbone.share(rows):
             with torch.enable_grad():
-                loss = self.backbone.cross_entropy([row]) / len(row.answer)
+                loss = self.backbone.cross_entropy([row]) / len(row.targets)
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
             for total, gradient in zip(totals, gradients, strict=True):
                 total.addcmul_(gradient, gradient)

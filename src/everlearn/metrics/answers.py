@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from everlearn.errors import require, unknown
-from everlearn.metrics import labels, maths, overlap
+from everlearn.metrics import labels, maths, overlap, structured
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -35,6 +35,8 @@ METRICS: dict[str, Callable[[str, Scored], float]] = {
     # SARI itself would give an empty answer about 35, for all that it deletes.
     "sari": lambda prediction, row: overlap.sari(prediction, row.answer, source=row.text) if prediction.strip() else 0,
     "edit_similarity": lambda prediction, row: overlap.edit_similarity(prediction, row.answer),
+    "json": lambda prediction, row: structured.same_json(prediction, row.answer),
+    "tool_call": lambda prediction, row: structured.same_calls(prediction, row.answer),
     "gsm8k": lambda prediction, row: maths.same_number(prediction, row.answer),
     "math": lambda prediction, row: maths.same_expression(prediction, row.answer),
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 from everlearn.errors import InputError
 from everlearn.models import stepping
 from everlearn.models.generator import Generator
+from everlearn.models.schema import Grammar
 from everlearn.models.tokens import Row, Tokens
 
 
@@ -41,6 +42,7 @@ class Decoding:
     max_new_tokens: int
     labels: LabelTree | None = None
     """With these, each step takes the likeliest token that still leads to a label."""
+    grammar: Grammar | None = None
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -75,7 +77,7 @@ def generate(
     while True:
         logits = batch.logits()
         chosen = logits.argmax(dim=1).tolist()
-        if any(choosers[index].node or choosers[index].random for index in present):
+        if any(choosers[index].node or choosers[index].random or choosers[index].schema for index in present):
             logits = logits.cpu()  # once, or every row would wait for the GPU in its turn
         for place, index in enumerate(present):
             if not (chooser := choosers[index]).done:
@@ -105,12 +107,17 @@ class _Chooser:
         self.limit = min(room, decoding.max_new_tokens)
         self.random = torch.Generator().manual_seed(decoding.seed) if decoding.temperature else None
         self.result = Generated(confidence=1.0 if self.node else None)
+        self.schema = decoding.grammar.begin() if decoding.grammar else None
         self.done = False
 
     def choose(self, logits: Tensor, likeliest: int) -> int:
         if self.node:
             return self._follow_labels(self.node, logits)
+        if self.schema:
+            likeliest = int((logits := self.schema.restricted(logits)).argmax())
         token = self._sample(logits) if self.random else likeliest
+        if self.schema:
+            self.schema.take(token)
         self.result.ended = token in self.stops
         if not self.result.ended:
             self.result.tokens.append(token)

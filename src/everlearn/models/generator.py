@@ -180,7 +180,7 @@ class Generator(Encoder):
         return nn.functional.cross_entropy(self.logits(rows), self.targets(rows), reduction="sum")
 
     def targets(self, rows: Sequence[Row]) -> Tensor:
-        return torch.tensor([token for row in rows for token in row.answer], device=self.device)
+        return torch.tensor([token for row in rows for token in row.targets], device=self.device)
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
         """(answer tokens, vocabulary) in float32, row after row. No other position is projected."""
@@ -199,6 +199,9 @@ class Generator(Encoder):
         ids, mask = self.pad([(row.prompt + row.answer[:-1])[shared:] for row in rows])
         first = torch.tensor([len(row.prompt) - 1 - shared for row in rows], device=self.device)
         wanted = mask & (torch.arange(ids.shape[1], device=self.device) >= first[:, None])
+        for index, row in enumerate(rows):
+            if row.earlier:
+                wanted[index, [len(row.prompt) + place - 1 - shared for place in row.earlier]] = True
         self._real = {False: mask}
         return self.forward(wanted, input_ids=ids, cache=cache, use_cache=shared > 0).logits[0].float()
 
@@ -214,7 +217,7 @@ class Generator(Encoder):
 
     def run_shared_prefix(self, rows: Sequence[Row]) -> tuple[int, Any]:
         """Run a decoder once on the tokens that open all the rows. Gives their count, and a cache for the batch."""
-        shared = shared_length([row.prompt[:-1] for row in rows])
+        shared = shared_length([row.prompt[: min(row.earlier, default=0) - 1] for row in rows])
         exact = self._exact() and self._plain_cache and not self._watched
         if not exact or shared * (len(rows) - 1) < _WORTH_SHARING:
             return 0, None
@@ -252,5 +255,5 @@ class Generator(Encoder):
         prompts, answers = sum(added + len(row.prompt) for row in rows), sum(len(row.answer) for row in rows)
         tokens = {True: prompts, False: answers if self.encoder_decoder else prompts + answers - len(rows)}
         products = sum(layer.d_in * layer.d_out * tokens[layer.reads_encoder] for layer in self.all_layers)
-        products += answers * self.model.get_output_embeddings().weight.numel()
+        products += sum(len(row.targets) for row in rows) * self.model.get_output_embeddings().weight.numel()
         return (6.0 if trains_weights else 4.0) * products

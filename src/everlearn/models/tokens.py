@@ -10,15 +10,13 @@ from datetime import date
 from os.path import commonprefix
 from typing import Any
 
-from jinja2 import TemplateError
-
-from everlearn.data.task import Example
+from everlearn.data.task import Example, Turns
 from everlearn.errors import InputError
+from everlearn.metrics.structured import without_calls
+from everlearn.models.chat_template import SLOT, ChatTemplate, Turn, as_words, with_strings
 
 Ids = tuple[int, ...]
-_SLOT = "\ue000{}\ue001"  # private-use characters, which mark where a chat template puts each message
 _MOST_CHARACTERS_A_TOKEN = 32
-_NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +35,25 @@ class Row:
     """Its answer, where that is one of its task's `classes`."""
     version: int | None = None
     """Which of the task's adapters, from 0, where each stage has its own. None is the newest."""
+    earlier: tuple[int, ...] = ()
+    """The places in the prompt, from its end, of a chat's earlier replies, which are trained in the same pass."""
+    thinks: bool = False
+    """Its answer opens with reasoning."""
+
+    @property
+    def targets(self) -> Ids:
+        """The tokens that are trained."""
+        return (*(self.prompt[place] for place in self.earlier), *self.answer)
 
 
 class Tokens:
     def __init__(self, tokenizer: Any, model: Any, today: date | None = None) -> None:
         """`today` is the date that a chat template is told. A task is always asked as it was taught."""
-        self.tokenizer, self.today = tokenizer, today
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, today)
         self.chat = bool(tokenizer.chat_template) and not model.config.is_encoder_decoder
         special = {index: str(token) for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special = re.compile("|".join(map(re.escape, sorted(special.values()))) or "(?!)")
+        self._hides = re.compile(f"{self._special.pattern}|{SLOT[0]}")
         self._controls = {index: text for index, text in special.items() if index != tokenizer.unk_token_id}
         whole, letter = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         start = whole.index(letter[0])
@@ -61,6 +69,19 @@ class Tokens:
         self.pad = self.end if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self._frame = self._find_frame() if self.chat else ((), ())
 
+    @property
+    def today(self) -> date | None:
+        return self.template.today
+
+    @property
+    def can_reason(self) -> bool:
+        return self.chat and self.template.after_reasoning is not None
+
+    def answer_directly(self) -> None:
+        """For a new learner, which then keeps the template."""
+        self.tokenizer.chat_template = self.template.answering_directly()
+        self._frame = self._find_frame()
+
     def encode(self, example: Example, max_length: int, instruction: str | None = None) -> Row:
         """The prompt alone. If it is too long its text is cut, and its instruction and closing cue survive."""
         prompt, shortened = self._fit(example, max_length)
@@ -68,11 +89,39 @@ class Tokens:
         if instruction:
             instructed = replace(example, prefix=f"{instruction}\n{example.prefix}")
             prompt, shortened = self._fit(instructed, max_length)
-        return Row(prompt, query=query, shortened=shortened)
+        return Row(prompt, query=query, shortened=shortened, thinks=example.chat.thinks)
 
     def answer(self, text: str) -> Ids:
         """Encoded apart from the prompt, so that the prompt's ids are the same with and without it."""
         return (*self.plain(text), self.end)
+
+    def reply(self, example: Example) -> Ids:
+        """Its answer, with any reasoning and calls as the template writes them."""
+        tools, thinks = example.chat.tools, example.chat.thinks
+        calls = tools and self.chat and without_calls(example.answer)[1] and self.template.takes_tools
+        if not (thinks or calls):
+            return self.answer(example.answer)
+        turns = [("user", "?"), ("assistant", example.answer)]
+        prompt, _ = self._written(turns[:1], tools, thinks)
+        whole, hidden = self._written(turns, tools, thinks, example.thought)
+        ids = self._revealed(whole[len(commonprefix([prompt, whole])) :], hidden)
+        ends = [place for place, token in enumerate(ids) if token in self.stops]
+        return ids[: ends[-1] + 1] if ends else (*ids, self.end)
+
+    def said(self, row: Row, ids: Sequence[int]) -> str:
+        """The text of a generated answer, without its reasoning. It is empty until that has ended."""
+        if not row.thinks:
+            return self.decode(ids)
+        text = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        _, ended, answer = text.partition(self.template.after_reasoning)
+        # A model that skips its reasoning altogether has just answered.
+        return answer if ended else "" if self._opens_reasoning(text) else self.decode(ids)
+
+    def _opens_reasoning(self, text: str) -> bool:
+        turns = [("user", "?"), ("assistant", "?")]
+        prompt, whole = self._written(turns[:1], "", True)[0], self._written(turns, "", True, "\ue002")[0]
+        opening, start = whole[len(prompt) :].partition("\ue002")[0].strip(), text.strip()
+        return start.startswith(opening) or opening.startswith(start)
 
     def plain(self, text: str) -> Ids:
         """Users' text stays text: `</s>` in it is four characters, not the end token."""
@@ -96,7 +145,7 @@ class Tokens:
     def undated(self) -> "Tokens":
         """With a chat template that is told the true date."""
         tokens = copy.copy(self)
-        tokens.today = None
+        tokens.template = ChatTemplate(self.tokenizer, None)
         return tokens
 
     def fingerprint(self) -> str:
@@ -106,7 +155,7 @@ class Tokens:
         """The user's messages in a prompt that a caller has put through the chat template."""
         if self.chat:
             roles = ("user", "assistant", "user")
-            first, reply, second, last = self._render([(role, _SLOT) for role in roles]).split(_SLOT)
+            first, reply, second, last = self._render([(role, SLOT) for role in roles]).split(SLOT)
             opening, closing = commonprefix([first[::-1], second[::-1]])[::-1], commonprefix([reply, last])
             opening = opening.removeprefix(closing).strip() or opening
             text = self.tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
@@ -133,12 +182,20 @@ class Tokens:
         ids = cut(most)
         if len(ids) <= limit:
             return ids, most < len(example.text)
+        history = example.history
+        while history:  # the last message matters more than any before it
+            history = _without_oldest(history)
+            if len(fewer := self._prompt(replace(example, text=example.text[: most + 1], history=history))) <= limit:
+                return fewer, True
+        if example.history:
+            system = tuple(turn for turn in example.history[:1] if turn[0] == "system")
+            room = len(self._prompt(replace(example, text="", history=system))) < limit
+            example = replace(example, history=system if room else ())
+            ids = cut(most)
         if (fixed := len(cut(0))) >= limit:
-            if example.history:
-                return self._fit(replace(example, history=_without_oldest(example.history)), limit)[0], True
             raise InputError(
-                f"An instruction and its template take {fixed} tokens, which leaves the text none of the "
-                f"{limit} allowed. Raise --max-length, or shorten the instruction."
+                f"An instruction, tools and their template take {fixed} tokens, which leaves the text none of the "
+                f"{limit} allowed. Raise --max-length, or shorten them."
             )
         while len(ids) > limit:
             most = min(most - 1, most * (limit - fixed) // (len(ids) - fixed))
@@ -146,51 +203,50 @@ class Tokens:
         return ids, True
 
     def _prompt(self, example: Example) -> Ids:
-        turns = [*example.history, ("user", example.prompt)]
-        if not self.chat:
-            text = "".join(f"{role}: {content}\n" for role, content in example.history) + example.prompt
-            return self._around[0] + self.plain(text) + self._around[1] or (self.end,)
-        if not any(self._special.search(content) for _, content in turns):
-            return self._template_ids(self._render(turns))
-        slots = [(role, _SLOT.format(index)) for index, (role, _) in enumerate(turns)]
-        pieces = re.split(_SLOT.format(r"(\d+)"), self._render(slots))
-        return sum(
-            (
-                self.plain(turns[int(piece)][1]) if index % 2 else self._template_ids(piece)
-                for index, piece in enumerate(pieces)
-            ),
-            (),
-        )
+        turns, tools = [*example.history, ("user", example.prompt), *example.chat.steps], example.chat.tools
+        if self.chat:
+            return self._revealed(*self._written(turns, tools, example.chat.thinks))
+        *earlier, (_, last) = as_words(turns, tools)
+        text = "".join(f"{role}: {content}\n" for role, content in earlier) + last
+        return self._around[0] + self.plain(text) + self._around[1] or (self.end,)
 
-    def _render(self, turns: Sequence[tuple[str, str]]) -> str:
-        messages = [{"role": role, "content": content} for role, content in turns]
-        template = self.tokenizer.get_chat_template()
-        if today := self.today:
-            template = _NOW.sub(lambda call: json.dumps(today.strftime(call[2])), template)
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=turns[-1][0] == "user",
-                enable_thinking=False,
-            )
-        except TemplateError as error:
-            raise InputError(f"The model's chat template refuses these turns: {error}") from None
+    def _written(self, turns: Sequence[Turn], tools: str, thinks: bool, reasoning: str = "") -> tuple[str, list[str]]:
+        """The template's text, in which a numbered slot hides each special token that a user's text spells."""
+        hidden: list[str] = []
+
+        def hide(found: re.Match[str]) -> str:
+            hidden.append(found[0])
+            return SLOT.format(len(hidden) - 1)
+
+        messages, listed = with_strings(
+            self.template.messages(turns, tools, reasoning), lambda text: self._hides.sub(hide, text)
+        )
+        return self.template.render(messages, listed, thinks), hidden
+
+    def _revealed(self, text: str, hidden: Sequence[str]) -> Ids:
+        pieces = re.split(SLOT.format(r"(\d+)"), text)
+        each = (
+            self.plain(hidden[int(piece)]) if index % 2 else self._template_ids(piece)
+            for index, piece in enumerate(pieces)
+        )
+        return tuple(token for ids in each for token in ids)
+
+    def _render(self, turns: Sequence[Turn]) -> str:
+        return self.template.render(*self.template.messages(turns, ""))
 
     def _template_ids(self, text: str) -> Ids:
         # The template holds the start token if the model has one.
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))
 
     def _find_frame(self) -> tuple[Ids, Ids]:
-        head, _, tail = self._render([("user", _SLOT)]).partition(_SLOT)
+        head, _, tail = self._render([("user", SLOT)]).partition(SLOT)
         return self._template_ids(head), self._template_ids(tail)
 
     def _turn_end(self) -> int | None:
         """The token that closes an assistant's turn. Gemma's is not its tokenizer's end token."""
         if not self.chat:
             return None
-        closing = self._render([("user", "?"), ("assistant", _SLOT)]).partition(_SLOT)[2].strip()
+        closing = self._render([("user", "?"), ("assistant", SLOT)]).partition(SLOT)[2].strip()
         found = self._special.match(closing)
         return self.tokenizer.convert_tokens_to_ids(found.group()) if found else None
 
@@ -201,7 +257,20 @@ def shared_length(sequences: Sequence[Ids]) -> int:
     return next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
-def _without_oldest(history: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+def _without_oldest(history: Turns) -> Turns:
     """A chat without its first exchange. The system turn goes last of all."""
     start = int(history[0][0] == "system" and len(history) > 1)
-    return history[:start] + history[start + 2 :]
+    following = (place for place in range(start + 1, len(history)) if history[place][0] == "user")
+    return history[:start] + history[next(following, len(history)) :]
+
+
+def one_pass(rows: Sequence[Row]) -> list[Row]:
+    """A chat's replies in as few rows as give each the very same tokens before it."""
+    found: list[Row] = []
+    for row in rows:
+        if found and row.prompt[: len(said := found[-1].prompt + found[-1].answer)] == said:
+            first, size = found.pop(), len(row.prompt)
+            places = [*(len(first.prompt) + place for place in first.earlier), *range(len(first.prompt), len(said))]
+            row = replace(row, earlier=tuple(place - size for place in places))
+        found.append(row)
+    return found

@@ -57,7 +57,7 @@ class Job:
         if so_far.ended or full:
             self.finish(served, request, so_far)
         elif not labelled and (self.ask.stream or self.ask.stop):
-            text = served.predictor.tokens.decode(so_far.tokens).lstrip()
+            text = served.predictor.tokens.said(request.row, so_far.tokens).lstrip()
             if before_stop(text, self.ask.stop) is not None:
                 self.finish(served, request, so_far)
             elif self.ask.stream and (piece := settled(text, self.ask.stop)[self.sent :]):
@@ -66,7 +66,7 @@ class Job:
         return self.over
 
     def finish(self, served: Served, request: Request, generated: Generated) -> None:
-        text = generated.label or served.predictor.tokens.decode(generated.tokens).lstrip()
+        text = generated.label or served.predictor.tokens.said(request.row, generated.tokens).lstrip()
         cut = before_stop(text, self.ask.stop)
         facts: dict[str, object] = {
             "task": None if request.abstained else request.row.task,

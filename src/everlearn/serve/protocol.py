@@ -144,7 +144,7 @@ def _chat(messages: Any) -> Example:
     for index, message in enumerate(messages):
         if others := [key for key, value in message.items() if value and key not in ("role", "content")]:
             raise _unsupported(f"messages.{index}.{others[0]}")
-    if len(example.history) != len(messages) - 1:  # in a data file, a closing reply is the answer
+    if str(messages[-1].get("role")).strip().lower() != "user":  # in a data file, a closing reply is the answer
         raise _invalid("messages", "The last must be a user's: the server cannot continue a reply.")
     return example
 

@@ -44,7 +44,7 @@ def _attempt(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) 
         penalty = term.detach()
         grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
         penalty_norm = torch.nn.utils.get_total_norm(grads) * distributed.size()
-    answer_tokens = sum(len(row.answer) for row in rows)
+    answer_tokens = sum(len(row.targets) for row in rows)
     for batch, real in _micro_batches(method, rows):
         with migu.watching() if migu and real else nullcontext():
             part = method.loss(batch) * (real / answer_tokens)

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from everlearn.metrics import structured
+
+ANSWER = '{"day": "friday", "people": 2, "extras": ["cot"]}'
+CALLS = [{"name": "lamp", "arguments": {"room": "hall", "on": True}}, {"name": "fan", "arguments": {}}]
+
+
+@pytest.mark.parametrize(
+    ("prediction", "parses", "f1"),
+    [
+        ('{"people":2.0,"extras":["cot"],"day":"friday"}', 100, 100),
+        (f"```json\n{ANSWER}\n```", 100, 100),
+        ('{"day": "friday", "people": "2", "extras": ["cot"]}', 100, 200 / 3),
+        ('{"day": "friday"}', 100, 50),
+        ("{}", 100, 0),
+        (ANSWER[:-1], 0, 0),
+        (f"Sure: {ANSWER}", 0, 0),
+        ("[" * 9999, 0, 0),
+    ],
+    ids=range(8),
+)
+def test_json(prediction, parses, f1):
+    expected = {"parses": parses, "field_f1": f1, "exact": 100 * (f1 == 100)}
+    assert structured.details("json", [prediction], [ANSWER]) == pytest.approx(expected)
+
+
+def test_true_is_not_one():
+    assert not structured.same_json('{"a": 1}', '{"a": true}') and structured.same_json("{}", "{ }")
+
+
+@pytest.mark.parametrize(
+    ("prediction", "name", "exact"),
+    [
+        (structured.with_calls("One moment.", CALLS[::-1]), 100, 100),
+        (
+            json.dumps(
+                [{"name": "fan", "parameters": {}}, CALLS[0] | {"arguments": json.dumps(CALLS[0]["arguments"])}]
+            ),
+            100,
+            100,
+        ),
+        (
+            "<function=lamp><parameter=room>\nhall\n</parameter>"
+            "<parameter=on>true</parameter></function><function=fan></function>",
+            100,
+            100,
+        ),
+        (structured.with_calls("", [CALLS[0] | {"arguments": {"room": "attic", "on": True}}, CALLS[1]]), 100, 0),
+        (structured.with_calls("", CALLS[:1]), 0, 0),
+        ("Done.", 0, 0),
+    ],
+    ids=range(6),
+)
+def test_tool_call(prediction, name, exact):
+    assert structured.details("tool_call", [prediction], [structured.with_calls("", CALLS)]) == {
+        "name": name,
+        "exact": exact,
+    }
+
+
+def test_where_no_call_is_wanted_any_words_are_right():
+    given = ["I cannot.", "", structured.with_calls("", CALLS), "<tool_call>\n{"]
+    assert [structured.same_calls(one, "No.") for one in given] == [True, False, False, False]
