@@ -18,7 +18,7 @@ def test_json_goes_to_stdout_and_notes_to_stderr(file, capsys):
     assert main(["check", file, "--json"]) == 0
     out, err = capsys.readouterr()
     sha256 = digest([Example("red \x1b[31m", "y\x07"), Example("b", "x"), Example("c", "x")])
-    assert json.loads(out) == {"rows": 3, "skipped": 1, "labels": {"x": 2, "y\x07": 1}, "sha256": sha256}
+    assert json.loads(out) == {"rows": 3, "replies": 3, "skipped": 1, "labels": {"x": 2, "y\x07": 1}, "sha256": sha256}
     assert "Skipped line 3: no answer." in err
 
 

@@ -1,6 +1,7 @@
 """Chat files are read as they say: every good reply, with its system prompt, history, tools and reasoning."""
 
 import json
+import random
 
 import pandas as pd
 import pytest
@@ -101,7 +102,7 @@ def test_images_are_refused_by_name():
 
 
 def test_a_chat_that_opens_a_longer_one_is_never_held_out():
-    words = [f"{a} {b} {a}{b}" for a in ("red", "blue", "pink", "teal", "gold", "grey") for b in "klmnopqrst"]
+    words = [" ".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz", k=30)) for seed in range(60)]
     short = [[user(word), bot(f"You said {word}.")] for word in words]
     chats = [{"messages": one} for chat in short for one in (chat, [*chat, user("and?"), bot(chat[0]["content"])])]
     task = split(read_rows("chat", chats))

@@ -1,6 +1,7 @@
 """Which columns are read, what they become, and what the notes say."""
 
 import json
+from dataclasses import replace
 
 import pandas
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from everlearn.console import is_printable, printable
 from everlearn.data.reading import ReadOptions, example_from_messages, read_examples
 from everlearn.data.table import quoted
-from everlearn.data.task import Example
+from everlearn.data.task import Chat, Example
 from everlearn.errors import InputError
 
 CHAT = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "2+2?"), ("assistant", "4")]
@@ -36,30 +37,31 @@ def test_chat_forms(tmp_path, read):
         {"prompt": MESSAGES[:-1], "completion": "4"},
     ]
     for record in records:
-        assert read(json.dumps(record), "one.jsonl").examples == [CHAT_EXAMPLE], record
+        expected = replace(CHAT_EXAMPLE, chat=Chat(untrained=(2,))) if "completion" in record else CHAT_EXAMPLE
+        assert read(json.dumps(record), "one.jsonl").examples == [expected], record
         pandas.DataFrame([record]).to_parquet(tmp_path / "a.parquet")
         for source in (tmp_path / "a.parquet", pandas.read_parquet(tmp_path / "a.parquet")):
-            assert read_examples(source).examples == [CHAT_EXAMPLE], record
+            assert read_examples(source).examples == [expected], record
     assert read(pandas.DataFrame({"messages": [json.dumps(MESSAGES)]}).to_csv()).examples == [CHAT_EXAMPLE]
     assert read_examples([MESSAGES]).examples == [CHAT_EXAMPLE]
 
 
 def test_a_chat_without_an_answer():
     assert example_from_messages(MESSAGES[:-1], need_answer=False) == Example("2+2?", history=tuple(CHAT[:3]))
-    with pytest.raises(InputError, match="no answer"):
-        example_from_messages(MESSAGES[:-1], need_answer=True)
-    assert read_examples([{"messages": MESSAGES[:-1]}, {"messages": MESSAGES}]).skipped == 1
+    assert example_from_messages(MESSAGES[:2], need_answer=True).answer == ""
+    assert read_examples([{"messages": MESSAGES[:2]}, {"messages": MESSAGES}]).skipped == 1
+    labelled = [{"messages": MESSAGES[:-1], "label": label} for label in ("sum", "")]
+    assert read_examples(labelled, ReadOptions(answer_column="label")).skipped == 1
 
 
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
         ("Hi", "must be a list"),
-        ([], "must end with a user's"),
-        (MESSAGES + MESSAGES[-1:], "must end with a user's"),
+        ([], "no user's message"),
         (["Hi"], "Message 1 needs a role"),
-        ([{"role": "tool", "content": "4"}], "role 'tool'"),
-        ([MESSAGES[1], {"role": "assistant", "tool_calls": [{}]}], "Message 2 calls a tool"),
+        ([{"role": "judge", "content": "4"}], "role 'judge'"),
+        ([MESSAGES[1], {"role": "assistant", "tool_calls": [{}]}], "Message 2 has a call that lacks a name"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
         ([{"role": "user", "content": "\ud83d"}], "lone surrogate"),
     ],

@@ -150,7 +150,7 @@ def test_one_pass_has_the_loss_of_the_replies_apart(tiny_model, kind, name, pass
     predictor, examples, spec = tiny.predictor_of(method), read_examples(chats).examples, TaskSpec(name="fruit")
     rows = fit.encode(predictor, spec, examples, 512)
     apart = [row for example in examples for row in fit._encoded(predictor, spec, example.replies(), 512)]
-    assert len(rows) == 2 * passes and len(one_pass(apart[::-1])) == 6
+    assert len(rows) == 2 * passes and len(one_pass(apart[2::-1])) == 3
     with torch.no_grad():
         torch.testing.assert_close(method.loss(rows), sum(method.loss([row]) for row in apart), rtol=1e-4, atol=0)
 

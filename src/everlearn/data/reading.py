@@ -15,7 +15,7 @@ from everlearn.data import chat_columns
 from everlearn.data.answers import find_lists, settle_labels, whole_labels
 from everlearn.data.chat import OddChatError, example_from_messages, items
 from everlearn.data.chat_columns import ChatColumns
-from everlearn.data.columns import Columns, choose, is_chat
+from everlearn.data.columns import Columns, choose, is_chat, plain
 from everlearn.data.decoding import decode, read_bytes
 from everlearn.data.delimited import check_widths
 from everlearn.data.label_lists import listed
@@ -155,10 +155,14 @@ def _example(
         answer = json.dumps(answer, ensure_ascii=False, default=str)
     if is_chat(text_name, text) and not columns.more_text:
         turns = items(text)
-        if is_chat("", answer):  # a prompt and its completion, of which only the second is trained
-            turns = [*(turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns), *items(answer)]
+        if plain(text_name) == "prompt" and columns.answer is not None:  # only its completion is trained
+            turns = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns]
+        if is_chat("", answer):
+            turns += items(answer)
         elif answer := as_text(answer):
             turns.append({"role": "assistant", "content": answer})
+        elif columns.answer is not None:  # no earlier reply stands in for a missing answer
+            need_answer = False
         return chat_columns.as_chat(turns, beside or [""] * 3, need_answer) if turns else Example("")
     text, answer, instruction = _value(text), _value(answer), _value(_cell(cells, columns.instruction))
     for place in columns.more_text:
