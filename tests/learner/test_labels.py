@@ -90,7 +90,7 @@ def test_a_wrapping_changes_nothing(desk):
 
 def test_the_gate_and_the_warning_catch_a_label_that_doubles_an_old_one(desk, caplog):
     double, before = [row | {"label": "tart"} for row in tiny.rows("fruit", 600, 1)[1::2]], desk.status()
-    with pytest.raises(ForgettingError, match="would cost fruit.*--head more"):
+    with pytest.raises(ForgettingError, match="would cost fruit.*--head"):
         desk.learn(double, "more")
     assert "'tart' like 'sour'" in caplog.text and desk.status() == before
     caplog.clear()
@@ -117,6 +117,54 @@ def test_another_question_gets_its_own_head_on_one_pass(seed, cli, monkeypatch):
     )
 
 
+def test_columns_tell_questions_with_like_labels_apart():
+    def tickets(seed, count=40):
+        rows = urgent(tiny.rows("fruit", count, seed))
+        return [row | {"sweet": str(row["label"] == "sweet"), "urgent": str(row["urgency"] == "high")} for row in rows]
+
+    learner = tiny.classifier("desk")
+    for seed, (name, column) in enumerate(
+        [("a", "label"), ("b", "urgent"), ("c", "sweet"), ("d", "sweet"), ("e", "urgent")]
+    ):
+        learner.learn(tickets(seed, 12 if seed else 40), name, answer_column=column, max_forget=100)
+    new_level = [row | {"urgent": "very"} for row in tickets(9, 6)]
+    assert learner.learn(new_level, "f", answer_column="urgent", max_forget=100)["heads"] == [
+        ["a"],
+        ["b", "e", "f"],
+        ["c", "d"],
+    ]
+    with pytest.raises(InputError, match="same question as .*b or c.*--head"):
+        learner.learn([{"text": row["text"], "answer": row["sweet"]} for row in tickets(10)], "g")
+
+
+def test_a_small_task_cannot_lose_a_label_unnoticed():
+    (learner := tiny.classifier("desk")).learn(tiny.rows("fruit", 10), "fruit")
+    with pytest.raises(ForgettingError, match="would cost fruit"):
+        learner.learn([row | {"label": "sweet"} for row in tiny.rows("fruit", 80, 1)[1::2]], "more")
+
+
+def test_what_goes_against_earlier_rows_is_named(desk, caplog):
+    desk.learn([row | {"label": "new"} for row in tiny.rows("fruit", 80)[:4]], "fixes")
+    assert "fruit learned 4 of these rows with other labels" in caplog.text and len(desk.status()["heads"]) == 1
+    with pytest.raises(InputError, match="beasts has no label 'sour'"):
+        desk.forget("beasts", label="sour")
+    desk.forget(label="sour")
+    desk.learn(tiny.rows("fruit", 82), "fruit")
+    assert "bring back labels that were forgotten: 'sour'" in caplog.text
+
+
+def test_joined_columns_are_remembered(cli):
+    rows = [
+        {"subject": row["text"], "body": f"see above {i}", "label": row["label"]}
+        for i, row in enumerate(tiny.rows("fruit", 60))
+    ]
+    (learner := tiny.classifier("desk")).learn(rows, "fruit", text_column=["subject", "body"])
+    assert learner.evaluate(rows)["score"] == 100
+    assert cli("predict", "desk", "--input", saved("rows.jsonl", rows[:2]), "--abstain", 0)[1] == "sweet\nsour\n"
+    unlabelled = {"subject": "never", "body": "learned", "label": ""}
+    assert learner.forget(rows=[*rows[:5], unlabelled])["stages"][0]["train_rows"] == 55
+
+
 def test_head_overrides_the_choice(desk):
     assert desk.learn(tiny.rows("tools"), "tools", head="tools")["heads"] == [["fruit", "beasts"], ["tools"]]
     with pytest.raises(InputError, match="has its head already"):
@@ -135,6 +183,7 @@ def test_several_labels_a_row_or_none(tiny_model):
     result = learner.evaluate(mixed(10, 1), by_label=True)
     assert result["score"] > 95 and result["rows"] == 40 and result["labels"]["sour"]["rows"] == 10
     assert learner.learn(tiny.rows("fruit", 20, 2), "later")["heads"] == [["tags", "later"]]
+    assert learner.learn(tiny.rows("tools", 20, 2), "new", max_forget=100)["heads"] == [["tags", "later", "new"]]
     with pytest.raises(InputError, match="only the method analytic"):
         Learner.create("routed", tiny_model("t5"), **tiny.CPU).learn(mixed(9), "tags")
 

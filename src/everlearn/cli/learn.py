@@ -19,6 +19,7 @@ _PASSED_ON = (
     "instruction",
     "metric",
     "max_forget",
+    "max_drift",
     "keep_test",
     "save_predictions",
     "adopt",
@@ -42,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="POINTS",
         help="refuse to cost an old task more (default: 10 on analytic and routed; 100 accepts anything)",
+    )
+    parser.add_argument(
+        "--max-drift", type=float, metavar="POINTS", help="refuse to let a chat model drift further from its base"
     )
     parser.add_argument(
         "--head", metavar="TASK", help="analytic: the task that asks the same question, or this one for a new question"

@@ -9,8 +9,10 @@ from everlearn.config import Hardware, build
 from everlearn.console import printable
 from everlearn.data.decoding import decode
 from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.task import joined_columns
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
+from everlearn.store.records import task_specs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,9 +58,9 @@ def _inputs(args: argparse.Namespace) -> list[Any]:
     if args.text not in (None, "-"):
         return [args.text]
     if args.input not in (None, "-"):
-        dataset = read_examples(
-            args.input, build(ReadOptions, flags.given(args, ReadOptions), "setting"), need_answers=False
-        )
+        reading = build(ReadOptions, flags.given(args, ReadOptions), "setting")
+        joined = joined_columns(task_specs(Folder(args.folder).stages()).values())
+        dataset = read_examples(args.input, reading, need_answers=False, joined=joined)
         dataset.warn()
         return dataset.examples
     if distributed.size() > 1:

@@ -8,6 +8,7 @@ from everlearn import distributed
 from everlearn.console import printable, table
 from everlearn.data.table import quoted
 
+_ENOUGH_ROWS = 10  # under which the interval, shown beside the score, says all that there is to say
 _SUMMARY = {"fp": "FP", "ap": "AP", "forget": "Forget", "bwt": "BWT", "fwt": "FWT"}
 
 
@@ -38,10 +39,16 @@ def matrix_text(status: dict[str, Any]) -> str:
             for task, score, guess in zip(status["tasks"], scores, estimates, strict=True)
         ]
         rows.append([_name(stage), *cells])
+    marks = {cell[:1] for row in rows[1:] for cell in row[1:]}
+    if drifted := any(drift is not None for drift in status["drift"]):
+        for row, drift in zip(
+            rows, ["(drift)", *("" if one is None else f"{one:.1f}" for one in status["drift"])], strict=True
+        ):
+            row.append(drift)
     lines = [table(rows, numbers=True), ""]
     lines.append("   ".join(f"{name} {status[key]:.1f}" for key, name in _SUMMARY.items() if status[key] is not None))
     lines += ["Each score was measured with the task's name given."] * status["needs_task_id"]
-    marks = {cell[:1] for row in rows[1:] for cell in row[1:]}
+    lines += ["drift: the % of tokens in the base model's general replies that would now differ"] * drifted
     lines += ["~ estimated from kept router features, because test rows are gone"] * ("~" in marks)
     lines += ["? not measured: the test rows are gone, or scoring was skipped or interrupted"] * ("?" in marks)
     if suites := sorted({suite for found in status["general"]["stages"] for suite in found}):
@@ -65,7 +72,7 @@ def _scores_text(status: dict[str, Any]) -> str:
 
 def _notes(status: dict[str, Any]) -> Iterator[str]:
     for name, one in status["scores"].items():
-        if trivial := _trivial(one):
+        if (trivial := _trivial(one)) and (one["score"] <= one["commonest"] or one["rows"] >= _ENOUGH_ROWS):
             yield f"The score of {name} {trivial}"
         if labels := one["labels_without_test_rows"]:
             yield f"The score of {name} leaves out {quoted(labels, 5)}: no test row has them."

@@ -26,7 +26,9 @@ def other_script(text: str) -> bool:
 
 
 def _is_foreign(text: str) -> bool:
-    words = _WORD.findall(text[:_START].lower())
+    found = _WORD.findall(text[:_START])
+    # A name, such as El Paso or José, says nothing of the language around it.
+    words = [word.lower() for place, word in enumerate(found) if not (place and word.istitle())]
     other = sum(bool(_OTHER.fullmatch(word)) or not word.isascii() for word in words)
     return other > sum(bool(_ENGLISH.fullmatch(word)) for word in words) or other_script(text)
 

@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,9 @@ class Dataset:
     """Whether each answer is a `label_set`. Rows with no label are then kept, and `labels` counts single labels."""
     notes: list[str]
     """Each guess made and each row left out, for the caller to show. They quote no row."""
+    joined: tuple[str, ...] = ()
+    asked: tuple[str, ...] = ()
+    """As in `Table`."""
     how: dict[str, str]
     """The format, encoding, separator, sheet, split and columns, as far as they apply."""
 
@@ -64,12 +67,14 @@ def read_examples(
     need_answers: bool = True,
     known: Collection[str] = (),
     several: bool = False,
+    joined: Sequence[Sequence[str]] = (),
 ) -> Dataset:
     """Read a path, `hf:NAME[:CONFIG]`, a list of dicts or Examples, a DataFrame or a `datasets.Dataset`.
 
     Without `need_answers` no row is left out, so that predictions line up with the rows.
     `known` are the labels that a learner already has: an answer that looks like one is given its spelling.
     With `several` each answer is a `label_set`, even if no row has two labels.
+    `joined` are lists of columns. The first that the file has is its input, unless `reading` names one.
     """
     with _naming(source):
         if isinstance(source, Iterator) and not hasattr(source, "read"):
@@ -81,7 +86,13 @@ def read_examples(
         if holds_tasks(table):
             table = from_tasks(table, reading)
         if not table.rows or not table.columns:
-            raise InputError("It has no rows of data." + " There is only a header." * bool(table.columns))
+            raise InputError(
+                "It has no rows of data."
+                + " There is only a header. If that is a row, give --no-header." * bool(table.columns)
+            )
+        names = set(map(plain, table.columns))
+        if usual := not reading.text_columns and next((some for some in joined if names.issuperset(some)), None):
+            reading = replace(reading, text_column=list(usual))
         columns = choose(table, reading, need_answers)
         if "separator" in table.how:
             check_widths(table)
@@ -114,6 +125,16 @@ def _describe(table: Table, columns: Columns, beside: ChatColumns, reading: Read
     used = {role: place for role, place in (vars(columns) | vars(beside)).items() if isinstance(place, int)}
     table.how |= {f"{role} column": table.columns[place] for role, place in used.items()}
     table.how["text column"] += "".join(f" + {table.columns[place]}" for place in columns.more_text)
+    if not reading.by_number:
+        table.joined = tuple(
+            plain(table.columns[place]) for place in (columns.text, *columns.more_text) if columns.more_text
+        )
+        others = [place for place in range(len(table.columns)) if place not in columns.used]
+        table.asked = tuple(
+            plain(table.columns[place])
+            for place in [columns.answer, *others]
+            if columns.answer is not None and place is not None
+        )
     if unused := [place for place in range(len(table.columns)) if place not in (*used.values(), *columns.more_text)]:
         # With columns chosen by number, what was taken for their names may be a row's text.
         names = quoted(str(place + 1) if reading.by_number else table.columns[place] for place in unused)
@@ -222,4 +243,13 @@ def _dataset(
         if lists := lists or (whole_labels(table, examples, reading, known) if labelled else None):
             labels = settle_labels(table, examples, lists, reading, known, several)
     rows = list(examples.values())
-    return Dataset(examples=rows, skipped=skipped, labels=labels, several=several, notes=table.notes, how=table.how)
+    return Dataset(
+        examples=rows,
+        skipped=skipped,
+        labels=labels,
+        several=several,
+        notes=table.notes,
+        how=table.how,
+        joined=table.joined,
+        asked=table.asked,
+    )

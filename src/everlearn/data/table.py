@@ -66,6 +66,10 @@ class Table:
     notes: list[str] = field(default_factory=list)
     has_lists: bool = False
     """Whether some answer was a list, and not only a text that looks like one."""
+    joined: tuple[str, ...] = ()
+    """The names of the input's columns, if it has several."""
+    asked: tuple[str, ...] = ()
+    """The names of the answers' column and then of the unused ones."""
     unusable: dict[int, str] = field(default_factory=dict)
     """By number, why a row cannot be learned from."""
     unanswered: set[int] = field(default_factory=set)

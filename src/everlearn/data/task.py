@@ -99,6 +99,10 @@ class TaskSpec:
     """Whether nearly all its rows are. Of a longer message, such a task reads the sentence that is most like them."""
     thinks: bool = False
     """Whether the model reasons before each answer."""
+    joined: tuple[str, ...] = ()
+    """The columns that its input was joined from, which later files are read by if they have them."""
+    columns: tuple[str, ...] = ()
+    """Hashes of the names of its answers' column and then of its file's unused ones, to tell questions apart."""
     numbers: Numbers = "ignored"
     """Which numbers tell two rows apart: none, all but ticket numbers and the like, or all."""
 
@@ -145,6 +149,10 @@ def label_set(labels: Iterable[str]) -> str:
 def labels_in(answer: str) -> list[str]:
     """The labels of a `label_set`."""
     return json.loads(answer)
+
+
+def joined_columns(specs: Iterable[TaskSpec]) -> list[tuple[str, ...]]:
+    return [spec.joined for spec in specs if spec.joined][::-1]
 
 
 def known_labels(specs: Iterable[TaskSpec]) -> list[str]:

@@ -1,5 +1,6 @@
 """A task made of a user's own rows."""
 
+import hashlib
 import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +13,7 @@ from everlearn.data.message import alone, sentences
 from everlearn.data.reading import Dataset, ReadOptions, read_examples
 from everlearn.data.splits import choose_held_out, development_split, too_few, with_near_copies
 from everlearn.data.table import quoted
-from everlearn.data.task import Example, Task, TaskSpec, known_labels, label_set, sample
+from everlearn.data.task import Example, Task, TaskSpec, joined_columns, known_labels, label_set, sample
 from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
 from everlearn.metrics.structured import metric_for
@@ -56,6 +57,10 @@ def default_metric(examples: Sequence[Example], labels: object, several: bool = 
     return metric_for([row.answer for row in examples]) or "text_overlap"
 
 
+def column_hash(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:8]
+
+
 def free_text(name: str) -> InputError:
     return InputError(
         f"The answers of {name} are free text, and analytic gives only labels. If they are labels, give --answers "
@@ -63,13 +68,15 @@ def free_text(name: str) -> InputError:
     )
 
 
-def read_answered(source: Any, reading: ReadOptions, known: Collection[str], several: bool | None) -> Dataset:
+def read_answered(source: Any, reading: ReadOptions, specs: Collection[TaskSpec], several: bool | None) -> Dataset:
     """`several` is whether rows are known to have sets of labels, and None for a method that gives just one answer."""
     if isinstance(source, Dataset):
         return source
     if several is None and reading.label_separator is None:
         reading = replace(reading, label_separator="none")
-    dataset = read_examples(source, reading, known=known, several=bool(several))
+    dataset = read_examples(
+        source, reading, known=known_labels(specs), several=bool(several), joined=joined_columns(specs)
+    )
     if dataset.several and several is None:
         raise InputError(
             "These rows have several labels, which only the method analytic can give. "
@@ -97,7 +104,7 @@ def read_rows(
     check_name(name)
     if metric is not None:
         check_metric(metric)
-    known = known_labels((earlier or {}).values())
+    known = list((earlier or {}).values())
     before = (earlier or {}).get(name)
     if before and before.labels is None:
         reading = replace(reading, answers="text")
@@ -113,7 +120,15 @@ def read_rows(
     if len(examples) < 2 and not before:
         raise InputError(f"The task {name!r} has too few rows to learn from: {len(examples)}. Add more rows.")
     given = (
-        test if test is None else _read(f"{name} (test)", test, reading, [*known, *labels], several if sets else None)
+        test
+        if test is None
+        else _read(
+            f"{name} (test)",
+            test,
+            reading,
+            [*known, TaskSpec(name=name, labels=labels, joined=dataset.joined)],
+            several if sets else None,
+        )
     )
     if given and given.several and not several:
         examples, several = [replace(row, answer=label_set([row.answer])) for row in examples], True
@@ -129,6 +144,8 @@ def read_rows(
         capitals=0.1 <= shouted <= 0.9,
         one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.02 * len(examples),
         thinks=any(row.chat.reasoning for row in examples) or bool(before and before.thinks),
+        joined=dataset.joined,
+        columns=tuple(map(column_hash, dataset.asked)) if sets else (),
         numbers=before.numbers if before else choose_numbers(examples, bool(labels)),
     )
     return TaskRows(spec, examples, given.examples if given else [])
@@ -173,7 +190,8 @@ def split(
         if not test and not seen.tested:
             raise too_few(name)
         then = ", and then learned too" * learns_all
-        log.info("%s: %d of %d rows are held out for scoring%s.", name, len(test), len(rows.examples), then)
+        if test:
+            log.info("%s: %d of %d rows are held out for scoring%s.", name, len(test), len(rows.examples), then)
     train, test = sample(train, train_size), sample(test, test_size)
     if spec.labels:
         taught, asked = ({label for row in rows for label in spec.labels_in(row.answer)} for rows in (train, test))
@@ -186,7 +204,7 @@ def split(
 
 def _spot_fixes(name: str, labels: Mapping[str, str], seen: KnownRows, learns_all: bool) -> list[str]:
     """The keys of a few corrected rows, which are meant to be learned. A label's worth of them still needs a test."""
-    corrected = [key for key, label in labels.items() if seen.labels.get(key, label) != label]
+    corrected = [key for key, label in labels.items() if (seen.labels.get(key) or label) != label]
     counts = Counter(labels[key] for key in corrected)
     fixes = [key for key in corrected if counts[labels[key]] <= _MOST_SPOT_FIXES]
     if corrected:
@@ -207,7 +225,7 @@ def for_development(spec: TaskSpec, rows: Sequence[Example], train_size: int | N
     return Task(spec=spec, train=train, test=test)
 
 
-def _read(name: str, source: Any, reading: ReadOptions, known: Collection[str], several: bool | None) -> Dataset:
+def _read(name: str, source: Any, reading: ReadOptions, known: Collection[TaskSpec], several: bool | None) -> Dataset:
     dataset = read_answered(source, reading, known, several)
     for note in dataset.notes:
         log.warning("%s: %s", name, note)

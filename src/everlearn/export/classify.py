@@ -69,7 +69,7 @@ class Classifier:
                 "abstained": abstained,
                 "familiarity": familiarity,
             }
-        first = min(answers.values(), key=lambda answer: answer["abstained"])
+        first = next(iter(answers.values()))
         each = {"answers": {name: answer["prediction"] for name, answer in answers.items()}, "heads": answers}
         return first | each if len(answers) > 1 else first
 

@@ -40,8 +40,9 @@ def check_request(folder: Path, out: Path, format: str, rank: int | None, has_he
     if format not in _FORMATS:
         raise unknown("format", format, _FORMATS)
     if has_heads != (format == "onnx"):
-        way = "--format onnx" if has_heads else "--format peft or --format merged"
-        raise InputError(f"ONNX is the format of analytic, and of no other method. Use {way}.")
+        if has_heads:
+            raise InputError("analytic is exported only as ONNX. Use --format onnx.")
+        raise InputError("Only analytic is exported as ONNX. Use --format peft or --format merged.")
     if rank is not None and (format != "peft" or rank < 1):
         raise InputError("--rank compresses an adapter: it must be at least 1, and goes with --format peft.")
     if distributed.size() > 1:

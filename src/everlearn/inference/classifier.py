@@ -54,6 +54,17 @@ class Classifier(Predictor):
     def cannot_read(self, text: str) -> bool:
         return self.tokens.cannot_read(text) or self.method.encoder.name in ENGLISH_ENCODERS and other_script(text)
 
+    def warn_of_long(self, texts: Sequence[str]) -> None:
+        encoder, most = self.method.encoder, self.method.options.windows
+        long = (text for text in texts if len(text) > most * encoder.window)  # a token has a character at least
+        if cut := sum(len(encoder.windows([text], most + 1)[0]) > most for text in long):
+            log.warning(
+                "%d of %d inputs have over %d tokens, and lose their end. See the option `windows`.",
+                cut,
+                len(texts),
+                most * encoder.window,
+            )
+
     def predict(
         self,
         examples: Sequence[Example],
@@ -73,6 +84,7 @@ class Classifier(Predictor):
         unreadable = [*map(self.cannot_read, texts)]
         if any(unreadable):
             log.warning("This model's tokenizer cannot read %d of the %d inputs.", sum(unreadable), len(texts))
+        self.warn_of_long(texts)
         refused = [abstain != 0 and (unread or not text) for text, unread in zip(texts, unreadable, strict=True)]
         found: list[dict[str, Any]] = [{}] * len(texts)
         order = sorted(range(len(texts)), key=lambda place: len(texts[place]))
@@ -114,8 +126,8 @@ class Classifier(Predictor):
 
 
 def _joined(answers: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The answer of the first head that does not abstain and, where there are several, those of all."""
-    first = min(answers.values(), key=lambda answer: answer["abstained"])
+    """The oldest head's answer, which a later head does not disturb, and where there are several those of all."""
+    first = next(iter(answers.values()))
     if len(answers) == 1:
         return first
     return first | {"answers": {name: answer["prediction"] for name, answer in answers.items()}, "heads": answers}

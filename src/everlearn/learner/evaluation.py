@@ -63,7 +63,7 @@ def read(source: Any, reading: ReadOptions, stages: Sequence[Stage], task: str |
     several = all(spec.several for name, spec in specs.items() if task in (None, name)) if has_heads else None
     if has_heads and reading.answers == "auto":
         reading = replace(reading, answers="labels")
-    dataset = read_answered(source, reading, known_labels(specs.values()), several)
+    dataset = read_answered(source, reading, specs.values(), several)
     dataset.warn()
     return dataset
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -47,10 +47,12 @@ class FitResult:
     """What answering a routed task's test rows took, which scoring will not spend again."""
     state: Mapping[str, Tensor]
     sums: Sums | None = None
+    lost_labels: Collection[str] = ()
+    """Old labels whose own mean input now gets another."""
 
 
 def prepare(
-    predictor: Predictor, plan: Plan, replayed: Sequence[tuple[Stage, Sequence[Example]]]
+    predictor: Predictor, plan: Plan, replayed: Sequence[tuple[Stage, Sequence[Example]]], rehearsed: Sequence[Row]
 ) -> tuple[list[Row], list[list[Row]]]:
     """Make room in the model for the stage. Gives its own rows, and those of each step. It writes nothing."""
     method, settings, name = predictor.method, plan.settings, plan.names[0]
@@ -80,7 +82,7 @@ def prepare(
         if plan.choices.anchor:
             method.protect(_with_own_answers(predictor, plan.choices.anchor, settings.max_length))
         method.begin_task(rows)
-        mixed = [] if plan.choices.adopt else method.examples(rows) + old
+        mixed = [] if plan.choices.adopt else [*method.examples(rows), *old, *rehearsed]
     epochs = 1 if len(plan.parts) > 1 else settings.epochs or 1
     return rows, plan_steps(mixed, epochs, settings.batch_size, settings.seed, name)
 
@@ -96,7 +98,7 @@ def fit(
         log.info("Learning %s: %d rows, %d steps.", ", ".join(plan.names), len(rows), len(steps))
         with tracking(plan.choices.track, logs, f"{plan.number:03d}-{files.slug(plan.names[0])}") as track:
             progress = train(method, steps, plan.settings, checkpoint, track)
-        if steps and (plan.router or plan.choices.max_forget is not None):
+        if steps and (plan.router or plan.choices.max_forget is not None or plan.choices.max_drift is not None):
             # These score before the stage is written. Neither a crash there nor a refusal should cost the training.
             distributed.once(lambda: checkpoint.save(method, None, progress))
 
@@ -142,8 +144,8 @@ def leaving_no_dead_end(folder: Folder) -> Iterator[None]:
             if isinstance(error, DivergedError):
                 files.remove(folder.resume)
             if new and not folder.resume.exists():
-                files.remove(folder.path / "logs")
-                files.remove(folder.path / "learner.json")
+                for name in ("logs", "scores", "learner.json"):
+                    files.remove(folder.path / name)
         raise
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from everlearn.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
+_FEW_ROWS = 50
 _MOST_CORRECTED = 0.6  # share of a task's test rows. Rows that relabel more are another task, not a correction
 
 
@@ -87,36 +88,62 @@ def _uncorrected(history: Sequence[LearnedTask], name: str, new: Sequence[Learne
     return rows
 
 
-def judge(scorer: Scorer | HeadScorer, before: Sequence[Baseline], limit: Limit) -> tuple[list[Score], list[str]]:
-    """The old tasks' scores on the newly trained model, and in words each loss that is over the limit."""
-    scores, losses = [], []
+def judge(
+    scorer: Scorer | HeadScorer, before: Sequence[Baseline], limit: Limit | None, lost_labels: Collection[str]
+) -> tuple[list[Score], list[str]]:
+    """The old tasks' scores on the newly trained model, and in words each loss that is over the limit.
+
+    `lost_labels` are known without test rows, of which a small task has too few to show it.
+    """
+    if lost_labels:
+        log.warning("The typical input of these labels now gets another: %s.", quoted(sorted(lost_labels), 5))
+    if limit is None:
+        return [], []
+    scores, losses = list[Score](), list[str]()
     for old in before:
         after = scorer.score(old.spec, old.rows, old.score if scorer.router else None)
         assert after is not None
         scores.append(after)
+        refused = len(losses)
         if (loss := old.score.score - after.score) > limit.points + 1e-9:
-            change = f"{old.score.score:.1f} to {after.score:.1f} on {len(after.row_scores)} test rows"
+            rows = f"{len(after.row_scores)} test row{'s' * bool(after.row_scores[1:])}"
+            change = f"{old.score.score:.1f} to {after.score:.1f} on {rows}"
             kind = ", estimated" if after.estimated else ""
             cost = f"{old.spec.name} {loss:.1f} points ({change}{kind})"
             if loss * len(after.row_scores) > 100 * limit.rows + 1e-6:
                 losses.append(cost)
             else:
                 log.warning("This costs %s, which is one row and may be chance. Check with `evaluate`.", cost)
+        gone = sorted(set(old.spec.labels or ()).intersection(lost_labels if len(old.rows) < _FEW_ROWS else ()))
+        if len(losses) == refused and 100 * len(gone) > limit.points * len(old.spec.labels or ()):
+            losses.append(f"{old.spec.name} {len(gone)} of its {len(old.spec.labels or ())} labels ({quoted(gone, 3)})")
         if lost := _lost_labels(old, after):
             log.warning("These labels of %s lose half their test rows or more: %s.", old.spec.name, quoted(lost, 5))
     return scores, losses
 
 
-def refusal(folder: Folder, tasks: list[str], losses: Sequence[str], trained: Checkpoint | None) -> ForgettingError:
-    """Weights that were `trained` are set aside, where the same call with a higher limit finds them."""
-    hint = f"If these rows answer another question, give --head {tasks[0]}."
+def decide(
+    folder: Folder,
+    tasks: list[str],
+    losses: list[str],
+    drift: float | None,
+    max_drift: float | None,
+    trained: Checkpoint | None,
+) -> None:
+    """Refuse a stage that costs too much. Weights that were `trained` are kept for a call with a higher limit."""
+    flags = ["--max-forget"] * bool(losses)
+    if drift is not None and max_drift is not None and drift > max_drift:
+        losses, flags = [*losses, f"general chat {drift:.1f} points of drift"], [*flags, "--max-drift"]
+    if not losses:
+        return
+    hint = "If these rows answer another question, give --head with a task that asks it, or their own name."
     if trained:
         distributed.once(lambda: folder.set_aside(trained.path, trained.identity, {"tasks": tasks, "losses": losses}))
         hint = "That needs no more training."
-    return ForgettingError(
+    raise ForgettingError(
         f"Learning {', '.join(tasks)} would cost {' and '.join(losses)}, which is more than "
-        "--max-forget allows. The learner is as it was. To accept the loss, repeat the command with a higher "
-        f"--max-forget, such as 100. {hint}"
+        f"{' or '.join(flags)} allows. The learner is as it was. To accept the loss, repeat the command with a higher "
+        f"{' and '.join(flags)}, such as 100. {hint}"
     )
 
 

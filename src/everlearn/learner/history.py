@@ -16,7 +16,7 @@ from everlearn.components.routing import Features
 from everlearn.data.keys import key_of, reply_keys
 from everlearn.data.reading import ReadOptions
 from everlearn.data.splits import held_out_count
-from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, known_labels, label_set, sample
+from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, label_set, sample
 from everlearn.data.user_task import KnownRows, read_answered
 from everlearn.errors import InputError
 from everlearn.learner.heads.ledger import Ledger
@@ -140,7 +140,7 @@ def read_history(
     offered: Sequence[Example] = (),
 ) -> list[LearnedTask]:
     """Test rows are sought in the stage, their file, the rows `offered` now, and `in_memory` by their hash."""
-    known = known_labels(task_specs(stages).values())
+    known = list(task_specs(stages).values())
     offered_by_hash = {_exact(row): row for row in offered} if stages else {}
     history = []
     for stage in stages:
@@ -178,10 +178,11 @@ def read_history(
     return history
 
 
-def _reread(folder: Folder, record: TaskRecord, known: Collection[str]) -> list[Example]:
+def _reread(folder: Folder, record: TaskRecord, known: Collection[TaskSpec]) -> list[Example]:
     if not (source := record.test_source) or not (path := folder.path.resolve() / source.path).exists():
         return []
     reading: dict[str, Any] = source.reading | {"answers": "labels" if record.spec.labels else "text"}
+    known = [*(replace(spec, joined=()) for spec in known), record.spec]
     try:
         return read_answered(path, ReadOptions(**reading), known, None).examples
     except InputError:

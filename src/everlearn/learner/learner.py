@@ -24,7 +24,7 @@ from everlearn.export.write import check_request, export
 from everlearn.inference.classifier import Classifier
 from everlearn.inference.live import batch_tokenizer, live_model
 from everlearn.inference.predictor import Predictor
-from everlearn.learner import evaluation, fit, forward, gate, general, history, loading, recording, undo
+from everlearn.learner import evaluation, fit, forward, gate, general, general_chat, history, loading, recording, undo
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.commit import stage_files
 from everlearn.learner.heads import erasures
@@ -105,6 +105,7 @@ class Learner:
         instruction: str | None = None,
         metric: str | None = None,
         max_forget: float | None = None,
+        max_drift: float | None = None,
         keep_test: bool = False,
         save_predictions: bool = False,
         adopt: str | Path | None = None,
@@ -125,6 +126,7 @@ class Learner:
         choices = StageOptions(
             settings=settings,
             max_forget=gate.limit_of(max_forget, self._traits.gated),
+            max_drift=max_drift,
             keep_test=keep_test,
             save_predictions=save_predictions,
             adopt=None if adopt is None else read_peft(adopt),
@@ -150,6 +152,7 @@ class Learner:
                 self.rollback(self.config.undone[0])
             else:
                 seen = history.seen_by(past, rows.spec)
+                undo.warn_of_retired(self.config, stages, rows.spec)
                 task = split(rows, seen, sizes.train_size, sizes.test_size, learns_all=solves)
                 scored = data if task.held_out else test
                 source = None if solves else history.source_of(self._folder, scored, reading, task.held_out)
@@ -166,10 +169,11 @@ class Learner:
         check_tracker(choices.track)
         checkpoint_seconds()  # a bad value is refused before anything is written
         self.offer_tests(tasks)
-        self._warn_of_undone()
         stages, folder = self.stages(), self._folder
         predictor = self.predictor(stages)
 
+        self._warn_of_undone("If it is added, this stage deletes")
+        general_chat.check(predictor, folder, not stages, choices.max_drift)
         plan = plan_stage(tasks, choices, self.config, self.config.last + 1, past, predictor)
         before, scorer = [], recording.scorer_of(predictor, folder, stages, past)
         if choices.max_forget is not None and stages:
@@ -182,25 +186,29 @@ class Learner:
                 fitted, scorer = fit_head(plan, scorer)
                 self._establish()
             else:
-                rows, steps = fit.prepare(predictor, plan, history.replayed(folder, stages))
+                base_replies = general_chat.base_replies(predictor, folder, not stages)
+                rehearsed = general_chat.rehearsed(predictor, base_replies, plan)
+                rows, steps = fit.prepare(predictor, plan, history.replayed(folder, stages), rehearsed)
                 self._establish()
+                general_chat.keep(folder, 0, base_replies)
                 checkpoint = fit.checkpoint_of(folder, plan, stages)
                 fitted = fit.fit(predictor, plan, rows, steps, checkpoint, folder.path)
                 scorer = Scorer([*past, *fitted.taught], plan.router, lambda: predictor)
 
-            judged, losses = gate.judge(scorer, before, choices.max_forget) if choices.max_forget else ([], [])
-            if losses:
-                raise gate.refusal(folder, plan.names, losses, checkpoint)
+            judged, losses = gate.judge(scorer, before, choices.max_forget, fitted.lost_labels)
+            drift = general_chat.drift(predictor, folder)
+            gate.decide(folder, plan.names, losses, drift, choices.max_drift, checkpoint)
 
             stage, writers = stage_files(predictor, plan, fitted)
             distributed.once(lambda: folder.add_stage(stage, writers))
             # Training has changed the model in memory, while a solved head is loaded like any other stage.
             self._loaded = stages if stage.head else self.stages()
+        general_chat.keep(folder, stage.number, {} if drift is None else {"drift": drift})
         self._score(self.stages(), scorer, choices, {score.task: score for score in judged}, fitted.ms_per_row)
 
-    def _warn_of_undone(self) -> None:
+    def _warn_of_undone(self, opening: str = "This deletes") -> None:
         if undone := [f"{one.number} ({one.names[0]})" for one in self._folder.readable(self.config.undone)]:
-            log.warning("This deletes the undone stage%s %s.", "s" * (len(undone) > 1), ", ".join(undone))
+            log.warning("%s the undone stage%s %s.", opening, "s" * (len(undone) > 1), ", ".join(undone))
 
     def _score(self, stages: Sequence[Stage], scorer: Scorer | HeadScorer, choices: StageOptions, *known: Any) -> None:
         names, scorer = (

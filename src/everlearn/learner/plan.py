@@ -45,6 +45,7 @@ class StageOptions:
     identity: str = ""
     test_source: TestSource | None = None
     max_forget: Limit | None = None
+    max_drift: float | None = None
     keep_test: bool = False
     save_predictions: bool = False
     score_old: bool = True

@@ -1,11 +1,13 @@
 """Going back: to another stage, or to a learner that never had some task. Each is one write of learner.json."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from everlearn.components.routing import Router
-from everlearn.data.task import known_labels
+from everlearn.data.table import quoted
+from everlearn.data.task import TaskSpec, known_labels
 from everlearn.errors import InputError, unknown
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import LearnedTask, scored_rows
@@ -14,6 +16,8 @@ from everlearn.learner.scores import Scorer, destinations
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Score, Stage, task_specs
+
+log = logging.getLogger(__name__)
 
 
 def rolled_back(folder: Folder, to: str | int, erase: bool) -> LearnerConfig:
@@ -52,6 +56,15 @@ def already_forgotten(config: LearnerConfig, stages: Sequence[Stage], task: str 
     return name not in present and name_hash(name) in config.forgotten_tasks
 
 
+def warn_of_retired(config: LearnerConfig, stages: Sequence[Stage], spec: TaskSpec) -> None:
+    new = set(spec.labels or ()).difference(known_labels(task_specs(stages).values()))
+    if back := sorted(label for label in new if name_hash(label) in config.forgotten_tasks):
+        log.warning(
+            "These rows bring back labels that were forgotten: %s. If that is not meant, forget them again.",
+            quoted(back, 5),
+        )
+
+
 def without_task(folder: Folder, task: str, possible: bool) -> tuple[LearnerConfig, list[int]]:
     """The record of the learner without the task or any undone stage, and the numbers of the task's stages."""
     config, stages = folder.config(), folder.stages()
@@ -81,6 +94,8 @@ def write_without(folder: Folder, config: LearnerConfig, task: str, rescored: Ma
     with folder.rewriting(config) as draft:
         for number in range(config.last + 1):
             draft.remove_score(number, task)
+            if number and folder.scores(number).get(task):  # its router has changed, and its drift is not known
+                files.delete(draft.scores_path(number) / "base")
         for number, scores in rescored.items():
             files.delete(draft.scores_path(number) / "general")
             for score in scores:

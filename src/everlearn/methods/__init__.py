@@ -55,7 +55,7 @@ def resolve(
     own = {field.name for field in fields(cls.Options)}
     published = {key: value for key, value in (recipe or {}).items() if key in own}
     checked = build(cls.Options, {**published, **preset, **(options or {})}, f"{name} option")
-    for key in ("replay", "migu"):
+    for key in ("replay", "rehearsal", "migu"):
         if getattr(checked, key) and (reason := refusal(name, cls, key)):
             raise InputError(reason)
     return cls.variant(checked), checked
@@ -65,6 +65,8 @@ def refusal(name: str, cls: type[Method], key: str) -> str | None:
     """Why the method cannot take one of the options that all methods have."""
     if key == "replay" and (cls.traits.tasks != "shared" or cls.traits.solves):
         return f"No task of {name} can disturb another, so replay would only store text. Leave it out."
+    if key == "rehearsal" and (cls.traits.isolated or cls.traits.solves or cls.traits.trains == "prompts"):
+        return f"{name} trains no weights that all inputs share, so it has nothing to rehearse. Leave it out."
     if key == "migu" and cls.trained_maps is Method.trained_maps:
         return f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method."
     return None

@@ -18,6 +18,9 @@ class Options:
     """What any method can be given. A method's own options extend these."""
 
     replay: float = option(0.0, "share of each task's rows to store and mix into later tasks", low=0, high=1)
+    rehearsal: float = option(
+        0.0, "the base model's replies to general prompts to mix in, a row of the task", low=0, high=4
+    )
     migu: float = option(0.0, "share of each trained map's rows that MIGU masks at each step", low=0, high=0.99)
 
 

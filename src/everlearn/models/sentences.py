@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from everlearn.errors import InputError
 from everlearn.models import loading
 from everlearn.models.encoder import Encoder
 from everlearn.models.linear import speed_up
+
+log = logging.getLogger(__name__)
 
 DEFAULT_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -173,4 +176,6 @@ def _dense(config: dict[str, Any], weights: str) -> list[nn.Module]:
 def default_encoder(texts: Sequence[str] = ()) -> str:
     """For a learner whose first task has these texts."""
     foreign = bool(texts) and foreign_share(texts) > _FOREIGN
+    if foreign:
+        log.info("Over a tenth of the rows seem not to be English, so the encoder is multilingual. --model chooses.")
     return os.environ.get("EVERLEARN_ENCODER") or (MULTILINGUAL if foreign else DEFAULT_ENCODER)

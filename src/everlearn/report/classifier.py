@@ -6,12 +6,11 @@ from itertools import accumulate
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from everlearn.metrics import labels as metrics
 from everlearn.metrics.uncertainty import describe
 from everlearn.palette import BLUE, MUTED, ORANGE
-from everlearn.report.drawing import Canvas, Panel, add_axes, add_text, cover
+from everlearn.report.drawing import Canvas, Panel, add_axes, add_text, cover, fit
 from everlearn.report.tables import Table
 from everlearn.report.words import count
 from everlearn.store.folder import Folder
@@ -75,7 +74,11 @@ def sections(folder: Folder) -> list[Section]:
             headline=f"{metric} is {summary['score']:.1f} on {count(summary['rows'], 'held-out row')}.",
             verdict="The 95% interval is {:.1f} to {:.1f}. ".format(*summary["interval"])
             + f"Macro F1 is {summary['macro_f1']:.1f}, and confidences are off by {error:.1f} points on average.",
-            panels=[_by_month(by_stage, metric), _calibration(now), _answered(now)],
+            panels=[
+                _by_month(by_stage, metric, {stage.number: stage.names[0] for stage in own}),
+                _calibration(now),
+                _answered(now),
+            ],
             tables=[table for table in (_weakest(now, labels), _confused(now), _tasks(by_stage)) if table.rows],
         )
         found.append(section)
@@ -84,31 +87,42 @@ def sections(folder: Folder) -> list[Section]:
 
 def _axes(canvas: Canvas, title: str, x: str, y: str) -> Axes:
     add_text(canvas, 0, 8, title, size=13, weight="bold")
-    return add_axes(canvas, 48, 50, 12, 44, xlabel=x, ylabel=y)
+    return add_axes(canvas, 48, 58, 12, 44, xlabel=x, ylabel=y)
 
 
 def _legend(axes: Axes) -> None:
-    axes.legend(loc="lower left", bbox_to_anchor=(-0.15, 1.02), ncols=2, fontsize=10, borderpad=0, borderaxespad=0.3)
+    axes.legend(loc="lower left", bbox_to_anchor=(-0.15, 1.06), ncols=2, fontsize=10, borderpad=0, borderaxespad=0.3)
 
 
 def _cover_scores(axes: Axes, values: Sequence[float]) -> None:
     cover(axes, "y", [min(*values, 96), max(values)], least=0)
 
 
-def _by_month(by_stage: dict[int, _Rows], metric: str) -> Panel:
+def _by_month(by_stage: dict[int, _Rows], metric: str, names: dict[int, str]) -> Panel:
+    places = {number: place for place, number in enumerate(by_stage)}
+
     def draw(canvas: Canvas) -> None:
-        axes, lines = _axes(canvas, "Scores by month", "Stage", metric), dict[str, dict[int, float]]()
+        axes, lines = _axes(canvas, "Scores by month", "After learning", metric), dict[str, dict[int, float]]()
         for number, rows in by_stage.items():
             for score in rows.scores:
                 lines.setdefault(score.task, {})[number] = score.score
         for index, line in enumerate(lines.values()):
             style: dict[str, Any] = {"color": MUTED, "alpha": 0.45, "linewidth": 1, "marker": ".", "clip_on": False}
-            axes.plot(list(line), list(line.values()), label="Each task" if not index else None, **style)
+            axes.plot(
+                [places[number] for number in line],
+                list(line.values()),
+                label="Each task" if not index else None,
+                **style,
+            )
         whole = [rows.summary["score"] for rows in by_stage.values()]
-        axes.plot(list(by_stage), whole, color=BLUE, linewidth=2.5, marker="o", clip_on=False, label="All rows so far")
+        axes.plot(
+            list(places.values()), whole, color=BLUE, linewidth=2.5, marker="o", clip_on=False, label="All rows so far"
+        )
         _cover_scores(axes, [*whole, *(value for line in lines.values() for value in line.values())])
-        axes.set_xlim(min(by_stage) - 0.5, max(by_stage) + 0.5)
-        axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1))
+        axes.set_xlim(-0.5, len(places) - 0.5)
+        step = -(-len(places) // 6)
+        room = 290 * step / len(places)
+        axes.set_xticks(range(0, len(places), step), [fit(names[number], room, 10) for number in list(places)[::step]])
         _legend(axes)
 
     return Panel("The score of each task, and of all rows, after each stage", _HEIGHT, draw)
@@ -164,7 +178,7 @@ def _confused(rows: _Rows) -> Table:
         [label, str(times), f"{100 * times / sum(label in one for one in truth):.0f}%", taken]
         for (label, taken), times in pairs
     ]
-    note = "Add rows that tell the two apart, or merge them. evaluate --errors lists such rows of a file."
+    note = "Add rows that tell the two apart. evaluate --errors lists such rows of a file."
     return Table("The pairs most confused", ["Label", "Rows", "Of its rows", "Taken for"], body, [note], text_columns=1)
 
 
@@ -174,5 +188,5 @@ def _tasks(by_stage: dict[int, _Rows]) -> Table:
         [one.task, f"{first[one.task]:.1f}", f"{one.score:.1f}", str(len(one.row_scores))]
         for one in list(by_stage.values())[-1].scores
     ]
-    note = "A score falls only as more labels compete. It is what learning all the rows at once would give."
+    note = "A score moves as later rows and labels come. It is what learning all the rows at once would give."
     return Table("Tasks", ["Task", "When learned", "Now", "Test rows"], body, [note])

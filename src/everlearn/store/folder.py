@@ -216,6 +216,14 @@ class Folder:
         path = self.scores_path(number) / "general" / f"{files.slug(suite)}.json"
         files.write_json(path, {"suite": suite, **result})
 
+    def base_record(self, number: int, name: str) -> Any:
+        """Of stage 0, the base model's replies. Of a later one, how it compares. None if there is none."""
+        path = self.scores_path(number) / "base" / f"{name}.json"
+        return files.read_json(path) if path.exists() else None
+
+    def write_base_record(self, number: int, name: str, record: Any) -> None:
+        files.write_json(self.scores_path(number) / "base" / f"{name}.json", record)
+
     def size(self) -> int:
         """Bytes in the finished stages, without the undone ones."""
         config = self.config()

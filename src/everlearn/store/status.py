@@ -47,6 +47,7 @@ def status(folder: Folder) -> dict[str, Any]:
         "bytes": folder.size(),
         "run": config.run,
         "general": {"base": folder.general(0), "stages": [folder.general(stage.number) for stage in stages]},
+        "drift": [folder.base_record(stage.number, "drift") for stage in stages],
         "stages": [
             {
                 "number": stage.number,

@@ -1,17 +1,23 @@
-"""What a head cannot learn, said before any row is encoded."""
+"""What a head cannot learn, and what a stage should be warned of."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
+from everlearn.components.head import Sums
 from everlearn.data.language import foreign_share
 from everlearn.data.task import Task
 from everlearn.data.user_task import free_text
 from everlearn.errors import InputError
 from everlearn.inference.classifier import Classifier
+from everlearn.learner.heads.solving import Solved, live_rows
+from everlearn.learner.history import LearnedTask
 from everlearn.models.sentences import ENGLISH_ENCODERS, MULTILINGUAL
 
 log = logging.getLogger(__name__)
 
+_ALIKE = 0.08  # of `Sums.distances`. Two halves of a CLINC150 label are within 0.03, and its nearest labels at 0.11
+_FEWEST, _MOST_NAMED = 5, 5  # rows of a label for its distances to mean anything, and pairs
 _UNREADABLE, _FOREIGN = 0.1, 0.3  # shares of a task's rows past which it is refused
 
 
@@ -27,25 +33,54 @@ def labelled(task: Task) -> Task:
 
 
 def check_labelled(task: Task, classifier: Classifier) -> None:
-    encoder, texts = classifier.method.encoder, [row.prompt for row in task.train]
+    encoder, texts = classifier.method.encoder, [row.prompt for row in (*task.train, *task.test)]
     way_out = f"Make a learner with an encoder of their language, such as --model {MULTILINGUAL}."
     if unreadable := sum(map(classifier.cannot_read, texts)):
         problem = f"{encoder.name} cannot read {unreadable} of the {len(texts)} inputs of {task.name}."
         if unreadable > _UNREADABLE * len(texts):
             raise InputError(f"{problem} {way_out}")
         log.warning("%s", problem)
-    if encoder.name in ENGLISH_ENCODERS and (share := foreign_share(texts)) > _FOREIGN:
-        raise InputError(
-            f"{encoder.name} reads only English, and {share:.0%} of the inputs of {task.name} are not. {way_out}"
-        )
-    most = classifier.method.options.windows
-    long = (text for text in texts if len(text) > most * encoder.window)  # a token has a character at least
-    if cut := sum(len(encoder.windows([text], most + 1)[0]) > most for text in long):
-        log.warning(
-            "%d of %d inputs of %s have over %d tokens, and lose their end. See the option `windows`.",
-            *(cut, len(texts), task.name, most * encoder.window),
-        )
+    if encoder.name in ENGLISH_ENCODERS and (share := foreign_share(texts)) > _UNREADABLE:
+        problem = f"{encoder.name} reads only English, and {share:.0%} of the inputs of {task.name} seem not to be."
+        if share > _FOREIGN:
+            raise InputError(f"{problem} {way_out}")
+        log.warning("%s", problem)
+    classifier.warn_of_long(texts)
     if task.spec.history and any(row.history for row in task.train):
         log.warning("analytic reads only the last message of a chat, and not the turns before it.")
     if task.spec.instruction:
         log.warning("analytic has no use for an instruction.")
+
+
+def warn_of_overlap(new: LearnedTask, change: Sums, before: Solved, stages: Sequence[LearnedTask]) -> None:
+    """Of what the head's earlier `stages` hold that the new one goes against, or doubles."""
+    if new.spec.several and before.head and not before.head.several:
+        log.warning(
+            "%s has several labels a row, so from now on every prediction of its head is a list.", new.spec.name
+        )
+    for name, rows in live_rows(stages).items():
+        differing = sum(id in rows and rows[id].labels != row.labels for id, row in new.rows.learned.items())
+        if differing and name != new.spec.name:
+            log.warning(
+                "%s learned %d of these rows with other labels, and both count. To correct them, roll back and learn "
+                "them with --name %s.",
+                *(name, differing, name),
+            )
+    ours, theirs = (
+        sums.without({label for label, count in zip(sums.labels, sums.counts.tolist(), strict=True) if count < _FEWEST})
+        for sums in (change.without(set(before.sums.labels)), before.sums)
+    )
+    if not (ours.labels and theirs.labels):
+        return
+    nearest = ours.distances(theirs).min(dim=1)
+    pairs = [
+        f"{label!r} like {theirs.labels[index]!r}"
+        for label, distance, index in zip(ours.labels, nearest.values.tolist(), nearest.indices.tolist(), strict=True)
+        if distance < _ALIKE
+    ]
+    if pairs:
+        log.warning(
+            "The rows of a new label look like those of an old one: %s%s. If they are one label, roll back and "
+            "use the old name. If the new one takes its place, use `forget --label` on the old.",
+            *(", ".join(pairs[:_MOST_NAMED]), f", and {len(pairs) - _MOST_NAMED} more" * (len(pairs) > _MOST_NAMED)),
+        )

@@ -10,7 +10,7 @@ from everlearn.data.inputs import as_examples
 from everlearn.data.message import plain_text
 from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.table import numbered, quoted
-from everlearn.data.task import Example, known_labels, labels_in
+from everlearn.data.task import Example, TaskSpec, joined_columns, known_labels, labels_in
 from everlearn.errors import InputError, unknown
 from everlearn.learner.heads.ledger import Ledger, id_of
 from everlearn.learner.heads.solving import of_head
@@ -65,7 +65,7 @@ def asked_for(
     if task is not None and task not in names:
         raise unknown("task", task, names)
     if rows is not None:
-        return _of_rows(history, task, _read(rows, reading, known_labels(one.spec for one in history)))
+        return _of_rows(history, task, _read(rows, reading, [one.spec for one in history]))
     if label is None:
         return Erasure([task or ""])
     erasure = _of_label(history, task, label)
@@ -84,6 +84,9 @@ def _of_label(history: Sequence[LearnedTask], task: str | None, label: str) -> E
     if not (having := [head for head in sorted(heads) if label in labels[head]]):
         every = sorted(set().union(*labels.values()))
         raise unknown("label", label, every, f"Choose from: {quoted(every, 10)}.")
+    owners = list(dict.fromkeys(one.spec.name for one in history if label in (one.spec.labels or ())))
+    if task and task not in owners:
+        raise InputError(f"{task} has no label {label!r}. Name {owners[0]}, which has it, or no task.")
     if len(having) > 1:
         tasks = " or ".join(of_head(history, head)[0].spec.name for head in having)
         raise InputError(f"Several heads have the label {label!r}. Name the task too: {tasks}.")
@@ -110,7 +113,12 @@ def _of_rows(history: Sequence[LearnedTask], task: str | None, examples: Sequenc
     tasks = [name for name in held if task in (None, name)]
     had = {id: [labels for name in tasks for labels in held[name].get(id, ())] for id in given}
     where = f" by {task}" if task else ""
-    if never := [number for number, id in enumerate(ids, 1) if not had[id]]:
+    # As `learn` does, pass over the rows of a labelled file that have no label.
+    unlabelled = [id for id, example in zip(ids, examples, strict=True) if example.answer == "[]" and not had[id]]
+    if unlabelled and len(unlabelled) < len(ids):
+        log.warning("Passed over rows with no label that were never learned: %d.", len(unlabelled))
+        given = {id: labels for id, labels in given.items() if id not in unlabelled}  # type: ignore[assignment]
+    if never := [number for number, id in enumerate(ids, 1) if id in given and not had[id]]:
         raise InputError(
             f"{len(never)} of the {len(ids)} rows were never learned{where}, or are already forgotten: "
             f"{numbered('row', never)}. Nothing was changed. Leave them out, or give their text as it was learned."
@@ -129,15 +137,17 @@ def _of_rows(history: Sequence[LearnedTask], task: str | None, examples: Sequenc
         )
     if others := [name for name in held if name not in tasks]:
         log.warning("Some of these rows stay in %s. To erase them everywhere, name no task.", quoted(others, 5))
-    return Erasure(tasks, texts=dict(zip(ids, texts, strict=True)))
+    log.info("Erasing %d of the rows of %s.", len(given), quoted(tasks, 5))
+    return Erasure(tasks, texts={id: text for id, text in zip(ids, texts, strict=True) if id in given})
 
 
-def _read(source: Any, reading: ReadOptions, known: Collection[str]) -> list[Example]:
+def _read(source: Any, reading: ReadOptions, specs: Sequence[TaskSpec]) -> list[Example]:
     """A file of rows to forget need not have their labels."""
     source = list(source) if isinstance(source, Iterator) else source
     if isinstance(source, list | tuple) and source and all(isinstance(one, str) for one in source):
         return as_examples(source)
-    rows = read_examples(source, reading, need_answers=False).examples
+    rows = read_examples(source, reading, need_answers=False, joined=joined_columns(specs)).examples
     if any(row.answer for row in rows):
-        return read_examples(source, replace(reading, answers="labels"), known=known, several=True).examples
+        how: dict[str, Any] = {"known": known_labels(specs), "several": True, "joined": joined_columns(specs)}
+        return read_examples(source, replace(reading, answers="labels"), **how).examples
     return [row for row in rows if row.prompt]

@@ -4,23 +4,23 @@ import logging
 import time
 from dataclasses import replace
 
-from everlearn.components.head import CALIBRATION_ROWS, Sums, is_probe
+from everlearn.components.head import CALIBRATION_ROWS, Head, is_probe
 from everlearn.data.keys import fraction, key_of
 from everlearn.data.message import plain_text
 from everlearn.learner.fit import FitResult, device_name
-from everlearn.learner.heads.choice import choose_head
+from everlearn.learner.heads.checks import warn_of_overlap
+from everlearn.learner.heads.choice import choose_head, likeliest_head
 from everlearn.learner.heads.ledger import Ledger, TestRow, distinct_rows, id_of
 from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.heads.solving import calibrated, live_rows, of_head
 from everlearn.learner.history import with_ledger
 from everlearn.learner.plan import Plan
+from everlearn.methods.analytic import Analytic
 from everlearn.store.records import Cost
 
 log = logging.getLogger(__name__)
 
 _SPARE = 1.25  # more vectors are kept than calibrate now, since forgetting rows makes others calibrate
-_ALIKE = 0.08  # of `Sums.distances`. Two halves of a CLINC150 label are within 0.03, and its nearest labels at 0.11
-_MOST_NAMED = 5
 
 
 def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
@@ -34,11 +34,14 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
         TestRow(key_of(row, spec.numbers), spec.labels_in(row.answer), id_of(text))
         for row, text in zip(task.test, tests, strict=True)
     ]
+    heads = {one.spec.name: one.rows.head for one in history}
+    told = bool(spec.name in heads or plan.choices.head or not heads)
+    head = heads.get(spec.name) or heads.get(plan.choices.head or "") if told else likeliest_head(spec, rows, history)
     known = live_rows(history)[spec.name]
     count = len(rows.keys() | known.keys())
     kept = {row.id for row in tested} | {id for id in rows if is_probe(fraction(id), count, _SPARE * CALIBRATION_ROWS)}
     changed = [id for id, row in rows.items() if id not in known or known[id].labels != row.labels]
-    log.info("Learning %s: %d rows%s.", spec.name, len(changed), " that it lacks" * (len(changed) < len(rows)))
+    log.info("Learning %s: %d new of %d distinct rows.", spec.name, len(changed), len(rows))
 
     old = {place: known[id].labels for place, id in enumerate(changed) if id in known}
     wanted = {place for place, id in enumerate(changed) if id in kept}
@@ -49,15 +52,21 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
     vectors |= zip(missing, method.vectors([texts[id] for id in missing]), strict=True)
 
     ledger = Ledger(plan.number, rows, tested, vectors)
-    head = choose_head(with_ledger(taught, ledger), change, history, solved, plan.choices.head)
+    head = head or plan.number if told else choose_head(with_ledger(taught, ledger), head, change, history, solved)
     taught = with_ledger(taught, replace(ledger, head=head))
-    sums = change
-    if head != plan.number:
-        _warn_of_lookalikes(change, before := solved(head).sums)
-        sums = before + change
+    before = None if head == plan.number else solved(head)
+    sums = before.sums + change if before else change
     result = calibrated(method, sums, of_head([*history, taught], head))
+    if before:
+        warn_of_overlap(taught, change, before, of_head(history, head))
+    if len(sums.labels) == 1 and not spec.several:
+        log.warning("There is only one label so far, so every answer is %s, with a confidence of 1.", sums.labels[0])
     if result.head and len(result.head.familiarities) < 3:
         log.warning("There are too few rows to calibrate on, so confidences are rough and nothing is out of scope.")
+    corrected = {label for labels in old.values() for label in labels}
+    lost = (
+        _lost_labels(method, before.head, result.head) - corrected if before and before.head and result.head else set()
+    )
     cost = Cost(
         seconds=round(time.perf_counter() - started, 3),
         trainable_parameters=sums.targets.numel(),
@@ -65,24 +74,12 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
         device=device_name(method.encoder),
         precision=method.encoder.precision,
     )
-    return FitResult([taught], cost, [], None, result.state(), sums), scorer.after(taught, result)
+    return FitResult([taught], cost, [], None, result.state(), sums, lost), scorer.after(taught, result)
 
 
-def _warn_of_lookalikes(change: Sums, before: Sums) -> None:
-    old = set(before.labels)
-    new = change.without(old)
-    if not (new.labels and old):
-        return
-    nearest = new.distances(before).nan_to_num(nan=1.0, neginf=1.0).min(dim=1)
-    pairs = [
-        f"{label!r} like {before.labels[index]!r}"
-        for label, distance, index in zip(new.labels, nearest.values.tolist(), nearest.indices.tolist(), strict=True)
-        if distance < _ALIKE
-    ]
-    if pairs:
-        more = f", and {len(pairs) - _MOST_NAMED} more" * (len(pairs) > _MOST_NAMED)
-        log.warning(
-            "The rows of a new label look like those of an old one: %s%s. If they are one label, roll back and "
-            "use the old name. If the new one takes its place, use `forget --label` on the old.",
-            *(", ".join(pairs[:_MOST_NAMED]), more),
-        )
+def _lost_labels(method: Analytic, before: Head, after: Head) -> set[str]:
+    if after.several:  # whose labels do not compete
+        return set()
+    features = method.lift(before.means)
+    then, now = (head.choose(head(before.means, features).probabilities) for head in (before, after))
+    return {label for label, old, new in zip(before.labels, then, now, strict=True) if old[0] == [label] != new[0]}

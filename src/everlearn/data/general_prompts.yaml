@@ -1,0 +1,131 @@
+# Everyday requests to an assistant, all model-written. No prompt is in both lists.
+drift:
+  - Why is the sky blue?
+  - Write a two-line poem about rain.
+  - What is 17 plus 26?
+  - Give me three ideas for a quick dinner.
+  - Explain what a variable is in programming.
+  - Who wrote Pride and Prejudice?
+  - I feel nervous about a job interview tomorrow. Any advice?
+  - Translate "good morning" into French.
+  - What is the capital of Australia?
+  - Write a Python function that reverses a string.
+  - How do vaccines work?
+  - Tell me a joke about cats.
+  - What is the difference between weather and climate?
+  - Suggest a name for a small bakery.
+  - How can I sleep better?
+  - Summarise the story of Cinderella in one sentence.
+  - Hello! How are you today?
+  - Which is heavier, a kilogram of iron or a kilogram of feathers?
+  - Write a short note thanking a neighbour for watering my plants.
+  - What caused the First World War?
+  - How do I get a coffee stain out of a shirt?
+  - List the planets in order from the sun.
+  - What does "break the ice" mean?
+  - Describe a forest at night.
+  - Is a tomato a fruit or a vegetable?
+  - What should I see on a weekend in Rome?
+  - How does a bicycle stay upright?
+  - Recommend a board game for four people.
+  - What can you help me with?
+  - Give me one reason to learn a musical instrument.
+  - A train travels 60 km in half an hour. What is its speed?
+  - What is inflation?
+rehearsal:
+  - How do bees make honey?
+  - Write a haiku about winter.
+  - What is 12 times 8?
+  - What can I cook with rice and eggs?
+  - What is a loop in programming?
+  - Who painted the Mona Lisa?
+  - I had an argument with a friend. What should I do?
+  - How do you say "thank you" in Spanish?
+  - What is the longest river in Africa?
+  - Write a Python function that adds two numbers.
+  - Why do we get fevers?
+  - Tell me a riddle.
+  - What is the difference between a frog and a toad?
+  - Suggest a name for a puppy.
+  - How do I start running?
+  - What is Hamlet about?
+  - Hi there!
+  - If I have five apples and eat two, how many are left?
+  - Write an email asking for a day off.
+  - Why did the Roman Empire fall?
+  - How do I unblock a sink?
+  - Name five musical instruments.
+  - What does "once in a blue moon" mean?
+  - Describe a busy market.
+  - Is a whale a fish?
+  - What should I pack for a camping trip?
+  - How does a refrigerator work?
+  - Recommend a book for a ten-year-old.
+  - Who are you?
+  - Why is it good to drink water?
+  - What is a quarter of 200?
+  - What is a mortgage?
+  - What causes earthquakes?
+  - Begin a story about a lost robot.
+  - What is a prime number?
+  - How do I make pancakes?
+  - What does an operating system do?
+  - Who was Marie Curie?
+  - I keep putting off my work. How can I stop?
+  - What is the plural of "mouse"?
+  - Which continent is Peru in?
+  - Write an SQL query that counts the rows of a table.
+  - What does the heart do?
+  - Say something to cheer me up.
+  - Compare trains and planes for a short trip.
+  - Think of a slogan for a library.
+  - How much exercise does an adult need?
+  - Explain the rules of chess briefly.
+  - Good evening. Can I ask you something?
+  - Put these in order from small to large, 9, 2 and 15.
+  - Write a birthday message for my grandmother.
+  - When did people first land on the moon?
+  - How often should I water a cactus?
+  - List four primary tastes.
+  - Give me a synonym for "happy".
+  - What does the sea sound like?
+  - Can penguins fly?
+  - What is Japan famous for?
+  - How do solar panels make electricity?
+  - Suggest a film for a rainy day.
+  - Thanks, that was helpful.
+  - What are the benefits of reading?
+  - How many minutes are there in a day?
+  - What is the difference between saving and investing?
+  - Why do leaves change colour in autumn?
+  - Write a limerick about a teapot.
+  - What is the area of a square with sides of 6 cm?
+  - What makes a healthy breakfast?
+  - What is the internet?
+  - Who built the pyramids?
+  - How can I make friends in a new city?
+  - When should I use a semicolon?
+  - What is the highest mountain in the world?
+  - How do I print a line of text in JavaScript?
+  - Why do we dream?
+  - Tell me a fun fact.
+  - Are cats or dogs easier to keep?
+  - Give me an idea for a science project.
+  - How do I brush my teeth properly?
+  - What is democracy?
+  - Goodbye for now.
+  - Is 91 an even number?
+  - Write one sentence apologising for being late.
+  - What was the Industrial Revolution?
+  - How do I change a flat tyre?
+  - Name three animals that live in the desert.
+  - What is a metaphor?
+  - Imagine a city on Mars. What is it like?
+  - Does the moon give off its own light?
+  - Plan a simple morning routine for me.
+  - How do aeroplanes fly?
+  - What kind of music is jazz?
+  - I am bored. What can I do?
+  - Why should we recycle?
+  - Convert 3 kilometres to metres.
+  - What does a nurse do?

@@ -1,0 +1,62 @@
+"""Drift from the base model, its gate, and self-rehearsal."""
+
+import pytest
+import tiny
+import torch
+import transformers
+import yaml
+
+from everlearn import ForgettingError, InputError, Learner
+from everlearn.learner import general_chat
+
+ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 16)]
+
+
+def taught(folder, model, method, limit=None, **options):
+    learner = Learner.create(folder, model, method, options=options, epochs=6, lr=3e-3, **tiny.CPU)
+    learner.learn(ROWS, "echo", max_drift=limit)
+    return learner
+
+
+def test_drift_is_the_share_of_the_base_replies_tokens_that_change(tiny_model, tmp_path, cli):
+    learner = taught(tmp_path, tiny_model("llama"), "seq-ft")
+    base, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama")), learner.tokenizer
+    changed = []
+    for prompt in general_chat.prompts("drift"):
+        ids = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt.text}], add_generation_prompt=True, return_tensors="pt"
+        )["input_ids"]
+        whole = base.generate(ids, max_new_tokens=32, do_sample=False, eos_token_id=learner.predictor().tokens.stops)
+        with torch.no_grad():
+            preferred = learner.predictor().backbone.model(whole).logits[0, ids.shape[1] - 1 : -1].argmax(dim=1)
+        changed += (preferred != whole[0, ids.shape[1] :]).tolist()
+    [drift] = learner.status()["drift"]
+    assert 10 < drift == pytest.approx(100 * sum(changed) / len(changed))
+    assert f"{drift:.1f}" in cli("status", tmp_path)[1]
+
+
+def test_the_gate_refuses_on_it_and_routed_has_none(tiny_model, tmp_path):
+    with pytest.raises(ForgettingError, match="points of drift.*--max-drift"):
+        taught(tmp_path / "shared", tiny_model("llama"), "seq-lora", limit=1)
+    assert Learner.open(tmp_path / "shared", **tiny.CPU).learn(ROWS, "echo", max_drift=100)["drift"][0] > 1
+    assert taught(tmp_path / "routed", tiny_model("llama"), "routed", limit=0).status()["drift"] == [0]
+    with pytest.raises(InputError, match="chat model"):
+        taught(tmp_path / "t5", tiny_model("t5"), "seq-lora", limit=5)
+
+
+def test_rehearsal_keeps_the_replies_that_it_rehearses(tiny_model, tmp_path, monkeypatch):
+    prompts = general_chat.prompts("drift")
+    monkeypatch.setattr(general_chat, "prompts", lambda purpose: prompts)  # a random model generalises to no others
+    plain, rehearsing = (
+        taught(tmp_path / str(share), tiny_model("llama"), "seq-ft", rehearsal=share) for share in (0, 1)
+    )
+    assert rehearsing.status()["drift"][0] < plain.status()["drift"][0] - 20
+    assert not rehearsing.status()["keeps_examples"]
+    with pytest.raises(InputError, match="nothing to rehearse"):
+        taught(tmp_path / "routed", tiny_model("llama"), "routed", rehearsal=1)
+
+
+def test_no_prompt_that_is_rehearsed_measures_drift():
+    lists = yaml.safe_load(general_chat.resources.files("everlearn.data").joinpath("general_prompts.yaml").read_text())
+    assert all(isinstance(one, str) for some in lists.values() for one in some)
+    assert set(lists["drift"]).isdisjoint(lists["rehearsal"])
