@@ -134,7 +134,7 @@ def test_forgetting_a_task_gives_the_scores_of_a_learner_that_never_had_it(tiny_
     learners = [tiny.classifier(tmp_path / name) for name in ("with", "without")]
     for name, rows in months.items():
         for learner in learners[: 1 if name == "rival" else 2]:
-            learner.learn(rows, name, max_forget=100)
+            learner.learn(rows, name, max_forget=100, head="fruit" if name == "tools" else None)
     assert learners[0].status()["matrix"][2][0] < learners[1].status()["matrix"][1][0]
     ours, theirs = learners[0].forget("rival"), learners[1].status()
     assert [ours[key] for key in ("matrix", "scores", "heads")] == [
