@@ -106,16 +106,51 @@ def config(kind, vocabulary):
             vision_config=transformers.CLIPVisionConfig(**vision, image_size=8, patch_size=4),
             image_token_index=vocabulary - 1,
         )
-    window = {"sliding_window": 8} if kind in ("mistral", "gemma2", "gemma3_text") else {}
-    return transformers.AutoConfig.for_model(kind, **_DECODER, **ids, **window)
+    if kind == "bart":
+        sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
+        both = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+        return transformers.BartConfig(
+            d_model=32, init_std=0.15, decoder_start_token_id=1, forced_eos_token_id=None, **both, **ids
+        )
+    if kind == "t5gemma":
+        side = _DECODER | ids | {"sliding_window": 8}
+        return transformers.T5GemmaConfig(encoder=side, decoder=side, **ids)
+    if kind in ("qwen3_5", "gemma4"):  # as they are published, with a vision tower
+        vision = {"hidden_size": 16, "intermediate_size": 16} | {
+            "qwen3_5": {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+            "gemma4": {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8},
+        }[kind]
+        text = config(f"{kind}_text", vocabulary).to_dict()
+        return transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    window = {"sliding_window": 8}
+    experts = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    latent = {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    latent |= {"num_key_value_heads": 4, "n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 1}
+    linear = {f"linear_{name}": size for name, size in {"key_head_dim": 8, "value_head_dim": 8}.items()}
+    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    per_layer = {"vocab_size_per_layer_input": vocabulary, "hidden_size_per_layer_input": 8, "global_head_dim": 8}
+    own = {
+        **dict.fromkeys(("mistral", "gemma2", "gemma3_text"), window),
+        "gpt_oss": window | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        "qwen3_moe": experts | {"num_experts": 4},
+        "deepseek_v2": experts | latent | {"q_lora_rank": None},  # as in the Lite models
+        "deepseek_v3": experts | latent | {"q_lora_rank": 16, "topk_group": 1},
+        "qwen3_5_text": linear | {"layer_types": ["linear_attention", "full_attention"]},
+        "gemma4_text": window | per_layer | {"layer_types": ["sliding_attention", "full_attention"]},
+    }
+    return transformers.AutoConfig.for_model(kind, **_DECODER | ids | own.get(kind, {}))
 
 
 def save_model(kind, folder, seed=0):
     torch.manual_seed(seed)
     family = kind.removesuffix("-relu")
+    family = "t5" if family in ("bart", "t5gemma") else family
     made = tokenizer(family)
-    auto = {"t5": "AutoModelForSeq2SeqLM", "llava": "AutoModelForImageTextToText"}.get(family, "AutoModelForCausalLM")
-    getattr(transformers, auto).from_config(config(kind, len(made) + 1)).save_pretrained(folder)
+    auto = {"t5": "Seq2SeqLM"} | dict.fromkeys(("llava", "qwen3_5", "gemma4"), "ImageTextToText")
+    model = getattr(transformers, f"AutoModelFor{auto.get(family, 'CausalLM')}").from_config(
+        config(kind, len(made) + 1)
+    )
+    model.save_pretrained(folder)
     made.save_pretrained(folder)
     return str(folder)
 

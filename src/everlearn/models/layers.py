@@ -1,7 +1,8 @@
 """Finding the blocks of a model's text stacks, and the linear layers in them."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -9,8 +10,14 @@ from transformers.pytorch_utils import Conv1D
 
 from everlearn.errors import InputError
 
+T = TypeVar("T")
+TEXT_STACK = "language_model."
+
 # A fused projection holds q, k and v side by side. Like PEFT, we adapt it whole.
 _QUERY_OR_VALUE = {"q", "v", "q_proj", "v_proj", "c_attn", "qkv_proj", "query_key_value", "in_proj_qkv", "Wqkv"}
+_FROM_LATENT = {"q_b_proj", "kv_b_proj"}  # DeepSeek's queries and values, each from a narrow input of its own
+# An expert sees only some tokens. The others choose experts or positions, and give indices or pass no gradient.
+_NOT_ADAPTED = {"experts", "router", "gate", "indexer"}
 _KEY_OR_VALUE = {"k", "v", "k_proj", "v_proj"}
 _CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn"}
 _READ_BLOCK_INPUT = _QUERY_OR_VALUE | _KEY_OR_VALUE | {"gate_proj", "up_proj", "wi_0", "wi_1"}
@@ -76,16 +83,22 @@ def find_layers(model: Any, stacks: list[Stack]) -> list[Layer]:
         _describe(names[module], module, index, in_encoder=stack is not stacks[-1])
         for stack in stacks
         for index, block in enumerate(stack.blocks)
-        for module in block.modules()
-        if isinstance(module, nn.Linear | Conv1D)
+        for path, module in block.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and _NOT_ADAPTED.isdisjoint(path.split("."))
     ]
 
 
 def select(layers: list[Layer], targets: str) -> list[Layer]:
-    chosen = layers if targets == "all" else [layer for layer in layers if layer.kind in _QUERY_OR_VALUE]
+    chosen = layers if targets == "all" else [layer for layer in layers if layer.kind in _QUERY_OR_VALUE | _FROM_LATENT]
     if not chosen:
         raise InputError("This model has no layers named as query or value projections. Use --set targets=all.")
     return chosen
+
+
+def by_own_names(named: Mapping[str, T], layers: Iterable[Layer]) -> dict[str, T]:
+    """A text stack's names gain `language_model` beside a vision tower, and an adapter may be made either way."""
+    own = {layer.name.replace(TEXT_STACK, ""): layer.name for layer in layers}
+    return {own.get(name.replace(TEXT_STACK, ""), name): value for name, value in named.items()}
 
 
 def _describe(name: str, module: Any, block: int, in_encoder: bool) -> Layer:
