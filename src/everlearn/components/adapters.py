@@ -131,6 +131,6 @@ class SelectedLora(Lora):
         hidden = project(x, A)
         if (weights := self.selection.weights) is not None:
             by_rank = torch.cat([weights[:, [i]].expand(-1, len(part.A)) for i, part in enumerate(parts)], dim=1)
-            # Beam search repeats each row.
-            hidden = hidden * by_rank.repeat_interleave(len(x) // len(weights), dim=0)[:, None].to(hidden.dtype)
+            # A row's tokens lie together, whether beams repeat it, experts flatten it or DeepSeek adds an axis.
+            hidden = hidden.reshape(len(weights), -1, len(A)) * by_rank[:, None].to(hidden.dtype)
         return add_product(output, hidden, B)

@@ -34,7 +34,10 @@ class SoftPrompts:
         self.scale = float(spread.square().mean().sqrt())
         """The root mean square of the entries of real tokens' embeddings."""
         self._ids = torch.empty(0)
-        backbone.embedding.register_forward_pre_hook(self._hide)
+        # Gemma 4 looks each token up in a second table. There a virtual one is padding, as an image's tokens are.
+        for table in backbone.stacks[0].module.modules():
+            if table is backbone.embedding or isinstance(table, nn.Embedding) and len(table.weight) == self.first:
+                table.register_forward_pre_hook(self._hide)
         backbone.embedding.register_forward_hook(self._fill)
 
     def learning_rate(self) -> float:

@@ -16,6 +16,7 @@ from everlearn.models import batching, layers, loading
 from everlearn.models.encoder import Encoder
 from everlearn.models.layers import Layer
 from everlearn.models.packed_t5 import Adapt, PackedT5
+from everlearn.models.recompute import Recomputed
 from everlearn.models.tokens import Row, shared_length
 
 _WORTH_SHARING = 64  # tokens saved, below which a pass of its own for the prefix costs more than it saves
@@ -98,8 +99,9 @@ class Generator(Encoder):
     def _place(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or some kernels would open a context on the first GPU too
-        if self.checkpointing:
-            self.model.activation_checkpointing_enable()
+        for stack in self.stacks if self.checkpointing else ():
+            for block in stack.blocks:
+                block.forward = Recomputed(block.forward)
         if self.sharded:
             if self.four_bit:
                 raise InputError("--shard cannot split a 4-bit model. Leave out one of the two.")
@@ -161,10 +163,9 @@ class Generator(Encoder):
 
     def set_training(self, training: bool, dropout: bool = False) -> None:
         self.model.train(training and dropout)
-        # A block checkpoints only in training mode. Its own flag does not reach the dropout inside it.
         for stack in self.stacks if self.checkpointing else ():
             for block in stack.blocks:
-                block.training = training
+                block.forward.on = training
 
     def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
         """Indices of the rows of each pass, each row to gain `added` tokens. Without gradients, more rows fit."""

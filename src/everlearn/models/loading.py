@@ -83,8 +83,11 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
         raise InputError(f"The model {name} has no weights for {missing[0]}. Choose a complete language model.")
     if not tokenizer.encode("a b", add_special_tokens=False):
         raise InputError(f"The model {name} has no tokenizer. Save one into its folder.")
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+    tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    if not any(model.get_output_embeddings().weight is table for table in tables):  # T5Gemma's is its decoder's
         model.config.tie_word_embeddings = False  # or a later tie_weights() destroys Flan-T5's own head
+    if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:  # as on T5Gemma
+        model.generation_config.decoder_start_token_id = model.config.get_text_config(decoder=True).bos_token_id
     _keep_trainable_layout(model)
     return model.requires_grad_(False).eval(), tokenizer
 
