@@ -12,6 +12,7 @@ from everlearn.components.adapters import grouped
 from everlearn.config import Hardware
 from everlearn.data.task import Example
 from everlearn.errors import require
+from everlearn.export.adapter import own_keys
 from everlearn.export.router import MANIFEST, Adapter, read_predictor, taught_in
 from everlearn.inference.predictor import Answer, Predictor, Request
 from everlearn.methods.base import Method, Options
@@ -41,11 +42,14 @@ class _Stock(Method):
         super().__init__(backbone, Options())
         self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
         self.tuner: Any = None
+        keys = own_keys(backbone)
         for task, path in adapters.items():
             if self.tuner is None:
-                self.tuner = require_peft().PeftModel.from_pretrained(backbone.model, path, self.names[task])
+                self.tuner = require_peft().PeftModel.from_pretrained(
+                    backbone.model, path, self.names[task], key_mapping=keys
+                )
             else:
-                self.tuner.load_adapter(path, self.names[task])
+                self.tuner.load_adapter(path, self.names[task], key_mapping=keys)
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
         if self.names and (None, None) not in self.names:

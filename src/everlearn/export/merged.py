@@ -1,16 +1,18 @@
 """A whole model with the learner's update in its weights."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 from everlearn.export.adapter import Update
 from everlearn.inference.live import batch_tokenizer, generation_config
 from everlearn.inference.predictor import Predictor
-from everlearn.models import Generator, Layer, loading
+from everlearn.models import Generator, loading
 from everlearn.store.records import LearnerConfig
 
 
@@ -25,12 +27,16 @@ def write_merged(
         raise InputError(f"{config.model} is stored quantised, so it takes no merge. Use --format peft.")
     if update is None:
         model.load_state_dict(backbone.model.state_dict())
-    for layer in backbone.all_layers if update else ():
-        weight = model.get_submodule(layer.name).weight
-        weight = weight.T if layer.transposed else weight
-        # The update was trained on top of the quantised weights, and not of the original ones.
-        total = _dequantised(backbone, layer) if backbone.four_bit else weight.float()
-        if update and (factors := update.get(layer)):
+    changes = {layer.name: factors for layer, factors in (update or {}).items()}
+    for name, module in backbone.model.named_modules():
+        # The update was trained on top of the quantised weights, some of which lie outside the blocks.
+        quantised = hasattr(getattr(module, "weight", None), "quant_state")
+        if not (quantised or name in changes):
+            continue
+        target = model.get_submodule(name)
+        weight = target.weight.T if isinstance(target, Conv1D) else target.weight
+        total = _dequantised(backbone, module) if quantised else weight.float()
+        if factors := changes.get(name):
             total = total + (factors.B.float() @ factors.A.float()).cpu()
         weight.copy_(total)  # rounded once
     model.generation_config = generation_config(predictor)
@@ -38,11 +44,10 @@ def write_merged(
     batch_tokenizer(backbone).save_pretrained(folder)
 
 
-def _dequantised(backbone: Generator, layer: Layer) -> Tensor:
+def _dequantised(backbone: Generator, linear: Any) -> Tensor:
     """Read off the layer's own outputs, since bitsandbytes packs the weights in a layout of its own."""
-    weight = layer.module.weight
-    dtype = weight.dtype if weight.is_floating_point() else backbone.dtype
-    inputs = torch.eye(layer.d_in + 1, layer.d_in, dtype=dtype, device=backbone.device)  # the last row is 0
+    width = linear.in_features
+    inputs = torch.eye(width + 1, width, dtype=backbone.dtype, device=backbone.device)  # the last row is 0
     with backbone.unadapted():
-        outputs = layer.module(inputs[None])[0].float().cpu()
+        outputs = linear(inputs[None])[0].float().cpu()
     return (outputs[:-1] - outputs[-1]).T

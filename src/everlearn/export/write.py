@@ -16,7 +16,7 @@ from everlearn.config import Hardware
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, sample
 from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError, require, unknown
-from everlearn.export.adapter import Update, compress, rank_of, write_adapter
+from everlearn.export.adapter import Update, compress, rank_of, renamed_on_loading, write_adapter
 from everlearn.export.card import card
 from everlearn.export.check import check, require_peft
 from everlearn.export.merged import write_merged
@@ -118,7 +118,13 @@ def export(
                 f"In bf16, only {found['same_answers']} of {found['prompts']} answers are the learner's."
             )
         _judge(result, largest, compressed, config.four_bit)
-        text = card(config, manifest, summary, result, _auto_class(backbone.model))
+        text = card(
+            config,
+            manifest,
+            summary,
+            result,
+            _auto_class(backbone.model, format == "peft" and renamed_on_loading(backbone)),
+        )
         (draft / "README.md").write_text(text, encoding="utf-8")
     return result
 
@@ -216,8 +222,8 @@ def _adapter_names(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
     }
 
 
-def _auto_class(model: Any) -> str:
+def _auto_class(model: Any, with_vision: bool) -> str:
     if model.config.is_encoder_decoder:
         return "AutoModelForSeq2SeqLM"
     causal = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return "AutoModelForCausalLM" if causal else "AutoModelForImageTextToText"
+    return "AutoModelForCausalLM" if causal and not with_vision else "AutoModelForImageTextToText"
