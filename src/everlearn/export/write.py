@@ -37,6 +37,7 @@ _ROUNDING = 1e-3  # of the largest logit: more than float32 can explain
 
 def check_request(folder: Path, out: Path, format: str, rank: int | None, has_heads: bool) -> None:
     """All that can be refused without loading a model."""
+    files.check_posix("An export")
     if format not in _FORMATS:
         raise unknown("format", format, _FORMATS)
     if has_heads != (format == "onnx"):

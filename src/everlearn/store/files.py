@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import platform
 import re
 import shutil
 from collections.abc import Iterator
@@ -32,6 +33,12 @@ def sha256_of_json(value: Any) -> str:
 
 def damaged(path: Path, problem: str) -> InputError:
     return InputError(f"{path} is damaged: {problem}. Restore it from a copy, or roll back to a stage before it.")
+
+
+def check_posix(what: str) -> None:
+    """A commit renames a folder whose files may be open or mapped, here or in a reader. Windows forbids that."""
+    if platform.system() == "Windows":
+        raise InputError(f"{what} cannot be written safely on Windows. Run everlearn in WSL, on its own Linux disk.")
 
 
 def check_can_be_folder(path: Path) -> None:

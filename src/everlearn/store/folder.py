@@ -30,6 +30,7 @@ class Folder:
 
     def check_free(self) -> None:
         """Refuse a place where a new learner would mix with other files."""
+        files.check_posix("A learner")
         if self.exists():
             raise InputError(f"{self.path} already holds a learner. Open it, or choose another folder.")
         files.check_can_be_folder(self.path)
@@ -39,6 +40,7 @@ class Folder:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the writer's lock, which dies with its process, and clear what a killed writer left."""
+        files.check_posix("A learner")
         made = [place for place in (self.path, *self.path.parents) if not place.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / _LOCK)
