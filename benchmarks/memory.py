@@ -2,6 +2,7 @@
 
     python benchmarks/memory.py 512x8 2048x2 --methods seq-lora,sparta
     python benchmarks/memory.py 4096x32 --estimate-only
+    python benchmarks/memory.py 256x2 --experts 8
 
 A size is width x blocks, and 4096x32 is a 7B model.
 It counts the bytes of live tensors, on a CUDA device if there is one and otherwise on the CPU.
@@ -27,30 +28,40 @@ from torch.utils._pytree import tree_map_only
 from everlearn import Learner
 
 VOCABULARY, TOKENS, RANK = 49152, 1024, 8
+CHOSEN = 2  # experts for each token
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CASES = [(False, False), (False, True), (True, False), (True, True)]  # 4-bit, checkpointing
 
 
-def estimate(width: int, inner: int, blocks: int, *, four_bit: bool, checkpointing: bool) -> tuple[float, float]:
+def estimate(
+    width: int, inner: int, blocks: int, experts: int, *, four_bit: bool, checkpointing: bool
+) -> tuple[float, float]:
     """Bytes of the weights, and of all else, for a LoRA on q and v with micro-batches of `TOKENS`."""
     bytes_a_weight = 0.5 + 4 / 64 if four_bit else 2  # NF4 has a float32 scale for every 64
-    weights = blocks * (4 * width**2 + 3 * width * inner) * bytes_a_weight + 2 * VOCABULARY * width * 2
+    # Experts and their router are not linear layers, so they stay in bf16.
+    feed_forward = experts * (3 * inner + 1) * width * 2 if experts else 3 * width * inner * bytes_a_weight
+    weights = blocks * (4 * width**2 * bytes_a_weight + feed_forward) + 2 * VOCABULARY * width * 2
     adapter = blocks * 2 * RANK * 2 * width * 16  # value, gradient and Adam's two moments, in float32
     # A block keeps two norms' float32 inputs, five tensors of its width and three of the feed-forward's.
     block = TOKENS * (2 * 4 * width + 5 * 2 * width + 3 * 2 * inner)
+    if experts:  # each chosen expert keeps its input, its output and its own inner tensors
+        block += TOKENS * (CHOSEN * (3 * 2 * width + 4 * 2 * inner) - 3 * 2 * inner)
     activations = blocks * TOKENS * 2 * width + 2 * block if checkpointing else (blocks + 1) * block
     return weights, adapter + activations
 
 
-def save_model(width: int, inner: int, blocks: int, folder: Path) -> None:
+def save_model(width: int, inner: int, blocks: int, experts: int, folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
-    config = transformers.LlamaConfig(
+    mixture = {"num_local_experts": experts, "num_experts_per_tok": CHOSEN} if experts else {}
+    config = (transformers.MixtralConfig if experts else transformers.LlamaConfig)(
         vocab_size=VOCABULARY,
         hidden_size=width,
         intermediate_size=inner,
         num_hidden_layers=blocks,
         num_attention_heads=width // 128,
+        num_key_value_heads=width // 128,
+        **mixture,
     )
     with torch.device(DEVICE):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -116,6 +127,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sizes", nargs="+")
     parser.add_argument("--methods", default="seq-lora", help="those after the first run only with both savings")
+    parser.add_argument("--experts", type=int, default=0, help="feed-forwards in each block, as in Mixtral")
     parser.add_argument("--estimate-only", action="store_true")
     args = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
@@ -126,7 +138,7 @@ if __name__ == "__main__":
     print(f"{'size':8}{'method':12}{'4-bit':7}{'checkpointing':13}" + f"{'weights':>10}{'the rest':>10}" * 2)
     for size in args.sizes:
         width, blocks = map(int, size.split("x"))
-        shape = width, width * 43 // 16, blocks  # the feed-forward is as wide as Llama 2's
+        shape = width, width * 43 // 16, blocks, args.experts  # the feed-forward is as wide as Llama 2's
         with tempfile.TemporaryDirectory() as place:
             if not args.estimate_only:
                 save_model(*shape, Path(place))

@@ -131,7 +131,7 @@ def config(kind, vocabulary):
     per_layer = {"vocab_size_per_layer_input": vocabulary, "hidden_size_per_layer_input": 8, "global_head_dim": 8}
     own = {
         **dict.fromkeys(("mistral", "gemma2", "gemma3_text"), window),
-        "gpt_oss": window | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        "gpt_oss": window | {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2},
         "qwen3_moe": experts | {"num_experts": 4},
         "deepseek_v2": experts | latent | {"q_lora_rank": None},  # as in the Lite models
         "deepseek_v3": experts | latent | {"q_lora_rank": 16, "topk_group": 1},

@@ -22,6 +22,7 @@ from everlearn.models.generation import Decoding, LabelTree, generate
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
+UNUSUAL = ["bart", "t5gemma", "qwen3_5", "gemma4", "gpt_oss", "deepseek_v3"]
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def plain_logits(backbone, row):
     return backbone.model(torch.tensor([row.prompt + row.answer])).logits[0, len(row.prompt) - 1 : -1]
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", FAMILIES + UNUSUAL)
 def test_every_family_gives_the_plain_gradient_and_the_plain_text(tiny_model, kind):
     method = tiny.method_on(tiny_model(kind), "inc-lora")
     tiny.teach(method, "fruit")

@@ -17,7 +17,7 @@ from everlearn.export.router import MANIFEST, Adapter, read_predictor, taught_in
 from everlearn.inference.predictor import Answer, Predictor, Request
 from everlearn.methods.base import Method, Options
 from everlearn.metrics.answers import score_answer
-from everlearn.models import Generator, Row
+from everlearn.models import Generator, Row, hub
 from everlearn.store import files
 
 # A learner keeps no text, so these stand in for its inputs.
@@ -43,13 +43,14 @@ class _Stock(Method):
         self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
         self.tuner: Any = None
         keys = own_keys(backbone)
-        for task, path in adapters.items():
-            if self.tuner is None:
-                self.tuner = require_peft().PeftModel.from_pretrained(
-                    backbone.model, path, self.names[task], key_mapping=keys
-                )
-            else:
-                self.tuner.load_adapter(path, self.names[task], key_mapping=keys)
+        with hub.offline():  # PEFT imports bitsandbytes here
+            for task, path in adapters.items():
+                if self.tuner is None:
+                    self.tuner = require_peft().PeftModel.from_pretrained(
+                        backbone.model, path, self.names[task], key_mapping=keys
+                    )
+                else:
+                    self.tuner.load_adapter(path, self.names[task], key_mapping=keys)
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
         if self.names and (None, None) not in self.names:

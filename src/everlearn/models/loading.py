@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable
 from difflib import get_close_matches
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from huggingface_hub import try_to_load_from_cache
 from transformers.utils import cached_file
 
 from everlearn.config import Hardware
-from everlearn.errors import InputError, require, unknown
+from everlearn.errors import InputError, unknown
+from everlearn.models import hub, quantising
 
 log = logging.getLogger(__name__)
 
@@ -70,15 +70,19 @@ def _cpu_is_faster_in_bf16() -> bool:
 
 def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, four_bit: bool) -> tuple[Any, Any]:
     """The frozen model, on the CPU unless it is quantised, and its tokenizer."""
-    extra: dict[str, Any] = {}
-    if four_bit:
-        require("bitsandbytes", "4bit", "A 4-bit base model")
-        extra["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
-        extra["device_map"] = {"": choose_device(hardware.device)}
+
+    def choose(config: Any) -> tuple[Any, dict[str, Any]]:
+        kind = _auto_class(name, config)
+        if not four_bit:
+            return kind, quantising.as_stored(config)
+        held = quantising.in_four_bits(name, config, dtype, choose_device(hardware.device))
+        with torch.device("meta"):  # before any weight is fetched, or fails to fit
+            empty = kind.from_config(config, trust_remote_code=hardware.trust_remote_code)
+        quantising.warn_of_experts(name, empty, dtype)
+        return kind, held
+
     log.info("Loading %s", name)
-    model, report, tokenizer = _pretrained(name, revision, hardware, partial(_auto_class, name), dtype=dtype, **extra)
+    model, report, tokenizer = _pretrained(name, revision, hardware, dtype, choose)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model {name} has no weights for {missing[0]}. Choose a complete language model.")
     if not tokenizer.encode("a b", add_special_tokens=False):
@@ -93,25 +97,29 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
 
 
 def load_encoder(name: str, revision: str | None, hardware: Hardware) -> tuple[Any, Any]:
-    model, _, tokenizer = _pretrained(name, revision, hardware, lambda _: transformers.AutoModel, dtype=torch.float32)
+    model, _, tokenizer = _pretrained(name, revision, hardware, torch.float32, lambda _: (transformers.AutoModel, {}))
     if model.config.is_encoder_decoder:
         raise InputError(f"{name} is not a sentence encoder. Give one such as sentence-transformers/all-MiniLM-L6-v2.")
     return model.requires_grad_(False).eval(), tokenizer
 
 
 def _pretrained(
-    name: str, revision: str | None, hardware: Hardware, class_for: Callable[[Any], Any], **extra: Any
+    name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, choose: Callable[[Any], tuple[Any, Any]]
 ) -> tuple[Any, dict[str, Any], Any]:
+    """`choose` gives a config's class of model, and further keywords for loading it."""
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    # disable_progress_bar() would hide the hub's bars for downloads too.
+    transformers.logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     source = {"revision": revision, "trust_remote_code": hardware.trust_remote_code}
     try:
+        source["local_files_only"] = not hub.answers(name, revision)
         config = transformers.AutoConfig.from_pretrained(name, **source)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
+        kind, extra = choose(config)
         # On a GPU, Transformers would fetch compiled kernels from the hub. That fails offline, and runs unpinned code.
-        model, report = class_for(config).from_pretrained(
-            name, use_safetensors=True, use_kernels=False, output_loading_info=True, **source, **extra
+        model, report = kind.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **source, **extra
         )
     except InputError:
         raise
@@ -124,7 +132,9 @@ def optional_file(name: str, file: str, revision: str | None = None) -> str | No
     """The path of one of a model's files, or None if it has no such file, or offline has none in the cache."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return cached_file(name, file, revision=revision, **_MAY_BE_ABSENT)
+        return cached_file(
+            name, file, revision=revision, local_files_only=not hub.answers(name, revision), **_MAY_BE_ABSENT
+        )
     except (OSError, ValueError) as error:
         raise _explain(name, error) from error
 
