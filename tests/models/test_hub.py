@@ -9,14 +9,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 SCRIPT = """
-import os, sys, urllib.request
-import torch
+import glob, os, shutil, urllib.request
 from everlearn import InputError
 from everlearn.config import Hardware
 from everlearn.models import Generator, hub, loading
 
 hub._WAIT_IF_CACHED, hardware = 1, Hardware(device="cpu", precision="fp32")
 first = Generator("maker/tiny", hardware)
+(absent,) = glob.glob(os.environ["HF_HOME"] + "/hub/*/.no_exist")
+shutil.rmtree(absent)  # as in a cache that another program filled
 urllib.request.urlopen(os.environ["HF_ENDPOINT"] + "/silence").close()
 assert loading.optional_file("maker/tiny", "never-asked.json") is None
 assert Generator("maker/tiny", hardware).fingerprint == first.fingerprint

@@ -43,7 +43,7 @@ class _Stock(Method):
         self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
         self.tuner: Any = None
         keys = own_keys(backbone)
-        with hub.offline():  # PEFT imports bitsandbytes here
+        with hub.without_kernels():  # PEFT imports bitsandbytes here
             for task, path in adapters.items():
                 if self.tuner is None:
                     self.tuner = require_peft().PeftModel.from_pretrained(

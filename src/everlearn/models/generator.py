@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -165,7 +165,7 @@ class Generator(Encoder):
         self.model.train(training and dropout)
         for stack in self.stacks if self.checkpointing else ():
             for block in stack.blocks:
-                block.forward.on = training
+                cast(Recomputed, block.forward).on = training
 
     def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
         """Indices of the rows of each pass, each row to gain `added` tokens. Without gradients, more rows fit."""

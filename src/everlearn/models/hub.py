@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
@@ -16,9 +16,20 @@ _REMEMBERED = 60  # seconds, so that one wait serves all of a model's files
 _silent_until: dict[str, float] = {}
 
 
-def answers(name: str, revision: str | None) -> bool:
-    """Whether to ask the hub for a model's files. Left to itself, its client retries each one for 23 seconds."""
-    if Path(name).is_dir() or time.monotonic() < _silent_until.get(name, 0):
+def for_model(name: str, revision: str | None) -> AbstractContextManager[None]:
+    """Offline if the hub is silent. Its client retries a file for 23 seconds, some despite `local_files_only`."""
+    return nullcontext() if Path(name).is_dir() or _answers(name, revision) else _offline()
+
+
+def without_kernels() -> AbstractContextManager[None]:
+    """For importing bitsandbytes, which on some CPUs asks the hub for a kernel that we never run, with no timeout."""
+    for library in ("bitsandbytes.backends.cpu.ops", "kernels"):  # they would advise fetching it
+        logging.getLogger(library).setLevel(logging.ERROR)
+    return _offline()
+
+
+def _answers(name: str, revision: str | None) -> bool:
+    if time.monotonic() < _silent_until.get(name, 0):
         return False
     cached = isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str)
     if _reached(name, revision, _WAIT_IF_CACHED if cached else _WAIT_IF_NOT):
@@ -40,8 +51,7 @@ def _reached(name: str, revision: str | None, seconds: float) -> bool:
 
 
 @contextmanager
-def offline() -> Iterator[None]:
-    """For importing bitsandbytes, which on some CPUs asks the hub for a kernel that we never run, with no timeout."""
+def _offline() -> Iterator[None]:
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         yield

@@ -113,14 +113,14 @@ def _pretrained(
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     source = {"revision": revision, "trust_remote_code": hardware.trust_remote_code}
     try:
-        source["local_files_only"] = not hub.answers(name, revision)
-        config = transformers.AutoConfig.from_pretrained(name, **source)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
-        kind, extra = choose(config)
-        # On a GPU, Transformers would fetch compiled kernels from the hub. That fails offline, and runs unpinned code.
-        model, report = kind.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **source, **extra
-        )
+        with hub.for_model(name, revision):
+            config = transformers.AutoConfig.from_pretrained(name, **source)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
+            kind, extra = choose(config)
+            # On a GPU, Transformers would fetch compiled kernels. That fails offline, and runs unpinned code.
+            model, report = kind.from_pretrained(
+                name, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **source, **extra
+            )
     except InputError:
         raise
     except (OSError, ValueError) as error:
@@ -132,9 +132,8 @@ def optional_file(name: str, file: str, revision: str | None = None) -> str | No
     """The path of one of a model's files, or None if it has no such file, or offline has none in the cache."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return cached_file(
-            name, file, revision=revision, local_files_only=not hub.answers(name, revision), **_MAY_BE_ABSENT
-        )
+        with hub.for_model(name, revision):
+            return cached_file(name, file, revision=revision, **_MAY_BE_ABSENT)
     except (OSError, ValueError) as error:
         raise _explain(name, error) from error
 

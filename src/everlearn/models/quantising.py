@@ -21,7 +21,7 @@ def as_stored(config: Any) -> dict[str, Any]:
 def in_four_bits(name: str, config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     if (stored := _stored_in(config)) not in (None, "bitsandbytes"):
         raise InputError(f"{name} is stored in {stored}, and cannot be quantised again. Leave out --four-bit.")
-    with hub.offline():
+    with hub.without_kernels():
         require("bitsandbytes", "4bit", "A 4-bit base model")
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     return {"quantization_config": nf4, "device_map": {"": device}}
