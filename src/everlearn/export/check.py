@@ -12,11 +12,12 @@ from everlearn.components.adapters import grouped
 from everlearn.config import Hardware
 from everlearn.data.task import Example
 from everlearn.errors import require
+from everlearn.export.adapter import own_keys
 from everlearn.export.router import MANIFEST, Adapter, read_predictor, taught_in
 from everlearn.inference.predictor import Answer, Predictor, Request
 from everlearn.methods.base import Method, Options
 from everlearn.metrics.answers import score_answer
-from everlearn.models import Generator, Row
+from everlearn.models import Generator, Row, hub
 from everlearn.store import files
 
 # A learner keeps no text, so these stand in for its inputs.
@@ -41,11 +42,15 @@ class _Stock(Method):
         super().__init__(backbone, Options())
         self.names = {task: f"adapter_{index}" for index, task in enumerate(adapters)}
         self.tuner: Any = None
-        for task, path in adapters.items():
-            if self.tuner is None:
-                self.tuner = require_peft().PeftModel.from_pretrained(backbone.model, path, self.names[task])
-            else:
-                self.tuner.load_adapter(path, self.names[task])
+        keys = own_keys(backbone)
+        with hub.without_kernels():  # PEFT imports bitsandbytes here
+            for task, path in adapters.items():
+                if self.tuner is None:
+                    self.tuner = require_peft().PeftModel.from_pretrained(
+                        backbone.model, path, self.names[task], key_mapping=keys
+                    )
+                else:
+                    self.tuner.load_adapter(path, self.names[task], key_mapping=keys)
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
         if self.names and (None, None) not in self.names:
