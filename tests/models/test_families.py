@@ -129,3 +129,13 @@ def test_experts_stored_in_mxfp4_are_unpacked_so_that_gradients_pass(tiny_model,
     assert all(parameter.grad.any() for parameter in parameters)
     with pytest.raises(InputError, match="stored in mxfp4.*Leave out --four-bit"):
         Generator(str(base), Hardware(**tiny.CPU), four_bit=True)
+
+
+def test_a_learner_keeps_the_rule_that_chose_its_layers(tiny_model, tmp_path):
+    Learner.create(tmp_path, tiny_model("deepseek_v3"), "seq-lora", options={"targets": "qv"}, **tiny.CPU)
+    assert Learner.open(tmp_path, **tiny.CPU).predictor().method.loras
+    record = json.loads((tmp_path / "learner.json").read_text())
+    del record["layer_rule"]  # as in format 1, which knew none of this model's projections
+    (tmp_path / "learner.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="no layers named as query or value"):
+        Learner.open(tmp_path, **tiny.CPU).predictor()

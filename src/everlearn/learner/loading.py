@@ -23,6 +23,7 @@ from everlearn.learner.history import read_probes
 from everlearn.methods.analytic import Analytic
 from everlearn.methods.base import Method, Options, Traits
 from everlearn.models import Generator
+from everlearn.models.layers import LAYER_RULE
 from everlearn.models.loading import model_name, optional_file
 from everlearn.models.sentences import default_encoder
 from everlearn.store import files
@@ -66,6 +67,7 @@ def begin(
         model=model_name(model),
         revision=backbone.revision,
         fingerprint=backbone.fingerprint,
+        layer_rule=LAYER_RULE,
         four_bit=four_bit,
         method=method,
         options=asdict(checked),
@@ -91,7 +93,9 @@ def untrained(config: LearnerConfig, hardware: Hardware, *, base: bool = False) 
     kind, options = (Method, Options()) if base else methods.resolve(config.method, config.options)
     today = None if base else date.fromisoformat(config.today) if config.today else date.today()
     taught_in = {"revision": config.revision, "chat_template": config.chat_template, "today": today}
-    backbone = _backbone(config.model, hardware, kind.traits, config.four_bit, **taught_in)
+    backbone = _backbone(
+        config.model, hardware, kind.traits, config.four_bit, layer_rule=config.layer_rule, **taught_in
+    )
     weights = backbone.fingerprint != config.fingerprint
     if weights or config.vocabulary not in (None, backbone.tokens.fingerprint()):
         raise InputError(

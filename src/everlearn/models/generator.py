@@ -31,6 +31,7 @@ class Generator(Encoder):
         four_bit: bool = False,
         full_precision: bool = False,
         stock: bool = False,
+        layer_rule: int = layers.LAYER_RULE,
         **source: Any,
     ) -> None:
         """`full_precision` holds the weights in float32 whatever the arithmetic, as training them needs.
@@ -38,9 +39,9 @@ class Generator(Encoder):
         `stock` runs nothing but Transformers' own pass, as a check of the shortcuts needs.
         """
         super().__init__(name, hardware, four_bit=four_bit, full_precision=full_precision, **source)
-        self.four_bit, self._stock = four_bit, stock
+        self.four_bit, self._stock, self._layer_rule = four_bit, stock, layer_rule
         self.stacks = layers.find_stacks(self.model)
-        self.all_layers = layers.find_layers(self.model, self.stacks)
+        self.all_layers = layers.find_layers(self.model, self.stacks, layer_rule)
         self.embedding: Any = self.stacks[0].module.get_input_embeddings()
         """Of the prompt's tokens."""
         self.width = self.embedding.weight.shape[1]
@@ -116,7 +117,7 @@ class Generator(Encoder):
 
     def layers(self, targets: str) -> list[Layer]:
         """`qv` for the query and value projections, or `all` for every linear layer in the blocks."""
-        return layers.select(self.all_layers, targets)
+        return layers.select(self.all_layers, targets, self._layer_rule)
 
     def attach(self, layer: Layer, adapter: nn.Module) -> None:
         """From now on the layer gives `adapter(input, output)`. The model's own keys stay as they are.

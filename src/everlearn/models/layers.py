@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from everlearn.errors import InputError
 
 T = TypeVar("T")
+LAYER_RULE = 2
+"""A learner's stored weights follow the order of its layers, so it keeps the rule that chose them."""
 TEXT_STACK = "language_model."
 
 # A fused projection holds q, k and v side by side. Like PEFT, we adapt it whole.
@@ -77,19 +79,20 @@ def find_stacks(model: Any) -> list[Stack]:
     return stacks
 
 
-def find_layers(model: Any, stacks: list[Stack]) -> list[Layer]:
+def find_layers(model: Any, stacks: list[Stack], rule: int = LAYER_RULE) -> list[Layer]:
     names = {module: name for name, module in model.named_modules()}
     return [
         _describe(names[module], module, index, in_encoder=stack is not stacks[-1])
         for stack in stacks
         for index, block in enumerate(stack.blocks)
         for path, module in block.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and _NOT_ADAPTED.isdisjoint(path.split("."))
+        if isinstance(module, nn.Linear | Conv1D) and (rule == 1 or _NOT_ADAPTED.isdisjoint(path.split(".")))
     ]
 
 
-def select(layers: list[Layer], targets: str) -> list[Layer]:
-    chosen = layers if targets == "all" else [layer for layer in layers if layer.kind in _QUERY_OR_VALUE | _FROM_LATENT]
+def select(layers: list[Layer], targets: str, rule: int = LAYER_RULE) -> list[Layer]:
+    kinds = _QUERY_OR_VALUE if rule == 1 else _QUERY_OR_VALUE | _FROM_LATENT
+    chosen = layers if targets == "all" else [layer for layer in layers if layer.kind in kinds]
     if not chosen:
         raise InputError("This model has no layers named as query or value projections. Use --set targets=all.")
     return chosen

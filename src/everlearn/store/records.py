@@ -27,6 +27,8 @@ class LearnerConfig:
     """The one that every task is taught and asked in; empty if the model had none."""
     today: str | None = None
     """The date that the template is told. These three are None in format 1, until the next `learn`."""
+    layer_rule: int = 1
+    """Which layers get adapters. Rule 2 leaves out experts and their routers, and takes DeepSeek's latent q and v."""
     four_bit: bool
     method: str
     options: dict[str, Any]
