@@ -1,4 +1,7 @@
-"""Frozen linear layers through oneDNN. On AMD's processors it is over twice as fast as the MKL that torch uses."""
+"""Frozen linear layers through oneDNN, on AMD's processors with AVX-512.
+
+There it is over twice as fast as the MKL that torch uses. With only AVX2 it is a little slower.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +16,8 @@ class _Linear(nn.Linear):
 
 def speed_up(model: nn.Module, device: torch.device) -> None:
     amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    if device.type == "cpu" and amd and torch.backends.mkldnn.is_available():
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if device.type == "cpu" and amd and wide and torch.backends.mkldnn.is_available():
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = _Linear
