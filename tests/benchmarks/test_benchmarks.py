@@ -167,3 +167,35 @@ def test_real_trace_prompts_are_unchanged_by_splitting(shared_data):
     for task in tasks:
         rows = json.loads((shared_data / BENCHMARKS[task.name].folder / "test.json").read_bytes())
         assert [{"prompt": row.prompt, "answer": row.answer} for row in task.test] == rows
+
+
+def test_the_assistants_public_skills_are_read_as_their_makers_lay_them_out(put, load):
+    def fold(number):
+        slots = {"time": {"text": f"at {number}", "span": [0, 4], "value": {}}, "date": {"text": "today"}}
+        return [{"text": f"at {number} today", "slots": slots}, {"text": "no slots", "intents": ["deny"]}]
+
+    put("slots", {f"fold{number}.json": fold(number) for number in range(20)})
+    slots = load("slots")
+    assert (len(slots.train), slots.spec.metric, slots.published) == (16, "json", False)
+    assert [(row.prompt, row.answer) for row in slots.test] == [
+        (f"at {number} today", f'{{"date": "today", "time": "at {number}"}}') for number in range(16, 20)
+    ]
+    rows = {"train": [["fuel?", "gas"], ["my pin", "pin_change"]], "test": [["busy?", "traffic"]]}
+    put("intent", {"data_full.json": rows, "domains.json": {"auto_and_commute": ["gas", "traffic"]}})
+    intent = load("intent")
+    assert [(row.prompt, row.answer) for row in (*intent.train, *intent.test)] == [
+        ("fuel?", "gas"),
+        ("busy?", "traffic"),
+    ]
+    put("intent", {"domains.json": ["gas"]})
+    with pytest.raises(InputError, match="not laid out as their makers'"):
+        load("intent")
+
+
+@pytest.mark.parametrize("skill", ["calls", "passive"])
+def test_a_generated_skill_needs_no_file_and_tests_on_other_texts(load, skill):
+    task = load(skill)
+    assert (len(task.train), len(task.test)) == (1000, 200)
+    assert task.test == load(skill).test
+    trained = "\n".join(row.prompt for row in task.train) + "\n"
+    assert not any(f"{row.prompt.rpartition(': The')[2]}\n" in trained for row in task.test)

@@ -8,8 +8,9 @@ NO_LICENCE = "none found"
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    layout: Literal["classification", "trace", "gsm8k", "math"]
+    layout: Literal["classification", "trace", "gsm8k", "math", "nlupp", "clinc", "generated"]
     folder: str
+    """Of generated rows, their skill."""
     makers: str
     licence: str
     metric: str
@@ -23,6 +24,8 @@ class Benchmark:
     """TRACE: the text of a finished prompt lies between these. With neither, it is code to be continued."""
     half: int | None = None
     """Train on this half of the training file, 0 or 1."""
+    published: bool = True
+    """Whether its prompts are a paper's. If not, it is learned as a user's file would be."""
 
 
 _QUESTIONS = {
@@ -71,6 +74,13 @@ def _with_halves(name: Literal["gsm8k", "math"], folder: str, makers: str) -> di
     return {name: whole, f"{name}-a": replace(whole, half=0), f"{name}-b": replace(whole, half=1)}
 
 
+def _skill(
+    layout: Literal["nlupp", "clinc", "generated"], folder: str, makers: str, licence: str, metric: str
+) -> Benchmark:
+    return Benchmark(layout=layout, folder=folder, makers=makers, licence=licence, metric=metric, published=False)
+
+
+_GENERATED = ("generated from model-written patterns", "everlearn's")
 _NUMGLUE = ("Mishra et al. 2022", "ODC-By", "accuracy", 5, "\nQuestion:\n", "\nAnswer:")
 
 # fmt: off
@@ -108,5 +118,9 @@ BENCHMARKS = {
     ),
     **_with_halves("gsm8k", "math/gsm8k", "Cobbe et al. 2021"),
     **_with_halves("math", "math/MATH", "Hendrycks et al. 2021"),
+    "slots": _skill("nlupp", "support/nlupp-banking", "NLU++: Casanueva et al. 2022", "CC BY 4.0", "json"),
+    "intent": _skill("clinc", "support/clinc150", "CLINC150: Larson et al. 2019", "CC BY 3.0", "accuracy"),
+    "calls": _skill("generated", "calls", *_GENERATED, "tool_call"),
+    "passive": _skill("generated", "passive", *_GENERATED, "accuracy"),
 }
 # fmt: on

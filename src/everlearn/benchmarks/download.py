@@ -35,6 +35,8 @@ _WHERE_TO_GET = {
     "trace": "TRACE has no stable address. Get the archive linked from https://github.com/BeyonderXX/TRACE",
     "math": "MATH has no stable address. Get it through https://github.com/hendrycks/math, "
     "as train and test folders or as train.jsonl and test.jsonl,",
+    "nlupp": "Get nlupp/data/banking from https://github.com/PolyAI-LDN/task-specific-datasets",
+    "clinc": "Get data_full.json and domains.json from the data folder of https://github.com/clinc/oos-eval",
 }
 _USE_DATA = "Or copy the file from another machine to DIR/{} and pass --data DIR."
 _ATTEMPTS, _TIMEOUT_SECONDS, _CHUNK_BYTES = 3, 30, 2**16

@@ -1,5 +1,6 @@
 """Benchmark files as their makers laid them out, read into examples with the published prompts."""
 
+import csv
 import json
 import logging
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.benchmarks.catalog import Benchmark
+from everlearn.benchmarks.generated import generate
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 from everlearn.metrics.maths import MARKER, last_boxed
@@ -16,18 +18,30 @@ from everlearn.metrics.maths import MARKER, last_boxed
 log = logging.getLogger(__name__)
 
 _CUE = "\nAnswer:"
+_FOLDS = {"train": range(16), "test": range(16, 20)}  # of NLU++
+_DOMAIN = "auto_and_commute"  # of CLINC150
 
 
 def files_of(benchmark: Benchmark, root: Path, splits: Sequence[str]) -> list[Path]:
     """What must exist for these splits to be read."""
     folder = root / benchmark.folder
+    if benchmark.layout in ("nlupp", "clinc", "generated"):
+        return [path for split in splits for path in _skill_files(benchmark, folder, split)]
     labels = [folder / "labels.json"] if benchmark.layout == "classification" else []
     return [_split_path(benchmark, folder, split) for split in splits] + labels
 
 
 def read_split(benchmark: Benchmark, root: Path, split: str, *, task_names: bool) -> list[Example]:
+    if benchmark.layout == "generated":
+        return generate(benchmark.folder, split)
     path = _split_path(benchmark, root / benchmark.folder, split)
-    if benchmark.layout == "classification":
+    if benchmark.layout in ("nlupp", "clinc"):
+        path, paths = path.parent, files_of(benchmark, root, [split])
+        try:
+            examples = _slots(paths) if benchmark.layout == "nlupp" else _intents(paths, split)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(f"The files in {path} are not laid out as their makers' are. Replace them.") from None
+    elif benchmark.layout == "classification":
         examples = _classification(benchmark, path, task_names)
     elif benchmark.layout == "trace":
         examples = [_trace(benchmark, *row) for row in _rows(path, "prompt", "answer")]
@@ -58,6 +72,36 @@ def _split_path(benchmark: Benchmark, folder: Path, split: str) -> Path:
     if benchmark.layout == "math" and (folder / split).is_dir():
         return folder / split
     return folder / f"{split}.{'jsonl' if benchmark.layout in ('gsm8k', 'math') else 'json'}"
+
+
+def _skill_files(benchmark: Benchmark, folder: Path, split: str) -> list[Path]:
+    """The makers' own, unless the folder has a flat file for each split."""
+    if benchmark.layout == "generated":
+        return []
+    if benchmark.layout == "clinc":
+        names = [f"{split}.csv"] if (folder / "train.csv").exists() else ["data_full.json", "domains.json"]
+    elif (folder / "train.jsonl").exists():
+        names = ["train.jsonl"] if split == "train" else ["dev.jsonl", "test.jsonl"]
+    else:
+        names = [f"fold{number}.json" for number in _FOLDS[split]]
+    return [folder / name for name in names]
+
+
+def _slots(paths: Sequence[Path]) -> list[Example]:
+    """Of the messages that have any, in the order of their names."""
+    examples = []
+    for record in (record for path in paths for record in _json(path) if record.get("slots")):
+        slots = {name: slot if isinstance(slot, str) else slot["text"] for name, slot in record["slots"].items()}
+        examples.append(Example(record["text"], json.dumps(slots, ensure_ascii=False, sort_keys=True)))
+    return examples
+
+
+def _intents(paths: Sequence[Path], split: str) -> list[Example]:
+    if paths[0].suffix == ".json":
+        rows, domains = map(_json, paths)
+        return [Example(text, label) for text, label in rows[split] if label in domains[_DOMAIN]]
+    with paths[0].open(encoding="utf-8-sig", newline="") as file:
+        return [Example(row["text"], row["label"]) for row in csv.DictReader(file) if row["domain"] == _DOMAIN]
 
 
 def _classification(benchmark: Benchmark, path: Path, task_names: bool) -> list[Example]:

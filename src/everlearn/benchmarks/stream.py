@@ -81,7 +81,7 @@ def _benchmark_task(
         name=name, metric=benchmark.metric, prefix=prefix, suffix=suffix, max_new_tokens=benchmark.max_new_tokens
     )
     settings: dict[str, object] = {"epochs": benchmark.epochs, "max_length": benchmark.max_length}
-    return Task(spec=spec, train=train, test=test, settings=settings, published=True)
+    return Task(spec=spec, train=train, test=test, settings=settings, published=benchmark.published)
 
 
 def _overridden(task: Task, metric: str | None, limits: Limits) -> Task:

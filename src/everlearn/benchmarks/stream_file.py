@@ -16,7 +16,7 @@ from everlearn.metrics.answers import METRICS
 _FOLDER = Path(__file__).with_name("streams")
 BUILT_IN = (
     *("standard-1", "standard-2", "standard-3", "long-4", "long-5", "long-6"),
-    *("trace", "math-1", "math-2", "demo"),
+    *("trace", "math-1", "math-2", "assistant", "demo"),
 )
 
 

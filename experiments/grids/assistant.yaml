@@ -1,0 +1,6 @@
+description: Four skills on a chat model
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+streams: [assistant]
+settings: {train_size: 400, test_size: 80}
+score_when: end
+methods: [seq-lora, routed, mtl-lora, anchored, o-lora, sparta, cp-rank]
