@@ -3,4 +3,11 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 streams: [assistant]
 settings: {train_size: 400, test_size: 80}
 score_when: end
-methods: [seq-lora, routed, mtl-lora, anchored, o-lora, sparta, cp-rank]
+methods:
+  - seq-lora
+  - routed
+  - {label: mtl-lora, method: mtl, options: {weights: lora}}
+  - anchored
+  - o-lora
+  - sparta
+  - cp-rank

@@ -183,7 +183,8 @@ SIZED = {
     # Two LoRAs of rank 16 can still be orthogonal, and the first is wide enough to cover what its task reads.
     "o-lora": {"rank": 16},
     "o-lora-migu": {"rank": 16, "migu": 0.5},
-    "cp-rank": {"rank": 16, "threshold": 1.0, "penalty": 0.02},
+    # A stronger penalty makes the new task's score swing with the CPU's rounding.
+    "cp-rank": {"rank": 16, "threshold": 1.0, "penalty": 0.005},
 } | {name: {"replay": 0.25} for name in REPLAYS}
 FORGET_FAR_LESS = ["routed", "anchored", "sapt", "l2p", "prog-prompt", "ewc", "per-task", "mtl", *REPLAYS]
 PAIRS = [("fruit", "beasts"), ("beasts", "tools"), ("tools", "fruit")]

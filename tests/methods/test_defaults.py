@@ -31,7 +31,8 @@ def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tin
     rate = run.settings["lr"] * run.settings["lr_scale"]
     assert method.learning_rate() == pytest.approx(rate, rel=0.02)  # a prompt's is rounded to two digits
     # On a benchmark, `auto` is the model's own states, which the trials read.
-    assert asdict(method.options) == run.options | ({"encoder": "auto"} if run.method == "routed" else {})
+    tried = {"rehearsal": 0.0} | run.options | ({"encoder": "auto"} if run.method == "routed" else {})
+    assert asdict(method.options) == tried
 
 
 @pytest.mark.parametrize(
