@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from everlearn import InputError
+from everlearn.data.inputs import as_examples
 from everlearn.data.reading import read_examples
 from everlearn.data.task import digest
 from everlearn.data.user_task import read_rows, split
@@ -120,3 +121,11 @@ def test_a_chat_that_opens_a_longer_one_is_never_held_out():
 )
 def test_the_metric_follows_the_answers(answers, metric):
     assert read_rows("x", [{"text": f"row {n}", "output": one} for n, one in enumerate(answers)]).spec.metric == metric
+
+
+def test_a_program_offers_tools_beside_the_messages():
+    plain, offered = as_examples([[user("a")], {"messages": [user("a")], "tools": [LAMP]}])
+    assert (plain.text, offered.text) == ("a", "a")
+    assert not plain.chat.tools and json.loads(offered.chat.tools) == [{"type": "function", "function": LAMP}]
+    with pytest.raises(InputError, match='a dict with "messages"'):
+        as_examples([{"text": "a"}])

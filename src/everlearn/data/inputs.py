@@ -23,6 +23,10 @@ def _as_example(given: Any) -> Example:
         return given
     if isinstance(given, list):
         return example_from_messages(given, need_answer=False)
+    if isinstance(given, Mapping) and "messages" in given:
+        return example_from_messages(given["messages"], need_answer=False, tools=given.get("tools"))
     if not isinstance(given, str):
-        raise InputError(f"An input must be a text or a list of chat messages, not a {type(given).__name__}.")
+        raise InputError(
+            f'An input must be a text, a list of chat messages or a dict with "messages", not a {type(given).__name__}.'
+        )
     return Example(as_text(given))

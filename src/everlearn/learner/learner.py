@@ -243,6 +243,7 @@ class Learner:
     ) -> list[dict[str, Any]]:
         """For each text, or list of chat messages: `prediction`, `task`, `confidence` and whether it `abstained`.
 
+        A chat with tools is a dict of `messages` and `tools`.
         `abstain` is the share of in-scope inputs that may go unanswered. `base` asks the untouched model.
         `top` adds that many of the likeliest `labels`. `schema`, a dict or a file, holds free text to a JSON schema.
         """
