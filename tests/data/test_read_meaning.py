@@ -7,7 +7,8 @@ import pandas
 import pytest
 
 from everlearn.console import is_printable, printable
-from everlearn.data.reading import ReadOptions, example_from_messages, read_examples
+from everlearn.data.chat import example_from_messages
+from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.table import quoted
 from everlearn.data.task import Chat, Example
 from everlearn.errors import InputError

@@ -13,7 +13,7 @@ from typing import Any
 
 from everlearn.data import chat_columns
 from everlearn.data.answers import find_lists, settle_labels, whole_labels
-from everlearn.data.chat import OddChatError, example_from_messages, items
+from everlearn.data.chat import OddChatError, items
 from everlearn.data.chat_columns import ChatColumns
 from everlearn.data.columns import Columns, choose, is_chat, plain
 from everlearn.data.decoding import decode, read_bytes
@@ -25,8 +25,6 @@ from everlearn.data.sources import read_table
 from everlearn.data.table import MAX_ROWS, ReadOptions, Table, as_text, is_empty, numbered, quoted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
-
-__all__ = ["Dataset", "ReadOptions", "example_from_messages", "read_examples", "read_records"]
 
 # A workbook holds these as cells with no value, and a CSV file saved from it spells them out.
 _FORMULA_ERRORS = {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
