@@ -4,9 +4,9 @@ import pytest
 import tiny
 import torch
 import transformers
-import yaml
 
 from everlearn import ForgettingError, InputError, Learner
+from everlearn.data.general_prompts import prompts
 from everlearn.learner import general_chat
 
 ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 16)]
@@ -45,8 +45,8 @@ def test_the_gate_refuses_on_it_and_routed_has_none(tiny_model, tmp_path):
 
 
 def test_rehearsal_keeps_the_replies_that_it_rehearses(tiny_model, tmp_path, monkeypatch):
-    prompts = general_chat.prompts("drift")
-    monkeypatch.setattr(general_chat, "prompts", lambda purpose: prompts)  # a random model generalises to no others
+    few = general_chat.prompts("drift")
+    monkeypatch.setattr(general_chat, "prompts", lambda purpose: few)  # a random model generalises to no others
     plain, rehearsing = (
         taught(tmp_path / str(share), tiny_model("llama"), "seq-ft", rehearsal=share) for share in (0, 1)
     )
@@ -57,6 +57,6 @@ def test_rehearsal_keeps_the_replies_that_it_rehearses(tiny_model, tmp_path, mon
 
 
 def test_no_prompt_that_is_rehearsed_measures_drift():
-    lists = yaml.safe_load(general_chat.resources.files("everlearn.data").joinpath("general_prompts.yaml").read_text())
+    lists = {purpose: [one.text for one in prompts(purpose)] for purpose in ("drift", "rehearsal")}
     assert all(isinstance(one, str) for some in lists.values() for one in some)
     assert set(lists["drift"]).isdisjoint(lists["rehearsal"])

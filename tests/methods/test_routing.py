@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from everlearn.components.routing import Features, RoutedStage, Router, fit_profile
+from everlearn.components.routing import Features, Profile, RoutedStage, Router, fit_profile
 from everlearn.data.task import TaskSpec
 
 WIDTH = 40
@@ -96,3 +96,19 @@ def test_each_task_abstains_on_the_share_asked_for_however_tight_or_loose_it_is(
     strangers = Features(4 * torch.randn(20, WIDTH), torch.ones(20))
     assert all(route.abstained and route.stage for route in router.route(strangers, abstain=share))
     assert not any(route.abstained for route in router.route(strangers, abstain=0))
+
+
+def test_a_plane_turns_away_general_prompts_that_lie_near_a_tasks_mean():
+    torch.manual_seed(0)
+    apart = torch.eye(WIDTH)[0] * 1.5
+    own, fresh, general, other = (texts(400, (9, 10), centre) for centre in (0.0, 0.0, apart, apart))
+
+    def kept(background):
+        profile = fit_profile(own, torch.zeros(400, dtype=torch.long), range(400), states=False, general=background)
+        profile = Profile.of(vars(profile))  # as it is stored
+        limit = profile.limit(profile.held_out, 3)
+        return [float((profile.strangeness(features) <= limit).float().mean()) for features in (fresh, other)]
+
+    assert kept(None)[1] > 0.5
+    assert kept(general)[0] > 0.96 and kept(general)[1] < 0.03
+    assert kept(texts(96, (9, 10), 0.0))[0] > 0.96  # a task of general chat keeps its own rows

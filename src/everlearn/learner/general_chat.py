@@ -1,18 +1,15 @@
 """Staying a good assistant: the base model's own replies to general prompts, to measure drift by and to rehearse."""
 
-import functools
 import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib import resources
 from typing import Any
 
 import torch
-import yaml
 
 from everlearn import distributed
-from everlearn.data.task import Example
+from everlearn.data.general_prompts import prompts
 from everlearn.errors import InputError
 from everlearn.inference.batched import in_batches
 from everlearn.inference.predictor import Predictor
@@ -24,12 +21,6 @@ from everlearn.training.seeds import seed_of
 
 _TOKENS = {"drift": 32, "rehearsal": 48}  # of each reply
 _MAX_LENGTH = 256
-
-
-@functools.cache
-def prompts(purpose: str) -> list[Example]:
-    text = resources.files("everlearn.data").joinpath("general_prompts.yaml").read_text(encoding="utf-8")
-    return [*map(Example, yaml.safe_load(text)[purpose])]
 
 
 def is_measured(predictor: Predictor) -> bool:

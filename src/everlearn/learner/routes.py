@@ -11,6 +11,7 @@ import torch
 from everlearn import distributed
 from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.components.routing.features import choose_encoder
+from everlearn.data.general_prompts import prompts
 from everlearn.data.keys import key_of
 from everlearn.data.message import messages
 from everlearn.data.task import Task
@@ -45,7 +46,8 @@ def with_router(
     keys = [row.prompt if task.published else key_of(row, taught.spec.numbers) for row in task.train]
     limit = predictor.prompt_limit(max_length, taught.spec.max_new_tokens or 0)
     features = reader.features([messages(row)[-1] for row in task.train], limit)
-    profile = fit_profile(features, classes, keys, states=reader.encoder is None)
+    general = reader.features(prompts("rehearsal"), limit) if reader.encoder and not taught.spec.labels else None
+    profile = fit_profile(features, classes, keys, states=reader.encoder is None, general=general)
     distributed.agree(list(vars(profile).values()))
     stage = RoutedStage(
         number=taught.stage,

@@ -9,6 +9,8 @@ from torch import Tensor
 from everlearn.components.routing.features import Features
 
 _STRANGER_SHRINKAGE = 0.5  # of a task's own covariance, toward a sphere
+_BOUNDARY_SHRINKAGE = 0.7  # likewise, of the covariance that a task shares with general prompts
+_BOUNDARY = 0.4  # of the way from general prompts' mean to the task's, unless that would lose over 1% of its rows
 _FOLDS = 4
 _MOST_JUDGED = 4000  # rows
 _NEAR = 0.5  # between features of length 1, a cosine of 0.875
@@ -37,7 +39,20 @@ class Profile:
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> "Profile":
-        return (StateProfile if "whitener" in tensors else Profile)(**{"held_out": torch.zeros(0), **tensors})
+        kind = StateProfile if "whitener" in tensors else TextProfile if "direction" in tensors else Profile
+        return kind(**{"held_out": torch.zeros(0), **tensors})
+
+
+@dataclass(frozen=True, eq=False)
+class TextProfile(Profile):
+    """Of free text. Its one mean is near much general chat too, which a plane cuts off."""
+
+    direction: Tensor  # (dimensions,)
+    least: Tensor
+
+    def strangeness(self, features: Features) -> Tensor:
+        general = (features.means * self.direction).sum(dim=1) < self.least
+        return super().strangeness(features).masked_fill(general, torch.inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,17 +71,25 @@ class StateProfile(Profile):
         return tolerance
 
 
-def fit_profile(features: Features, classes: Tensor, keys: Sequence[str], *, states: bool) -> Profile:
-    """`classes` numbers each row's label from 0. Rows that share a key are left out together."""
+def fit_profile(
+    features: Features, classes: Tensor, keys: Sequence[str], *, states: bool, general: Features | None = None
+) -> Profile:
+    """`classes` numbers each row's label from 0. Rows that share a key are left out together.
+
+    `general` has the features of prompts that belong to the base model.
+    """
     counts = torch.bincount(classes).float()
     means = _sums(features.means, classes) / counts[:, None]
     residuals = features.means - means[classes]
     scatter = residuals.T @ residuals
     numbers = {pair: number for number, pair in enumerate(dict.fromkeys(zip(keys, classes.tolist(), strict=True)))}
     groups = torch.tensor([numbers[pair] for pair in zip(keys, classes.tolist(), strict=True)])
-    if not states:
-        return Profile(counts, means, scatter, _left_out(features.means, classes, groups, means))
     fold = groups % _FOLDS
+    if not states:
+        plain = counts, means, scatter, _left_out(features.means, classes, groups, means)
+        if general is None or not fold.any():
+            return Profile(*plain)
+        return TextProfile(*plain, *_boundary(features.means, general.means, fold))
     left_out = [
         _distances(features.take(fold == k), *_gaussian(features.take(fold != k)))
         for k in fold.unique()
@@ -90,6 +113,23 @@ def _left_out(rows: Tensor, classes: Tensor, groups: Tensor, means: Tensor) -> T
         distances[torch.arange(len(some)), classes[some]] = (rows[some] - without).norm(dim=1)
         found.append(distances[others.any(dim=1)].amin(dim=1))
     return torch.cat(found).sort().values
+
+
+def _boundary(rows: Tensor, general: Tensor, fold: Tensor) -> tuple[Tensor, Tensor]:
+    """A direction, and the least product with it that is still the task's."""
+    centre = general.mean(dim=0)
+    left_out = torch.cat([(rows[fold == k] - centre) @ _discriminant(rows[fold != k], general) for k in fold.unique()])
+    direction = _discriminant(rows, general)
+    return direction, centre @ direction + left_out.quantile(0.01, interpolation="lower").clamp(max=_BOUNDARY)
+
+
+def _discriminant(rows: Tensor, general: Tensor) -> Tensor:
+    """Fisher's, at the scale where the two means are 1 apart."""
+    covariance = (rows.T.cov(correction=0) + general.T.cov(correction=0)).double()
+    sphere = covariance.diagonal().mean() * torch.eye(len(covariance), dtype=torch.double)
+    between = (rows.mean(dim=0) - general.mean(dim=0)).double()
+    direction = torch.linalg.solve(torch.lerp(covariance, sphere, _BOUNDARY_SHRINKAGE), between)
+    return (direction / (between @ direction).clamp(min=1e-30)).float()
 
 
 def _sums(rows: Tensor, groups: Tensor) -> Tensor:
