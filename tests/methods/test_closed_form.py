@@ -9,7 +9,6 @@ import torch
 from everlearn import ForgettingError, InputError, Learner, methods
 from everlearn.methods.base import Method, Traits
 from everlearn.models import Encoder
-from everlearn.models.generation import Generated
 
 
 class NearestMean(Method):
@@ -24,11 +23,12 @@ class NearestMean(Method):
     def fit(self, rows, train):
         self.sums.index_add_(0, torch.tensor([row.answer[0] for row in rows]), self.backbone.features(rows))
 
-    def answer(self, rows, decodings, listen):
-        labels = decodings[0].labels.labels
+    def answer(self, writers, engine):
+        rows, labels = [writer.row for writer in writers], writers[0].decoding.labels.labels
         means = torch.nn.functional.normalize(self.sums[[self.backbone.tokens.answer(one)[0] for one in labels]])
         best = (self.backbone.features(rows) @ means.T).argmax(dim=1)
-        return [Generated(ended=True, label=labels[index]) for index in best]
+        for writer, index in zip(writers, best, strict=True):
+            writer.take_label(labels[index])
 
 
 def test_it_learns_is_gated_rolls_back_and_reloads(tiny_model, tmp_path, monkeypatch):

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 from everlearn import Learner, methods
 from everlearn.components.head import solve
+from everlearn.inference.batched import engine_of, write_all
 from everlearn.methods import analytic
-from everlearn.models.generation import Decoding, generate
+from everlearn.models.generation import Decoding, Writer
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient
 
@@ -85,12 +86,27 @@ def test_a_row_is_treated_the_same_alone_and_beside_a_long_one(midway):
     long = replace(long, prompt=long.prompt * 12, query=long.query * 12, answer=long.answer * 3)
     alone, beside = tiny.logits(method, [short]), tiny.logits(method, [short, long])
     torch.testing.assert_close(beside[: len(alone)], alone, atol=1e-4, rtol=1e-4)
-    with torch.no_grad():
-        written = [
-            generate(method.backbone, method.condition(rows), [Decoding(max_new_tokens=4)] * len(rows))[0].tokens
-            for rows in ([replace(short, answer=())], [replace(short, answer=()), replace(long, answer=())])
-        ]
-    assert written[0] == written[1]
+
+
+def test_rows_that_join_and_leave_a_running_batch_write_what_they_do_alone(midway, monkeypatch):
+    *_, method = midway
+    monkeypatch.setattr(method.backbone.tokens, "stops", [])
+    rows = [replace(row, answer=()) for task in ("beasts", "fruit") for row in tiny.encoded(method, task, 3)]
+    rows[1] = replace(rows[1], prompt=rows[1].prompt * 12, query=rows[1].query * 12)
+    asked = [
+        (row, Decoding(max_new_tokens=most, logprobs=0)) for row, most in zip(rows, [3, 9, 4, 12, 2, 5], strict=True)
+    ]
+    alone = [write_all(method, [Writer(*one)], "")[0] for one in asked]
+    engine, writers = engine_of(method), [Writer(*one) for one in asked]
+    for group in (writers[:2], writers[3:5], writers[2:3], writers[5:]):
+        engine.add(group)
+        engine.step()
+    engine.finish()
+    for writer, expected in zip(writers, alone, strict=True):
+        assert writer.result.tokens == expected.tokens
+        assert [one for one, _ in writer.result.logprobs] == pytest.approx(
+            [one for one, _ in expected.logprobs], abs=1e-3
+        )
 
 
 def test_the_gradient_ignores_micro_batches_and_checkpointing(midway, request, monkeypatch):

@@ -11,7 +11,8 @@ from everlearn.errors import InputError
 from everlearn.learner.loading import add_task
 from everlearn.methods.lfpt5 import PseudoRow
 from everlearn.methods.pseudo import as_target
-from everlearn.models.generation import Decoding, Generated, generate
+from everlearn.models.engine import generate
+from everlearn.models.generation import Decoding, Generated
 
 
 def embed(method, ids):

@@ -8,7 +8,8 @@ import tiny
 import torch
 
 from everlearn.learner.loading import add_task
-from everlearn.models.generation import Decoding, generate
+from everlearn.models.engine import generate
+from everlearn.models.generation import Decoding
 
 
 @pytest.fixture

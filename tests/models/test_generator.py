@@ -18,7 +18,8 @@ from everlearn.data.task import Example, TaskSpec
 from everlearn.learner.fit import encode
 from everlearn.learner.plan import default_epochs
 from everlearn.models import Generator, batching, loading
-from everlearn.models.generation import Decoding, LabelTree, generate
+from everlearn.models.engine import generate
+from everlearn.models.generation import Decoding, LabelTree
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]

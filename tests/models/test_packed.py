@@ -12,7 +12,8 @@ import torch
 from everlearn import Learner
 from everlearn.errors import EverlearnError
 from everlearn.models import batching, sparse
-from everlearn.models.generation import Decoding, generate
+from everlearn.models.engine import generate
+from everlearn.models.generation import Decoding
 
 METHODS = [
     ("inc-lora", {}),

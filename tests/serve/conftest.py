@@ -81,16 +81,16 @@ def held(wait_until):
 
     @contextmanager
     def hold(server):
-        predictor, entered, release = server.follower.served.predictor, threading.Event(), threading.Event()
-        answer = predictor.answer
+        method, entered, release = server.follower.served.predictor.method, threading.Event(), threading.Event()
+        answer = method.answer
 
         def blocked(*arguments):
-            predictor.answer = answer
+            method.answer = answer
             entered.set()
             release.wait()
             return answer(*arguments)
 
-        predictor.answer = blocked
+        method.answer = blocked
         ask = {"model": "desk:fruit", "prompt": "first"}
         first = threading.Thread(target=server.client.completions.create, kwargs=ask)
         first.start()

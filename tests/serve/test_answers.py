@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from everlearn import Learner, methods
+from everlearn.models import engine
 from everlearn.serve.job import before_stop, settled
 
 TEXTS = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 3, seed=2)]
@@ -47,13 +48,14 @@ def test_every_method_answers_as_predict_does(name, taught, serve):
 
 
 @pytest.mark.parametrize("kind", ["t5", "llama", "gpt2"])
-def test_one_batch_holds_every_route_and_limit(kind, taught, serve, held, wait_until):
+def test_one_batch_holds_every_route_and_limit(kind, taught, serve, held, wait_until, monkeypatch):
     server, learner = serve(taught(kind)), Learner.open(taught(kind), **tiny.CPU)
     asks = [(text, None, None) for text in TEXTS] + [(STRANGER, None, 3), (STRANGER, None, 9)]
     asks.append((TEXTS[0], "beasts", None))
-    predictor, sizes = server.follower.served.predictor, []
-    answer = predictor.answer
-    predictor.answer = lambda requests, listen: sizes.append(len(requests)) or answer(requests, listen)
+    passes, choose = [], engine.choose
+    monkeypatch.setattr(
+        engine, "choose", lambda rows, logits: passes.append({one.row.task for one in rows}) or choose(rows, logits)
+    )
     with ThreadPoolExecutor(len(asks)) as pool, held(server):
         futures = [
             pool.submit(chat, server, text, f"desk:{task}" if task else "desk", max_tokens=most)
@@ -63,7 +65,7 @@ def test_one_batch_holds_every_route_and_limit(kind, taught, serve, held, wait_u
     expected = [learner.predict(text, task=task, max_new_tokens=most)[0] for text, task, most in asks]
     assert {one["task"] for one in expected} == {"fruit", "beasts", None}
     assert_as_predicted([future.result() for future in futures], expected)
-    assert sizes == [1, len(asks)]
+    assert {"beasts", None} in passes
 
 
 def test_a_learner_of_labels_abstains_whole_or_streamed_unless_told_not_to(taught, serve):
@@ -155,7 +157,10 @@ def test_sampling_follows_its_seed_and_top_p(serve):
 
 
 def test_limits_of_the_server_and_the_model_cut_an_answer(taught, serve):
-    assert chat(serve(max_new_tokens=5), STRANGER).usage.completion_tokens == 5
+    server = serve(max_new_tokens=5)
+    for asked in (None, 4096):
+        response = chat(server, STRANGER, max_tokens=asked)
+        assert (response.usage.completion_tokens, response.choices[0].finish_reason) == (5, "length")
     server = serve(taught("gpt2"))
     server.follower.served.predictor.backbone.positions = 48
     response = chat(server, STRANGER * 3, max_tokens=100)
@@ -165,7 +170,7 @@ def test_limits_of_the_server_and_the_model_cut_an_answer(taught, serve):
 
 def test_the_model_list_offers_the_learner_and_its_tasks(taught, serve):
     client = serve().client
-    assert [model.id for model in client.models.list()] == ["desk", "desk:fruit", "desk:beasts"]
+    assert [model.id for model in client.models.list()] == ["desk", "desk:fruit", "desk:beasts", "desk:base"]
     assert client.models.retrieve("desk:fruit").id == "desk:fruit"
     with pytest.raises(openai.NotFoundError, match="Did you mean .*desk:fruit"):
         client.models.retrieve("fruit")

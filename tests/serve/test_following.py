@@ -59,9 +59,9 @@ def test_it_follows_learning_rollback_and_forgetting_without_dropping_a_request(
             assert ask(server).everlearn["task"] == "tools"
             learner.rollback("beasts")
             reaches(2)
-            assert models(server) == ["desk", "desk:fruit", "desk:beasts"]
+            assert models(server) == ["desk", "desk:fruit", "desk:beasts", "desk:base"]
             learner.forget("fruit")
-            wait_until(lambda: models(server) == ["desk", "desk:beasts"])
+            wait_until(lambda: models(server) == ["desk", "desk:beasts", "desk:base"])
         finally:
             done.set()
     asking.result()

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -18,6 +17,7 @@ import tiny
 
 from everlearn import Learner
 from everlearn.errors import InputError
+from everlearn.models import engine
 
 USER = [{"role": "user", "content": "taste this lemon"}]
 STRANGER = "QZX 0192 ~~ {[#]} WVJ 7788 %% KQY"
@@ -37,15 +37,23 @@ def send(server, body=None, path="/v1/chat/completions", method="POST", **header
 def test_what_cannot_be_honoured_is_refused_by_name(serve):
     server = serve(max_new_tokens=50)
     refused = {
-        "n": [2, 0],
-        "logprobs": [True, 0],
-        "frequency_penalty": [0.5],
-        "tools": [[{"type": "function"}]],
-        "response_format": [{"type": "json_object"}],
+        "n": [17, 0],
+        "logprobs": [0],
+        "top_logprobs": [21, 2],
+        "frequency_penalty": [2.5],
+        "logit_bias": [{"5": 1}],
+        "store": [True],
+        "tools": ["all"],
+        "tool_choice": ["required", "any", {"type": "function", "function": {"name": "absent"}}],
+        "response_format": [
+            {"type": "json_schema"},
+            {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "nonsense"}}},
+            {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "integer"}}},
+        ],
         "top_k": [5],
         "temperature": [-1, 3, "1", float("nan")],
         "top_p": [1.5],
-        "max_tokens": [0, 51, 1.5, True],
+        "max_tokens": [0, 1.5, True],
         "seed": [2**63],
         "stream": ["yes"],
         "stop": [list("abcde"), 5],
@@ -56,7 +64,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(serve):
             status, body = send(server, {"messages": USER, name: value})
             assert (status, body["error"]["param"]) == (400, name), value
             assert body["error"].keys() == {"message", "type", "param", "code"}
-    for messages in ([USER[0] | {"name": "al"}], [{"role": "tool", "content": "1"}], [5], [{"role": "user"}]):
+    for messages in ([USER[0] | {"weight": 1}], [{"role": "tool", "content": "1"}], [5], [{"role": "user"}]):
         assert send(server, {"messages": messages})[0] == 400
     assert send(server, {"messages": USER, "max_tokens": 2, "max_completion_tokens": 3})[0] == 400
     for prompt in (["a", "b"], [1, 2], None, "a\0"):
@@ -86,6 +94,7 @@ def test_the_key_guards_all_but_health(serve):
         assert send(server, {"messages": USER}, Authorization=wrong)[0] == 401
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="other").models.list()
+    assert send(server, None, "/metrics", "GET")[0] == 401
     assert send(server, None, "/health", "GET") == (200, {"status": "ok", "stage": 2, "waiting": 0, "problem": None})
 
 
@@ -103,31 +112,23 @@ def test_a_full_queue_answers_503_and_a_client_that_leaves_frees_its_place(serve
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_stops_its_row(stream, serve, wait_until):
-    server, heard, left = serve(), [], threading.Event()
-    predictor = server.follower.served.predictor
-    answer = predictor.answer
+def test_a_client_that_leaves_stops_its_row(stream, serve, wait_until, monkeypatch):
+    server, heard, choose = serve(), [], engine.choose
 
-    def pausing(requests, listen):
-        def hear(index, so_far):
-            heard.append(len(so_far.tokens))
-            if len(heard) == 10:
-                wait_until(lambda: server.worker._batch[0].over)
-            return listen(index, so_far)
+    def pausing(writers, logits):
+        heard.append(len(writers[0].result.tokens) + 1)
+        if len(heard) == 10:
+            wait_until(lambda: server.worker.running[0].over)
+        return choose(writers, logits)
 
-        try:
-            return answer(requests, hear)
-        finally:
-            left.set()
-
-    predictor.answer = pausing
+    monkeypatch.setattr(engine, "choose", pausing)
     with connect(server) as leaver:
         leaver.request("POST", "/v1/completions", json.dumps({"prompt": STRANGER, "max_tokens": 99, "stream": stream}))
         if stream:
             with leaver.getresponse() as response:
                 assert response.readline().startswith(b"data: ")
         wait_until(lambda: len(heard) == 10)
-    wait_until(left.is_set)
+    wait_until(lambda: not server.worker.running)
     assert heard == list(range(1, 11))
 
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     Folder(args.folder).config()
     limits, hardware = build(Limits, flags.given(args, Limits), "limit"), flags.hardware(args)
-    for package in ("fastapi", "uvicorn"):
+    for package in ("fastapi", "uvicorn", "prometheus_client"):
         require(package, "serve", "Serving")
     from everlearn.serve.server import Server
 

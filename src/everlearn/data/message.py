@@ -55,4 +55,5 @@ def as_taught(example: Example, spec: TaskSpec) -> Example:
     """What the model is shown. A label depends on no wrapping that was the same in all its task's rows."""
     if not spec.labels:
         return replace(example, chat=replace(example.chat, thinks=True)) if spec.thinks else example
-    return replace(alone(example, capitals=spec.capitals), history=example.history if spec.history else ())
+    chat = replace(example.chat, tools="")  # which clients offer whatever the question, and no label calls
+    return replace(alone(example, capitals=spec.capitals), history=example.history if spec.history else (), chat=chat)

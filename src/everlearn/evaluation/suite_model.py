@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +18,11 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from everlearn import distributed
 from everlearn.data.task import Example
-from everlearn.inference.batched import in_batches
+from everlearn.inference.batched import in_batches, write_all
 from everlearn.inference.predictor import Predictor
 from everlearn.models import Row
-from everlearn.models.generation import Decoding, Generated, generate
+from everlearn.models.generation import Decoding, Generated, Writer
 from everlearn.models.tokens import Ids
 
 log = logging.getLogger(__name__)
@@ -81,16 +81,13 @@ class HarnessModel(LM):
             )
         ]
 
-        def write(batch: list[int], ready: Sequence[Row]) -> list[str]:
-            def stopped(place: int, so_far: Generated) -> bool:
-                newest = self.tokens.decode(so_far.tokens[-_STOP_TOKENS:])
-                return any(stop in newest for stop in stops[batch[place]])
+        def stopped(own: list[str], so_far: Generated) -> bool:
+            newest = self.tokens.decode(so_far.tokens[-_STOP_TOKENS:])
+            return any(stop in newest for stop in own)
 
-            written = generate(self.backbone, ready, [decodings[index] for index in batch], stopped)
-            return [self.tokens.decode(one.tokens) for one in written]
-
-        lengths = [len(row.prompt) + one.max_new_tokens for row, one in zip(rows, decodings, strict=True)]
-        texts = self._in_batches(rows, lengths, self._decoding_budget(), write)
+        writers = [*map(Writer, rows, decodings, (partial(stopped, own) for own in stops))]
+        with redirect_stderr(self.stderr):
+            texts = [self.tokens.decode(one.tokens) for one in write_all(self.method, writers, self.description)]
         return [
             min([text, *(text.partition(stop)[0] for stop in own)], key=len)
             for text, own in zip(texts, stops, strict=True)
@@ -125,7 +122,7 @@ class HarnessModel(LM):
 
         # An answer's token takes more memory than a prompt's, for its logits.
         lengths = [len(row.prompt) + 4 * len(row.answer) for row in rows]
-        scored = self._in_batches(rows, lengths, 4 * self.backbone.micro_tokens, score)
+        scored = self._in_batches(rows, lengths, score)
         found = {key: iter(results) for key, results in zip(keys, scored, strict=True)}
         return [next(found[prompt, answer[:-1]]) if answer else (0.0, True) for prompt, answer in pairs]
 
@@ -160,21 +157,12 @@ class HarnessModel(LM):
         self.shortened += len(row.prompt) > room
         return replace(row, prompt=row.prompt[-room:])
 
-    def _decoding_budget(self) -> int:
-        """On a GPU a decoding step costs little more for many rows, so the cache sets the limit."""
-        backbone, usual = self.backbone, 4 * self.backbone.micro_tokens
-        if backbone.device.type != "cuda" or backbone.encoder_decoder:
-            return usual
-        memory = min(distributed.gather(torch.cuda.get_device_properties(backbone.device).total_memory))
-        cached_per_token = 2 * backbone.depth * backbone.width * backbone.dtype.itemsize
-        return max(usual, min(8 * usual, memory // 8 // cached_per_token))
-
     @torch.no_grad()
     def _in_batches(
-        self, rows: list[Row], lengths: list[int], budget: int, work: Callable[[list[int], Sequence[Row]], list[Any]]
+        self, rows: list[Row], lengths: list[int], work: Callable[[list[int], Sequence[Row]], list[Any]]
     ) -> list[Any]:
         def cut(indices: list[int]) -> list[list[int]]:
-            return self.backbone.cut([lengths[index] for index in indices], budget)
+            return self.backbone.cut([lengths[index] for index in indices], 4 * self.backbone.micro_tokens)
 
         def conditioned(batch: list[int]) -> list[Any]:
             return work(batch, self.method.condition([rows[index] for index in batch]))

@@ -96,7 +96,7 @@ def check(
             + one.requests(probes, name if told else None, scoring=name, max_new_tokens=_TOKENS)
             for one in (learner, exported)
         ]
-        ours, theirs = learner.answer(asked[0], None, "checking"), exported.answer(asked[1], None, "checking")
+        ours, theirs = learner.answer(asked[0], "checking"), exported.answer(asked[1], "checking")
         same += [a.text == b.text for a, b in zip(ours, theirs, strict=True)]
         gaps += _logit_gaps(learner, exported, asked, ours)
         if rows:

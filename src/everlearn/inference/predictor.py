@@ -4,24 +4,24 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
-
-import torch
 
 from everlearn.components.routing import ABSTAIN, Route, Router
 from everlearn.data.message import as_taught, sentences
 from everlearn.data.task import Example, TaskSpec, merged
-from everlearn.errors import InputError, OutOfMemoryError, is_out_of_memory, unknown
-from everlearn.inference.batched import in_batches
+from everlearn.errors import InputError, unknown
+from everlearn.inference.batched import write_all
 from everlearn.methods.base import Method
 from everlearn.models import Row
-from everlearn.models.generation import Decoding, Generated, LabelTree, Listener
-from everlearn.models.schema import Grammar
+from everlearn.models.generation import Decoding, Generated, LabelTree, Writer
+from everlearn.models.schema import Grammar, read_schema
 
 log = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_MAX_LENGTH = 512
+_WIDE_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -89,19 +89,23 @@ class Predictor:
         if top:
             raise InputError("Only the method analytic gives a confidence for every label. Leave out --top.")
         self.check_abstain(abstain)
-        routes = [Route(None)] * len(examples) if base else None
-        requests = self.requests(examples, task, max_new_tokens=max_new_tokens, abstain=abstain, routes=routes)
+        if base:
+            requests = self.base_requests(examples, max_new_tokens)
+        else:
+            requests = self.requests(examples, task, max_new_tokens=max_new_tokens, abstain=abstain)
         if schema is not None:
             if any(request.decoding.labels or request.row.thinks for request in requests):
                 raise InputError(
                     "--schema cannot shape a label or reasoning. Give --task with another task, or --base."
                 )
-            grammar = Grammar(schema, self.tokens)
+            grammar = Grammar(self.tokens, read_schema(schema))
             requests = [replace(one, decoding=replace(one.decoding, grammar=grammar)) for one in requests]
         warn_of_shortened([request.row for request in requests], "inputs")
         if unreadable := sum(self.tokens.cannot_read(example.text) for example in examples):
             log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
-        others = self.each_answer(examples, requests, max_new_tokens)
+        others = self.other_requests(examples, requests, max_new_tokens)
+        answers = self.answer([*requests, *chain(*others)])
+        rest = iter(answers[len(requests) :])
         return [
             {
                 "prediction": answer.text,
@@ -109,8 +113,8 @@ class Predictor:
                 "confidence": answer.confidence,
                 "abstained": answer.abstained,
             }
-            | ({"answers": {answer.task: answer.text} | more} if more else {})
-            for answer, more in zip(self.answer(requests), others, strict=True)
+            | ({"answers": {one.task: one.text for one in (answer, *islice(rest, len(more)))}} if more else {})
+            for answer, more in zip(answers, others, strict=False)
         ]
 
     def prompt_limit(self, max_length: int, new_tokens: int) -> int:
@@ -159,7 +163,7 @@ class Predictor:
             spec = functools.reduce(merged, specs) if specs else TaskSpec(name="")
             decoding = Decoding(max_new_tokens=most, labels=self._tree(spec.labels))
             told = task if self.method.needs_task_id else None
-            rows = [self.tokens.encode(as_taught(example, spec), limit, spec.instruction) for example in examples]
+            rows = [self._as_asked(example, spec, limit, most) for example in examples]
             requests = [Request(replace(row, task=told), decoding) for row in rows]
         else:
             share = ABSTAIN * (not task) if abstain is None else abstain
@@ -175,6 +179,12 @@ class Predictor:
             for example, request in zip(examples, requests, strict=True)
         ]
 
+    def base_requests(self, examples: Sequence[Example], max_new_tokens: int | None = None) -> list[Request]:
+        """For the untouched model: with no instruction, label set or route."""
+        most, limit = self._limits(None, max_new_tokens)
+        most = max_new_tokens or max(most, DEFAULT_NEW_TOKENS)
+        return [self._routed(example, Route(None), limit, most) for example in examples]
+
     def _limits(self, task: str | None, max_new_tokens: int | None = None) -> tuple[int, int]:
         """The most tokens of an answer, and of a prompt."""
         specs = [self.specs[task]] if task else list(self.specs.values())
@@ -184,7 +194,7 @@ class Predictor:
 
     def _routed(self, example: Example, route: Route, limit: int, most: int) -> Request:
         if (stage := route.stage) is None or self.router is None:
-            return Request(self.base_tokens.encode(example, limit), Decoding(max_new_tokens=most), route)
+            return Request(self.base_tokens.encode(example, self._widened(limit, most)), Decoding(max_new_tokens=most), route)
         if (
             route.message
             and stage.spec.labels
@@ -192,80 +202,45 @@ class Predictor:
             and (stage.spec.one_sentence or example.history)
         ):
             example = route.message
-        row = self.tokens.encode(as_taught(example, stage.spec), limit, stage.spec.instruction)
+        row = self._as_asked(example, stage.spec, limit, most)
         decoding = Decoding(max_new_tokens=most, labels=self._tree(tuple(self.router.labels(stage))))
         return Request(replace(row, task=stage.task, version=stage.version), decoding, route, route.abstained)
+
+    def _as_asked(self, example: Example, spec: TaskSpec, limit: int, most: int) -> Row:
+        example = as_taught(example, spec)
+        return self.tokens.encode(example, self._widened(limit, most) if example.chat.tools else limit, spec.instruction)
+
+    def _widened(self, limit: int, most: int) -> int:
+        """A task's limit is no reason to cut a chat for the base model, nor to refuse a client's list of tools."""
+        return max(limit, self.prompt_limit(_WIDE_LENGTH, most)) if self.tokens.chat else limit
 
     def _tree(self, labels: tuple[str, ...] | None) -> LabelTree | None:
         if labels and labels not in self._trees:
             self._trees[labels] = LabelTree.of(labels, self.tokens)
         return self._trees[labels] if labels else None
 
-    def each_answer(
+    def other_requests(
         self, examples: Sequence[Example], requests: Sequence[Request], max_new_tokens: int | None = None
-    ) -> list[dict[str, str]]:
-        """For each input, by task, the answers of the other tasks that take the same inputs as its own."""
-        asked = [
-            (index, replace(request.route, stage=stage))
-            for index, request in enumerate(requests)
-            if request.route
-            for stage in request.route.others
+    ) -> list[list[Request]]:
+        """For each input, those of the other tasks that take the same inputs as its own."""
+        routes = [
+            [replace(one.route, stage=stage) for stage in one.route.others] if one.route else [] for one in requests
         ]
-        found: list[dict[str, str]] = [{} for _ in requests]
-        if asked:
-            again, routes = [examples[index] for index, _ in asked], [route for _, route in asked]
-            answers = self.answer(self.requests(again, max_new_tokens=max_new_tokens, routes=routes))
-            for (index, _), answer in zip(asked, answers, strict=True):
-                found[index][str(answer.task)] = answer.text
-        return found
-
-    def answer(
-        self, requests: Sequence[Request], listen: Listener | None = None, description: str = "answering"
-    ) -> list[Answer]:
-        """In the order of the requests. All processes call this together, and each gets every answer."""
-
-        def cut(indices: list[int]) -> list[list[int]]:
-            return self.backbone.batches([rows[index] for index in indices], added=self.method.added_tokens)
-
-        def write(batch: list[int]) -> list[tuple[str, float | None]]:
-            return [
-                (self.tokens.said(rows[index], one.tokens).strip() if one.label is None else one.label, one.confidence)
-                for index, one in zip(
-                    batch, self._generate([requests[index] for index in batch], batch, listen), strict=True
-                )
-            ]
-
-        rows = [request.row for request in requests]
-        written = in_batches(self.backbone, rows, cut, write, None if listen else description)
         return [
-            Answer(text, request.row.task, confidence, request.abstained)
-            for request, (text, confidence) in zip(requests, written, strict=True)
+            self.requests([example] * len(own), max_new_tokens=max_new_tokens, routes=own) if own else []
+            for example, own in zip(examples, routes, strict=True)
         ]
 
-    def _generate(self, requests: list[Request], indices: list[int], listen: Listener | None) -> list[Generated]:
-        try:
-            return self._generate_at_once(requests, indices, listen)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            # A listener has heard some tokens already, and a sharded model's other processes would wait.
-            if len(requests) == 1 or listen or self.backbone.sharded:
-                raise OutOfMemoryError from None
-        half = len(requests) // 2
-        return self._generate(requests[:half], indices[:half], None) + self._generate(
-            requests[half:], indices[half:], None
-        )
+    def answer(self, requests: Sequence[Request], description: str = "answering") -> list[Answer]:
+        """In the order of the requests. All processes call this together, and each gets every answer."""
+        written = write_all(self.method, [Writer(one.row, one.decoding) for one in requests], description)
+        return [
+            Answer(self.text_of(request, one), request.row.task, one.confidence, request.abstained)
+            for request, one in zip(requests, written, strict=True)
+        ]
 
-    def _generate_at_once(
-        self, requests: list[Request], indices: list[int], listen: Listener | None
-    ) -> list[Generated]:
-        relay = (lambda place, so_far: listen(indices[place], so_far)) if listen else None
-        with torch.no_grad():
-            found = self.method.answer([one.row for one in requests], [one.decoding for one in requests], relay)
-        for place, whole in enumerate(found):
-            if relay and whole.label and not whole.tokens:  # chosen without writing, so not yet heard
-                relay(place, whole)
-        return found
+    def text_of(self, request: Request, generated: Generated) -> str:
+        return self.tokens.said(request.row, generated.tokens).strip() if generated.label is None else generated.label
 
 
 def warn_of_shortened(rows: Sequence[Row], what: str) -> None:

@@ -23,7 +23,8 @@ from everlearn.learner.plan import MOST_ANSWER_TOKENS, Plan, TaskPlan
 from everlearn.methods.routed import Routed
 from everlearn.metrics.answers import score_answer
 from everlearn.models import Encoder, Row
-from everlearn.models.generation import Decoding, generate
+from everlearn.models.engine import generate
+from everlearn.models.generation import Decoding
 from everlearn.models.tokens import Ids, one_pass
 from everlearn.store import files
 from everlearn.store.folder import Folder

@@ -15,7 +15,8 @@ from everlearn.inference.batched import in_batches
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.plan import Plan
 from everlearn.models import Generator, Row
-from everlearn.models.generation import Decoding, generate
+from everlearn.models.engine import generate
+from everlearn.models.generation import Decoding
 from everlearn.store.folder import Folder
 from everlearn.training.seeds import seed_of
 

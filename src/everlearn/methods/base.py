@@ -10,7 +10,8 @@ from everlearn.components.adapters import Factors
 from everlearn.config import option
 from everlearn.errors import InputError, NotLowRankError
 from everlearn.models import Encoder, Generator, Layer, Row
-from everlearn.models.generation import Decoding, Generated, Listener, generate
+from everlearn.models.engine import Engine
+from everlearn.models.generation import Writer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,8 @@ class Method(nn.Module):
     needs_task_id: ClassVar[bool] = False
     mergeable: ClassVar[bool] = False
     """Its result is one set of weights, whatever the input."""
+    mixes_routes: ClassVar[bool] = False
+    """`condition` takes rows of several tasks at once."""
     traits: ClassVar[Traits] = Traits()
     small_t5_rate: ClassVar[float] = 1e-3
     """The default rate on an encoder-decoder as narrow as t5-small. docs/results.md has the trials."""
@@ -112,9 +115,9 @@ class Method(nn.Module):
         """Learn the newest task. `train` runs the gradient loop, which a closed-form method leaves out."""
         train()
 
-    def answer(self, rows: Sequence[Row], decodings: Sequence[Decoding], listen: Listener | None) -> list[Generated]:
-        """Of one batch, without gradients."""
-        return generate(self.backbone, self.condition(rows), decodings, listen)
+    def answer(self, writers: Sequence[Writer], engine: Engine) -> None:
+        """Begin the answers of one route's rows, which the engine goes on with."""
+        engine.add(writers)
 
     def begin_task(self, rows: list[Row]) -> None:
         """Before training, without gradients, with the task's rows. It runs again when a task is resumed."""

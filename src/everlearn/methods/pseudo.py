@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from everlearn.models import Generator, Row
-from everlearn.models.generation import Decoding, Generated, generate
+from everlearn.models.engine import generate
+from everlearn.models.generation import Decoding, Generated
 from everlearn.models.tokens import Ids
 
 

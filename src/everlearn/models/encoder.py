@@ -1,5 +1,6 @@
 """A frozen model that gives features. A `Generator` also gives logits and text."""
 
+import sys
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
@@ -43,6 +44,8 @@ class Encoder:
         self.positions: int | None = getattr(text_config, "max_position_embeddings", None)
         """How long a sequence may be. T5 has no limit."""
         self.sharded, self.micro_tokens = False, hardware.micro_tokens or 1024
+        self.cache_tokens = sys.maxsize
+        """How many tokens' keys and values the rows being answered may hold."""
 
     def _load(self, hardware: Hardware, revision: str | None, **weights: bool) -> tuple[torch.dtype, Any, Any]:
         """In float32 anywhere, so that a feature depends on neither the device nor the batch."""

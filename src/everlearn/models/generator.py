@@ -50,7 +50,7 @@ class Generator(Encoder):
         self.sharded = hardware.shard and distributed.size() > 1
         self.rowwise = False
         """Set it while an adapter holds state for each row of a batch. Rows then keep their places in every
-        layer's input: they are not packed, share no prefix and do not leave the batch when finished."""
+        layer's input: they are not packed, and share no prefix."""
         cache = DynamicCache(config=self.model.config.get_text_config())
         self._plain_cache = all(type(part) is DynamicLayer for part in cache.layers)
         self._adapting = True
@@ -65,6 +65,7 @@ class Generator(Encoder):
             if not (full_precision or self.sharded):
                 self._packed.store_for_frozen_weights()
         self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
+        self.cache_tokens = self._default_cache_tokens()
 
     def _load(self, hardware: Hardware, revision: str | None, **weights: bool) -> tuple[torch.dtype, Any, Any]:
         dtype = loading.choose_dtype(hardware.precision, self.device)
@@ -96,6 +97,16 @@ class Generator(Encoder):
             return 2048 if self._packed and small and not (self.checkpointing or self.sharded) else 1024
         # Activations grow with depth × width: 1,024 tokens for a 7B model, and more for smaller ones.
         return max(1024, min(16384, 2**27 // (self.depth * self.width)))
+
+    def _default_cache_tokens(self) -> int:
+        memory = 2**30
+        if self.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self.device).total_memory // 8
+            memory = min(distributed.gather(memory)) if self.sharded else memory  # all must cut the same batches
+        config = self.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        sharing = heads / (getattr(config, "num_key_value_heads", None) or heads)
+        return int(memory * sharing / (2 * self.depth * self.width * self.dtype.itemsize))
 
     def _place(self) -> None:
         if self.device.type == "cuda":

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from everlearn.models import sparse
+from everlearn.models.cache import Slots
 from everlearn.models.tokens import Ids
 
 Adapt = Callable[[Tensor, Tensor], Tensor]
@@ -36,11 +37,20 @@ class Decoder:
     """A batch in the middle of decoding."""
 
     memories: list[list[Memory]]  # by block, then row
-    cache: list[tuple[Tensor, Tensor]]  # by block: keys and values, (rows, heads, tokens so far, head size)
+    cache: list[tuple[Slots, Slots]]  # by block: keys and values
+    seen: list[int]  # by row: tokens so far
 
     def keep(self, places: list[int]) -> None:
         self.memories = [[rows[place] for place in places] for rows in self.memories]
-        self.cache = [(keys[places], values[places]) for keys, values in self.cache]
+        self.seen = [self.seen[place] for place in places]
+        for slots in chain(*self.cache):
+            slots.keep(places, max(self.seen))
+
+    def join(self, other: "Decoder") -> None:
+        self.memories = [ours + theirs for ours, theirs in zip(self.memories, other.memories, strict=True)]
+        self.seen += other.seen
+        for slots, more in zip(chain(*self.cache), chain(*other.cache), strict=True):
+            slots.join(more)
 
 
 class PackedT5:
@@ -84,18 +94,23 @@ class PackedT5:
 
     def begin(self, prompts: Sequence[Ids]) -> Decoder:
         empty = torch.empty(len(prompts), self.heads, 0, self.head_size, dtype=self.model.dtype)
-        return Decoder(self._remember(prompts, 1), [(empty, empty)] * len(self.model.decoder.block))
+        cache = [(Slots(empty), Slots(empty)) for _ in self.model.decoder.block]
+        return Decoder(self._remember(prompts, 1), cache, [0] * len(prompts))
 
     def step(self, decoder: Decoder, tokens: list[int]) -> Tensor:
         """(rows, vocabulary) after one more token of each row."""
-        stack, seen = self.model.decoder, decoder.cache[0][0].shape[2]
+        stack, seen = self.model.decoder, max(decoder.seen)
         states = _embed(stack, [tuple(tokens)])
         bias = stack.block[0].layer[0].SelfAttention.compute_bias(1, seen + 1, past_seen_tokens=seen)
+        if min(decoder.seen) < seen:  # rows that joined later
+            bias = bias.masked_fill(
+                torch.arange(seen, -1, -1) > torch.tensor(decoder.seen).view(-1, 1, 1, 1), -torch.inf
+            )
+        decoder.seen = [count + 1 for count in decoder.seen]
         for index, block in enumerate(stack.block):
             layer = block.layer[0]
             queries, *new = (part.permute(2, 1, 0, 3) for part in self._queries_keys_values(layer, states))
-            keys, values = (torch.cat(pair, dim=2) for pair in zip(decoder.cache[index], new, strict=True))
-            decoder.cache[index] = keys, values
+            keys, values = (slots.append(part) for slots, part in zip(decoder.cache[index], new, strict=True))
             mixed = scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
             states = states + layer.SelfAttention.o(mixed.reshape(1, len(tokens), -1))
             states = self._attend_across(block.layer[1], states, [1] * len(tokens), decoder.memories[index])

@@ -41,6 +41,10 @@ class Row:
     """Its answer opens with reasoning."""
 
     @property
+    def route(self) -> tuple[str | None, int | None]:
+        return self.task, self.version
+
+    @property
     def targets(self) -> Ids:
         """The tokens that are trained."""
         return (*(self.prompt[place] for place in self.earlier), *self.answer)

@@ -5,18 +5,22 @@ import hashlib
 import hmac
 import json
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from everlearn.data.task import Example
 from everlearn.serve.job import Event, Job
-from everlearn.serve.protocol import Ask, Refusal, Reply, Result, parse, parse_classify
+from everlearn.serve.meters import Meters
+from everlearn.serve.protocol import Ask, Refusal, parse, parse_classify
+from everlearn.serve.replies import Piece, Reply, Result
 from everlearn.serve.worker import Worker
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -30,6 +34,7 @@ def make_app(worker: Worker, api_key: str | None) -> FastAPI:
             raise Refusal(401, "invalid_api_key", "Send this server's key as `Authorization: Bearer KEY`.")
 
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refuse, HTTPException: _no_such_route})
+    app.state.meters = meters = Meters(worker)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
     @app.get("/health")
@@ -42,6 +47,10 @@ def make_app(worker: Worker, api_key: str | None) -> FastAPI:
             "problem": problem if _has_key(request, api_key) else None,  # it names files and tasks
         }
         return JSONResponse(body, 200 if served else 503)
+
+    @app.get("/metrics", dependencies=[Depends(check_key)])  # it names tasks
+    async def metrics() -> Response:
+        return Response(generate_latest(meters.registry), media_type=CONTENT_TYPE_LATEST)
 
     @v1.get("/models")
     async def models() -> Response:
@@ -86,12 +95,13 @@ def _card(name: str, created: int) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": created, "owned_by": "everlearn"}
 
 
-async def _refuse(_: Request, refusal: Refusal) -> Response:
+async def _refuse(request: Request, refusal: Refusal) -> Response:
+    request.app.state.meters.requests.labels(refusal.status).inc()
     return JSONResponse(refusal.body, refusal.status, _HEADERS.get(refusal.status))
 
 
 async def _no_such_route(_: Request, error: HTTPException) -> Response:
-    routes = "POST /v1/chat/completions, POST /v1/completions, POST /v1/classify, GET /v1/models and GET /health"
+    routes = "POST /v1/chat/completions, POST /v1/completions, POST /v1/classify, GET /v1/models, /health and /metrics"
     refusal = Refusal(error.status_code, "unknown_route", f"{error.detail}. This server has {routes}.")
     return JSONResponse(refusal.body, refusal.status, error.headers)
 
@@ -103,20 +113,27 @@ async def _complete(request: Request, worker: Worker, chat: bool) -> Response:
     reply = Reply(chat, job.ask.model or worker.follower.name)
     if isinstance(first, Result) and not job.ask.stream:
         return JSONResponse(reply.whole(first))
-    lines = _lines(first, events, reply, bool(job.ask.stream_options.include_usage))
+    lines = _lines(first, events, reply, request.app.state.meters, bool(job.ask.stream_options.include_usage))
     return _Stream(lines, partial(worker.withdraw, job))
 
 
 async def _submit(
     request: Request, worker: Worker, read: Callable[[bytes], tuple[Ask, list[Example]]]
-) -> tuple[Job, str | Result, asyncio.Queue[Event]]:
+) -> tuple[Job, Piece | Result, asyncio.Queue[Event]]:
     """The request's job, its first event, and the queue of the rest."""
     try:
         ask, examples = read(await _read_body(request, worker.limits.max_body_bytes))
     except Exception as error:  # uvicorn would log its message
         raise Refusal.of(error) from None
     events: asyncio.Queue[Event] = asyncio.Queue()
-    tell = partial(_hand_over, asyncio.get_running_loop(), events)
+    loop, arrived = asyncio.get_running_loop(), time.monotonic()
+
+    def tell(event: Event) -> None:
+        if isinstance(event, Result):
+            request.app.state.meters.answered(ask, event, arrived)
+        if not loop.is_closed():  # as it is after a forced exit
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
     job = Job(ask, examples, tell, seed=secrets.randbits(63) if ask.seed is None else ask.seed)
     worker.submit(job)
 
@@ -135,11 +152,6 @@ async def _submit(
     if isinstance(first, Refusal):
         raise first
     return job, first, events
-
-
-def _hand_over(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event], event: Event) -> None:
-    if not loop.is_closed():  # as it is after a forced exit
-        loop.call_soon_threadsafe(events.put_nowait, event)
 
 
 def _left() -> Refusal:
@@ -162,10 +174,14 @@ async def _read_body(request: Request, most: int) -> bytes:
     return bytes(body)
 
 
-async def _lines(event: Event, events: asyncio.Queue[Event], reply: Reply, usage: bool) -> AsyncIterator[str]:
-    while isinstance(event, str):
-        yield f"data: {json.dumps(reply.chunk(event))}\n\n"
+async def _lines(
+    event: Event, events: asyncio.Queue[Event], reply: Reply, meters: Meters, usage: bool
+) -> AsyncIterator[str]:
+    while isinstance(event, Piece):
+        yield f"data: {json.dumps(reply.chunk(event.choice, {'content': event.text}))}\n\n"
         event = await events.get()
+    if isinstance(event, Refusal):
+        meters.requests.labels(event.status).inc()
     last = [event.body] if isinstance(event, Refusal) else reply.last_chunks(event, usage)
     yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in last) + "data: [DONE]\n\n"
 

@@ -26,7 +26,7 @@ RETRY_SECONDS = 60.0  # after a failure that left the files as they were, such a
 
 @dataclass(frozen=True)
 class Served:
-    """One state of the learner. It never changes, so a batch that began on it ends on it."""
+    """One state of the learner. It never changes, so a request that began on it ends on it."""
 
     name: str
     config: LearnerConfig
@@ -37,7 +37,14 @@ class Served:
     def models(self) -> dict[str, str | None]:
         """What `model` may be, and the task that each names."""
         itself: dict[str, str | None] = {} if self.predictor.needs_task else {self.name: None}
-        return itself | {f"{self.name}:{task}": task for task in self.predictor.specs}
+        models = itself | {f"{self.name}:{task}": task for task in self.predictor.specs}
+        if self.predictor.method.traits.trains in ("adapters", "prompts"):  # which leave the base model whole
+            models.setdefault(f"{self.name}:base", None)
+        return models
+
+    def is_base(self, model: str | None) -> bool:
+        """A task of that name takes precedence."""
+        return model == f"{self.name}:base" and "base" not in self.predictor.specs
 
     def task_of(self, model: str | None) -> str | None:
         models, model = self.models(), model or self.name

@@ -1,16 +1,22 @@
-"""One request on its way through the worker: its text as it grows, its stop strings and its result."""
+"""One request on its way through the worker: its rows, their text as it grows, its stop strings and its result."""
 
+import math
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from everlearn.data.task import Example, label_set
+from everlearn.data.task import Example
 from everlearn.inference.predictor import Request
-from everlearn.models.generation import Generated
+from everlearn.models.generation import Generated, Writer
+from everlearn.models.tokens import Tokens
+from everlearn.serve import shapes
 from everlearn.serve.follower import Served
-from everlearn.serve.protocol import Ask, Classify, Refusal, Result
+from everlearn.serve.protocol import Ask, Classify, Refusal
+from everlearn.serve.replies import Choice, Piece, Result, Token
 
-Event = str | Result | Refusal
+Event = Piece | Result | Refusal
 """A piece of a streamed answer, or else the last word on a request."""
 
 
@@ -23,10 +29,6 @@ class Job:
     seed: int
     over: bool = False
     """It has been answered or refused, or its client has left."""
-    sent: int = 0
-    """Characters streamed so far."""
-    others: dict[str, str] = field(default_factory=dict)
-    """By task, the answers of the others that take the same inputs."""
 
     def end(self, event: Result | Refusal) -> None:
         if not self.over:
@@ -35,58 +37,127 @@ class Job:
 
     def classified(self, served: Served, answers: list[dict[str, Any]]) -> None:
         """With what `predict` gave. A completion gets the label as its text, and several as a JSON list."""
-        stage, [first, *_] = served.stages[-1].number, answers
-        facts = {"data": answers, "stage": stage} if isinstance(self.ask, Classify) else first | {"stage": stage}
-        text = label_set(first["prediction"]) if isinstance(first["prediction"], list) else first["prediction"]
-        cut = "?" if first["abstained"] else before_stop(text, self.ask.stop)
-        read = sum(len(served.predictor.tokens.plain(one.prompt)) for one in self.examples[:1])
-        self.end(
-            Result(
-                text=text if cut is None else cut,
-                finish_reason="stop",
-                prompt_tokens=read,
-                completion_tokens=0,
-                facts=facts,
-            )
-        )
+        ask, stage, [first, *_] = self.ask, served.stages[-1].number, answers
+        if isinstance(ask, Classify):
+            self.end(Result(facts={"data": answers, "stage": stage}))
+            return
+        choice = _stopped(ask, shapes.labelled(ask, first["prediction"], first["confidence"], first["abstained"]))
+        if ask.alternatives is not None:
+            likeliest = [(one["label"], _log(one["confidence"])) for one in first.pop("labels", ())]
+            whole = Token(shapes.as_text(first["prediction"]), _log(first["confidence"]), likeliest)
+            choice = replace(choice, logprobs=[] if first["abstained"] else [whole])
+        read = len(served.predictor.tokens.plain(self.examples[0].prompt))
+        self.end(Result(choices=[choice] * ask.n, prompt_tokens=read, facts=first | {"stage": stage}))
 
-    def hear(self, served: Served, request: Request, so_far: Generated) -> bool:
-        """After each token. A row is answered as soon as it ends, not when its batch does. True stops it."""
-        labelled = request.decoding.labels is not None
-        full = not labelled and (request.abstained or len(so_far.tokens) >= request.decoding.max_new_tokens)
-        if so_far.ended or full:
-            self.finish(served, request, so_far)
-        elif not labelled and (self.ask.stream or self.ask.stop):
-            text = served.predictor.tokens.said(request.row, so_far.tokens).lstrip()
-            if before_stop(text, self.ask.stop) is not None:
-                self.finish(served, request, so_far)
-            elif self.ask.stream and (piece := settled(text, self.ask.stop)[self.sent :]):
-                self.sent += len(piece)
-                self.tell(piece)
-        return self.over
 
-    def finish(self, served: Served, request: Request, generated: Generated) -> None:
-        text = generated.label or served.predictor.tokens.said(request.row, generated.tokens).lstrip()
-        cut = before_stop(text, self.ask.stop)
+@dataclass(eq=False)
+class Writing:
+    """A job's rows: one for each choice, and then one for each other task that takes the same inputs."""
+
+    job: Job
+    served: Served
+    request: Request
+    others: Sequence[Request]
+    writers: list[Writer] = field(default_factory=list)
+    sent: dict[int, int] = field(default_factory=dict)
+    """By choice, the characters streamed so far."""
+    ended: set[int] = field(default_factory=set)
+
+    def begin(self, most_tokens: int) -> None:
+        ask, tokens = self.job.ask, self.served.predictor.tokens
+        grammar = shapes.grammar_for(ask, self.request, tokens)
+        for index, request in enumerate([self.request] * ask.n + [*self.others]):
+            decoding = replace(request.decoding, max_new_tokens=min(request.decoding.max_new_tokens, most_tokens))
+            if index < ask.n:
+                decoding = replace(
+                    decoding,
+                    grammar=grammar,
+                    seed=self.job.seed + index,
+                    logprobs=ask.alternatives,
+                    **ask.model_dump(include={"temperature", "top_p", "frequency_penalty", "presence_penalty"}),
+                )
+            self.writers.append(Writer(request.row, decoding, partial(self._listen, index)))
+
+    def _listen(self, index: int, so_far: Generated) -> bool:
+        """A job is answered as soon as its own rows end, and its fault is no other job's."""
+        try:
+            if not self.job.over and (so_far.ended or so_far.full or self._hear(index, so_far)):
+                self.ended.add(index)
+                if len(self.ended) == len(self.writers):
+                    self.job.end(self._result())
+        except Exception as error:
+            self.job.end(Refusal.of(error))
+        return self.job.over or index in self.ended
+
+    def _hear(self, index: int, so_far: Generated) -> bool:
+        """Streams what is new. True ends the row."""
+        ask = self.job.ask
+        if index >= ask.n or self.request.decoding.labels:
+            return False
+        if self.request.abstained or not (ask.stream or ask.stop):
+            return self.request.abstained
+        text = self.served.predictor.tokens.said(self.request.row, so_far.tokens).lstrip()
+        if before_stop(text, ask.stop) is not None:
+            return True
+        sent = self.sent.get(index, 0)
+        if ask.stream and (piece := shapes.before_calls(ask, settled(text, ask.stop))[sent:]):
+            self.sent[index] = sent + len(piece)
+            self.job.tell(Piece(index, piece))
+        return False
+
+    def _result(self) -> Result:
+        request, count, written = self.request, self.job.ask.n, [writer.result for writer in self.writers]
         facts: dict[str, object] = {
             "task": None if request.abstained else request.row.task,
             "abstained": request.abstained,
-            "confidence": generated.confidence,
-            "stage": served.stages[-1].number,
+            "confidence": written[0].confidence,
+            "stage": self.served.stages[-1].number,
             "shortened": request.row.shortened,
         }
         if self.others:
-            facts["answers"] = {str(request.row.task): text} | self.others
+            pairs = zip([request, *self.others], [written[0], *written[count:]], strict=True)
+            facts["answers"] = {one.row.task: self.served.predictor.text_of(one, found) for one, found in pairs}
         if request.abstained:
-            facts["prediction"], cut = generated.label, "?"
-        result = Result(
-            text=(text if cut is None else cut).rstrip()[self.sent :],
-            finish_reason="stop" if generated.ended or cut is not None else "length",
+            facts["prediction"] = written[0].label
+        return Result(
+            choices=[self._choice(index, one) for index, one in enumerate(written[:count])],
             prompt_tokens=len(request.row.prompt),
-            completion_tokens=len(generated.tokens),
+            completion_tokens=sum(len(one.tokens) for one in written[:count]),
             facts=facts,
         )
-        self.end(result)
+
+    def _choice(self, index: int, written: Generated) -> Choice:
+        ask, abstained, tokens = self.job.ask, self.request.abstained, self.served.predictor.tokens
+        if written.label is not None or abstained:
+            choice = _stopped(ask, shapes.labelled(ask, written.label or "", written.confidence, abstained))
+        else:
+            text = tokens.said(self.request.row, written.tokens).lstrip()
+            choice = _stopped(ask, Choice(text=text, finish_reason="stop" if written.ended else "length"))
+            if calls := shapes.calls_of(ask, choice.text):
+                choice = Choice(text=shapes.before_calls(ask, choice.text), calls=calls, finish_reason="tool_calls")
+        logprobs = None if ask.alternatives is None else [] if abstained else _logprobs(tokens, written)
+        return replace(choice, text=choice.text.rstrip()[self.sent.get(index, 0) :], logprobs=logprobs)
+
+
+def _log(probability: float) -> float:
+    return math.log(max(probability, sys.float_info.min))
+
+
+def _logprobs(tokens: Tokens, written: Generated) -> list[Token]:
+    """The rest of a label is certain once it has been told from the others."""
+    ids = written.tokens if written.label is None else tokens.plain(written.label)
+    noted = [*written.logprobs, *((0.0, {}) for _ in ids)]
+    found = []
+    for place, (token, (own, likeliest)) in enumerate(zip(ids, noted, strict=False)):
+        before = ids[max(0, place - 1) : place]  # without it, some tokenizers drop a token's opening space
+        texts = {one: tokens.decode([*before, one]).removeprefix(tokens.decode(before)) for one in (token, *likeliest)}
+        found.append(Token(texts[token], own, [(texts[one], logprob) for one, logprob in likeliest.items()]))
+    return found
+
+
+def _stopped(ask: Ask, choice: Choice) -> Choice:
+    cut = before_stop(choice.text, ask.stop)
+    return choice if cut is None else replace(choice, text=cut, finish_reason="stop")
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str | None:

@@ -1,13 +1,10 @@
-"""OpenAI's requests, responses and errors."""
+"""OpenAI's requests and errors."""
 
 import logging
-import time
 import traceback
-import uuid
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json
 
 from everlearn.data.chat import example_from_messages
@@ -20,20 +17,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T", bound=BaseModel)
 MOST_MESSAGES, MOST_INPUTS = 128, 256
 # Parameters that are not implemented, and the value of each that asks for nothing. Many clients send those.
-_NEUTRAL = {
-    "n": 1,
-    "best_of": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
-    "logprobs": False,
-    "echo": False,
-    "suffix": "",
-    "store": False,
-    "tools": [],
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
-}
+_NEUTRAL = {"best_of": 1, "logit_bias": {}, "echo": False, "suffix": "", "store": False}
+# Clients send a reply back as they got it, with what they parsed from it.
+_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "parsed")
 
 
 class Refusal(Exception):
@@ -76,8 +62,88 @@ class Ask(_Strict):
     stop: list[Annotated[str, Field(min_length=1)]] = Field([], max_length=4)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    n: int = Field(1, ge=1, le=16)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    # A caller's own tags. They have no bearing on the answer, and are not kept.
     user: str | None = None
-    """A caller's own tag. It has no bearing on the answer, and is not kept."""
+    metadata: dict[str, Any] = {}
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many to give beside each token's log probability. None asks for no log probabilities."""
+        return None
+
+
+class Completion(Ask):
+    logprobs: int | None = Field(None, ge=0, le=20)
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+
+class _Named(_Strict):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    strict: bool | None = None
+
+
+class Function(_Named):
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+
+    def as_prompted(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"strict"}, exclude_unset=True, exclude_none=True)
+
+
+class _Tool(_Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class _Schema(_Named):
+    rules: dict[str, Any] = Field(alias="schema")
+
+
+class _Format(_Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _Schema | None = None
+
+
+class Chat(Ask):
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    response_format: _Format = _Format()
+    tools: list[_Tool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("response_format")
+    @classmethod
+    def _has_its_schema(cls, given: _Format) -> _Format:
+        if (given.type == "json_schema") != bool(given.json_schema):
+            raise ValueError("give json_schema with the type of that name, and with no other")
+        return given
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        given = self.response_format
+        return None if given.type == "text" else given.json_schema.rules if given.json_schema else {"type": "object"}
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def offered(self) -> dict[str, Function]:
+        """The tools that may be called, by name."""
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, _Tool) else None
+        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        return {one.name: one for one in functions if named in (None, one.name)}
 
 
 class Classify(Ask):
@@ -89,7 +155,7 @@ def parse_classify(body: bytes) -> tuple[Classify, list[Example]]:
     texts = given.pop("input", None)
     texts = [texts] if isinstance(texts, str) else texts
     if not (isinstance(texts, list) and 1 <= len(texts) <= MOST_INPUTS and all(isinstance(one, str) for one in texts)):
-        raise _invalid("input", f"Give a text, or a list of 1 to {MOST_INPUTS} texts.")
+        raise invalid("input", f"Give a text, or a list of 1 to {MOST_INPUTS} texts.")
     if others := [name for name in given if name not in ("model", "top", "user")]:
         raise _unsupported(others[0])
     return _validated(Classify, given), [Example(as_text(text)) for text in texts]
@@ -110,107 +176,56 @@ def _validated(kind: type[T], given: dict[str, Any]) -> T:
         return kind.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
-        name = ".".join(map(str, problem["loc"]))
+        name = ".".join(map(str, problem["loc"][:1] if problem["loc"][0] == "tool_choice" else problem["loc"]))
         if problem["type"] == "extra_forbidden":
             raise _unsupported(name) from None
-        raise _invalid(name, f"{problem['msg']}.") from None
+        raise invalid(name, f"{problem['msg']}.") from None
 
 
 def parse(body: bytes, chat: bool, most_tokens: int) -> tuple[Ask, list[Example]]:
-    given = {name: value for name, value in _object(body).items() if not _asks_nothing(name, value)}
-    example = _chat(given.pop("messages", None)) if chat else _prompt(given.pop("prompt", None))
+    given = {name: value for name, value in _object(body).items() if value not in (None, _NEUTRAL.get(name))}
+    said = given.pop("messages" if chat else "prompt", None)
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
     if (newer := given.pop("max_completion_tokens", None)) is not None:
         given.setdefault("max_tokens", newer)
         if given["max_tokens"] != newer:
-            raise _invalid("max_tokens", "It differs from max_completion_tokens. Give only one of them.")
-    ask = _validated(Ask, given)
-    if ask.max_tokens and ask.max_tokens > most_tokens:
-        raise _invalid("max_tokens", f"This server allows at most {most_tokens}.")
-    return ask, [example]
+            raise invalid("max_tokens", "It differs from max_completion_tokens. Give only one of them.")
+    if not chat and given.get("logprobs") is False:
+        del given["logprobs"]
+    ask: Ask = _validated(Chat if chat else Completion, given)
+    ask.max_tokens = ask.max_tokens and min(ask.max_tokens, most_tokens)
+    return ask, [_chat(said, ask) if isinstance(ask, Chat) else _prompt(said)]
 
 
-def _asks_nothing(name: str, value: Any) -> bool:
-    if name == "logprobs":  # 0 equals False, but asks for the chosen tokens' own
-        return value is None or value is False
-    return value is None or value == _NEUTRAL.get(name)
-
-
-def _chat(messages: Any) -> Example:
+def _chat(messages: Any, ask: Chat) -> Example:
     if not isinstance(messages, list) or not 1 <= len(messages) <= MOST_MESSAGES:
-        raise _invalid("messages", f"Give a list of 1 to {MOST_MESSAGES} messages.")
-    example = example_from_messages(messages, need_answer=False)
+        raise invalid("messages", f"Give a list of 1 to {MOST_MESSAGES} messages.")
+    if ask.top_logprobs and not ask.logprobs:
+        raise invalid("top_logprobs", "It needs logprobs to be true.")
+    if ask.must_call and not ask.offered:
+        raise invalid("tool_choice", "It asks for a tool that is not among tools.")
+    tools = [] if ask.tool_choice == "none" else [tool.function.as_prompted() for tool in ask.tools]
+    example = example_from_messages(messages, need_answer=False, tools=tools)
     for index, message in enumerate(messages):
-        if others := [key for key, value in message.items() if value and key not in ("role", "content")]:
+        if others := [key for key, value in message.items() if value and key not in _MESSAGE_KEYS]:
             raise _unsupported(f"messages.{index}.{others[0]}")
-    if str(messages[-1].get("role")).strip().lower() != "user":  # in a data file, a closing reply is the answer
-        raise _invalid("messages", "The last must be a user's: the server cannot continue a reply.")
+    # In a data file, a closing reply is the answer.
+    if str(messages[-1].get("role")).strip().lower() not in ("user", "tool"):
+        raise invalid("messages", "The last must be a user's or a tool's: the server cannot continue a reply.")
     return example
 
 
 def _prompt(prompt: Any) -> Example:
     text = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
     if not isinstance(text, str):
-        raise _invalid("prompt", "Give one text. Requests that arrive together are batched.")
+        raise invalid("prompt", "Give one text. Requests that arrive together are batched.")
     return Example(as_text(text))
 
 
-def _invalid(name: str, problem: str) -> Refusal:
+def invalid(name: str, problem: str) -> Refusal:
     return Refusal(400, "invalid_value", f"Invalid {name}. {problem}", name)
 
 
 def _unsupported(name: str) -> Refusal:
     return Refusal(400, "unsupported_parameter", f"This server cannot honour {name}. Leave it out.", name)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    text: str
-    """What has not been sent yet: all of the answer, unless it is streamed."""
-    finish_reason: str
-    prompt_tokens: int
-    completion_tokens: int
-    facts: dict[str, Any]
-    """A response's `everlearn` object."""
-
-
-class Reply:
-    """The response to one request, whole or in chunks."""
-
-    def __init__(self, chat: bool, model: str) -> None:
-        self.chat = chat
-        self.head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._role = {"role": "assistant"}
-
-    def whole(self, result: Result) -> dict[str, Any]:
-        said = {"message": self._role | {"content": result.text}} if self.chat else {"text": result.text}
-        body = self._body("chat.completion", said, result.finish_reason)
-        return body | {"usage": _usage(result), "everlearn": result.facts}
-
-    def chunk(self, text: str, finish_reason: str | None = None) -> dict[str, Any]:
-        said = {"delta": self._role | {"content": text}} if self.chat else {"text": text}
-        self._role = {}  # only the first chunk has it
-        return self._body("chat.completion.chunk", said, finish_reason)
-
-    def last_chunks(self, result: Result, with_usage: bool) -> list[dict[str, Any]]:
-        # Some clients read no text from the chunk that finishes.
-        chunks = [self.chunk(result.text)] if result.text else []
-        chunks.append(self.chunk("", result.finish_reason) | {"everlearn": result.facts})
-        return [*chunks, chunks[-1] | {"choices": [], "usage": _usage(result)}] if with_usage else chunks
-
-    def _body(self, chat_kind: str, said: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-        choice = {"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}
-        return self.head | {"object": chat_kind if self.chat else "text_completion", "choices": [choice]}
-
-
-def _usage(result: Result) -> dict[str, int]:
-    return {
-        "prompt_tokens": result.prompt_tokens,
-        "completion_tokens": result.completion_tokens,
-        "total_tokens": result.prompt_tokens + result.completion_tokens,
-    }

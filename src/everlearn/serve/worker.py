@@ -1,16 +1,57 @@
-"""The one thread that runs the model. Whatever is waiting when it comes free is its next batch."""
+"""The one thread that runs the model. Between two tokens it takes in whatever is waiting."""
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import nullcontext, suppress
 
 from everlearn.components.adapters import grouped
-from everlearn.inference.predictor import Request
-from everlearn.models.generation import Generated
+from everlearn.inference.batched import engine_of, prompt_batches
+from everlearn.models.engine import Engine
 from everlearn.serve.follower import Follower, Served
-from everlearn.serve.job import Job
+from everlearn.serve.job import Job, Writing
 from everlearn.serve.limits import Limits
 from everlearn.serve.protocol import Classify, Refusal
+
+
+class _Lane:
+    """The jobs that run on one state of the learner, or with its adapters off."""
+
+    def __init__(self, served: Served, unadapted: bool) -> None:
+        self.served, self.unadapted, self.method = served, unadapted, served.predictor.method
+        self.engine = self._new_engine()
+        self.writings: list[Writing] = []
+
+    def add(self, writings: Sequence[Writing]) -> None:
+        self.writings += writings
+        self._try(lambda: self._begin(writings))
+
+    def step(self) -> None:
+        if self.engine.writers:
+            self._try(self.engine.step)
+        self.writings = [one for one in self.writings if not one.job.over]
+
+    def _new_engine(self) -> Engine:
+        return Engine(self.method.backbone) if self.unadapted else engine_of(self.method)
+
+    def _begin(self, writings: Sequence[Writing]) -> None:
+        writers = [writer for one in writings for writer in one.writers if not writer.done]
+        for batch in prompt_batches(self.method, writers):
+            self.method.answer(batch, self.engine)
+
+    def _try(self, work: Callable[[], None]) -> None:
+        """If a pass fails, each job is begun again and run by itself, so that only one at fault is refused."""
+        with self.method.backbone.unadapted() if self.unadapted else nullcontext():
+            with suppress(Exception):  # and with it the tensors of a pass that may have run out of memory
+                work()
+                return
+            for writing in (one for one in self.writings if not one.job.over):
+                self.engine = self._new_engine()
+                try:
+                    self._begin([writing])
+                    self.engine.finish()
+                except Exception as error:
+                    writing.job.end(Refusal.of(error))
+            self.engine = self._new_engine()
 
 
 class Worker:
@@ -18,8 +59,12 @@ class Worker:
         self.follower, self.limits = follower, limits
         self.waiting: list[Job] = []
         self._changed = threading.Condition()
-        self._batch: list[Job] = []
+        self._lanes: list[_Lane] = []
         self._closed = False
+
+    @property
+    def running(self) -> list[Job]:
+        return [writing.job for lane in self._lanes for writing in lane.writings]
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -39,70 +84,74 @@ class Worker:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            for job in self._batch:
-                job.over = True
             self._changed.notify()
 
     def run(self) -> None:
-        while True:
-            with self._changed:
-                self._batch = []
-                self._changed.wait_for(lambda: self.waiting or self._closed)
-                if self._closed:
-                    return
-                size = self.limits.max_batch
-                self._batch, self.waiting = self.waiting[:size], self.waiting[size:]
-            _together_or_alone(self._batch, self._answer)
+        while self._turn():
+            pass
 
-    def _answer(self, jobs: Sequence[Job]) -> None:
-        served = self.follower.current()
-        whole = [job for job in jobs if isinstance(job.ask, Classify) or served.predictor.method.traits.solves]
-        for alike in grouped(whole, lambda job: (job.ask.model, getattr(job.ask, "top", None))):
-            _together_or_alone(alike, lambda some: self._classify(served, some))
-        if not (jobs := [job for job in jobs if job not in whole]):
+    def _turn(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self.waiting or self._lanes or self._closed)
+            if self._closed:
+                return False
+            jobs, room = [], self.limits.max_batch - sum(job.ask.n for job in self.running)
+            while self.waiting and room > 0:
+                jobs.append(self.waiting.pop(0))
+                room -= jobs[-1].ask.n
+        if jobs:
+            self._admit(jobs)
+        for lane in self._lanes:
+            lane.step()
+        self._lanes = [lane for lane in self._lanes if lane.writings]
+        return True
+
+    def _admit(self, jobs: Sequence[Job]) -> None:
+        """A job ends on the state that it began on, whatever is served by then."""
+        for alike in grouped(jobs, lambda job: (type(job.ask), job.ask.model, job.ask.max_tokens, _top(job))):
+            _together_or_alone(alike, self._begin)
+        for lane in self._lanes:
+            lane.engine.disturb()
+
+    def _begin(self, alike: Sequence[Job]) -> None:
+        """Of jobs that ask alike, so that a router reads them all in one pass."""
+        served, ask = self.follower.current(), alike[0].ask
+        predictor, task, base = served.predictor, served.task_of(ask.model), served.is_base(ask.model)
+        if isinstance(ask, Classify) or predictor.method.traits.solves:
+            self._classify(served, alike)
             return
-        requests: dict[Job, Request] = {}
-        for alike in grouped(jobs, lambda job: (job.ask.model, job.ask.max_tokens)):
-            _together_or_alone(alike, lambda some: requests.update(self._encode(served, some)))
-        ready, heard = list(requests), {}
+        examples, most = [job.examples[0] for job in alike], ask.max_tokens
+        if base:
+            requests = predictor.base_requests(examples, most)
+        else:
+            requests = predictor.requests(examples, task, max_new_tokens=most, abstain=self.limits.abstain)
+        others = predictor.other_requests(examples, requests, most)
+        writings = [Writing(job, served, own, more) for job, own, more in zip(alike, requests, others, strict=True)]
+        for writing in writings:
+            writing.begin(self.limits.max_new_tokens)
+        self._lane(served, base and not predictor.method.mixes_routes).add(writings)
 
-        def listen(index: int, so_far: Generated) -> bool:
-            job = ready[index]
-            heard[job] = so_far
-            return job.over or job.hear(served, requests[job], so_far)
-
-        served.predictor.answer(list(requests.values()), listen)
-        for job in ready:
-            if not job.over:  # it ran out of the model's positions
-                job.finish(served, requests[job], heard[job])
+    def _lane(self, served: Served, unadapted: bool) -> _Lane:
+        for lane in self._lanes:
+            if lane.served is served and lane.unadapted == unadapted:
+                return lane
+        self._lanes.append(_Lane(served, unadapted))
+        return self._lanes[-1]
 
     def _classify(self, served: Served, alike: Sequence[Job]) -> None:
-        task, specs = served.task_of(alike[0].ask.model), served.predictor.specs
-        if any(spec.labels is None for name, spec in specs.items() if task in (None, name)):
+        model, specs = alike[0].ask.model, served.predictor.specs
+        task = served.task_of(model)
+        if served.is_base(model) or any(spec.labels is None for name, spec in specs.items() if task in (None, name)):
             raise Refusal(400, "not_labels", "This model answers in free text. Use /v1/chat/completions.", "model")
-        examples, top = [one for job in alike for one in job.examples], getattr(alike[0].ask, "top", None)
-        answers = iter(served.predictor.predict(examples, task, abstain=self.limits.abstain, top=top))
+        examples = [one for job in alike for one in job.examples]
+        answers = iter(served.predictor.predict(examples, task, abstain=self.limits.abstain, top=_top(alike[0])))
         for job in alike:
             job.classified(served, [next(answers) for _ in job.examples])
 
-    def _encode(self, served: Served, alike: Sequence[Job]) -> dict[Job, Request]:
-        """Of jobs with one `model` and one `max_tokens`, so that a router reads them all in one pass."""
-        task, most = served.task_of(alike[0].ask.model), alike[0].ask.max_tokens
-        examples = [job.examples[0] for job in alike]
-        plain = served.predictor.requests(examples, task, max_new_tokens=most, abstain=self.limits.abstain)
-        for job, others in zip(alike, served.predictor.each_answer(examples, plain, most), strict=True):
-            job.others = others
-        requests = {}
-        for job, request in zip(alike, plain, strict=True):
-            decoding = replace(
-                request.decoding,
-                max_new_tokens=min(request.decoding.max_new_tokens, self.limits.max_new_tokens),
-                temperature=job.ask.temperature,
-                top_p=job.ask.top_p,
-                seed=job.seed,
-            )
-            requests[job] = replace(request, decoding=decoding)
-        return requests
+
+def _top(job: Job) -> int | None:
+    """How many of the likeliest labels it wants."""
+    return job.ask.top if isinstance(job.ask, Classify) else job.ask.alternatives
 
 
 def _together_or_alone(jobs: Sequence[Job], work: Callable[[Sequence[Job]], object]) -> None:
