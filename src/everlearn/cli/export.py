@@ -12,7 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
     parser.add_argument("out", metavar="OUT", help="a new folder")
     parser.add_argument(
-        "--format", metavar="peft|merged|onnx", help="adapters, a whole model, or a classifier (default: peft or onnx)"
+        "--format",
+        metavar="peft|merged|gguf|onnx",
+        help="adapters, a whole model, that for llama.cpp, or a classifier (default: peft or onnx)",
     )
     parser.add_argument("--task", help="where each task has its own weights: export only this one's")
     parser.add_argument("--rank", type=int, metavar="N", help="compress an adapter to this rank")
@@ -30,7 +32,7 @@ def main(args: argparse.Namespace) -> None:
     if result["format"] == "onnx":
         show(result, args.json, _onnx_text(result, args.out))
         return
-    what = "a merged model" if args.format == "merged" else "a PEFT adapter"
+    what = {"merged": "a merged model", "gguf": "a GGUF model", "peft": "a PEFT adapter"}[result["format"]]
     if result["adapters"]:
         what += " for each task" + " and the router" * (result["check"]["same_routes"] is not None)
     lines = [printable(f"Wrote {what} to {args.out}."), *findings(result)]

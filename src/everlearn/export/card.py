@@ -13,6 +13,7 @@ from everlearn.store.records import LearnerConfig
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _LOAD = {
     "merged": "from transformers import {auto}\n\nmodel = {auto}.from_pretrained(FOLDER)",
+    "gguf": "llama-server --model model.gguf --jinja --temp 0",
     "peft": (
         "from peft import PeftModel\nfrom transformers import {auto}\n\n"
         "model = PeftModel.from_pretrained({auto}.from_pretrained(BASE_MODEL), FOLDER{within})"
@@ -34,8 +35,9 @@ def findings(result: dict[str, Any]) -> list[str]:
         )
     routes = "" if check["same_routes"] is None else f" and {check['same_routes']} routes"
     reader = "stock PEFT" if result["format"] == "peft" else "plain Transformers"
+    when = "Before conversion, reloaded" if result["format"] == "gguf" else "Reloaded"
     lines.append(
-        f"Reloaded with {reader} in {result['precision']}: on {check['prompts']} prompts, "
+        f"{when} with {reader} in {result['precision']}: on {check['prompts']} prompts, "
         f"{check['same_answers']} answers{routes} equal the learner's, "
         f"and logits differ by at most {check['logit_difference']:.2g}."
     )
@@ -56,7 +58,8 @@ def card(
 ) -> str:
     local, peft = Path(config.model).is_absolute(), result["format"] == "peft"
     base, several = Path(config.model).name if local else config.model, bool(result["adapters"])
-    front: dict[str, Any] = {"library_name": "peft" if peft else "transformers", "tags": ["everlearn"]}
+    library = "transformers" if result["format"] == "merged" else result["format"]
+    front: dict[str, Any] = {"library_name": library, "tags": ["everlearn"]}
     if not local:
         front |= {"base_model": base, "base_model_relation": "adapter" if peft else "finetune"}
     scores = dict(zip(status["tasks"], map(_score, status["matrix"][-1], status["estimates"][-1]), strict=True))
@@ -80,7 +83,7 @@ def card(
         _table([row if several else row[:-1] for row in tasks]),
         *_general(status, manifest),
         "## Use",
-        f"```python\n{usage}\n```",
+        f"```{'sh' if library == 'gguf' else 'python'}\n{usage}\n```",
         "Put a task's instruction and a new line before the text. With a chat template, send both "
         "as one user's turn. The learner chose among a task's labels, and this model writes freely. "
         "`everlearn.json` lists the instructions and labels.",

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from everlearn.errors import EverlearnError, InputError, NotLowRankError, Roundi
 from everlearn.export.adapter import Update, compress, rank_of, renamed_on_loading, write_adapter
 from everlearn.export.card import card
 from everlearn.export.check import check, require_peft
+from everlearn.export.gguf import check_model, require_gguf, write_gguf
 from everlearn.export.merged import write_merged
 from everlearn.export.router import FORMAT, MANIFEST, Adapter, write_router
 from everlearn.inference.predictor import Predictor
@@ -29,7 +31,7 @@ from everlearn.store.records import LearnerConfig
 
 log = logging.getLogger(__name__)
 
-_FORMATS = ("peft", "merged", "onnx")
+_FORMATS = ("peft", "merged", "gguf", "onnx")
 _TEST_ROWS, _TEST_ROWS_COMPRESSED = 16, 200  # of each task
 _MOSTLY = 0.95  # share of answers that a merge in bf16 must leave as they are
 _ROUNDING = 1e-3  # of the largest logit: more than float32 can explain
@@ -58,6 +60,8 @@ def check_request(folder: Path, out: Path, format: str, rank: int | None, has_he
     files.check_can_be_folder(out)
     if format == "peft":
         require_peft()
+    if format == "gguf":
+        require_gguf()
     for module in ("onnxscript", "onnxruntime") if format == "onnx" else ():
         require(module, "onnx", "An ONNX export")
 
@@ -75,7 +79,10 @@ def export(
     rank: int | None,
 ) -> dict[str, Any]:
     backbone = learner.backbone
-    updates = _updates(learner, config.method, format, task)
+    whole = format in ("merged", "gguf")
+    updates = _updates(learner, config.method, "merged" if whole else format, task)
+    if format == "gguf":
+        check_model(backbone)
     result: dict[str, Any] = {"format": format, "rank": None, "full_rank": None, "weight_error": 0.0}
     if format == "peft":
         result["full_rank"] = max(map(rank_of, updates.values()))
@@ -96,8 +103,9 @@ def export(
     with drafting(out.resolve()) as draft:
         draft.mkdir()
         adapters = {name: draft / "adapters" / names[name] if name in names else draft for name in updates}
-        if format == "merged":
-            write_merged(draft, updates.get((None, None)), learner, config, hardware)
+        checked = draft / "merged" if format == "gguf" else draft
+        if whole:
+            write_merged(checked, updates.get((None, None)), learner, config, hardware)
             adapters = {}
         for name, path in adapters.items():
             write_adapter(path, updates[name], backbone, config)
@@ -112,14 +120,18 @@ def export(
             ],
             "router": router and write_router(draft, router, names),
         }
-        files.write_json(draft / MANIFEST, manifest)
-        result["check"], largest = check(draft, adapters, learner, tests, hardware)
+        for folder in {draft, checked}:
+            files.write_json(folder / MANIFEST, manifest)
+        result["check"], largest = check(checked, adapters, learner, tests, hardware)
         found, unasked = result["check"], hardware.precision == "auto" and backbone.precision == "bf16"
-        if format == "merged" and unasked and found["same_answers"] < _MOSTLY * found["prompts"]:
+        if whole and unasked and found["same_answers"] < _MOSTLY * found["prompts"]:
             raise RoundingError(
                 f"In bf16, only {found['same_answers']} of {found['prompts']} answers are the learner's."
             )
         _judge(result, largest, compressed, config.four_bit)
+        if format == "gguf":
+            write_gguf(draft, checked, backbone)
+            shutil.rmtree(checked)
         text = card(
             config,
             manifest,

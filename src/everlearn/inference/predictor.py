@@ -194,7 +194,9 @@ class Predictor:
 
     def _routed(self, example: Example, route: Route, limit: int, most: int) -> Request:
         if (stage := route.stage) is None or self.router is None:
-            return Request(self.base_tokens.encode(example, self._widened(limit, most)), Decoding(max_new_tokens=most), route)
+            return Request(
+                self.base_tokens.encode(example, self._widened(limit, most)), Decoding(max_new_tokens=most), route
+            )
         if (
             route.message
             and stage.spec.labels
@@ -208,7 +210,9 @@ class Predictor:
 
     def _as_asked(self, example: Example, spec: TaskSpec, limit: int, most: int) -> Row:
         example = as_taught(example, spec)
-        return self.tokens.encode(example, self._widened(limit, most) if example.chat.tools else limit, spec.instruction)
+        return self.tokens.encode(
+            example, self._widened(limit, most) if example.chat.tools else limit, spec.instruction
+        )
 
     def _widened(self, limit: int, most: int) -> int:
         """A task's limit is no reason to cut a chat for the base model, nor to refuse a client's list of tools."""

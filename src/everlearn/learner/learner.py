@@ -333,7 +333,7 @@ class Learner:
     def export(
         self, out: str | Path, *, format: str | None = None, task: str | None = None, rank: int | None = None
     ) -> dict[str, Any]:
-        """Write adapters (`peft`), a whole model (`merged`) or a classifier (`onnx`), and give its `check`.
+        """Write adapters (`peft`), a whole model (`merged`, `gguf`) or a classifier (`onnx`), and give its `check`.
 
         `task` takes one task's weights where each has its own. `rank` compresses an adapter.
         """

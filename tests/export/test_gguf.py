@@ -1,0 +1,95 @@
+"""A GGUF export, run by llama.cpp itself where that is installed."""
+
+import json
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+import gguf
+import openai
+import pytest
+import tiny
+
+from everlearn import InputError, Learner
+
+ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 32)]
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def taught(folder, model, **hardware):
+    options = {"targets": "all"}
+    learner = Learner.create(folder, model, "seq-lora", options=options, epochs=12, lr=0.01, **tiny.CPU | hardware)
+    learner.learn(ROWS, "echo", test=ROWS[:1])
+    return learner
+
+
+@contextmanager
+def llama_server(path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = f"llama-server --host 127.0.0.1 --port {port} --jinja --threads 1 --ctx-size 256 --flash-attn off".split()
+    command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--model", path]
+    with (
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,
+        openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0) as client,
+    ):
+        try:
+            while True:
+                assert process.poll() is None
+                try:
+                    client.get(f"http://127.0.0.1:{port}/health", cast_to=object)
+                    break
+                except (openai.APIConnectionError, openai.InternalServerError):
+                    time.sleep(0.05)
+            yield client
+        finally:
+            process.kill()
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
+@pytest.mark.parametrize("kind", ["llama", "llama-3", "qwen2", "qwen3"])
+def test_llama_cpp_answers_as_predict_does(kind, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    model = shutil.copytree(tiny_model(kind.removesuffix("-3")), tmp_path / "model")
+    if kind == "llama-3":
+        config = json.loads((model / "config.json").read_text())
+        config["rope_parameters"] |= LLAMA_3 | {"original_max_position_embeddings": 16}
+        (model / "config.json").write_text(json.dumps(config))
+    learner = taught(tmp_path / "desk", model)
+    learner.export(tmp_path / "out", format="gguf")
+    texts = [row["text"] for row in tiny.rows("fruit", 6, seed=1)]
+    with llama_server(tmp_path / "out/model.gguf") as client:
+        found = [
+            client.chat.completions.create(
+                model="desk", messages=[{"role": "user", "content": text}], temperature=0, max_tokens=12
+            )
+            for text in texts
+        ]
+    expected = [one["prediction"] for one in learner.predict(texts, max_new_tokens=12)]
+    assert [one.choices[0].message.content.strip() for one in found] == expected and len(set(expected)) > 1
+
+
+def test_the_file_has_the_template_and_the_precision(tiny_model, tmp_path, cli):
+    learner = Learner.create(tmp_path / "desk", tiny_model("llama"), "seq-lora", epochs=1, **tiny.CPU)
+    learner.learn(ROWS[:8], "echo")
+    for precision in ("fp32", "bf16"):
+        assert (
+            cli("export", tmp_path / "desk", tmp_path / precision, "--format", "gguf", "--precision", precision)[0] == 0
+        )
+    assert {path.name for path in (tmp_path / "bf16").iterdir()} == {"model.gguf", "README.md", "everlearn.json"}
+    exact, rounded = (gguf.GGUFReader(tmp_path / one / "model.gguf") for one in ("fp32", "bf16"))
+    assert rounded.fields["tokenizer.chat_template"].contents() == tiny.CHAT_TEMPLATE
+    assert {one.tensor_type.name for one in rounded.tensors} == {"BF16", "F32"}
+    for ours, theirs in zip(exact.tensors, rounded.tensors, strict=True):
+        assert gguf.dequantize(theirs.data, theirs.tensor_type) == pytest.approx(ours.data, rel=0.02, abs=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["t5", "gemma", "mistral"])
+def test_other_models_are_refused_with_the_way_out(kind, tiny_model, tmp_path):
+    learner = Learner.create(tmp_path / "desk", tiny_model(kind), "seq-lora", epochs=1, **tiny.CPU)
+    learner.learn(tiny.rows("fruit", 8), "fruit")
+    with pytest.raises(InputError, match="convert_hf_to_gguf"):
+        learner.export(tmp_path / "out", format="gguf")
+    assert not (tmp_path / "out").exists()
