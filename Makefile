@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/core
 	$(BIN)/everlearn demo
@@ -9,6 +9,9 @@ demo: .venv/core
 # One thread each: the tests' tensors are tiny, and the workers already fill the cores.
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+gpu-check: .venv/dev
+	$(BIN)/python benchmarks/gpu_check.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -16,7 +16,9 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -45,15 +47,18 @@ class Clients:
         self.address, self.server, self.model = urlsplit(url).netloc, psutil.Process(pid), model
         self.own = threading.local()
 
-    def ask(self, text: str) -> Outcome:
+    def post(self, route: str, body: dict) -> dict:
         if not hasattr(self.own, "connection"):
             self.own.connection = http.client.HTTPConnection(self.address, timeout=600)
-        body = json.dumps({"model": self.model, "messages": [{"role": "user", "content": text}]})
+        self.own.connection.request("POST", f"/v1/{route}", json.dumps(body), {"Authorization": f"Bearer {KEY}"})
+        return json.load(self.own.connection.getresponse())
+
+    def ask(self, text: str) -> Outcome:
         started, answer = time.perf_counter(), None
         try:
-            headers = {"Authorization": f"Bearer {KEY}"}
-            self.own.connection.request("POST", "/v1/chat/completions", body.encode(), headers)
-            reply = json.load(self.own.connection.getresponse())
+            reply = self.post(
+                "chat/completions", {"model": self.model, "messages": [{"role": "user", "content": text}]}
+            )
             answer = reply["everlearn"] | {"prediction": reply["choices"][0]["message"]["content"]}
         except (OSError, http.client.HTTPException, KeyError, ValueError):
             self.own.connection.close()
@@ -65,6 +70,18 @@ class Clients:
         with ThreadPoolExecutor(clients) as pool:
             outcomes = list(pool.map(self.ask, texts))
         return outcomes, len(texts) / (time.perf_counter() - started)
+
+
+@contextmanager
+def served(learner: str | Path, *flags: str) -> Iterator[tuple[str, int]]:
+    """The URL and the process of a server."""
+    command = [sys.executable, "-m", "everlearn", "serve", Path(learner).resolve(), "--port", "0", *flags]
+    environment = os.environ | {"EVERLEARN_API_KEY": KEY}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            yield server.stdout.readline().strip() or sys.exit(1), server.pid
+        finally:
+            server.send_signal(signal.SIGINT)
 
 
 def agrees(found: dict, expected: dict, tolerance: float) -> bool:
@@ -96,22 +113,13 @@ def main(args: argparse.Namespace) -> int:
     expected = dict(zip(texts, learner.predict(texts, task=args.task), strict=True))
     del learner
 
-    hardware = ["--device", args.device, "--precision", args.precision]
-    command = [sys.executable, "-m", "everlearn", "serve", Path(args.learner).resolve(), "--port", "0", *hardware]
-    environment = os.environ | {"EVERLEARN_API_KEY": KEY}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
-        try:
-            if not (url := server.stdout.readline().strip()):
-                return 1
-            name = Path(args.learner).resolve().name
-            clients = Clients(url, server.pid, args.task and f"{name}:{args.task}")
-            clients.run(texts[: args.clients], args.clients)  # to warm up
-            runs = []
-            for at_once, count in ((1, args.alone), (args.clients, args.requests)):
-                sent = [texts[index % len(texts)] for index in range(count)]
-                runs.append((at_once, sent, *clients.run(sent, at_once)))
-        finally:
-            server.send_signal(signal.SIGINT)
+    with served(args.learner, "--device", args.device, "--precision", args.precision) as (url, pid):
+        clients = Clients(url, pid, args.task and f"{Path(args.learner).resolve().name}:{args.task}")
+        clients.run(texts[: args.clients], args.clients)  # to warm up
+        runs = []
+        for at_once, count in ((1, args.alone), (args.clients, args.requests)):
+            sent = [texts[index % len(texts)] for index in range(count)]
+            runs.append((at_once, sent, *clients.run(sent, at_once)))
 
     print("| Clients | Requests | Lost | Unlike predict | Requests/s | Median, ms | 99%, ms |\n|" + "--:|" * 7)
     tolerance, faults = 1e-4 if args.precision == "fp32" else 0.05, 0

@@ -1,4 +1,4 @@
-"""The two sides of the speed benchmark: everlearn, and Transformers' Trainer with a PEFT LoRA."""
+"""The two sides of the speed benchmark: everlearn, and Transformers' Trainer with a PEFT LoRA. Both are in fp32."""
 
 import tempfile
 import time
@@ -17,6 +17,7 @@ from everlearn.inference.predictor import Predictor
 from everlearn.learner.fit import encode
 from everlearn.learner.loading import add_task
 from everlearn.models import Generator, Row
+from everlearn.models.loading import choose_device
 from everlearn.training.loop import plan_steps, train
 
 BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50
@@ -25,7 +26,7 @@ BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50
 class Ours:
     def __init__(self, model: str, method: str = "seq-lora", **options: object) -> None:
         kind, checked = methods.resolve(method, options)
-        self.method = kind(Generator(model, Hardware()), checked).eval()
+        self.method = kind(Generator(model, Hardware(precision="fp32")), checked).eval()
         self.predictor = Predictor(self.method)
 
     def rows(self, task: Task, examples: Sequence[Example]) -> list[Row]:
@@ -69,6 +70,7 @@ class Stock:
             task_type="SEQ_2_SEQ_LM" if self.seq2seq else "CAUSAL_LM", r=8, lora_alpha=32, lora_dropout=0.1 * dropout
         )
         self.model = peft.get_peft_model(auto.from_pretrained(name, dtype=torch.float32, **off), lora)
+        self.model.to(choose_device("auto"))
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def train(self, rows: Sequence[Row]) -> float:
@@ -127,4 +129,6 @@ class _Clock(transformers.TrainerCallback):
         self.first = self.first or time.perf_counter()
 
     def on_step_end(self, *_: object, **__: object) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.last = time.perf_counter()

@@ -19,6 +19,7 @@ from statistics import geometric_mean, median
 
 import torch
 from sides import Ours, Stock
+from torch.utils.flop_counter import FlopCounterMode
 
 from everlearn.benchmarks.stream import load_stream, load_tasks
 from everlearn.data.task import Task
@@ -74,16 +75,22 @@ def training(tasks: list[Task], repeats: int) -> None:
     sides["Trainer + PEFT, dropout 0.1"] = stock_training(Stock(T5, dropout=True), ours)
     sides["Trainer + PEFT, no dropout"] = stock_training(Stock(T5, dropout=False), ours)
     seconds = race("Training t5-small", sides, tasks, repeats)
-    flops = sum(ours.method.backbone.flops(ours.rows(task, task.train), trains_weights=False) for task in tasks)
-    useful, best = flops / sum(seconds), product_rate()
-    # The work is counted as the stock model does it, though ours skips T5's inactive units.
-    print(f"  useful {useful / 1e9:.0f} GFLOP/s of {best / 1e9:.0f}: {100 * useful / best:.0f}%")
+    executed(ours, tasks, seconds)
+
+
+def executed(ours: Ours, tasks: list[Task], seconds: list[float]) -> None:
+    """Only the dense matrix products that ran: not what a shortcut skips, nor sparse ones, nor fused attention."""
+    with FlopCounterMode(display=False) as counter:
+        for task in tasks:
+            ours.train(task)
+    rate, best = counter.get_total_flops() / sum(seconds), product_rate()
+    print(f"  executed {rate / 1e9:.0f} GFLOP/s of {best / 1e9:.0f}: {100 * rate / best:.0f}%")
 
 
 def decoder(tasks: list[Task], repeats: int) -> None:
     ours = fresh(DECODER)
     sides = {"everlearn": ours.train, "Trainer + PEFT": stock_training(Stock(DECODER, dropout=False), ours)}
-    race("Training SmolLM2", sides, tasks, repeats)
+    executed(ours, tasks, race("Training SmolLM2", sides, tasks, repeats))
 
 
 def memory(tasks: list[Task], _: int) -> None:

@@ -167,6 +167,17 @@ def save_encoder(folder):
     return str(folder)
 
 
+def quick(name):
+    """Options that make a method's rare events happen within a few steps."""
+    return {
+        "analytic": {"features": 64},
+        "sparta": {"restore_every": 2, "restore": 0.2},
+        "cp-rank": {"threshold": 1.0},
+        "lfpt5": {"length": 8},
+        "sapt": {"samples": 0.3, "sample_tokens": 12},
+    }.get(name, {})
+
+
 def model_for(name, model):
     """`model`, or the tiny encoder if the method needs one."""
     return model if name in WRITERS else os.environ["EVERLEARN_ENCODER"]

@@ -31,17 +31,6 @@ def cases(on_t5, names=tiny.WRITERS):
     return [pytest.param(pair, id="-".join(pair), marks=pytest.mark.xdist_group("-".join(pair))) for pair in pairs]
 
 
-def quick(name):
-    """Options that make a method's rare events happen within a few steps."""
-    return {
-        "analytic": {"features": 64},
-        "sparta": {"restore_every": 2, "restore": 0.2},
-        "cp-rank": {"threshold": 1.0},
-        "lfpt5": {"length": 8},
-        "sapt": {"samples": 0.3, "sample_tokens": 12},
-    }.get(name, {})
-
-
 def learn(learner, task):
     return learner.learn(tiny.rows(task, 10), task, test=tiny.rows(task, 4, seed=1))
 
@@ -55,7 +44,7 @@ def assert_same_state(left, right, stage):
 def in_second_task(model, name, hardware=None):
     """A method in the middle of task 2, where its penalty and its frozen parts are at work."""
     torch.manual_seed(0)
-    method = tiny.method_on(model, name, hardware, **quick(name))
+    method = tiny.method_on(model, name, hardware, **tiny.quick(name))
     tiny.teach(method, "fruit")
     tiny.teach(method, "beasts", end=False)
     return method
@@ -130,7 +119,7 @@ def lives(request, tiny_model, tmp_path_factory):
     settings = {"epochs": 2, "batch_size": 4, "weight_decay": 0.1, "model_dropout": True} | tiny.CPU
     folders = [tmp_path_factory.mktemp(one) for one in ("unbroken", "broken")]
     model = tiny.model_for(name, tiny_model(kind))
-    unbroken, broken = (Learner.create(one, model, name, options=quick(name), **settings) for one in folders)
+    unbroken, broken = (Learner.create(one, model, name, options=tiny.quick(name), **settings) for one in folders)
     base = {key: tensor.clone() for key, tensor in unbroken.predictor().backbone.model.state_dict().items()}
     for task in tiny.TASKS:
         learn(unbroken, task)
@@ -248,7 +237,7 @@ def test_an_encoder_decoder_learns_each_task(stream, name):
 
 @pytest.mark.parametrize("name", [name for name in methods.names() if name not in tiny.WRITERS])
 def test_a_classifier_learns_each_task_and_keeps_it(tiny_model, tmp_path, name):
-    learner = Learner.create(tmp_path, tiny.model_for(name, None), name, options=quick(name), **tiny.CPU)
+    learner = Learner.create(tmp_path, tiny.model_for(name, None), name, options=tiny.quick(name), **tiny.CPU)
     for task in tiny.TASKS:
         learner.learn(tiny.lesson(task, relabelled=False), task)
     assert min(learner.evaluate(tiny.held_out(task, relabelled=False))["score"] for task in tiny.TASKS) >= 95

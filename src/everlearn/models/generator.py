@@ -60,7 +60,7 @@ class Generator(Encoder):
         self._place()
         self._packed = None
         one_type = not four_bit and (self.dtype == torch.float32 or not full_precision)
-        if self.model.config.model_type == "t5" and self.device.type == "cpu" and one_type:
+        if self.model.config.model_type == "t5" and self.device == torch.device("cpu") and one_type:
             self._packed = PackedT5(self.model, self._is_open, self._adapters_of)
             if not (full_precision or self.sharded):
                 self._packed.store_for_frozen_weights()
@@ -111,6 +111,7 @@ class Generator(Encoder):
     def _place(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or some kernels would open a context on the first GPU too
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every batch has its own
         for stack in self.stacks if self.checkpointing else ():
             for block in stack.blocks:
                 block.forward = Recomputed(block.forward)
@@ -203,20 +204,23 @@ class Generator(Encoder):
             if packed := self.packed:
                 self._real = {}
                 return packed.logits(prompts, answers, watched=bool(self._watched))
-            (ids, mask), (shifted, wanted) = self.pad(prompts), self.pad(answers)
-            self._real = {True: mask, False: wanted}
+            (ids, mask), (shifted, real) = self.pad(prompts), self.pad(answers)
+            self._real, wanted = {True: mask, False: real}, self._places([range(len(one)) for one in answers])
             inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
             return self.forward(wanted, **inputs, use_cache=False).logits[0].float()
         shared, cache = self.run_shared_prefix(rows)
         # Padding is on the right, where causal attention never looks, so it needs no mask.
         ids, mask = self.pad([(row.prompt + row.answer[:-1])[shared:] for row in rows])
-        first = torch.tensor([len(row.prompt) - 1 - shared for row in rows], device=self.device)
-        wanted = mask & (torch.arange(ids.shape[1], device=self.device) >= first[:, None])
-        for index, row in enumerate(rows):
-            if row.earlier:
-                wanted[index, [len(row.prompt) + place - 1 - shared for place in row.earlier]] = True
+        wanted = self._places(
+            [[len(row.prompt) + at - 1 - shared for at in (*row.earlier, *range(len(row.answer)))] for row in rows]
+        )
         self._real = {False: mask}
         return self.forward(wanted, input_ids=ids, cache=cache, use_cache=shared > 0).logits[0].float()
+
+    def _places(self, columns: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+        """An index of each row's columns. With a mask in its place, both passes would wait for a GPU to count it."""
+        pairs = [(row, column) for row, own in enumerate(columns) for column in own]
+        return torch.tensor(pairs, dtype=torch.long, device=self.device).view(-1, 2).unbind(dim=1)
 
     def forward(self, wanted: Any, **inputs: Any) -> Any:
         """The model's output, with logits of shape (1, kept, vocabulary) for the positions `hidden[wanted]`."""
