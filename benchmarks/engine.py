@@ -68,9 +68,7 @@ def overtaking(folder: Path, _: int) -> None:
         while not long.done():
             beside.append(short())
     beside.pop()  # the long one ended meanwhile
-    print(
-        f"16 tokens take {alone:.2f} s alone, and {median(beside):.2f} s beside {long.result()[1]} of another adapter's:"
-    )
+    print(f"16 tokens take {alone:.2f} s alone, {median(beside):.2f} beside {long.result()[1]} of another adapter's:")
     print(f"  {median(beside) / alone:.2f}x, and at worst {max(beside) / alone:.2f}x of {len(beside)}")
 
 
@@ -125,7 +123,7 @@ def classifying(folder: Path, requests: int) -> None:
             bodies = [{"input": texts[start : start + size]} for start in range(0, len(texts), size)]
             taken = seconds(lambda: [one["data"] for one in pool.map(lambda b: clients.post("classify", b), bodies)])  # noqa: B023
             print(
-                f"/v1/classify, {size} a request: {len(texts) / taken:.0f} texts a second, {offline / taken:.0%} of predict's"
+                f"Classifying {size} a request: {len(texts) / taken:.0f} a second, {offline / taken:.0%} of predict's"
             )
 
 

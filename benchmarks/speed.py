@@ -167,11 +167,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--stream", default="standard-1", help="its first task is left out")
     parser.add_argument("--train-rows", type=int, default=64)
     parser.add_argument("--test-rows", type=int, default=192)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     sizes = {"train_size": args.train_rows, "test_size": args.test_rows}
-    loaded = load_tasks(load_stream("standard-1"), data=args.data, **sizes)[1:]
+    loaded = load_tasks(load_stream(args.stream), data=args.data, **sizes)[1:]
     for part in args.parts:
         PARTS[part](loaded, args.repeats)

@@ -50,3 +50,8 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+def pytest_itemcollected(item):
+    if any(mark.kwargs.get("reason") == "there is no CUDA device" for mark in item.iter_markers("skipif")):
+        item.add_marker("cuda")
