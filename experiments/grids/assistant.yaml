@@ -2,7 +2,7 @@ description: Four skills on a chat model
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task_names: false
 streams: [assistant]
-settings: {train_size: 400, test_size: 80}
+settings: {train_size: 400, test_size: 100}
 score_when: end
 methods:
   - seq-lora

@@ -7,4 +7,8 @@ score_when: end
 suite: [mmlu, bbh, gsm8k, agieval]
 suite_size: 100
 suite_when: end
-methods: [routed, seq-lora, anchored, sparta]
+methods:
+  - {label: routed, method: routed, settings: {lr: 8.889e-4}}
+  - seq-lora
+  - {label: anchored, method: anchored, options: {rehearsal: 0}}
+  - sparta

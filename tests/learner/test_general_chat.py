@@ -56,6 +56,22 @@ def test_rehearsal_keeps_the_replies_that_it_rehearses(tiny_model, tmp_path, mon
         taught(tmp_path / "routed", tiny_model("llama"), "routed", rehearsal=1)
 
 
+@pytest.mark.parametrize(
+    ("kind", "method", "options", "steps"),
+    [
+        ("llama", "anchored", {}, 3),
+        ("llama", "anchored", {"rehearsal": 0}, 2),
+        ("gpt2", "anchored", {}, 2),
+        ("llama", "o-lora", {}, 2),
+    ],
+)
+def test_only_anchored_rehearses_by_default_and_only_on_a_chat_model(
+    kind, method, options, steps, tiny_model, tmp_path
+):
+    learner = Learner.create(tmp_path, tiny_model(kind), method, options=options, epochs=1, **tiny.CPU)
+    assert learner.learn(ROWS, "echo", test=[{"text": "a", "output": "b"}])["stages"][0]["cost"]["steps"] == steps
+
+
 def test_no_prompt_that_is_rehearsed_measures_drift():
     lists = {purpose: [one.text for one in prompts(purpose)] for purpose in ("drift", "rehearsal")}
     assert all(isinstance(one, str) for some in lists.values() for one in some)

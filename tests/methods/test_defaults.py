@@ -31,7 +31,11 @@ def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tin
     rate = run.settings["lr"] * run.settings["lr_scale"]
     assert method.learning_rate() == pytest.approx(rate, rel=0.02)  # a prompt's is rounded to two digits
     # On a benchmark, `auto` is the model's own states, which the trials read.
-    tried = {"rehearsal": 0.0} | run.options | ({"encoder": "auto"} if run.method == "routed" else {})
+    tried = (
+        {"rehearsal": None if run.method == "anchored" else 0.0}
+        | run.options
+        | ({"encoder": "auto"} if run.method == "routed" else {})
+    )
     assert asdict(method.options) == tried
 
 
@@ -41,6 +45,7 @@ def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tin
         ("anchored", "t5", 1024, 1.5e-3),
         ("anchored", "t5", 4096, 1e-3),
         ("anchored", "llama", 4096, 1.25e-4),
+        ("routed", "llama", 4096, 3.75e-4),
         ("ewc", "t5", 1024, 1.5e-4),
         ("ewc", "t5", 4096, 1e-4),
         ("ewc", "llama", 576, 5e-5),

@@ -22,6 +22,7 @@ from everlearn.training.seeds import seed_of
 
 _TOKENS = {"drift": 32, "rehearsal": 48}  # of each reply
 _MAX_LENGTH = 256
+_REHEARSAL = 0.5  # replies a row, where a method leaves that to the model
 
 
 def is_measured(predictor: Predictor) -> bool:
@@ -41,6 +42,12 @@ def check(predictor: Predictor, folder: Folder, first: bool, max_drift: float | 
         raise InputError("Self-rehearsal needs a model with a chat template. Leave out --set rehearsal.")
 
 
+def _rehearsal(predictor: Predictor) -> float:
+    """Of a chat model."""
+    share: float | None = predictor.method.options.rehearsal
+    return _REHEARSAL if share is None else share
+
+
 def _base_is_known(predictor: Predictor, folder: Folder, first: bool) -> bool:
     return first or predictor.method.traits.trains != "weights" or folder.base_record(0, "drift") is not None
 
@@ -49,7 +56,7 @@ def base_replies(predictor: Predictor, folder: Folder, first: bool) -> dict[str,
     """By purpose. They are asked for once, before any training, which may change the weights themselves."""
     if not (is_measured(predictor) and _base_is_known(predictor, folder, first)):
         return {}
-    purposes = ["drift", *(["rehearsal"] if predictor.method.options.rehearsal else [])]
+    purposes = ["drift", *(["rehearsal"] if _rehearsal(predictor) else [])]
     with predictor.backbone.unadapted():
         return {
             one: distributed.gather(folder.base_record(0, one))[0] or _base_replies(predictor, one) for one in purposes
@@ -125,7 +132,7 @@ def rehearsed(predictor: Predictor, replies: Mapping[str, Any], plan: Plan) -> l
     """The base model's replies to mix into the stage's rows."""
     if "rehearsal" not in replies:
         return []
-    count = math.ceil(predictor.method.options.rehearsal * sum(len(part.task.train) for part in plan.parts))
+    count = math.ceil(_rehearsal(predictor) * sum(len(part.task.train) for part in plan.parts))
     pool = _rows(predictor, replies["rehearsal"])
     random.Random(seed_of(plan.settings.seed, plan.names[0], "rehearsal")).shuffle(pool)
     return [replace(pool[index % len(pool)], task=plan.names[0]) for index in range(count)]

@@ -22,6 +22,9 @@ _MOST_ENTRIES = 2**28  # of the full moments in memory at once (1 GB); more take
 
 @dataclass(frozen=True, kw_only=True)
 class AnchoredOptions(LoraOptions):
+    rehearsal: float | None = option(
+        None, "the base model's general replies to mix in, a row (default: 0.5 on a chat model)", low=0, high=4
+    )
     strength: float = option(3.0, "λ, on the relative squared change of the layers' outputs", low=0)
     directions: int = option(256, "eigenvectors kept of each input's second moment", low=1)
     moment_rows: int = option(256, "rows of a task that its moments are measured on", low=1)

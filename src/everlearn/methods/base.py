@@ -19,7 +19,7 @@ class Options:
     """What any method can be given. A method's own options extend these."""
 
     replay: float = option(0.0, "share of each task's rows to store and mix into later tasks", low=0, high=1)
-    rehearsal: float = option(
+    rehearsal: float | None = option(
         0.0, "the base model's replies to general prompts to mix in, a row of the task", low=0, high=4
     )
     migu: float = option(0.0, "share of each trained map's rows that MIGU masks at each step", low=0, high=0.99)
@@ -82,6 +82,8 @@ class Method(nn.Module):
     traits: ClassVar[Traits] = Traits()
     small_t5_rate: ClassVar[float] = 1e-3
     """The default rate on an encoder-decoder as narrow as t5-small. docs/results.md has the trials."""
+    small_decoder_rate: ClassVar[float] = 1e-3
+    """Likewise on a decoder."""
     search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr_scale": (1.0, 0.3, 3.0)}
     """Values of settings and options for `compare` to try, the default first."""
 
@@ -102,7 +104,7 @@ class Method(nn.Module):
         """The default. It falls with the width: to the papers' 1e-3 on T5, and their 1e-4 or so on a 7B decoder."""
         if self.backbone.encoder_decoder:
             return max(1e-3, self._narrowed(self.small_t5_rate, 512))
-        return self._narrowed(1e-3, 512)
+        return self._narrowed(self.small_decoder_rate, 512)
 
     def _narrowed(self, rate: float, width: int) -> float:
         """`rate` on models up to `width` wide, and less in proportion on wider ones."""

@@ -28,14 +28,14 @@ class BoundOptions(LoraOptions):
 
 class PerTaskLora(TaskLoras):
     Options = BoundOptions
-    small_t5_rate = 3e-3
+    small_t5_rate = small_decoder_rate = 3e-3
     needs_task_id = True
     traits = Traits(tasks="separate")
 
 
 class MtlLora(SeqLora):
     Options = BoundOptions
-    small_t5_rate = 3e-3
+    small_t5_rate = small_decoder_rate = 3e-3
     traits = Traits(tasks="joint")
 
 

@@ -22,7 +22,7 @@ class Routed(TaskLoras):
     """A LoRA for each stage, and a router that sends an input to the stage with the nearest label."""
 
     Options = RoutedOptions
-    small_t5_rate = 3e-3
+    small_t5_rate = small_decoder_rate = 3e-3
     traits = Traits(tasks="routed")
 
     def adapter(self, task: str, version: int | None = None) -> Hashable:
