@@ -11,8 +11,10 @@ import gguf
 import openai
 import pytest
 import tiny
+from tokenizers import Regex, pre_tokenizers
 
 from everlearn import InputError, Learner
+from everlearn.export.gguf import _splitter
 
 ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 32)]
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -84,6 +86,21 @@ def test_the_file_has_the_template_and_the_precision(tiny_model, tmp_path, cli):
     assert {one.tensor_type.name for one in rounded.tensors} == {"BF16", "F32"}
     for ours, theirs in zip(exact.tensors, rounded.tensors, strict=True):
         assert gguf.dequantize(theirs.data, theirs.tensor_type) == pytest.approx(ours.data, rel=0.02, abs=2e-3)
+
+
+def test_a_tokenizer_that_splits_at_a_change_of_case_is_not_taken_for_qwens():
+    def split_by(words):
+        pattern = rf"'(?i:s)|[^\r\n\p{{L}}\p{{N}}]?{words}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s+"
+        made = tiny.tokenizer("llama")
+        made.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(pattern), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        return _splitter(made)
+
+    assert [*map(split_by, (r"\p{L}+", r"(?:\p{Lu}*\p{Ll}+|\p{Lu}+)", r"[\p{L}\p{M}]+"))] == ["qwen2", None, None]
 
 
 @pytest.mark.parametrize("kind", ["t5", "gemma", "mistral"])

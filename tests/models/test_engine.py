@@ -92,7 +92,18 @@ def test_a_short_row_does_not_wait_for_a_long_one_that_cannot_share_its_pass(tin
     running.add([short])
     while not short.done:
         running.step()
-    assert len(long.result.tokens) <= 20
+    assert len(long.result.tokens) <= 25  # three turns of eight, and its first token
+
+
+def test_a_long_row_is_not_starved_by_short_ones_that_keep_coming(tiny_model):
+    method = routed(tiny_model, "gemma3_text")
+    running, [(row, _)] = engine_of(method), asked(method, 1)
+    running.add([long := Writer(row, Decoding(max_new_tokens=30))])
+    for _ in range(60):
+        if len(running.writers) < 2:
+            running.add([Writer(row, Decoding(max_new_tokens=4))])
+        running.step()
+    assert long.done
 
 
 def test_the_rows_being_answered_fit_their_budget(tiny_model, passes):

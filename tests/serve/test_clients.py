@@ -13,7 +13,7 @@ from langchain_openai import ChatOpenAI
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
-from everlearn import Learner
+from everlearn import InputError, Learner
 from everlearn.models import engine
 
 FRUIT = [{"role": "user", "content": tiny.rows("fruit", 1, seed=2)[0]["text"]}]
@@ -79,6 +79,7 @@ def test_a_label_comes_in_whatever_shape_is_asked_for(method, taught, serve):
     assert parse(model="desk", messages=FRUIT, response_format=Topic).choices[0].message.parsed == expected
     abstained = parse(model="desk", messages=STRANGER, response_format=Topic).choices[0].message
     assert abstained.parsed is None and "unlike every task" in abstained.refusal
+    assert said(ask(server, [*STRANGER, abstained, *FRUIT], stop=[label[1]])) == [label]
     with pytest.raises(openai.BadRequestError, match="does not fit the schema"):
         parse(model="desk", messages=FRUIT, response_format=Shelf)
     model = ChatOpenAI(base_url=server.url, api_key="none", model="desk")
@@ -98,6 +99,51 @@ def test_free_text_is_held_to_a_schema_or_a_call(serve):
         [streamed] = stream.get_final_completion().choices[0].message.tool_calls
     assert streamed.function.parsed_arguments == call.function.parsed_arguments
     assert isinstance(call.function.parsed_arguments, Shelf)
+
+
+def test_a_schema_is_not_cut_at_the_length_of_a_tasks_own_answers(taught, serve):
+    parsed = serve().client.chat.completions.parse(model="desk:beasts", messages=STRANGER, response_format=Shelf)
+    [alone] = Learner.open(taught(), **tiny.CPU).predict([STRANGER], task="beasts", schema=Shelf.model_json_schema())
+    assert parsed.choices[0].message.parsed == Shelf.model_validate_json(alone["prediction"])
+
+
+def test_a_schema_that_no_answer_can_finish_is_refused(taught, serve):
+    schema = {"type": "object", "properties": {"tag": {"enum": ["<s>"]}}, "required": ["tag"]}
+    shape = {"type": "json_schema", "json_schema": {"name": "tag", "schema": schema}}
+    with pytest.raises(openai.BadRequestError, match="No answer could finish"):
+        ask(serve(), model="desk:base", response_format=shape)
+    with pytest.raises(InputError, match="No answer could finish"):
+        Learner.open(taught(), **tiny.CPU).predict([FRUIT], base=True, schema=schema)
+
+
+def test_the_logprobs_of_a_label_that_begins_another_add_up(tiny_model, tmp_path, serve):
+    learner = Learner.create(tmp_path / "desk", tiny_model("llama"), "seq-lora", epochs=2, lr=0.01, **tiny.CPU)
+    rows = [row | {"label": row["label"].replace("sour", "sweet sour")} for row in tiny.rows("fruit", 24)]
+    learner.learn(rows, "fruit", answers="labels")
+    server = serve(tmp_path / "desk")
+    replies = [ask(server, [{"role": "user", "content": row["text"]}], logprobs=True) for row in rows[:6]]
+    assert any(said(reply) == ["sweet"] and reply.everlearn["confidence"] < 0.99 for reply in replies)
+    for reply in replies:
+        total = sum(one.logprob for one in reply.choices[0].logprobs.content)
+        assert math.exp(total) == pytest.approx(reply.everlearn["confidence"])
+
+
+def test_a_long_prompt_among_short_ones_stays_within_the_cache(serve, held, wait_until, monkeypatch):
+    server, choose, slots = serve(), engine.choose, []
+    server.follower.served.predictor.backbone.cache_tokens = budget = 400
+
+    def counting(writers, logits):
+        running = {*writers, *(one for lane in server.worker._lanes for one in lane.engine.writers)}
+        slots.append(max(len(writers) * max(one.most_tokens for one in writers), sum(w.most_tokens for w in running)))
+        return choose(writers, logits)
+
+    monkeypatch.setattr(engine, "choose", counting)
+    chats = [STRANGER] * 12 + [[{"role": "user", "content": STRANGER[0]["content"] * 4}]]
+    with ThreadPoolExecutor(len(chats)) as pool, held(server):
+        futures = [pool.submit(ask, server, chat, "desk:base", max_tokens=12) for chat in chats]
+        wait_until(lambda: len(server.worker.waiting) == len(chats))
+    assert len({said(future.result())[0] for future in futures[:-1]}) == 1 and said(futures[-1].result())
+    assert budget / 2 < max(slots) <= budget
 
 
 def test_a_call_is_found_in_an_answer_and_its_result_goes_back(serve, scripted):
@@ -138,7 +184,7 @@ def test_choices_are_sampled_apart_and_stream_apart(serve):
     assert plain.choices[0].logprobs.token_logprobs == [one.logprob for one in chat]
 
 
-@pytest.mark.parametrize("method", ["routed", "anchored", "l2p"])
+@pytest.mark.parametrize("method", ["routed", "anchored", "l2p", "sapt", "gain-lora", "sparta"])
 def test_the_base_model_answers_beside_the_learner(method, taught, serve, held, wait_until):
     path = taught(method=method)
     server, learner = serve(path), Learner.open(path, **tiny.CPU)

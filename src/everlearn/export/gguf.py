@@ -14,14 +14,14 @@ from everlearn.errors import InputError, require
 from everlearn.models import Generator
 
 FILE = "model.gguf"
-_ARCHITECTURES = {"llama": "LLAMA", "mistral": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
+_ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
 # llama.cpp takes no pattern for splitting text, only the name of one of its own. This text tells them apart.
-_SPLIT = "It'S 12345 (a).\n"
+_SPLIT = "iPhone e\u0301 It'S 12345 (a).\n"
 _SPLITTERS = {
-    "It|'|S| 12345| (|a|).|\n": "gpt-2",
-    "It|'|S| |1|2|3|4|5| (|a|).|\n": "smollm",
-    "It|'S| |123|45| (|a|).\n": "llama-bpe",
-    "It|'S| |1|2|3|4|5| (|a|).\n": "qwen2",
+    "iPhone| e|\u0301| It|'|S| 12345| (|a|).|\n": "gpt-2",
+    "iPhone| e|\u0301| It|'|S| |1|2|3|4|5| (|a|).|\n": "smollm",
+    "iPhone| e|\u0301| It|'S| |123|45| (|a|).\n": "llama-bpe",
+    "iPhone| e|\u0301| It|'S| |1|2|3|4|5| (|a|).\n": "qwen2",
 }
 
 

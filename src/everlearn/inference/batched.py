@@ -70,8 +70,8 @@ def write_all(method: Method, writers: Sequence[Writer], description: str) -> li
             left = [[writer for writer in batch if not writer.done] for batch in batches]
             batches = [batch[start : start + most] for batch in left for start in range(0, len(batch), most)]
     place = {writer: index for index, writer in enumerate(writers)}
-    found = distributed.gather({place[writer]: writer.result for writer in mine})
-    results = {index: result for part in found for index, result in part.items()}
+    found = distributed.gather([(place[writer], vars(writer.result)) for writer in mine])
+    results = {index: Generated(**result) for part in found for index, result in part}
     return [results[index] for index in range(len(writers))]
 
 

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_MAX_LENGTH = 512
+_SCHEMA_TOKENS = 512
 _WIDE_LENGTH = 4096
 
 
@@ -99,7 +100,7 @@ class Predictor:
                     "--schema cannot shape a label or reasoning. Give --task with another task, or --base."
                 )
             grammar = Grammar(self.tokens, read_schema(schema))
-            requests = [replace(one, decoding=replace(one.decoding, grammar=grammar)) for one in requests]
+            requests = [held_to(grammar, one, max_new_tokens) for one in requests]
         warn_of_shortened([request.row for request in requests], "inputs")
         if unreadable := sum(self.tokens.cannot_read(example.text) for example in examples):
             log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
@@ -244,7 +245,14 @@ class Predictor:
         ]
 
     def text_of(self, request: Request, generated: Generated) -> str:
+        generated.check()
         return self.tokens.said(request.row, generated.tokens).strip() if generated.label is None else generated.label
+
+
+def held_to(grammar: Grammar, request: Request, max_new_tokens: int | None) -> Request:
+    """The length of a task's own answers says nothing of what the schema needs."""
+    most = max_new_tokens or max(request.decoding.max_new_tokens, _SCHEMA_TOKENS)
+    return replace(request, decoding=replace(request.decoding, grammar=grammar, max_new_tokens=most))
 
 
 def warn_of_shortened(rows: Sequence[Row], what: str) -> None:

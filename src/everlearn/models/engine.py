@@ -55,11 +55,11 @@ class Engine:
 
     def welcomes(self, writers: Sequence[Writer]) -> bool:
         """Whether these would share the running rows' pass, within the budget of memory."""
-        if not self._cohorts:
-            return True
-        together = [*self.writers, *writers]
-        fits = len(together) * max(writer.most_tokens for writer in together) <= self.backbone.cache_tokens
-        return fits and len(together) <= _MOST_ROWS and self._home(writers[0].row) is not None
+        return not self._cohorts or self._home(writers) is not None
+
+    def has_room(self, writers: Sequence[Writer]) -> bool:
+        """Whether these would fit the budget, in a pass of their own if need be."""
+        return not self._cohorts or _slots(writers) <= self._free_slots()
 
     @torch.no_grad()
     def add(self, writers: Sequence[Writer]) -> None:
@@ -73,12 +73,11 @@ class Engine:
         cohort.write()
         if not cohort.writers:
             return
-        if cohort.batch.joins and (home := self._home(writers[0].row)):
+        if cohort.batch.joins and (home := self._home(cohort.writers)):
             home.batch.join(cohort.batch)
             home.writers += cohort.writers
         else:
-            self._cohorts.appendleft(cohort)
-            self._turn = 0
+            self._cohorts.append(cohort)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -103,9 +102,21 @@ class Engine:
         """Say that the method has been conditioned on other rows since the last step."""
         self._conditioned = []
 
-    def _home(self, row: Row) -> _Cohort | None:
-        joining = (cohort for cohort in self._cohorts if cohort.batch.joins)
-        return next((one for one in joining if self._mixes or one.writers[0].row.route == row.route), None)
+    def _free_slots(self) -> int:
+        return self.backbone.cache_tokens - sum(_slots(cohort.writers) for cohort in self._cohorts)
+
+    def _home(self, writers: Sequence[Writer]) -> _Cohort | None:
+        for cohort in self._cohorts:
+            together = [*cohort.writers, *writers]
+            fits = len(together) <= _MOST_ROWS and _slots(together) - _slots(cohort.writers) <= self._free_slots()
+            if fits and cohort.batch.joins and (self._mixes or together[0].row.route == writers[0].row.route):
+                return cohort
+        return None
+
+
+def _slots(writers: Sequence[Writer]) -> int:
+    """In one pass, every row's cache is as wide as the longest."""
+    return len(writers) * max(writer.most_tokens for writer in writers)
 
 
 def generate(backbone: Generator, rows: Sequence[Row], decodings: Sequence[Decoding]) -> list[Generated]:

@@ -59,11 +59,19 @@ class Generated:
     """False if the limit or the caller cut it short."""
     full: bool = False
     """It has reached its limit, or the model's last position."""
+    stuck: bool = False
+    """It ended because its schema allowed no way on."""
     label: str | None = None
     confidence: float | None = None
     """The label's probability when every step is renormalised over the label set."""
     logprobs: list[tuple[float, dict[int, float]]] = field(default_factory=list)
     """For each token, its own and the likeliest tokens', renormalised over those that labels or a schema allow."""
+
+    def check(self) -> None:
+        if self.stuck:
+            raise InputError(
+                "No answer could finish the schema. Check that it does not require itself, or a special token's text."
+            )
 
 
 Listener = Callable[[Generated], bool]
@@ -106,6 +114,7 @@ class Writer:
                 self.result.label, self.result.ended = self.node.labels[0], True
         elif token in self.stops:
             self.result.ended = True
+            self.result.stuck = bool(self.schema and not self.schema.complete)
         else:
             self.result.tokens.append(token)
             self.result.full = len(self.result.tokens) >= self.limit

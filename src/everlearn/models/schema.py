@@ -100,3 +100,8 @@ class Progress:
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)
+
+    @property
+    def complete(self) -> bool:
+        """A schema that no text can finish also allows only the end token."""
+        return bool(self._matcher.is_accepting() and not self._matcher.is_error())

@@ -100,7 +100,8 @@ async def _refuse(request: Request, refusal: Refusal) -> Response:
     return JSONResponse(refusal.body, refusal.status, _HEADERS.get(refusal.status))
 
 
-async def _no_such_route(_: Request, error: HTTPException) -> Response:
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    request.app.state.meters.requests.labels(error.status_code).inc()
     routes = "POST /v1/chat/completions, POST /v1/completions, POST /v1/classify, GET /v1/models, /health and /metrics"
     refusal = Refusal(error.status_code, "unknown_route", f"{error.detail}. This server has {routes}.")
     return JSONResponse(refusal.body, refusal.status, error.headers)
@@ -114,7 +115,13 @@ async def _complete(request: Request, worker: Worker, chat: bool) -> Response:
     if isinstance(first, Result) and not job.ask.stream:
         return JSONResponse(reply.whole(first))
     lines = _lines(first, events, reply, request.app.state.meters, bool(job.ask.stream_options.include_usage))
-    return _Stream(lines, partial(worker.withdraw, job))
+
+    def closed() -> None:
+        if not job.over:
+            request.app.state.meters.requests.labels(_left().status).inc()
+        worker.withdraw(job)
+
+    return _Stream(lines, closed)
 
 
 async def _submit(

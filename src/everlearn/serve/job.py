@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 from everlearn.data.task import Example
-from everlearn.inference.predictor import Request
+from everlearn.inference.predictor import Request, held_to
 from everlearn.models.generation import Generated, Writer
 from everlearn.models.tokens import Tokens
 from everlearn.serve import shapes
 from everlearn.serve.follower import Served
 from everlearn.serve.protocol import Ask, Classify, Refusal
 from everlearn.serve.replies import Choice, Piece, Result, Token
+from everlearn.training.seeds import seed_of
 
 Event = Piece | Result | Refusal
 """A piece of a streamed answer, or else the last word on a request."""
@@ -41,7 +42,7 @@ class Job:
         if isinstance(ask, Classify):
             self.end(Result(facts={"data": answers, "stage": stage}))
             return
-        choice = _stopped(ask, shapes.labelled(ask, first["prediction"], first["confidence"], first["abstained"]))
+        choice = shapes.labelled(ask, first["prediction"], first["confidence"], first["abstained"])
         if ask.alternatives is not None:
             likeliest = [(one["label"], _log(one["confidence"])) for one in first.pop("labels", ())]
             whole = Token(shapes.as_text(first["prediction"]), _log(first["confidence"]), likeliest)
@@ -65,14 +66,14 @@ class Writing:
 
     def begin(self, most_tokens: int) -> None:
         ask, tokens = self.job.ask, self.served.predictor.tokens
-        grammar = shapes.grammar_for(ask, self.request, tokens)
+        if grammar := shapes.grammar_for(ask, self.request, tokens):
+            self.request = held_to(grammar, self.request, ask.max_tokens)
         for index, request in enumerate([self.request] * ask.n + [*self.others]):
             decoding = replace(request.decoding, max_new_tokens=min(request.decoding.max_new_tokens, most_tokens))
             if index < ask.n:
                 decoding = replace(
                     decoding,
-                    grammar=grammar,
-                    seed=self.job.seed + index,
+                    seed=seed_of(self.job.seed, index),
                     logprobs=ask.alternatives,
                     **ask.model_dump(include={"temperature", "top_p", "frequency_penalty", "presence_penalty"}),
                 )
@@ -129,8 +130,9 @@ class Writing:
     def _choice(self, index: int, written: Generated) -> Choice:
         ask, abstained, tokens = self.job.ask, self.request.abstained, self.served.predictor.tokens
         if written.label is not None or abstained:
-            choice = _stopped(ask, shapes.labelled(ask, written.label or "", written.confidence, abstained))
+            choice = shapes.labelled(ask, written.label or "", written.confidence, abstained)
         else:
+            written.check()
             text = tokens.said(self.request.row, written.tokens).lstrip()
             choice = _stopped(ask, Choice(text=text, finish_reason="stop" if written.ended else "length"))
             if calls := shapes.calls_of(ask, choice.text):
@@ -144,8 +146,8 @@ def _log(probability: float) -> float:
 
 
 def _logprobs(tokens: Tokens, written: Generated) -> list[Token]:
-    """The rest of a label is certain once it has been told from the others."""
-    ids = written.tokens if written.label is None else tokens.plain(written.label)
+    """The rest of a label is certain once it has been told from the others, which may take its end token."""
+    ids = written.tokens if written.label is None else max([*tokens.plain(written.label)], written.tokens, key=len)
     noted = [*written.logprobs, *((0.0, {}) for _ in ids)]
     found = []
     for place, (token, (own, likeliest)) in enumerate(zip(ids, noted, strict=False)):

@@ -19,7 +19,7 @@ MOST_MESSAGES, MOST_INPUTS = 128, 256
 # Parameters that are not implemented, and the value of each that asks for nothing. Many clients send those.
 _NEUTRAL = {"best_of": 1, "logit_bias": {}, "echo": False, "suffix": "", "store": False}
 # Clients send a reply back as they got it, with what they parsed from it.
-_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "parsed")
+_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "parsed", "refusal")
 
 
 class Refusal(Exception):

@@ -102,7 +102,8 @@ def _message(choice: Choice) -> dict[str, Any]:
 
 def _chat_logprobs(tokens: list[Token]) -> dict[str, Any]:
     def entry(text: str, logprob: float) -> dict[str, Any]:
-        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else [*text.encode()]}
+        whole = text and "\ufffd" not in text
+        return {"token": text, "logprob": logprob, "bytes": [*text.encode()] if whole else None}
 
     return {
         "content": [

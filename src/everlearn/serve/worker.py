@@ -1,16 +1,21 @@
 """The one thread that runs the model. Between two tokens it takes in whatever is waiting."""
 
+import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 from everlearn.components.adapters import grouped
 from everlearn.inference.batched import engine_of, prompt_batches
 from everlearn.models.engine import Engine
+from everlearn.models.generation import Writer
 from everlearn.serve.follower import Follower, Served
 from everlearn.serve.job import Job, Writing
 from everlearn.serve.limits import Limits
 from everlearn.serve.protocol import Classify, Refusal
+
+log = logging.getLogger(__name__)
 
 
 class _Lane:
@@ -20,38 +25,49 @@ class _Lane:
         self.served, self.unadapted, self.method = served, unadapted, served.predictor.method
         self.engine = self._new_engine()
         self.writings: list[Writing] = []
+        self.unread: deque[list[Writer]] = deque()
+        """Batches of prompts that wait for room in the engine's cache."""
 
     def add(self, writings: Sequence[Writing]) -> None:
         self.writings += writings
-        self._try(lambda: self._begin(writings))
+        self.unread += self._batches(writings)
 
     def step(self) -> None:
-        if self.engine.writers:
-            self._try(self.engine.step)
+        with self.method.backbone.unadapted() if self.unadapted else nullcontext():
+            if not self._stepped():
+                self._each_alone()
         self.writings = [one for one in self.writings if not one.job.over]
 
     def _new_engine(self) -> Engine:
         return Engine(self.method.backbone) if self.unadapted else engine_of(self.method)
 
-    def _begin(self, writings: Sequence[Writing]) -> None:
-        writers = [writer for one in writings for writer in one.writers if not writer.done]
-        for batch in prompt_batches(self.method, writers):
-            self.method.answer(batch, self.engine)
+    def _batches(self, writings: Sequence[Writing]) -> list[list[Writer]]:
+        return prompt_batches(self.method, [writer for one in writings for writer in one.writers if not writer.done])
 
-    def _try(self, work: Callable[[], None]) -> None:
-        """If a pass fails, each job is begun again and run by itself, so that only one at fault is refused."""
-        with self.method.backbone.unadapted() if self.unadapted else nullcontext():
-            with suppress(Exception):  # and with it the tensors of a pass that may have run out of memory
-                work()
-                return
-            for writing in (one for one in self.writings if not one.job.over):
-                self.engine = self._new_engine()
-                try:
-                    self._begin([writing])
-                    self.engine.finish()
-                except Exception as error:
-                    writing.job.end(Refusal.of(error))
+    def _stepped(self) -> bool:
+        """False if a pass failed. Its tensors are then gone, in case memory ran out."""
+        try:
+            while self.unread and self.engine.has_room(self.unread[0]):
+                self.method.answer(self.unread.popleft(), self.engine)
+            if self.engine.writers:
+                self.engine.step()
+        except Exception as error:
+            log.warning("A pass failed with %s. Its requests are answered one at a time.", type(error).__name__)
+            return False
+        return True
+
+    def _each_alone(self) -> None:
+        """Each job is begun again and run by itself, so that only one at fault is refused."""
+        self.unread.clear()
+        for writing in (one for one in self.writings if not one.job.over):
             self.engine = self._new_engine()
+            try:
+                for batch in self._batches([writing]):
+                    self.method.answer(batch, self.engine)
+                    self.engine.finish()
+            except Exception as error:
+                writing.job.end(Refusal.of(error))
+        self.engine = self._new_engine()
 
 
 class Worker:
