@@ -236,6 +236,22 @@ def logits(method, some_rows):
         return method.backbone.logits(method.condition(some_rows))
 
 
+def layer_traffic(method, task):
+    """Each adapted layer's inputs and outputs, gathered one unpadded row at a time."""
+    seen = {lora: [] for lora in method.loras}
+    handles = [
+        lora.layer.module.register_forward_hook(lambda _, x, y, own=own: own.append((x[0][0], y[0])))
+        for lora, own in seen.items()
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(method.backbone, "rowwise", True)  # or a shortcut would pass some layers by
+        for row in encoded(method, task):
+            logits(method, [row])
+    for handle in handles:
+        handle.remove()
+    return {lora: [torch.cat(side) for side in zip(*pairs, strict=True)] for lora, pairs in seen.items()}
+
+
 def save_pretrained(model, folder, seed=0):
     """The model after a moment's pretraining, so that a prompt can steer it and it can write.
 

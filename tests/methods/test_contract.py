@@ -182,6 +182,7 @@ RATES = {"adapters": 1e-2, "weights": 3e-3, "prompts": 0.1}
 SIZED = {
     # Options in proportion to tasks of 32 rows and 32 steps, and a model of width 32.
     "sapt": {"samples": 0.5, "sample_tokens": 12, "penalty": 1.0},
+    "ella": {"penalty": 1.0},
     "l2p": {"top": 1, "pool": 30},
     "lfpt5": {"length": 8, "per_label": 8, "generation": 1.0},
     "lwf": {"penalty": 0.6, "temperature": 1.0},
@@ -258,7 +259,7 @@ def test_it_forgets_far_less_than_plain_training(stream, name):
 
 
 @pytest.mark.xdist_group("pretrained")
-@pytest.mark.parametrize("name", ["o-lora", "o-lora-migu", "cp-rank", "lwf"])
+@pytest.mark.parametrize("name", ["o-lora", "o-lora-migu", "cp-rank", "lwf", "inf-lora"])
 def test_it_forgets_less_than_plain_training_over_three_pairs_of_tasks(stream, name):
     """These gain less, and not on every pair. SPARTA gains nothing here: test_sparta.py shows what its parts do."""
     runs = [stream(name, pair) for pair in PAIRS]

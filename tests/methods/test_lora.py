@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from everlearn import Learner
+from everlearn.components import moments
 from everlearn.methods import anchored
 
 
@@ -59,27 +60,13 @@ def test_o_loras_penalty_keeps_the_new_inputs_orthogonal_to_the_old(tiny_model):
     assert overlap("o-lora") < 0.2 * overlap("inc-lora")
 
 
-def layer_traffic(method, task):
-    """Each adapted layer's inputs and outputs, gathered one unpadded row at a time."""
-    seen = {lora: [] for lora in method.loras}
-    handles = [
-        lora.layer.module.register_forward_hook(lambda _, x, y, own=own: own.append((x[0][0], y[0])))
-        for lora, own in seen.items()
-    ]
-    for row in tiny.encoded(method, task):
-        tiny.logits(method, [row])
-    for handle in handles:
-        handle.remove()
-    return {lora: [torch.cat(side) for side in zip(*pairs, strict=True)] for lora, pairs in seen.items()}
-
-
 @pytest.mark.parametrize("most_entries", [2**28, 1])
 def test_anchoreds_penalty_is_the_relative_change_of_outputs_on_old_inputs(model, most_entries, monkeypatch):
-    monkeypatch.setattr(anchored, "_MOST_ENTRIES", most_entries)
+    monkeypatch.setattr(moments, "_MOST_ENTRIES", most_entries)
     method, old = tiny.method_on(model, "anchored", targets="all", strength=2.0), []
     for task in ("fruit", "beasts"):
         tiny.teach(method, task)
-        old.append(layer_traffic(method, task))
+        old.append(tiny.layer_traffic(method, task))
     tiny.teach(method, "tools", end=False)
     expected = 0.0
     for lora in method.loras:

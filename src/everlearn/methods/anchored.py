@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from everlearn import distributed
 from everlearn.components.adapters import Lora, grouped
+from everlearn.components.moments import measure, precise, sample
 from everlearn.config import option
 from everlearn.methods.lora import LoraMethod, LoraOptions
-from everlearn.models import Generator, Layer, Row
-
-_MOST_ENTRIES = 2**28  # of the full moments in memory at once (1 GB); more take another pass over the rows
+from everlearn.models import Generator, Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +43,7 @@ class Moment(nn.Module):
     def add(self, second_moment: Tensor) -> None:
         size, kept = self.F.shape
         total = second_moment + self.F @ self.F.T + self.rest * torch.eye(size, device=self.F.device)
-        values, vectors = torch.linalg.eigh(total.double() if total.is_cuda else total.cpu().double())
+        values, vectors = torch.linalg.eigh(precise(total))
         rest = values[: size - kept].sum().clamp(min=0) / max(1, size - kept)
         self.F.copy_(vectors[:, -kept:] * (values[-kept:] - rest).clamp(min=0).sqrt())
         self.rest.copy_(rest)
@@ -94,43 +93,16 @@ class Anchored(LoraMethod):
             yield loras, F, rest, torch.stack([z[lora] for lora in loras])
 
     def end_task(self, rows: list[Row]) -> None:
-        self.protect([rows[index] for index in torch.randperm(len(rows))[: self.options.moment_rows]])
+        self.protect(sample(rows, self.options.moment_rows))
 
     def protect(self, rows: list[Row]) -> None:
-        sources: list[str] = []
-        for source, moment in self.moment_of.items():
-            entries = sum(len(self.moment_of[other].F) ** 2 for other in sources) + len(moment.F) ** 2
-            if sources and entries > _MOST_ENTRIES:
-                self._measure(rows, sources)
-                sources = []
-            sources.append(source)
-        self._measure(rows, sources)
+        layers, sizes = [lora.layer for lora in self.loras], {}
+        for traffic in measure(self.backbone, layers, rows, self.condition):
+            self.moment_of[traffic.source].add(traffic.moment)
+            sizes |= traffic.output_sizes
+        self.output_sizes += torch.stack([sizes[layer] for layer in layers])
         self.anchors += 1
         self.stacked = None
-
-    def _measure(self, rows: list[Row], sources: list[str]) -> None:
-        """Add the rows' mean x·xᵀ to the moments of `sources`, and mean ‖W·x‖² to their layers' sizes."""
-        place = {lora.layer: index for index, lora in enumerate(self.loras) if lora.layer.input in sources}
-        reader = {layer.input: layer for layer in place}  # one of the layers that share each input
-        device = self.backbone.device
-        outer = {source: torch.zeros(layer.d_in, layer.d_in, device=device) for source, layer in reader.items()}
-        squares, counts = torch.zeros(2, len(self.loras), device=device)
-
-        def see(layer: Layer, x: Tensor, output: Tensor) -> None:
-            if reader[layer.input] is layer:
-                outer[layer.input].addmm_(x.T, x)
-            bias = layer.module.bias
-            squares[place[layer]] += (output if bias is None else output - bias).square().sum()
-            counts[place[layer]] += len(x)
-
-        mine = self.backbone.share(rows)
-        with self.backbone.watching(list(place), see):
-            for batch in self.backbone.batches(mine, training=True):
-                self.backbone.logits([mine[index] for index in batch])
-        self.backbone.add_up([squares, counts, *outer.values()])
-        self.output_sizes += squares / counts.clamp(min=1)
-        for source, layer in reader.items():
-            self.moment_of[source].add(outer[source] / counts[place[layer]].clamp(min=1))
 
     def keeps(self) -> list[str]:
         return ["second moments of each adapted layer's inputs, summed over the tasks"]

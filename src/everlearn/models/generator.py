@@ -131,7 +131,7 @@ class Generator(Encoder):
         """`qv` for the query and value projections, or `all` for every linear layer in the blocks."""
         return layers.select(self.all_layers, targets, self._layer_rule)
 
-    def attach(self, layer: Layer, adapter: nn.Module) -> None:
+    def attach(self, layer: Layer, adapter: Adapt) -> None:
         """From now on the layer gives `adapter(input, output)`. The model's own keys stay as they are.
 
         An adapter adds to `output` something that depends on `input` alone.

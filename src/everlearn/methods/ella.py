@@ -1,0 +1,36 @@
+"""ELLA (arXiv 2601.02232). Its authors' code is not known, so λ follows JumpLoRA's re-implementation."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from everlearn.components.adapters import Factors
+from everlearn.config import option
+from everlearn.methods.lora import LoraMethod, LoraOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class EllaOptions(LoraOptions):
+    penalty: float = option(3e4, "λ, on the mean over layers of ‖new update ⊙ earlier updates‖²", low=0)
+
+
+class Ella(LoraMethod):
+    """A new LoRA for each task, held back at each weight as far as earlier tasks moved that weight."""
+
+    Options = EllaOptions
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (3e4, 300.0, 3.0)}
+
+    def penalty(self) -> Tensor | None:
+        # Recomputed, so that only one layer's dense updates are held at a time.
+        terms = [
+            checkpoint(_overlap, lora.A, lora.B, lora.earlier, use_reentrant=False, preserve_rng_state=False)
+            for lora in self.loras
+            if lora.earlier
+        ]
+        return self.options.penalty * self.options.scale**2 * torch.stack(terms).mean() if terms else None
+
+
+def _overlap(A: Tensor, B: Tensor, earlier: Factors) -> Tensor:
+    return ((B @ A) * (earlier.B @ earlier.A)).square().sum()

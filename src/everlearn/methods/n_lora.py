@@ -1,0 +1,60 @@
+"""N-LoRA (Yang et al. 2025). The default penalty is that of its published code, which is not its paper's."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from everlearn.components.adapters import grouped
+from everlearn.config import option
+from everlearn.errors import InputError
+from everlearn.methods.lora import LoraMethod, LoraOptions
+from everlearn.models import Generator
+
+_PENALTIES = {"code": 0.4, "paper": 1e-4}  # B·A has thousands of times as many entries as A·B
+
+
+@dataclass(frozen=True, kw_only=True)
+class NLoraOptions(LoraOptions):
+    penalty: float | None = option(None, "λ, on the L1 norm (default: 0.4 for the code's form, else 1e-4)", low=0)
+    form: Literal["auto", "code", "paper"] = option(
+        "auto", "the norm of A·B, as in the published code, or of B·A; auto is the code's where all layers are square"
+    )
+
+
+class NLora(LoraMethod):
+    """A new LoRA for each task, under an L1 penalty that is meant to keep the tasks' updates from meeting."""
+
+    Options = NLoraOptions
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (None, 0.04, 0.004)}
+
+    def __init__(self, backbone: Generator, options: Any) -> None:
+        oblong = [layer for layer in backbone.layers(options.targets) if layer.d_in != layer.d_out]
+        if oblong and options.form == "code":
+            raise InputError(
+                f"n-lora's published code needs square layers, and {oblong[0].name} is not. Use --set form=paper."
+            )
+        super().__init__(backbone, options)
+        self.form = "paper" if oblong or options.form == "paper" else "code"
+
+    def penalty(self) -> Tensor:
+        weight = _PENALTIES[self.form] if self.options.penalty is None else self.options.penalty
+        if self.form == "code":
+            terms = [
+                _norm(torch.stack([lora.A for lora in same]), torch.stack([lora.B for lora in same]))
+                for same in grouped(self.loras, lambda lora: lora.A.shape)
+            ]
+        else:  # recomputed, so that only one layer's dense update is held at a time
+            terms = [
+                checkpoint(_norm, lora.B, lora.A, use_reentrant=False, preserve_rng_state=False) for lora in self.loras
+            ]
+        return weight * torch.stack(terms).sum()
+
+    def details(self) -> dict[str, Any]:
+        return {"form": self.form}
+
+
+def _norm(left: Tensor, right: Tensor) -> Tensor:
+    return (left @ right).abs().sum()
