@@ -112,3 +112,15 @@ def test_a_plane_turns_away_general_prompts_that_lie_near_a_tasks_mean():
     assert kept(None)[1] > 0.5
     assert kept(general)[0] > 0.96 and kept(general)[1] < 0.03
     assert kept(texts(96, (9, 10), 0.0))[0] > 0.96  # a task of general chat keeps its own rows
+
+
+def test_one_row_of_small_talk_does_not_open_a_small_task_to_general_prompts():
+    torch.manual_seed(0)
+    apart = torch.eye(WIDTH)[0] * 3
+    own, fresh, general, other = (
+        texts(*one) for one in ((40, (9, 10), 0.0), (400, (9, 10), 0.0), *[(96, (9, 10), apart)] * 2)
+    )
+    own.means[0] = 1.5 * apart
+    profile = fit_profile(own, torch.zeros(40, dtype=torch.long), range(40), states=False, general=general)
+    kept = [(profile.strangeness(one) <= profile.limit(profile.held_out, 3)).float().mean() for one in (fresh, other)]
+    assert kept[0] > 0.9 and kept[1] < 0.03

@@ -10,6 +10,7 @@ from everlearn.config import Settings, build
 from everlearn.console import printable, table
 from everlearn.data.reading import Dataset, ReadOptions, read_examples
 from everlearn.data.task import digest
+from everlearn.data.user_task import default_metric
 from everlearn.errors import InputError
 
 _SHOWN_ROWS, _SHOWN_LABELS, _SHOWN_CHARACTERS = 3, 20, 100
@@ -63,6 +64,7 @@ def _facts(data: Dataset) -> str:
         **({"replies": f"{data.replies:,}"} if data.replies != len(data.examples) else {}),
         "skipped": f"{data.skipped:,}",
         "answers": f"{kind} ({len(data.labels):,})" if data.labels else "free text",
+        "metric": default_metric(data.examples, data.labels, data.several),
         "longest input": f"{max(len(example.prompt) for example in data.examples):,} characters",
         "sha256": digest(data.examples),
     }

@@ -135,5 +135,5 @@ def items(cell: Any) -> list[Any]:
             try:
                 value = _plain(ast.literal_eval(text))
             except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-                raise OddChatError(str(error)) from None
+                raise OddChatError(f"A text inside it, such as a call's arguments, is broken. {error}") from None
     return value if isinstance(value, list) else [value] if isinstance(value, dict) or value else []

@@ -239,6 +239,8 @@ class Predictor:
     def answer(self, requests: Sequence[Request], description: str = "answering") -> list[Answer]:
         """In the order of the requests. All processes call this together, and each gets every answer."""
         written = write_all(self.method, [Writer(one.row, one.decoding) for one in requests], description)
+        if cut := sum(bool(one.decoding.grammar and found.full) for one, found in zip(requests, written, strict=True)):
+            log.warning("%d answers reached --max-new-tokens before they finished the schema.", cut)
         return [
             Answer(self.text_of(request, one), request.row.task, one.confidence, request.abstained)
             for request, one in zip(requests, written, strict=True)

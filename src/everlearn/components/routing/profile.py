@@ -10,7 +10,7 @@ from everlearn.components.routing.features import Features
 
 _STRANGER_SHRINKAGE = 0.5  # of a task's own covariance, toward a sphere
 _BOUNDARY_SHRINKAGE = 0.7  # likewise, of the covariance that a task shares with general prompts
-_BOUNDARY = 0.4  # of the way from general prompts' mean to the task's, unless that would lose over 1% of its rows
+_BOUNDARY = 0.4  # of the way from general prompts' mean to the task's, unless that would cut into its rows
 _FOLDS = 4
 _MOST_JUDGED = 4000  # rows
 _NEAR = 0.5  # between features of length 1, a cosine of 0.875
@@ -86,10 +86,11 @@ def fit_profile(
     groups = torch.tensor([numbers[pair] for pair in zip(keys, classes.tolist(), strict=True)])
     fold = groups % _FOLDS
     if not states:
-        plain = counts, means, scatter, _left_out(features.means, classes, groups, means)
+        held_out = _left_out(features.means, classes, groups, means)
         if general is None or not fold.any():
-            return Profile(*plain)
-        return TextProfile(*plain, *_boundary(features.means, general.means, fold))
+            return Profile(counts, means, scatter, held_out)
+        held_out = held_out.clamp(max=_edge(held_out)) if len(held_out) else held_out
+        return TextProfile(counts, means, scatter, held_out, *_boundary(features.means, general.means, fold))
     left_out = [
         _distances(features.take(fold == k), *_gaussian(features.take(fold != k)))
         for k in fold.unique()
@@ -120,7 +121,14 @@ def _boundary(rows: Tensor, general: Tensor, fold: Tensor) -> tuple[Tensor, Tens
     centre = general.mean(dim=0)
     left_out = torch.cat([(rows[fold == k] - centre) @ _discriminant(rows[fold != k], general) for k in fold.unique()])
     direction = _discriminant(rows, general)
-    return direction, centre @ direction + left_out.quantile(0.01, interpolation="lower").clamp(max=_BOUNDARY)
+    return direction, centre @ direction + (-_edge(-left_out)).clamp(max=_BOUNDARY)
+
+
+def _edge(values: Tensor) -> Tensor:
+    """The 99th percentile, unless strays past Tukey's fence set it, as one "thanks" among a few dozen orders would."""
+    low, high = values.quantile(0.25), values.quantile(0.75)
+    fence = torch.maximum(high + 1.5 * (high - low), values.quantile(0.95, interpolation="lower"))
+    return torch.minimum(fence, values.quantile(0.99, interpolation="higher"))
 
 
 def _discriminant(rows: Tensor, general: Tensor) -> Tensor:
