@@ -12,3 +12,4 @@ methods:
   - o-lora
   - sparta
   - cp-rank
+  - inf-lora

@@ -61,7 +61,8 @@ RECIPES = {
         _PUBLISHED | {"lr": 1e-3, "batch_size": 64, "epochs": 1}, {"targets": "qv", "scale": 4.0, "dropout": 0.1}
     ),
     "cp-rank": Recipe(
-        _PUBLISHED | {"lr": 1e-3, "batch_size": 32, "epochs": 1}, {"targets": "qv", "scale": 4.0, "dropout": 0.1}
+        _PUBLISHED | {"lr": 1e-3, "batch_size": 32, "epochs": 1},
+        {"targets": "qv", "scale": 4.0, "dropout": 0.1, "interval": 50},
     ),
     # Its epochs are the streams' own: one, or TRACE's.
     "sparta": Recipe(_PUBLISHED | {"lr": 1e-4, "batch_size": 16}, {"targets": "all", "scale": 2.0, "dropout": 0.1}),

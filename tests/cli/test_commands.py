@@ -144,7 +144,8 @@ def test_joint_training_shuffles_the_tasks_together_each_for_its_own_epochs(cli,
 
 @pytest.mark.parametrize(("recipe", "batch"), [("o-lora", 64), ("cp-rank", 32)])
 def test_the_recipes_on_q_and_v(run, recipe, batch):
-    status = json.loads(run("--method", recipe, "--recipe", recipe, "--json")[1])
+    status = json.loads(run("--recipe", recipe, "--json")[1])
+    assert status["method"] == recipe and status["options"].get("interval") == {"cp-rank": 50}.get(recipe)
     settings, options = status["stages"][0]["settings"], status["options"]
     assert (settings["lr"], settings["batch_size"], settings["schedule"]) == (1e-3, batch, "constant")
     assert (options["targets"], options["scale"], options["dropout"]) == ("qv", 4, 0.1)

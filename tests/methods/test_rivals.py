@@ -21,7 +21,7 @@ def assert_same_with_gradient(method, expected):
     assert max((a - b).norm() / b.norm() for a, b in zip(ours, literal, strict=True)) < 1e-3
 
 
-@pytest.mark.parametrize(("kind", "form", "weight"), [("bart", "code", 0.4), ("llama", "paper", 1e-4)])
+@pytest.mark.parametrize(("kind", "form", "weight"), [("bart", "code", 0.4), ("llama", "paper", 0.4 / 4096)])
 def test_n_loras_penalty_is_the_l1_norm_of_the_newest_product(tiny_model, kind, form, weight):
     method = tiny.method_on(tiny_model(kind), "n-lora")
     assert method.details() == {"form": form}

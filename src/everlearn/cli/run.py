@@ -4,7 +4,7 @@ from typing import Any
 
 from everlearn.cli import flags
 from everlearn.cli.show import show_status
-from everlearn.config import Settings
+from everlearn.config import RECIPES, Settings
 from everlearn.errors import InputError
 
 
@@ -50,6 +50,6 @@ def main(args: argparse.Namespace) -> None:
         raise InputError("A run needs --model, such as google-t5/t5-small.")
     from everlearn.experiments.run import Plan, run_stream
 
-    method = args.method or "routed"
+    method = args.method or (args.recipe if args.recipe in RECIPES else "routed")  # each is named for its method
     plan = Plan(stream=args.stream, method=method, task_names=args.task_names is not False, **plan_fields(args))
     show_status(run_stream(plan, args.out, flags.hardware(args), track=args.track), args.json)

@@ -13,12 +13,12 @@ from everlearn.errors import InputError
 from everlearn.methods.lora import LoraMethod, LoraOptions
 from everlearn.models import Generator
 
-_PENALTIES = {"code": 0.4, "paper": 1e-4}  # B·A has thousands of times as many entries as A·B
+_DENSE = 4096  # entries of B·A for each of A·B, at rank 8 on t5-small
 
 
 @dataclass(frozen=True, kw_only=True)
 class NLoraOptions(LoraOptions):
-    penalty: float | None = option(None, "λ, on the L1 norm (default: 0.4 for the code's form, else 1e-4)", low=0)
+    penalty: float = option(0.4, "λ, on the L1 norm, which the paper's form divides by 4,096", low=0)
     form: Literal["auto", "code", "paper"] = option(
         "auto", "the norm of A·B, as in the published code, or of B·A; auto is the code's where all layers are square"
     )
@@ -28,7 +28,7 @@ class NLora(LoraMethod):
     """A new LoRA for each task, under an L1 penalty that is meant to keep the tasks' updates from meeting."""
 
     Options = NLoraOptions
-    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (None, 0.04, 0.004)}
+    search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.4, 0.04, 0.004)}
 
     def __init__(self, backbone: Generator, options: Any) -> None:
         oblong = [layer for layer in backbone.layers(options.targets) if layer.d_in != layer.d_out]
@@ -40,7 +40,6 @@ class NLora(LoraMethod):
         self.form = "paper" if oblong or options.form == "paper" else "code"
 
     def penalty(self) -> Tensor:
-        weight = _PENALTIES[self.form] if self.options.penalty is None else self.options.penalty
         if self.form == "code":
             terms = [
                 _norm(torch.stack([lora.A for lora in same]), torch.stack([lora.B for lora in same]))
@@ -50,7 +49,7 @@ class NLora(LoraMethod):
             terms = [
                 checkpoint(_norm, lora.B, lora.A, use_reentrant=False, preserve_rng_state=False) for lora in self.loras
             ]
-        return weight * torch.stack(terms).sum()
+        return self.options.penalty * torch.stack(terms).sum() / (1 if self.form == "code" else _DENSE)
 
     def details(self) -> dict[str, Any]:
         return {"form": self.form}
