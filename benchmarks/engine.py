@@ -1,6 +1,6 @@
 """The batching engine behind a real server, in fp32. Run it on an idle machine.
 
-    python benchmarks/engine.py [overtaking throughput classifying] [--requests 96]
+    python benchmarks/engine.py [overtaking throughput routing classifying] [--requests 96]
 
 It needs no data. The adapters are barely trained, so every answer is an essay that runs to its limit.
 """
@@ -110,6 +110,18 @@ def throughput(folder: Path, requests: int) -> None:
     print(f"  {theirs / ours:.2f}x, and {same} of {requests} answers are the same")
 
 
+def routing(folder: Path, requests: int) -> None:
+    learner = Learner.open(writer(folder), precision="fp32")
+    texts = [essay(TASKS[number % len(TASKS)], number) for number in range(requests)]
+
+    def answering(base: bool) -> float:
+        return seconds(lambda: learner.predict(texts, max_new_tokens=8, base=base))
+
+    routed, plain = map(median, zip(*[(answering(False), answering(True)) for _ in range(3)], strict=True))
+    print(f"Routed by a sentence encoder, {requests} answers take {routed:.1f} s, and {plain:.1f} on the plain model:")
+    print(f"  {routed / plain:.2f}x")
+
+
 def classifying(folder: Path, requests: int) -> None:
     learner, texts = Learner.create(folder / "desk"), []
     for path in DEMO:
@@ -127,7 +139,7 @@ def classifying(folder: Path, requests: int) -> None:
             )
 
 
-PARTS = {part.__name__: part for part in (overtaking, throughput, classifying)}
+PARTS = {part.__name__: part for part in (overtaking, throughput, routing, classifying)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

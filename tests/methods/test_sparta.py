@@ -51,7 +51,8 @@ def literal_update(adapter, x, router, gate):
         {},
         {"gate": "plain"},
         {"components": 9},
-        {"components": 11},  # too many for the product over pairs
+        {"components": 11},  # too many for the high branch's product over pairs
+        {"components": 51},  # and for the low one's
     ],
 )
 def test_a_layers_output_and_gradient_are_those_of_equations_1_to_3(trained, options):

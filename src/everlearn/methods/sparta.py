@@ -17,7 +17,7 @@ from everlearn.methods.base import Method, TrainedMap
 from everlearn.methods.lora import AdapterOptions
 from everlearn.models import Generator, Layer
 
-_MOST_PAIRS = 200  # of a component and a rank; with more, gating each branch by itself is faster
+_MOST_PAIRS = 200  # of a component and a rank; with more, gating a branch by itself is faster
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,14 +119,15 @@ class GatedBranches(nn.Module):
         gates = self.gates(branch.values)
         if weights is None:
             return add_product(output, hidden, gates.mean(dim=0)[:, None] * branch.B)
-        return torch.addcmul(output, weights.to(x.dtype) @ gates.to(x.dtype), project(hidden, branch.B))
+        plain = hidden @ branch.B.to(x.dtype).T.contiguous()  # a CPU finds the gradient faster in this layout
+        return torch.addcmul(output, weights.to(x.dtype) @ gates.to(x.dtype), plain)
 
     def forward(self, x: Tensor, output: Tensor) -> Tensor:
         weights = self.weights(x)
         branches = [*self.branches.values()]
-        if weights is None or weights.shape[-1] * sum(len(branch.A) for branch in branches) > _MOST_PAIRS:
-            for branch in branches:
-                output = self.add(branch, x, weights, output)
+        while branches and (weights is None or weights.shape[-1] * sum(len(one.A) for one in branches) > _MOST_PAIRS):
+            output = self.add(branches.pop(), x, weights, output)
+        if weights is None or not branches:
             return output
         # λ ⊙ (B·h) = Σ_m Σ_r α_m·h_r·(V_m ⊙ B_r): one product, with no tensor of the output's size on the way.
         hidden = project(x, torch.cat([branch.A for branch in branches]))
