@@ -16,7 +16,7 @@ from everlearn.components.adapters import Lora, grouped
 from everlearn.components.moments import measure, precise, sample
 from everlearn.config import option
 from everlearn.methods.lora import LoraMethod, LoraOptions
-from everlearn.models import Generator, Row
+from everlearn.models import Generator, Layer, Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +96,8 @@ class Anchored(LoraMethod):
         self.protect(sample(rows, self.options.moment_rows))
 
     def protect(self, rows: list[Row]) -> None:
-        layers, sizes = [lora.layer for lora in self.loras], {}
+        layers = [lora.layer for lora in self.loras]
+        sizes: dict[Layer, Tensor] = {}
         for traffic in measure(self.backbone, layers, rows, self.condition):
             self.moment_of[traffic.source].add(traffic.moment)
             sizes |= traffic.output_sizes
