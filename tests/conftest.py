@@ -22,14 +22,10 @@ def tiny_model(tmp_path_factory):
 
     from everlearn.learner import general_chat
 
-    def few(prompts, purpose):
-        return prompts(purpose)[:3]
-
     torch.set_num_threads(1)  # more only slow down tensors this small
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVERLEARN_ENCODER", tiny.save_encoder(tmp_path_factory.mktemp("encoder")))
-        # A tiny model's general replies say nothing, and each of its many learners would write them all.
-        patch.setattr(general_chat, "prompts", functools.partial(few, general_chat.prompts))
+        patch.setattr(general_chat, "prompts", tiny.few_prompts)
         yield functools.cache(lambda kind: tiny.save_model(kind, tmp_path_factory.mktemp(kind)))
 
 

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from everlearn import Learner, methods
 from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
+from everlearn.data.general_prompts import prompts
 from everlearn.data.task import Example, Task, TaskSpec
 from everlearn.inference.predictor import Predictor
 from everlearn.learner.loading import add_task
@@ -58,6 +59,11 @@ def unflushed():
         patch.setattr(os, "fsync", lambda descriptor: None)
         gc.freeze()  # as above, for what has been imported since
         yield
+
+
+def few_prompts(purpose):
+    """A tiny model's general replies say nothing, and each of its many learners would write them all."""
+    return prompts(purpose)[:3]
 
 
 def rows(task, count=24, seed=0):

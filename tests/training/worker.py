@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import tiny
 
 from everlearn import Learner, distributed, methods
+from everlearn.learner import general_chat
 from everlearn.training import loop
 
 OPTIONS = {
@@ -62,5 +63,6 @@ def main(out, cases, shard=False, die=None):
 
 if __name__ == "__main__":
     os.fsync = lambda descriptor: None  # as tiny.unflushed does
+    general_chat.prompts = tiny.few_prompts  # as in the process that it is compared with
     for job in json.loads(sys.argv[1]):
         main(**job)

@@ -101,5 +101,6 @@ class Basis(nn.Module):
     def _decompose(self, moment: Tensor) -> tuple[Tensor, Tensor]:
         C, M = precise(moment), torch.linalg.qr(precise(self.M)).Q
         vectors, values, _ = torch.linalg.svd(C - M @ (M.T @ C))
+        vectors = vectors * vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True)).sign()  # else rounding decides
         real = values > _NOISE * C.norm()
         return vectors[:, real], values[real]
