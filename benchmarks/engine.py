@@ -117,7 +117,7 @@ def routing(folder: Path, requests: int) -> None:
     def answering(base: bool) -> float:
         return seconds(lambda: learner.predict(texts, max_new_tokens=8, base=base))
 
-    routed, plain = map(median, zip(*[(answering(False), answering(True)) for _ in range(3)], strict=True))
+    routed, plain = map(median, zip(*[(answering(False), answering(True)) for _ in range(5)], strict=True))
     print(f"Routed by a sentence encoder, {requests} answers take {routed:.1f} s, and {plain:.1f} on the plain model:")
     print(f"  {routed / plain:.2f}x")
 

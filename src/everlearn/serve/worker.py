@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -16,6 +17,8 @@ from everlearn.serve.limits import Limits
 from everlearn.serve.protocol import Classify, Refusal
 
 log = logging.getLogger(__name__)
+
+_PATIENCE = 0.15  # of the time that the last batch took
 
 
 class _Lane:
@@ -77,6 +80,8 @@ class Worker:
         self._changed = threading.Condition()
         self._lanes: list[_Lane] = []
         self._closed = False
+        self._expected, self._patient = 0, 0.0
+        """How many jobs the next batch waits for, and until when."""
 
     @property
     def running(self) -> list[Job]:
@@ -109,6 +114,9 @@ class Worker:
     def _turn(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self.waiting or self._lanes or self._closed)
+            if not self._lanes:
+                # Clients that were just answered together are about to ask again. The first would get a pass to itself.
+                self._changed.wait_for(lambda: len(self.waiting) >= self._expected, self._patient - time.monotonic())
             if self._closed:
                 return False
             jobs, room = [], self.limits.max_batch - sum(job.ask.n for job in self.running)
@@ -116,7 +124,10 @@ class Worker:
                 jobs.append(self.waiting.pop(0))
                 room -= jobs[-1].ask.n
         if jobs:
+            started = time.monotonic()
             self._admit(jobs)
+            self._expected = min(self.limits.max_batch, len(self.waiting) + sum(job.over for job in jobs))
+            self._patient = time.monotonic() + _PATIENCE * (time.monotonic() - started)
         for lane in self._lanes:
             lane.step()
         self._lanes = [lane for lane in self._lanes if lane.writings]
