@@ -59,7 +59,8 @@ class Clients:
             reply = self.post(
                 "chat/completions", {"model": self.model, "messages": [{"role": "user", "content": text}]}
             )
-            answer = reply["everlearn"] | {"prediction": reply["choices"][0]["message"]["content"]}
+            # An abstention's content is a question mark, and its best label is among the facts.
+            answer = {"prediction": reply["choices"][0]["message"]["content"]} | reply["everlearn"]
         except (OSError, http.client.HTTPException, KeyError, ValueError):
             self.own.connection.close()
         return Outcome(time.perf_counter() - started, self.server.memory_info().rss / 1e6, answer)
