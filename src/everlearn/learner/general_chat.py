@@ -79,9 +79,12 @@ def _base_replies(predictor: Predictor, purpose: str) -> dict[str, list[list[int
         written = generate(backbone, [rows[index] for index in batch], [decoding] * len(batch))
         return [one.tokens + [tokens.end] * one.ended for one in written]
 
-    replies = in_batches(
-        backbone, rows, lambda some: backbone.batches([rows[i] for i in some]), write, "asking the base model"
-    )
+    def cut(indices: list[int]) -> list[list[int]]:
+        """Checkpointing asks to save memory, which these must then not take more of than a step does."""
+        frugal = backbone.checkpointing
+        return backbone.batches([rows[index] for index in indices], training=frugal, added=frugal * _TOKENS[purpose])
+
+    replies = in_batches(backbone, rows, cut, write, "asking the base model")
     record = {"prompts": [list(row.prompt) for row in rows], "replies": replies}
     # Rounding differs between writing a token at a time and reading them all, so like is compared with like.
     return (
