@@ -22,6 +22,7 @@ from everlearn.training.seeds import seed_of
 
 _TOKENS = {"drift": 32, "rehearsal": 48}  # of each reply
 _MAX_LENGTH = 256
+_LOGITS_ROOM = 256  # tokens that a reply is counted as longer, or the logits of a batch would set the peak of memory
 _REHEARSAL = 0.5  # replies a row, where a method leaves that to the model
 
 
@@ -107,7 +108,8 @@ def _likeliest(predictor: Predictor, rows: Sequence[Row], adapted: bool) -> list
         return [part.tolist() for part in best.split([len(row.answer) for row in some])]
 
     def cut(indices: list[int]) -> list[list[int]]:
-        return backbone.batches([rows[index] for index in indices], training=True, added=method.added_tokens * adapted)
+        added = _LOGITS_ROOM + method.added_tokens * adapted
+        return backbone.batches([rows[index] for index in indices], training=True, added=added)
 
     return in_batches(backbone, rows, cut, read, None)
 
