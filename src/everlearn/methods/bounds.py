@@ -30,6 +30,7 @@ class PerTaskLora(TaskLoras):
     Options = BoundOptions
     small_t5_rate = small_decoder_rate = 3e-3
     needs_task_id = True
+    mixes_routes = True
     traits = Traits(tasks="separate")
 
 

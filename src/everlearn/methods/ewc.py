@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from everlearn.components.moments import sample
 from everlearn.config import option
 from everlearn.methods.base import Options
 from everlearn.methods.seq_ft import SeqFt
@@ -46,7 +47,7 @@ class Ewc(SeqFt):
 
     def end_task(self, rows: list[Row]) -> None:
         self.anchor = []
-        rows = [rows[index] for index in torch.randperm(len(rows))[: self.options.fisher_rows]]
+        rows = sample(rows, self.options.fisher_rows)
         weights = list(self.weights().values())
         totals = [torch.zeros_like(weight) for weight in weights]
         # One row at a time: the square of a batch's gradient is another quantity, and a smaller one.

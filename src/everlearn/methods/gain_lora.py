@@ -43,8 +43,6 @@ class Gate(nn.Module):
 class GainLora(InfLora, TaskLoras):
     """InfLoRA with a gate on each task's LoRA, which is held near 0 on earlier tasks' prompts."""
 
-    mixes_routes = False  # every row gets the gated sum, so the base model needs a pass of its own
-
     def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         backbone.rowwise = True

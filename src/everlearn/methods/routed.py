@@ -23,6 +23,7 @@ class Routed(TaskLoras):
 
     Options = RoutedOptions
     small_t5_rate = small_decoder_rate = 3e-3
+    mixes_routes = True
     traits = Traits(tasks="routed")
 
     def adapter(self, task: str, version: int | None = None) -> Hashable:

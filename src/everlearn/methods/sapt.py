@@ -47,7 +47,6 @@ class Sapt(TaskLoras):
     """A LoRA for each task, mixed by an attention that generated inputs keep true to the earlier tasks."""
 
     Options = SaptOptions
-    mixes_routes = False  # every row gets the mixture, so the base model needs a pass of its own
     small_t5_rate = 3e-3
     search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (0.1, 1.0, 10.0)}
     attention: Tensor

@@ -15,7 +15,6 @@ class TaskLoras(LoraMethod):
     """Each row gets the LoRA of its own task, and a row with no task gets the base model."""
 
     mergeable = False
-    mixes_routes = True
     loras: list[Any]
 
     def __init__(self, backbone: Generator, options: Any) -> None:
