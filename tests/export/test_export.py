@@ -66,7 +66,7 @@ def test_every_method_is_exported_exactly_or_refused(tiny_model, name, tmp_path)
     if not kind.mergeable:
         with pytest.raises(InputError):
             learner.export(tmp_path / "merged", format="merged")
-    if not kind.mergeable and name not in ("routed", "per-task"):
+    if not kind.mergeable and name not in ("routed", "routed-full", "per-task"):
         for format in ("peft", "merged"):
             with pytest.raises(InputError, match=r"no exact form.*everlearn serve.*Learner\.model"):
                 learner.export(tmp_path / format, format=format, task=task)

@@ -32,7 +32,7 @@ class NearestMean(Method):
 
 
 def test_it_learns_is_gated_rolls_back_and_reloads(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setitem(methods._BUILT_IN, "nearest", "")
+    monkeypatch.setitem(methods.BUILT_IN, "nearest", "")
     monkeypatch.setattr(methods, "_load", lambda name: NearestMean)
     learner = Learner.create(tmp_path, os.environ["EVERLEARN_ENCODER"], "nearest", **tiny.CPU)
     for task in ("fruit", "beasts"):

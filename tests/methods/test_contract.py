@@ -192,7 +192,18 @@ SIZED = {
     # A stronger penalty makes the new task's score swing with the CPU's rounding.
     "cp-rank": {"rank": 16, "threshold": 1.0, "penalty": 0.005},
 } | {name: {"replay": 0.25} for name in REPLAYS}
-FORGET_FAR_LESS = ["routed", "anchored", "sapt", "l2p", "prog-prompt", "ewc", "per-task", "mtl", *REPLAYS]
+FORGET_FAR_LESS = [
+    "routed",
+    "routed-full",
+    "anchored",
+    "sapt",
+    "l2p",
+    "prog-prompt",
+    "ewc",
+    "per-task",
+    "mtl",
+    *REPLAYS,
+]
 PAIRS = [("fruit", "beasts"), ("beasts", "tools"), ("tools", "fruit")]
 
 

@@ -11,9 +11,10 @@ from everlearn.methods.base import Method
 
 ENTRY_POINTS = "everlearn.methods"
 
-_BUILT_IN = {
+BUILT_IN = {
     "analytic": "analytic:Analytic",
     "routed": "routed:Routed",
+    "routed-full": "routed_full:RoutedFull",
     "anchored": "anchored:Anchored",
     "sparta": "sparta:Sparta",
     "cp-rank": "cp_rank:CpRank",
@@ -46,14 +47,14 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def names() -> list[str]:
-    return list(dict.fromkeys([*_BUILT_IN, *PRESETS, *sorted(entry_points(group=ENTRY_POINTS).names)]))
+    return list(dict.fromkeys([*BUILT_IN, *PRESETS, *sorted(entry_points(group=ENTRY_POINTS).names)]))
 
 
 def resolve(
     name: str, options: Mapping[str, Any] | None = None, recipe: Mapping[str, Any] | None = None
 ) -> tuple[type[Method], Any]:
     """A method's class and its checked options. Those of a `recipe` apply only where the method has them."""
-    if name not in _BUILT_IN | PRESETS and name not in names():  # looking for plugins reads every installed package
+    if name not in BUILT_IN | PRESETS and name not in names():  # looking for plugins reads every installed package
         raise unknown("method", name, names())
     base, preset = PRESETS.get(name, (name, {}))
     cls = _load(base)
@@ -78,8 +79,8 @@ def refusal(name: str, cls: type[Method], key: str) -> str | None:
 
 
 def _load(name: str) -> type[Method]:
-    if name in _BUILT_IN:
-        return EntryPoint(name, f"{__name__}.{_BUILT_IN[name]}", ENTRY_POINTS).load()
+    if name in BUILT_IN:
+        return EntryPoint(name, f"{__name__}.{BUILT_IN[name]}", ENTRY_POINTS).load()
     entry = entry_points(group=ENTRY_POINTS)[name]
     try:
         cls = entry.load()

@@ -106,6 +106,12 @@ class Method(nn.Module):
             return max(1e-3, self._narrowed(self.small_t5_rate, 512))
         return self._narrowed(self.small_decoder_rate, 512)
 
+    def _full_rate(self) -> float:
+        """For dense weights. A decoder's are far smaller than T5's. The rate falls with the width, to 1e-5 at 7B."""
+        if self.backbone.encoder_decoder:
+            return max(1e-4, self._narrowed(self.small_t5_rate, 512))
+        return self._narrowed(5e-5, 800)
+
     def _narrowed(self, rate: float, width: int) -> float:
         """`rate` on models up to `width` wide, and less in proportion on wider ones."""
         return rate * min(1.0, width / self.backbone.width)

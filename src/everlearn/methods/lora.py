@@ -22,6 +22,8 @@ class AdapterOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class LoraOptions(AdapterOptions):
+    """The options of a `LoraMethod`: `targets`, `rank`, `scale` and `dropout`."""
+
     rank: int = option(8, "of each task's update", low=1, high=4096)
     scale: float = option(4.0, "multiplies B·A; PEFT's alpha over rank", low=1e-6)
     dropout: float = option(0.0, "on the adapter's input", low=0, high=0.99)

@@ -25,10 +25,7 @@ class SeqFt(Method):
             part.requires_grad_(True)
 
     def learning_rate(self) -> float:
-        """A decoder's weights are far smaller than T5's. The rate falls with the width, to 1e-5 at 7B."""
-        if self.backbone.encoder_decoder:
-            return max(1e-4, self._narrowed(self.small_t5_rate, 512))
-        return self._narrowed(5e-5, 800)
+        return self._full_rate()
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Those that train, by name. Tied weights are there once."""
