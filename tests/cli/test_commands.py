@@ -342,3 +342,12 @@ def test_a_shell_completes_commands_and_flags(cli, tmp_path):
         asked = {"_ARGCOMPLETE": "1", "COMP_LINE": line, "COMP_POINT": str(len(line))}
         python("from everlearn.cli import main; main([])", **asked, _ARGCOMPLETE_STDOUT_FILENAME=str(tmp_path / "out"))
         assert (tmp_path / "out").read_text().strip() == expected
+
+
+def test_the_example_files_replace_none_of_the_users(cli, tmp_path):
+    assert cli("demo", "--files", tmp_path)[0] == cli("demo", "--files", tmp_path)[0] == 0
+    (tmp_path / "account.csv").unlink()
+    (tmp_path / "shipping.csv").write_text("mine")
+    status, _, error = cli("demo", "--files", tmp_path)
+    assert status == 2 and "shipping.csv is already there" in error
+    assert (tmp_path / "shipping.csv").read_text() == "mine" and not (tmp_path / "account.csv").exists()

@@ -127,3 +127,29 @@ def test_a_bound_with_lora_leaves_the_weights_alone_and_reopens(tiny_model, name
 def test_a_method_with_no_low_rank_form_says_why(tiny_model, name):
     with pytest.raises(InputError, match="no low-rank|no fixed update"):
         tiny.method_on(tiny_model("t5"), name).deltas("fruit")
+
+
+@pytest.mark.parametrize("name", ["seq-ft", "ewc", "osft"])
+def test_keep_weights_bounds_the_folder_and_changes_no_answer(tiny_model, name, tmp_path):
+    whole, bounded = (Learner.create(tmp_path / one, tiny_model("llama"), name, epochs=1, **tiny.CPU) for one in "ab")
+    for task in tiny.TASKS:
+        whole.learn(tiny.rows(task, 12), task)
+        status = bounded.learn(tiny.rows(task, 12), task, keep_weights=2)
+    assert [len(list(tmp_path.glob(f"{one}/stages/*/state.safetensors"))) for one in "ab"] == [3, 2]
+    assert status["matrix"] == whole.status()["matrix"]
+    again = Learner.open(tmp_path / "b", **tiny.CPU)
+    for refused in (lambda: again.rollback("fruit", erase=True), again.analyze):
+        with pytest.raises(InputError, match="stage 1, which --keep-weights deleted"):
+            refused()
+    assert again.predict("mango") == whole.predict("mango")
+    for learner in (again, whole):
+        learner.rollback("beasts")
+    assert again.predict("mango") == whole.predict("mango")
+
+
+@pytest.mark.parametrize(("name", "count"), [("anchored", 1), ("per-task", 1), ("seq-ft", 0)])
+def test_keep_weights_never_deletes_what_a_learner_needs(tiny_model, name, count, tmp_path):
+    learner = Learner.create(tmp_path, tiny_model("llama"), name, **tiny.CPU)
+    with pytest.raises(InputError, match="--keep-weights"):
+        learner.learn(tiny.rows("fruit"), "fruit", keep_weights=count)
+    assert learner.stages() == []

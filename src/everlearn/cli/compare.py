@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="streams, or a grid: a YAML file, or a built-in one such as sparta-ablation",
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="the comparison's folder")
+    flags.add_model(parser)
     parser.add_argument("--methods", metavar="A,B", help="methods to compare; with a grid, the labels to run")
     parser.add_argument("--seeds", metavar="0,1", help="each stream is run with each (default: 0)")
     parser.add_argument("--trials", metavar="N", help="tune each method with N trials on development rows")

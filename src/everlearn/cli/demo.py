@@ -5,8 +5,11 @@ from everlearn.cli import flags
 from everlearn.cli.show import matrix_text
 from everlearn.config import Hardware
 from everlearn.console import printable, table
+from everlearn.errors import InputError
+from everlearn.store.files import check_can_be_folder
 from everlearn.store.folder import Folder
 
+_EXAMPLES = Path(__file__).parents[1] / "data" / "demo"
 _MODEL = "google/flan-t5-small"
 _ASKED = ("my parcel never came", "I was charged twice this month", "who won the world cup?")
 _METHODS = {
@@ -23,13 +26,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("everlearn-demo"), metavar="DIR", help="default: everlearn-demo"
     )
+    parser.add_argument("--files", type=Path, metavar="DIR", help="only copy the tutorials' example files there")
     parser.add_argument("--forgetting", action="store_true", help="see plain LoRA forget and other methods remember")
     parser.add_argument("--model", help=f"the language model for that, which it implies (default: {_MODEL})")
     flags.add_hardware(parser)
 
 
 def main(args: argparse.Namespace) -> None:
-    (_forgetting if args.forgetting or args.model else _labels)(args)
+    if args.files and (args.forgetting or args.model):
+        raise InputError("--files only copies the example files. Give it alone.")
+    (_files if args.files else _forgetting if args.forgetting or args.model else _labels)(args)
+
+
+def _files(args: argparse.Namespace) -> None:
+    examples = {
+        args.files / path.name: path.read_bytes() for path in sorted(_EXAMPLES.glob("*")) if path.suffix != ".md"
+    }
+    check_can_be_folder(args.files)
+    for path, content in examples.items():
+        if path.exists() and not (path.is_file() and path.read_bytes() == content):
+            raise InputError(f"{path} is already there, with other content. Choose another folder.")
+    args.files.mkdir(parents=True, exist_ok=True)
+    for path, content in examples.items():
+        path.write_bytes(content)
+    print(printable(f"Wrote {len(examples)} files of model-written rows to {args.files.resolve().name}/."))
 
 
 def _labels(args: argparse.Namespace) -> None:

@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     general.add_argument("--suite-data", type=Path, metavar="DIR", help="the suites' files (default: the hub's)")
     general.add_argument("--suite-size", type=int, metavar="N", help="rows of each suite (default: all)")
-    flags.add_hardware(parser)
     flags.add_fields(parser, ReadOptions, "reading files")
+    flags.add_hardware(parser)
 
 
 def main(args: argparse.Namespace) -> None:

@@ -12,8 +12,8 @@ from everlearn.config import RECIPES, Hardware, Settings, build, value_type
 from everlearn.errors import InputError
 
 
-def add_fields(parser: argparse.ArgumentParser, cls: type, title: str, without: Collection[str] = ()) -> None:
-    """A flag for each field of a dataclass made with `config.option`."""
+def add_fields(parser: argparse.ArgumentParser, cls: type, title: str, without: Collection[str] = ()) -> Any:
+    """A group with a flag for each field of a dataclass made with `config.option`."""
     group, hints = parser.add_argument_group(title), get_type_hints(cls)
     for field in (field for field in fields(cls) if field.name not in without):
         flag, kind = f"--{field.name.replace('_', '-')}", value_type(hints[field.name])
@@ -25,6 +25,7 @@ def add_fields(parser: argparse.ArgumentParser, cls: type, title: str, without: 
         default = "" if field.default is None else f" (default: {field.default})"
         action = "append" if list[str] in get_args(hints[field.name]) else "store"
         group.add_argument(flag, action=action, metavar=shown, help=text + default)
+    return group
 
 
 def given(args: argparse.Namespace, cls: type) -> dict[str, Any]:
@@ -67,20 +68,22 @@ def hardware(args: argparse.Namespace) -> Hardware:
     return build(Hardware, given(args, Hardware), "setting")
 
 
+def add_model(parser: argparse.ArgumentParser, text: str = "a Hugging Face model's name or folder") -> None:
+    parser.add_argument("--model", help=text)
+    parser.add_argument("--method", help="see `everlearn methods`")
+
+
 def add_training(parser: argparse.ArgumentParser) -> None:
     """What `learn`, `run` and `compare` share."""
-    parser.add_argument(
-        "--model", help="a Hugging Face model's name or folder (learn's default, for labels: a sentence encoder)"
-    )
-    parser.add_argument("--method", help="see `everlearn methods`")
-    parser.add_argument(
+    method = parser.add_argument_group("the method")
+    method.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="see `everlearn methods METHOD`"
     )
-    parser.add_argument("--recipe", metavar="|".join(RECIPES), help="start from a paper's training recipe")
-    parser.add_argument("--anchor", type=Path, metavar="FILE", help="anchored: general text to stay true to")
-    parser.add_argument("--four-bit", action="store_true", help="hold the base model in 4 bits (NF4)")
-    parser.add_argument("--track", metavar="tensorboard|wandb|mlflow", help="send training metrics there")
-    add_fields(parser, Settings, "training")
+    method.add_argument("--recipe", metavar="|".join(RECIPES), help="start from a paper's training recipe")
+    method.add_argument("--anchor", type=Path, metavar="FILE", help="anchored: general text to stay true to")
+    method.add_argument("--four-bit", action="store_true", help="hold the base model in 4 bits (NF4)")
+    training = add_fields(parser, Settings, "training")
+    training.add_argument("--track", metavar="tensorboard|wandb|mlflow", help="send training metrics there")
     add_hardware(parser)
 
 

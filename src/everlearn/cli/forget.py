@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", metavar="NAME", help="analytic: remove this label")
     parser.add_argument("--rows", metavar="FILE", help="analytic: remove the effect of these rows from every stage")
     flags.add_json(parser)
-    flags.add_hardware(parser)
     flags.add_fields(parser, ReadOptions, "reading --rows", without=("answers",))
+    flags.add_hardware(parser)
 
 
 def main(args: argparse.Namespace) -> None:

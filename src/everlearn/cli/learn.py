@@ -26,6 +26,7 @@ _PASSED_ON = (
     "anchor",
     "track",
     "head",
+    "keep_weights",
 )
 
 
@@ -33,29 +34,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
     parser.add_argument("file", metavar="FILE", help="the task's rows; see `everlearn check`")
     parser.add_argument("--name", required=True, metavar="TASK", help="a new name, or an old one to add rows to")
-    parser.add_argument("--test", metavar="FILE", help="rows to score on (default: some are held out of FILE)")
-    parser.add_argument("--instruction", metavar="TEXT", help="put before each of this task's inputs")
-    parser.add_argument(
-        "--metric", help="default: accuracy for labels, f1 for several a row, text_overlap for free text"
+    flags.add_model(
+        parser, "a language model's name or folder, for free text (default: a sentence encoder, for labels)"
     )
-    parser.add_argument(
+    parser.add_argument("--test", metavar="FILE", help="rows to score on (default: some are held out of FILE)")
+    flags.add_json(parser)
+    task = parser.add_argument_group("the task")
+    task.add_argument("--instruction", metavar="TEXT", help="put before each of this task's inputs")
+    task.add_argument("--metric", help="default: accuracy for labels, f1 for several a row, text_overlap for free text")
+    task.add_argument(
+        "--head", metavar="TASK", help="analytic: the task that asks the same question, or this one for a new question"
+    )
+    task.add_argument("--adopt", metavar="ADAPTER", help="take this PEFT LoRA as the first task, untrained")
+    checks = parser.add_argument_group("checking old tasks, and what is kept")
+    checks.add_argument(
         "--max-forget",
         type=float,
         metavar="POINTS",
         help="refuse to cost an old task more (default: 10 on analytic and routed; 100 accepts anything)",
     )
-    parser.add_argument(
+    checks.add_argument(
         "--max-drift", type=float, metavar="POINTS", help="refuse to let a chat model drift further from its base"
     )
-    parser.add_argument(
-        "--head", metavar="TASK", help="analytic: the task that asks the same question, or this one for a new question"
+    checks.add_argument(
+        "--keep-weights",
+        type=int,
+        metavar="N",
+        help="full fine-tuning: delete the models of all but the newest N stages",
     )
-    parser.add_argument("--keep-test", action="store_true", help="store the test rows' text in the learner")
-    parser.add_argument("--save-predictions", action="store_true", help="store the answers to the test rows")
-    parser.add_argument("--adopt", metavar="ADAPTER", help="take this PEFT LoRA as the first task, untrained")
-    flags.add_json(parser)
-    flags.add_training(parser)
+    checks.add_argument("--keep-test", action="store_true", help="store the test rows' text in the learner")
+    checks.add_argument("--save-predictions", action="store_true", help="store the answers to the test rows")
     flags.add_fields(parser, ReadOptions, "reading files")
+    flags.add_training(parser)
 
 
 def main(args: argparse.Namespace) -> None:

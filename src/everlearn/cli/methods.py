@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     from everlearn import methods
 
-    found = [_describe(name) for name in ([args.method] if args.method else methods.names())]
+    found = [describe(name) for name in ([args.method] if args.method else methods.names())]
     if args.method:
         rows = [[key, str(one["default"]).lower(), one["help"]] for key, one in found[0]["options"].items()]
         text = f"{args.method}: {found[0]['summary']}\n\n{table([['option', 'default', ''], *rows])}"
@@ -30,7 +30,7 @@ def _row(one: dict[str, Any]) -> list[str]:
     return [one["name"], told, "all, at once" if one["joint"] else keeps, merges, one["summary"]]
 
 
-def _describe(name: str) -> dict[str, Any]:
+def describe(name: str) -> dict[str, Any]:
     from everlearn import methods
 
     kind, options = methods.resolve(name)

@@ -20,14 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", nargs="?", metavar="TEXT", help="default: each line of standard input")
     parser.add_argument("--input", metavar="FILE", help="a data file, or a .txt file with an input a line")
     parser.add_argument("--task", help="tell the learner whose inputs these are")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: by the training answers")
-    parser.add_argument("--base", action="store_true", help="ask the untouched base model")
     parser.add_argument("--top", type=int, metavar="K", help="analytic: give the K likeliest labels")
-    parser.add_argument("--schema", metavar="FILE", help="hold each answer to this JSON schema")
     flags.add_abstain(parser)
     flags.add_json(parser)
-    flags.add_hardware(parser)
+    free = parser.add_argument_group("free text")
+    free.add_argument("--max-new-tokens", type=int, metavar="N", help="default: by the training answers")
+    free.add_argument("--schema", metavar="FILE", help="hold each answer to this JSON schema")
+    free.add_argument("--base", action="store_true", help="ask the untouched base model")
     flags.add_fields(parser, ReadOptions, "reading files", without=("answers", "label_case", "label_separator"))
+    flags.add_hardware(parser)
 
 
 def main(args: argparse.Namespace) -> None:

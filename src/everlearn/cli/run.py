@@ -10,23 +10,25 @@ from everlearn.errors import InputError
 
 def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
     """What `run` and `compare` share."""
-    parser.add_argument("--data", type=Path, metavar="DIR", help="the benchmarks' files (default: download them)")
-    parser.add_argument(
+    stream = parser.add_argument_group("the stream")
+    stream.add_argument("--data", type=Path, metavar="DIR", help="the benchmarks' files (default: download them)")
+    stream.add_argument(
         "--task-names",
         action=argparse.BooleanOptionalAction,
         help="open each benchmark prompt with its task's name, as the papers do (default: on)",
     )
-    parser.add_argument("--dev", action="store_true", help="score on rows held out of train, for tuning")
-    parser.add_argument("--forward-transfer", action="store_true", help="also score each task before learning it")
-    parser.add_argument(
+    stream.add_argument("--dev", action="store_true", help="score on rows held out of train, for tuning")
+    stream.add_argument("--forward-transfer", action="store_true", help="also score each task before learning it")
+    stream.add_argument(
         "--score-when", choices=("stage", "end"), help="score old tasks again after each stage (default), or the last"
     )
-    parser.add_argument("--suite", metavar="NAME,...", help="also score general ability, as `evaluate` does")
-    parser.add_argument(
+    general = parser.add_argument_group("general ability")
+    general.add_argument("--suite", metavar="NAME,...", help="also score general ability, as `evaluate` does")
+    general.add_argument(
         "--suite-data", type=Path, metavar="DIR", help="the suites' files (default: in --data, or the hub's)"
     )
-    parser.add_argument("--suite-size", type=int, metavar="N", help="rows of each suite (default: all)")
-    parser.add_argument("--suite-when", choices=("stage", "end"), help="after each stage (default), or the last")
+    general.add_argument("--suite-size", type=int, metavar="N", help="rows of each suite (default: all)")
+    general.add_argument("--suite-when", choices=("stage", "end"), help="after each stage (default), or the last")
 
 
 def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
@@ -40,8 +42,9 @@ def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("stream", metavar="STREAM", help="see `everlearn streams`, or a YAML file of your own")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the learner's folder")
-    add_stream_arguments(parser)
+    flags.add_model(parser)
     flags.add_json(parser)
+    add_stream_arguments(parser)
     flags.add_training(parser)
 
 

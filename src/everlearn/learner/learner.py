@@ -1,7 +1,4 @@
-"""The Learner class. It alone opens, locks, loads and changes a folder.
-
-Its methods that are named after commands return what those print with --json.
-"""
+"""The Learner class. It alone opens, locks, loads and changes a folder."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -45,7 +42,11 @@ log = logging.getLogger(__name__)
 
 
 class Learner:
-    """A model that is taught one task after another, and lives in a folder. Use `create` or `open`."""
+    """A model that is taught one task after another, and lives in a folder. Use `create` or `open`.
+
+    Methods that are named after commands take their flags as keywords, and return what those print with `--json`.
+    A learner is for one thread at a time.
+    """
 
     def __init__(
         self, folder: Folder, config: LearnerConfig, hardware: Hardware, predictor: Predictor | None = None
@@ -112,6 +113,7 @@ class Learner:
         anchor: Any = None,
         track: str | None = None,
         head: str | None = None,
+        keep_weights: int | None = None,
         **keywords: Any,
     ) -> dict[str, Any]:
         """Add a task, or add rows to one, and give the new `status()`. The same call again has nothing to do.
@@ -123,6 +125,7 @@ class Learner:
         """
         settings, how = split_keywords(keywords, Settings, ReadOptions)
         sizes, reading = build(Settings, self.config.settings | settings, "setting"), build(ReadOptions, how, "setting")
+        undo.check_keep_weights(keep_weights, self._traits)
         choices = StageOptions(
             settings=settings,
             max_forget=gate.limit_of(max_forget, self._traits.gated),
@@ -157,6 +160,8 @@ class Learner:
                 scored = data if task.held_out else test
                 source = None if solves else history.source_of(self._folder, scored, reading, task.held_out)
                 self._add_stage([task], replace(choices, test_source=source), past)
+            if keep_weights:
+                distributed.once(lambda: undo.keep_weights(self._folder, keep_weights))
         return self.status()
 
     def learn_tasks(self, tasks: Sequence[Task], choices: StageOptions) -> None:

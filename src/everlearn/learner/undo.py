@@ -13,6 +13,7 @@ from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import LearnedTask, scored_rows
 from everlearn.learner.loading import routed_stages
 from everlearn.learner.scores import Scorer, destinations
+from everlearn.methods.base import Traits
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Score, Stage, task_specs
@@ -31,10 +32,24 @@ def rolled_back(folder: Folder, to: str | int, erase: bool) -> LearnerConfig:
         folder.stages()  # it may be a damaged one that was asked for
         choices = [*task_specs(stages), *(str(stage.number) for stage in stages)]
         raise unknown("task or stage", str(to), choices)
+    folder.check_has_weights(found[-1])
     later = [number for number in numbers if number > found[-1]]
     if erase:
         return replace(config, undone=[], forgotten=sorted([*config.forgotten, *later]))
     return replace(config, undone=later)
+
+
+def check_keep_weights(count: int | None, traits: Traits) -> None:
+    if count is not None and not (traits.trains == "weights" and traits.newest_state_suffices):
+        raise InputError("--keep-weights is for methods that store one whole model anew at each stage. Leave it out.")
+    if count is not None and count < 1:
+        raise InputError(f"--keep-weights must be at least 1, not {count}.")
+
+
+def keep_weights(folder: Folder, count: int) -> None:
+    """Delete the state of all but the newest `count` stages."""
+    config, older = folder.config(), [stage.number for stage in folder.stages()[:-count]]
+    folder.roll_back(replace(config, weightless=sorted({*config.weightless, *older})), erase=False)
 
 
 def check_request(task: str | None, label: str | None, rows: bool, reading: bool, has_heads: bool) -> None:

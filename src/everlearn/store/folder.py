@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from everlearn.errors import InputError
 from everlearn.store import files
-from everlearn.store.records import FORMAT, LearnerConfig, Score, Stage
+from everlearn.store.records import FORMAT, STATE, LearnerConfig, Score, Stage
 
 T = TypeVar("T")
 _LOCK = ".lock"
@@ -79,6 +79,8 @@ class Folder:
             files.remove(self.scores_path(number))
             if number in paths:
                 files.remove(paths[number])
+        for number in paths.keys() & set(config.weightless) - set(config.forgotten):
+            files.delete(paths[number] / STATE)
 
     def discard_unfinished(self) -> None:
         files.remove(self.resume)
@@ -143,10 +145,19 @@ class Folder:
         """One of the stage's files, after checking it against its recorded hash."""
         path = self.stage_paths().get(stage.number, self._stage_path(stage)) / name
         if not path.is_file():
+            if name == STATE:
+                self.check_has_weights(stage.number)
             raise files.damaged(path, "it is missing")
         if files.sha256_of(path) != stage.files.get(name):
             raise files.damaged(path, "its content is not what was written")
         return path
+
+    def check_has_weights(self, number: int) -> None:
+        if number in (gone := self.config().weightless):
+            raise InputError(
+                f"This needs the weights of stage {number}, which --keep-weights deleted. "
+                f"Only the stages after {max(gone)} have theirs."
+            )
 
     def add_stage(self, stage: Stage, writers: Mapping[str, Callable[[Path], None]]) -> None:
         files.remove(self.scores_path(stage.number))

@@ -46,6 +46,8 @@ class LearnerConfig:
     """A hash of the name of each task or label that `forget` removed, by which a repeated command is known."""
     undone: list[int] = field(default_factory=list)
     """Numbers of the stages that `rollback` set aside."""
+    weightless: list[int] = field(default_factory=list)
+    """Numbers of the stages whose state `--keep-weights` has deleted. Their records and scores stay."""
     rewrites: int = 0
     """How often `forget` has changed the stages that stay, or their scores."""
     last: int = 0
