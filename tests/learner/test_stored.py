@@ -25,7 +25,9 @@ def test_a_stored_learner_opens_whole(root, name, tmp_path, monkeypatch):
     assert learner.status()["matrix"] == expected["matrix"]
     answers = learner.predict(STORED[root]["texts"], task=expected["task"], max_new_tokens=2)
     assert answers == [
-        {"abstained": False} | one | {"confidence": pytest.approx(one["confidence"], abs=1e-4)}
+        {"abstained": False}
+        | one
+        | {key: pytest.approx(one[key], abs=1e-4) for key in ("confidence", "familiarity") if key in one}
         for one in expected["answers"]
     ]
     status = learner.learn(tiny.rows("tools", 12), "tools", epochs=1)
@@ -52,6 +54,14 @@ def test_one_lost_row_passes_only_the_default_gate_and_with_a_warning(tmp_path, 
         learner.learn(tiny.rows("tools", 12), "tools", epochs=1, max_forget=10)
     assert learner.learn(tiny.rows("tools", 12), "tools", epochs=1)["tasks"][-1] == "tools"
     assert "one row and may be chance" in caplog.text
+
+
+def test_format_2_keeps_its_undone_stage_and_its_deleted_weights(tmp_path):
+    stored = Path(__file__).parent / "format_2"
+    routed, lwf = (Learner.open(shutil.copytree(stored / name, tmp_path / name)) for name in ("routed", "lwf"))
+    assert [stage["tasks"] for stage in routed.rollback(3)["stages"]] == [["fruit"], ["beasts"], ["fruit"]]
+    with pytest.raises(InputError, match="--keep-weights deleted"):
+        lwf.rollback(1)
 
 
 def test_format_1_names_a_missing_last_stage(tmp_path):
