@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint docs gpu-check
 
 demo: .venv/core
 	$(BIN)/everlearn demo
@@ -12,6 +12,9 @@ test: .venv/dev
 
 gpu-check: .venv/dev
 	$(BIN)/python benchmarks/gpu_check.py
+
+docs: .venv/dev
+	$(BIN)/zensical build --strict --clean
 
 lint: .venv/dev
 	$(BIN)/ruff check .

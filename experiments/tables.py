@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/results.md from the results files that they name.
+"""Rewrites the tables in docs/results.md and experiments/README.md from the results files that they name.
 
     python experiments/tables.py
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from everlearn.report import write_report
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs" / "results.md"
+PAGES = [HERE.parent / "docs" / "results.md", HERE / "README.md"]
 
 
 def table(name: str, title: str | None) -> list[str]:
@@ -34,4 +34,5 @@ def refreshed(page: str) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(refreshed(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for path in PAGES:
+        path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")

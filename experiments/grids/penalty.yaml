@@ -1,4 +1,4 @@
-description: CP-Rank with the penalty that causes.yaml favours, on the rows of standard.yaml
+description: CP-Rank with the penalty that two-topics.yaml favours, on the rows of standard.yaml
 model: google-t5/t5-small
 task_names: false
 runs:

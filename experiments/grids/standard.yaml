@@ -9,6 +9,7 @@ settings: {train_size: 1000, test_size: 500}
 methods:
   - anchored
   - routed
+  - routed-full
   - o-lora
   - cp-rank
   - sparta

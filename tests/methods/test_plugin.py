@@ -1,4 +1,4 @@
-"""The method in docs/extending.md, installed as another package would install it."""
+"""The method in the tutorial, installed as another package would install it."""
 
 import json
 import re
@@ -9,11 +9,11 @@ import tiny
 
 from everlearn import Learner
 
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/tutorials/paper.md").read_text(encoding="utf-8")
 
 
 def test_the_documented_method_is_found_and_runs(model, tmp_path, monkeypatch, cli):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL))
+    blocks = dict(re.findall(r"```(\w+)[^\n]*\n(.*?)```", PAGE, re.DOTALL))
     ((group, points),) = tomllib.loads(blocks["toml"])["project"]["entry-points"].items()
     (tmp_path / "my_methods.py").write_text(blocks["python"])
     (installed := tmp_path / "my_methods-1.0.dist-info").mkdir()

@@ -41,7 +41,7 @@ class SoftPrompts:
         backbone.embedding.register_forward_hook(self._fill)
 
     def learning_rate(self) -> float:
-        """It follows the embeddings, which are large on a T5. docs/results.md has the trials on t5-small."""
+        """It follows the embeddings, which are large on a T5. experiments/README.md has the trials."""
         share = 0.06 if self.backbone.encoder_decoder else 0.02
         return float(f"{share * self.scale:.2g}")
 

@@ -81,7 +81,7 @@ class Method(nn.Module):
     """`condition` takes rows of several tasks at once."""
     traits: ClassVar[Traits] = Traits()
     small_t5_rate: ClassVar[float] = 1e-3
-    """The default rate on an encoder-decoder as narrow as t5-small. docs/results.md has the trials."""
+    """The default rate on an encoder-decoder as narrow as t5-small. experiments/README.md has the trials."""
     small_decoder_rate: ClassVar[float] = 1e-3
     """Likewise on a decoder."""
     search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr_scale": (1.0, 0.3, 3.0)}
