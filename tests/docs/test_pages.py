@@ -120,7 +120,6 @@ def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, tmp
         r"google/flan-t5-small": tiny_model("t5"),
         r"\b8000\b": port,
         r"--epochs \d+": "--epochs 1 --train-size 16 --test-size 4",
-        r" --max-forget \d+": "",
         r"(?m)^((?:\$ )?everlearn learn)": r"\1 --max-forget 100",
         r"--min-score 90(?!  # exits)": "--min-score 1",
     }.items():

@@ -90,7 +90,7 @@ def test_a_wrapping_changes_nothing(desk):
 
 def test_the_gate_and_the_warning_catch_a_label_that_doubles_an_old_one(desk, caplog):
     double, before = [row | {"label": "tart"} for row in tiny.rows("fruit", 600, 1)[1::2]], desk.status()
-    with pytest.raises(ForgettingError, match="would cost fruit.*--head"):
+    with pytest.raises(ForgettingError, match=r"would cost fruit.*\d+ of 'sour' now 'tart'.*--head"):
         desk.learn(double, "more")
     assert "'tart' like 'sour'" in caplog.text and desk.status() == before
     caplog.clear()

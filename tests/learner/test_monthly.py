@@ -181,3 +181,14 @@ def test_sentences_under_a_labels_name_never_reach_the_disk(desk, tmp_path):
     desk.learn(rows, "notes", epochs=1)
     desk.export(tmp_path / "out")
     assert not any(b"Jane" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_evaluate_counts_the_rows_that_never_reached_an_adapter(tiny_model, tmp_path, caplog):
+    learner = Learner.create(tmp_path, tiny_model("t5"), epochs=1, **tiny.CPU)
+    learner.learn(tiny.rows("fruit", 48), "fruit", answers="text")
+    rows = tiny.rows("fruit", 48)[:4] + tiny.rows("beasts", 3)
+    lost = sum(one["task"] is None for one in learner.predict([row["text"] for row in rows]))
+    learner.evaluate(rows, task="fruit")
+    assert "base model answered" not in caplog.text
+    learner.evaluate(rows)
+    assert lost >= 3 and f"{lost} of 7 rows are unlike every task" in caplog.text

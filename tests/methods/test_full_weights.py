@@ -153,3 +153,15 @@ def test_keep_weights_never_deletes_what_a_learner_needs(tiny_model, name, count
     with pytest.raises(InputError, match="--keep-weights"):
         learner.learn(tiny.rows("fruit"), "fruit", keep_weights=count)
     assert learner.stages() == []
+
+
+def test_keep_weights_deletes_nothing_if_the_newest_model_is_damaged(tiny_model, tmp_path):
+    learner = Learner.create(tmp_path, tiny_model("llama"), "seq-ft", epochs=1, **tiny.CPU)
+    for task in ("fruit", "beasts"):
+        learner.learn(tiny.rows(task, 12), task)
+    (tmp_path / "stages/002-beasts/state.safetensors").write_bytes(b"cut short")
+    learner.rollback(1)
+    with pytest.raises(InputError, match="not what was written"):
+        learner.learn(tiny.rows("beasts", 12), "beasts", keep_weights=1)
+    learner.rollback(1)
+    assert Learner.open(tmp_path, **tiny.CPU).predict("mango")[0]["prediction"] in ("sweet", "sour")

@@ -102,7 +102,7 @@ def test_anchoring_on_general_text_holds_the_model_to_it(model, tmp_path):
     assert drifts[1] < 0.5 * drifts[0]
 
 
-@pytest.mark.parametrize("name", ["routed", "anchored", "seq-lora", "o-lora", "cp-rank"])
+@pytest.mark.parametrize("name", ["routed", "routed-full", "anchored", "seq-lora", "o-lora", "cp-rank"])
 def test_a_peft_lora_is_adopted_with_equal_logits_and_can_be_built_on(tiny_model, name, tmp_path):
     torch.manual_seed(0)
     patterns = {"rank_pattern": {"layers.1.self_attn.q_proj": 3}, "alpha_pattern": {"q_proj": 7}}

@@ -98,3 +98,11 @@ def test_the_first_task_is_not_masked(model):
 def test_a_method_without_linear_maps_refuses_it():
     with pytest.raises(InputError, match="no linear map"):
         methods.resolve("l2p", {"migu": 0.7})
+
+
+def test_a_routed_task_is_trained_the_same_whatever_came_before(model):
+    alone, second = (tiny.method_on(model, "routed", migu=0.7) for _ in range(2))
+    tiny.teach(second, "fruit")
+    for method in (alone, second):
+        tiny.teach(method, "beasts")
+    assert all(torch.equal(tensor, second.state()[name]) for name, tensor in alone.state().items())

@@ -1,12 +1,17 @@
 """routed-full: the compression against a literal one, and what a stage keeps."""
 
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
 
 from everlearn import Learner
+from everlearn.components.adapters import Factors
+from everlearn.config import Settings
 from everlearn.learner.loading import add_task
 from everlearn.methods.routed_full import compress
+from everlearn.training.loop import train
 
 
 @pytest.mark.parametrize(("d_out", "d_in"), [(12, 20), (20, 12)])
@@ -60,3 +65,30 @@ def test_a_stage_stores_no_more_than_a_lora_of_its_rank(tiny_model, tmp_path):
         )
         learner.learn(tiny.rows("fruit", 12), "fruit", epochs=1)
     assert len({path.stat().st_size for path in tmp_path.glob("*/stages/*/state.safetensors")}) == 1
+
+
+def test_layers_that_an_adopted_lora_lacks_are_served_and_then_trained_at_the_full_rank(tiny_model):
+    method = tiny.method_on(tiny_model("llama"), "routed-full", rank=4)
+    rows, (first, *others) = tiny.encoded(method, "fruit"), method.loras
+    add_task(method, "fruit", seed=0)
+    with torch.no_grad():
+        method.adopt({first.layer.name: Factors(torch.randn(2, first.layer.d_in), torch.randn(first.layer.d_out, 2))})
+        method.begin_task(rows)
+        method.end_task(rows)
+    alone = tiny.logits(method, rows[:1])
+    add_task(method, "fruit", seed=0)
+    mixed = tiny.logits(method, [replace(rows[0], version=0), replace(rows[1], task=None)])
+    torch.testing.assert_close(mixed[: len(alone)], alone, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        method.start_from(0)
+        method.begin_task(rows)
+    train(method, [rows], Settings(lr=1e-2))
+    with torch.no_grad():
+        method.end_task(rows)
+    assert {len(lora.update().A) for lora in (first, *others)} == {4}
+
+
+def test_a_recipes_rate_for_loras_is_not_used_for_dense_updates(tiny_model, tmp_path):
+    learner = Learner.create(tmp_path, tiny_model("llama"), "routed-full", recipe="cp-rank", **tiny.CPU)
+    settings = learner.learn(tiny.rows("fruit", 12), "fruit")["stages"][0]["settings"]
+    assert (settings["lr"], settings["batch_size"]) == (5e-5, 32)

@@ -124,3 +124,15 @@ def test_one_row_of_small_talk_does_not_open_a_small_task_to_general_prompts():
     profile = fit_profile(own, torch.zeros(40, dtype=torch.long), range(40), states=False, general=general)
     kept = [(profile.strangeness(one) <= profile.limit(profile.held_out, 3)).float().mean() for one in (fresh, other)]
     assert kept[0] > 0.9 and kept[1] < 0.03
+
+
+@pytest.mark.parametrize(("tolerance", "taken"), [(3.0, [True, False, False]), (1.0, [False, False, False])])
+def test_a_task_of_near_copies_takes_an_input_that_differs_a_little_more(tolerance, taken):
+    torch.manual_seed(0)
+    axes = torch.eye(WIDTH)
+    own, general = texts(60, (200, 201), 0.0), texts(96, (200, 201), 1.2 * axes[0])
+    profile = fit_profile(own, torch.zeros(60, dtype=torch.long), range(60), states=False, general=general)
+    assert profile.limit(profile.held_out, 3) < 0.8
+    stage = RoutedStage(number=1, version=0, spec=TaskSpec(name="rooms"), profile=profile, labels=None)
+    asked = Features(torch.stack([0.8 * axes[1], 1.1 * axes[1], 0.8 * axes[0]]), torch.ones(3))
+    assert [route.stage is stage for route in Router([stage], tolerance).route(asked)] == taken

@@ -95,6 +95,13 @@ def test_the_verdict_admits_a_tie(tmp_path):
     assert "do not tell them apart" in words.verdict(groups_of(tmp_path)[0])[1]
 
 
+def test_equal_scores_are_not_called_a_lead(tmp_path):
+    make_run(tmp_path / "a")
+    make_run(tmp_path / "b", "sparta")
+    first, second, *_ = words.verdict(groups_of(tmp_path)[0])
+    assert "ends equal highest" in first and " is level with " in second
+
+
 def test_estimates_are_marked_and_have_no_interval(tmp_path):
     make_run(tmp_path / "a", stream=None)
     make_run(tmp_path / "b", "routed", stream=None, estimated=True, loss_a_stage=2)

@@ -52,7 +52,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_abstain(parser: argparse.ArgumentParser) -> None:
-    text = "share of in-scope inputs that may go unanswered (default: 0.05 on analytic and routed; 0 always answers)"
+    text = "for labels: share of in-scope inputs that may go unanswered (default: 0.05; 0 always gives a label)"
     parser.add_argument("--abstain", type=float, metavar="SHARE", help=text)
 
 

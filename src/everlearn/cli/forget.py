@@ -1,4 +1,5 @@
 import argparse
+import logging
 
 from everlearn.cli import flags
 from everlearn.cli.show import show_status
@@ -23,3 +24,4 @@ def main(args: argparse.Namespace) -> None:
     show_status(
         learner.forget(args.task, label=args.label, rows=args.rows, **flags.given(args, ReadOptions)), args.json
     )
+    logging.getLogger(__name__).info("It is forgotten. Copies and exports of the learner still have it.")

@@ -128,6 +128,8 @@ class SelectedLora(Lora):
             x = nn.functional.dropout(x, self.dropout)
         parts = [self.of(task) for task in self.selection.tasks]
         A, B = parts[0] if len(parts) == 1 else concatenate(parts)
+        if not len(A):  # a layer that these tasks left as it was
+            return output
         hidden = project(x, A)
         if (weights := self.selection.weights) is not None:
             by_rank = torch.cat([weights[:, [i]].expand(-1, len(part.A)) for i, part in enumerate(parts)], dim=1)

@@ -37,7 +37,10 @@ from classify import Classifier
 Classifier().predict(["a text", "another text"])
 ```
 
-`classify.py` gives what `everlearn predict --json` does. In another language, do as it does:
+Each answer is what `everlearn predict --json` gives. **Read `abstained` first**: `prediction` is the best label even
+for a text that is out of scope.
+
+In another language, do as `classify.py` does:
 
 1. Take off the greeting and the signature, as `wrapping.py` does.
 2. Encode with `tokenizer.json`, which lowers the case and cuts at {window} tokens.

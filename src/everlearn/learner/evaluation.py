@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from everlearn.metrics.structured import details
 from everlearn.metrics.uncertainty import describe
 from everlearn.store import files
 from everlearn.store.records import Stage, task_specs
+
+log = logging.getLogger(__name__)
 
 Answer = Mapping[str, Any]
 
@@ -91,6 +94,12 @@ def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: S
     result: dict[str, Any] = {"score": None, "metric": metric, "rows": 0}
     if inside:
         result = summary(inside) | {"abstained": 100 * fmean(found[place]["abstained"] for place in inside)}
+    if predictor.router and (lost := sum(not (found[i]["task"] or found[i]["abstained"]) for i in inside)):
+        log.warning(
+            "%d of %d rows are unlike every task, so the base model answered them. Learn more rows like them, or "
+            "name their task with --task.",
+            *(lost, len(inside)),
+        )
     if parts := inside and details(metric, [answers[i] for i in inside], [rows[i].answer for i in inside]):
         result[metric] = parts
     if inside and "familiarity" in found[0]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -109,7 +109,7 @@ def judge(
             rows = f"{len(after.row_scores)} test row{'s' * bool(after.row_scores[1:])}"
             change = f"{old.score.score:.1f} to {after.score:.1f} on {rows}"
             kind = ", estimated" if after.estimated else ""
-            cost = f"{old.spec.name} {loss:.1f} points ({change}{kind})"
+            cost = f"{old.spec.name} {loss:.1f} points ({change}{kind}{_mistakes(old, after)})"
             if loss * len(after.row_scores) > 100 * limit.rows + 1e-6:
                 losses.append(cost)
             else:
@@ -145,6 +145,16 @@ def decide(
         f"{' or '.join(flags)} allows. The learner is as it was. To accept the loss, repeat the command with a higher "
         f"{' and '.join(flags)}, such as 100. {hint}"
     )
+
+
+def _mistakes(old: Baseline, after: Score) -> str:
+    """The commonest of the rows that were right and no longer are."""
+    if not (after.labels and after.answers):
+        return ""
+    rows = zip(after.labels, after.answers, old.score.row_scores, after.row_scores, strict=True)
+    pairs = Counter((label, answer) for label, answer, then, now in rows if now < then and answer not in ("", label))
+    named = (f"{count} of {quoted([label])} now {quoted([answer])}" for (label, answer), count in pairs.most_common(3))
+    return "; " * bool(pairs) + ", ".join(named)
 
 
 def _lost_labels(old: Baseline, after: Score) -> list[str]:

@@ -122,7 +122,8 @@ def plan_stage(
 
 def settings_of(task: Task, config: LearnerConfig, given: Mapping[str, Any]) -> Settings:
     recipe = RECIPES[config.recipe].settings if config.recipe else {}
-    if methods.resolve(config.method, config.options)[0].traits.trains != "adapters":  # whose rates are the published
+    kind = methods.resolve(config.method, config.options)[0]
+    if kind.traits.trains != "adapters" or not kind.takes_recipe_rate:
         recipe = recipe | {"lr": None}
     settings = build(Settings, {**recipe, **task.settings, **config.settings, **given}, "setting")
     return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))

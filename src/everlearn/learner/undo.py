@@ -16,7 +16,7 @@ from everlearn.learner.scores import Scorer, destinations
 from everlearn.methods.base import Traits
 from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import LearnerConfig, Score, Stage, task_specs
+from everlearn.store.records import STATE, LearnerConfig, Score, Stage, task_specs
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,10 @@ def check_keep_weights(count: int | None, traits: Traits) -> None:
 
 def keep_weights(folder: Folder, count: int) -> None:
     """Delete the state of all but the newest `count` stages."""
-    config, older = folder.config(), [stage.number for stage in folder.stages()[:-count]]
+    config, stages = folder.config(), folder.stages()
+    for stage in (stage for stage in stages[-count:] if stage.number not in config.weightless):
+        folder.stage_file(stage, STATE)  # or the only model that is whole might go
+    older = [stage.number for stage in stages[:-count]]
     folder.roll_back(replace(config, weightless=sorted({*config.weightless, *older})), erase=False)
 
 
@@ -89,7 +92,8 @@ def without_task(folder: Folder, task: str, possible: bool) -> tuple[LearnerConf
         raise unknown("task", task, task_specs(stages))
     if removed and not possible:
         earlier = [stage.number for stage in stages if stage.number < removed[0]]
-        way = f"`everlearn rollback {folder.path} --to {earlier[-1]} --erase`" if earlier else "a new learner"
+        reachable = earlier and earlier[-1] not in config.weightless
+        way = f"`everlearn rollback {folder.path} --to {earlier[-1]} --erase`" if reachable else "a new learner"
         raise InputError(
             f"Only analytic and routed can forget one task, and this learner is {config.method}. "
             f"Use {way}, and learn the later tasks again."

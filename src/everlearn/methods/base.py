@@ -84,6 +84,8 @@ class Method(nn.Module):
     """The default rate on an encoder-decoder as narrow as t5-small. experiments/README.md has the trials."""
     small_decoder_rate: ClassVar[float] = 1e-3
     """Likewise on a decoder."""
+    takes_recipe_rate: ClassVar[bool] = True
+    """If it trains adapters. The papers' rates are for low-rank ones."""
     search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr_scale": (1.0, 0.3, 3.0)}
     """Values of settings and options for `compare` to try, the default first."""
 

@@ -40,8 +40,8 @@ class DenseLora(SelectedLora):
         self.requires_grad_(False)
         self.dense: Any = nn.Parameter(self.scale * self.B @ self.A)
 
-    def narrow(self, moment: Tensor) -> None:
-        A, B = compress(self.dense.detach(), moment, len(self.A))
+    def narrow(self, moment: Tensor, rank: int) -> None:
+        A, B = compress(self.dense.detach(), moment, max(rank, len(self.A)))  # an adopted LoRA may have more
         distributed.agree([A, B])
         self.assign(A, B / self.scale)
         self.dense = None
@@ -71,6 +71,7 @@ class RoutedFull(Routed):
 
     Options = RoutedFullOptions
     small_t5_rate = 1e-3
+    takes_recipe_rate = False
 
     def new_lora(self, layer: Layer) -> DenseLora:
         return DenseLora(layer, self.options.scale, self.options.dropout, self.selection)
@@ -86,7 +87,7 @@ class RoutedFull(Routed):
         by_layer = {lora.layer: lora for lora in self.loras}
         for traffic in measure(self.backbone, [*by_layer], sample(rows, self.options.moment_rows), self.condition):
             for layer in traffic.output_sizes:
-                by_layer[layer].narrow(traffic.moment)
+                by_layer[layer].narrow(traffic.moment, self.options.rank)
 
     def trained_maps(self) -> list[TrainedMap]:
         return [TrainedMap(lora.layer, lora.dense) for lora in self.loras]

@@ -52,7 +52,9 @@ def verdict(group: Group) -> list[str]:
     if not scored:
         return ["There is no final score: some tasks were not scored after the last stage."]
     best = scored[0]
-    sentences = [f"{best.label} ends {'highest, ' * (len(scored) > 1)}at {_outcome(best)}."]
+    tied = any(points(entry.mean("fp")) == points(best.mean("fp")) for entry in scored[1:])
+    place = "equal highest, " if tied else "highest, " * (len(scored) > 1)
+    sentences = [f"{best.label} ends {place}at {_outcome(best)}."]
     if best.help:
         sentences.append(f"It was given {' and '.join(best.help)}.")
         if unaided := next((entry for entry in scored if not entry.help), None):
@@ -81,10 +83,8 @@ def _outcome(entry: Entry) -> str:
 def _against(entry: Entry, rival: Entry, gap: Difference) -> str:
     side, low, high = ("above", gap.low, gap.high) if gap.mean >= 0 else ("below", -gap.high, -gap.low)
     doubt = "" if gap.clear else ", so these runs do not tell them apart"
-    return (
-        f"{entry.label} is {points(abs(gap.mean))} points {side} {rival.label} "
-        f"(95% interval {points(low)} to {points(high)}){doubt}."
-    )
+    lead = f"{points(abs(gap.mean))} points {side}" if round(gap.mean, 1) else "level with"
+    return f"{entry.label} is {lead} {rival.label} (95% interval {points(low)} to {points(high)}){doubt}."
 
 
 def cautions(group: Group) -> list[str]:

@@ -36,7 +36,9 @@ def compute_gradient(method: Method, parameters: Sequence[Tensor], rows: Sequenc
 def _attempt(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) -> dict[str, Tensor]:
     for parameter in parameters:
         parameter.grad = None
-    migu = Migu(method) if method.options.migu and len(method.tasks) > 1 else None
+    # Where each task has its own weights, other tasks must not change how it is trained.
+    stages = method.tasks.count(method.tasks[-1]) if method.traits.isolated else len(method.tasks)
+    migu = Migu(method) if method.options.migu and stages > 1 else None
     loss, penalty, penalty_norm = torch.zeros(3, device=method.backbone.device)
     if (term := method.penalty()) is not None:
         # Every process adds its share, so that after the sum all hold the very same gradient.

@@ -11,6 +11,7 @@ from everlearn.components.routing.features import Features
 _STRANGER_SHRINKAGE = 0.5  # of a task's own covariance, toward a sphere
 _BOUNDARY_SHRINKAGE = 0.7  # likewise, of the covariance that a task shares with general prompts
 _BOUNDARY = 0.4  # of the way from general prompts' mean to the task's, unless that would cut into its rows
+_LEAST_REACH = 0.9  # from the mean of a task of free text. Unrelated texts of length 1 are about 1.2 from it
 _FOLDS = 4
 _MOST_JUDGED = 4000  # rows
 _NEAR = 0.5  # between features of length 1, a cosine of 0.875
@@ -37,6 +38,10 @@ class Profile:
         middle = float(held_out.median())
         return middle + tolerance / 3 * (float(held_out.quantile(0.99, interpolation="higher")) - middle)
 
+    def least_limit(self, tolerance: float) -> float:
+        """If above 0, no input this near goes to the base model."""
+        return 0.0
+
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> "Profile":
         kind = StateProfile if "whitener" in tensors else TextProfile if "direction" in tensors else Profile
@@ -53,6 +58,10 @@ class TextProfile(Profile):
     def strangeness(self, features: Features) -> Tensor:
         general = (features.means * self.direction).sum(dim=1) < self.least
         return super().strangeness(features).masked_fill(general, torch.inf)
+
+    def least_limit(self, tolerance: float) -> float:
+        """Rows made from a few patterns lie so close that one new name would make an input a stranger."""
+        return _LEAST_REACH * min(1.0, tolerance / 3)
 
 
 @dataclass(frozen=True, eq=False)

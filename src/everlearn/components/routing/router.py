@@ -155,7 +155,7 @@ class Router:
         groups = {name: [task] if task else self.sharing_inputs(name) for name in set(names)}
         nearest = {name: self._nearest(name, scores, features) for name in set().union(*groups.values())}
         all_known = bool(task) or self.tolerance is None or self._only_labels
-        known = [True] * len(names) if all_known else self._familiar(self._tasks, features).tolist()
+        known = [True] * len(names) if all_known else self._known(features).tolist()
         sure = self._familiar([task] if task else self._tasks, features, abstain).tolist() if abstain else known
         routes = []
         for row, name in enumerate(names):
@@ -166,6 +166,14 @@ class Router:
             abstained = bool(stage.spec.labels) and not sure[row]
             routes.append(Route(stage, label, abstained, others) if known[row] else Route(None))
         return routes
+
+    def _known(self, features: Features) -> Tensor:
+        """Whether each input is to go to some adapter, and not to the base model."""
+        found = self._familiar(self._tasks, features)
+        for profile in self._profiles.values():
+            if (least := profile.least_limit(self.tolerance or 0)) > 0:
+                found |= profile.strangeness(features) <= least
+        return found
 
     @cached_property
     def _tasks(self) -> list[str]:
