@@ -26,3 +26,7 @@ def test_near_duplicates_do_not_narrow_the_interval():
         describe("accuracy", once)["interval"]
     )
     assert describe("text_overlap", [40.0, 60.0] * 50)["interval"] == pytest.approx([48.03, 51.97], abs=0.01)
+
+
+def test_a_few_perfect_answers_are_no_certainty():
+    assert describe("text_overlap", [100.0] * 18)["interval"] == pytest.approx([82.4, 100], abs=0.1)

@@ -15,7 +15,7 @@ _GRADED = ("text_overlap", "rouge_l", "sari", "edit_similarity")
 def interval(metric: str, scores: Sequence[float], count: int) -> list[float]:
     """95%, for `count` independent rows: Wilson's where a row is right or wrong, and otherwise the normal one."""
     mean = fmean(scores)
-    if metric in _GRADED and count > 1:
+    if metric in _GRADED and count > 1 and len(set(scores)) > 1:  # equal scores would give it no width
         half = _Z * stdev(scores) / math.sqrt(count)
     else:
         share, pull = mean / 100, _Z**2 / count
