@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import tomllib
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -59,6 +60,16 @@ def unflushed():
         patch.setattr(os, "fsync", lambda descriptor: None)
         gc.freeze()  # as above, for what has been imported since
         yield
+
+
+def install(project, place, monkeypatch):
+    """What pip would do with a project of plug-in methods, for one test alone. Its record goes in `place`."""
+    ((group, points),) = tomllib.loads((project / "pyproject.toml").read_text())["project"]["entry-points"].items()
+    (record := place / "plugin-1.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin\nVersion: 1.0\n")
+    (record / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, points.items())]))
+    for folder in (project, place):
+        monkeypatch.syspath_prepend(folder)
 
 
 def few_prompts(purpose):

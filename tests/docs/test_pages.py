@@ -7,7 +7,6 @@ import shlex
 import shutil
 import socket
 import sysconfig
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -132,7 +131,8 @@ def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, tmp
     def run(command):
         program, *arguments = shlex.split(command, comments=True)
         if program == "pip":
-            return install(tmp_path / arguments[-1], monkeypatch)
+            tiny.install(tmp_path / arguments[-1], tmp_path, monkeypatch)
+            return 0, ""
         if program != "everlearn" or arguments[-1] == "&":
             return shell(command)
         status, out, error = cli(*arguments)  # in this process, which has torch loaded
@@ -142,14 +142,3 @@ def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, tmp
         assert TRANSCRIPTS["play"](page, tmp_path, run).count("\n$ ") == page.count("\n$ ") > 2
     finally:
         shell.close()
-
-
-def install(folder, monkeypatch):
-    """What pip would do, for this test alone."""
-    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
-    ((group, points),) = project["entry-points"].items()
-    (record := folder / "plugin-1.0.dist-info").mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin\nVersion: 1.0\n")
-    (record / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, points.items())]))
-    monkeypatch.syspath_prepend(folder)
-    return 0, ""

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import tiny
 
 from everlearn.cli import main
 from everlearn.experiments import compare as comparing
@@ -168,6 +169,7 @@ EXPERIMENTS = sorted(Path(__file__).parents[2].glob("experiments/grids/*.yaml"))
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
-def test_the_projects_own_grids_are_valid_and_name_no_tasks(path):
+def test_the_projects_own_grids_are_valid_and_name_no_tasks(path, tmp_path, monkeypatch):
+    tiny.install(path.parents[1] / "ideas", tmp_path, monkeypatch)
     grid = make_grid(read_grid(str(path)))
     assert grid.variants and grid.shared["task_names"] is False
