@@ -4,6 +4,7 @@ Methods' parameters are small and replicated, so gradients are summed by hand on
 nothing, and it silently skips parameters that are created after it wraps a model.
 """
 
+import atexit
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -28,7 +29,10 @@ def start(device: str) -> None:
         import torch
         from accelerate import PartialState
 
+        ours = not torch.distributed.is_initialized()
         PartialState(cpu=device == "cpu" or not torch.cuda.is_available())
+        if ours:  # a group whose threads outlive the interpreter can abort a process that has done its work
+            atexit.register(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
 
 
 def add_up(tensors: Sequence[Any]) -> None:
