@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from pathlib import Path
 
 import tiny
@@ -14,12 +13,9 @@ PAGE = (Path(__file__).parents[2] / "docs/tutorials/paper.md").read_text(encodin
 
 def test_the_documented_method_is_found_and_runs(model, tmp_path, monkeypatch, cli):
     blocks = dict(re.findall(r"```(\w+)[^\n]*\n(.*?)```", PAGE, re.DOTALL))
-    ((group, points),) = tomllib.loads(blocks["toml"])["project"]["entry-points"].items()
     (tmp_path / "my_methods.py").write_text(blocks["python"])
-    (installed := tmp_path / "my_methods-1.0.dist-info").mkdir()
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: my-methods\nVersion: 1.0\n")
-    (installed / "entry_points.txt").write_text(f"[{group}]\nagreeing = {points['agreeing']}\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "pyproject.toml").write_text(blocks["toml"])
+    tiny.install(tmp_path, tmp_path, monkeypatch)
 
     assert "agreeing" in [method["name"] for method in json.loads(cli("methods", "--json")[1])]
     learner = Learner.create(tmp_path / "desk", model, "agreeing", options={"strength": "2"}, **tiny.CPU)

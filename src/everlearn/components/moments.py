@@ -68,6 +68,11 @@ def precise(matrix: Tensor) -> Tensor:
     return (matrix if matrix.is_cuda else matrix.cpu()).double()
 
 
+def signed(vectors: Tensor) -> Tensor:
+    """Each column with its largest entry positive. Otherwise rounding decides a singular vector's sign."""
+    return vectors * vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True)).sign()
+
+
 class Basis(nn.Module):
     """Orthonormal columns M that span what earlier tasks use of an input. Π is I − M·Mᵀ."""
 
@@ -101,6 +106,5 @@ class Basis(nn.Module):
     def _decompose(self, moment: Tensor) -> tuple[Tensor, Tensor]:
         C, M = precise(moment), torch.linalg.qr(precise(self.M)).Q
         vectors, values, _ = torch.linalg.svd(C - M @ (M.T @ C))
-        vectors = vectors * vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True)).sign()  # else rounding decides
         real = values > _NOISE * C.norm()
-        return vectors[:, real], values[real]
+        return signed(vectors)[:, real], values[real]

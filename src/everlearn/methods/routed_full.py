@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from everlearn import distributed
 from everlearn.components.adapters import Factors, SelectedLora, project
-from everlearn.components.moments import measure, precise, sample
+from everlearn.components.moments import measure, precise, sample, signed
 from everlearn.config import option
 from everlearn.methods.base import TrainedMap
 from everlearn.methods.routed import Routed, RoutedOptions
@@ -61,8 +61,7 @@ def compress(update: Tensor, moment: Tensor, rank: int) -> Factors:
     C = precise(moment)
     damping = _DAMPING * C.diagonal().mean().clamp(min=1e-12)
     root = torch.linalg.cholesky(C + damping * torch.eye(len(C), device=C.device)).to(update)
-    U = torch.svd_lowrank(update @ root, min(2 * rank, *update.shape), niter=4)[0][:, :rank]
-    U = U * U.gather(0, U.abs().argmax(dim=0, keepdim=True)).sign()  # else rounding decides
+    U = signed(torch.svd_lowrank(update @ root, min(2 * rank, *update.shape), niter=4)[0][:, :rank])
     return Factors(U.T @ update, U.contiguous())
 
 
