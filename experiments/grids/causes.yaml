@@ -1,4 +1,4 @@
-description: SPARTA and CP-Rank on their worst order, on development rows, for experiments/causes.py
+description: SPARTA and CP-Rank on the order where each lost most of one task, on development rows, for experiments/causes.py
 model: google-t5/t5-small
 task_names: false
 dev: true

@@ -6,7 +6,5 @@ streams: [../streams/tuning.yaml]
 settings: {train_size: 1000, test_size: 300, max_length: 128}
 score_when: end
 methods:
-  - {method: routed-full, settings: {lr: [0.001, 0.002]}}
-  - {label: routed-full rank=8, method: routed-full, settings: {lr: 0.001}, options: {rank: 8}}
-  - {method: anchored-weights, settings: {lr: 0.001}, options: {strength: [0.3, 3]}}
+  - {method: anchored-weights, settings: {lr: 0.001}, options: {strength: [3, 300]}}
   - {method: merged-by-moments, settings: {lr: 0.001}, options: {origin: [base, merged]}}

@@ -169,7 +169,7 @@ EXPERIMENTS = sorted(Path(__file__).parents[2].glob("experiments/grids/*.yaml"))
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
-def test_the_projects_own_grids_are_valid_and_only_the_study_of_names_gives_them(path, tmp_path, monkeypatch):
+def test_the_projects_own_grids_are_valid_and_only_those_in_the_papers_setting_name_tasks(path, tmp_path, monkeypatch):
     tiny.install(path.parents[1] / "ideas", tmp_path, monkeypatch)
     grid = make_grid(read_grid(str(path)))
-    assert grid.variants and grid.shared["task_names"] is (path.stem == "task-names")
+    assert grid.variants and grid.shared["task_names"] is (path.stem in ("task-names", "protocol"))

@@ -101,3 +101,13 @@ def test_the_penalty_keeps_a_new_task_out_of_the_old_ones_subspace(tiny_model):
         return sum(map(similarity, *bases))
 
     assert alike("cp-rank") < 0.5 * alike("cp-rank-no-op")
+
+
+@pytest.mark.parametrize("grows", [True, False])
+def test_it_warns_just_when_a_given_interval_leaves_no_check(tiny_model, caplog, grows):
+    steps = tiny.teach(tiny.method_on(tiny_model("t5"), "cp-rank"), list(tiny.TASKS)[0]).step
+    method = tiny.method_on(tiny_model("t5"), "cp-rank", interval=steps if grows else steps + 1, threshold=1.0)
+    for task in list(tiny.TASKS)[:2]:
+        tiny.teach(method, task)
+    assert (max(method.ranks()) > 1) is grows
+    assert caplog.text.count("No rank will grow") == (not grows)

@@ -5,6 +5,7 @@ no SVD is ever differentiated. Every layer holds `max_rank` rows of A and column
 are zero in both, so they add nothing, get no gradient and stay zero until they are grown.
 """
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +19,8 @@ from everlearn.config import option
 from everlearn.methods.anchoring import Anchoring
 from everlearn.methods.lora import LoraMethod, LoraOptions
 from everlearn.models import Generator
+
+log = logging.getLogger(__name__)
 
 RIDGE = 1e-8  # far below the square of any trained column, so that the penalty is the paper's
 NEW_COLUMN_SIZE = 1e-4
@@ -117,6 +120,11 @@ class CpRank(LoraMethod, Anchoring):
 
     def after_step(self, step: int, steps: int) -> None:
         interval = self.options.interval or min(50, max(2, steps // 6))
+        if step == 1 and len(self.tasks) > 1 and self.options.interval and interval > steps:
+            log.warning(
+                "No rank will grow past 1: the interval is %d steps, and this task has %d. Try --set interval=%d.",
+                *(interval, steps, max(2, steps // 6)),
+            )
         # The paper checks before the update of steps k, 2k, ...: that is, after the step before.
         if len(self.tasks) == 1 or (step + 1) % interval or step == steps:
             return

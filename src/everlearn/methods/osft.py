@@ -14,7 +14,7 @@ from everlearn.config import option
 from everlearn.methods.base import Method, Options, Traits
 from everlearn.models import Generator, Layer, Row
 
-_MOST_FROZEN = 0.8  # as in the paper's rule, so that a late task has something left to train
+_MOST_FROZEN = 0.8  # so that a late task has something left to train
 
 
 @dataclass(frozen=True, kw_only=True)
