@@ -1,4 +1,4 @@
-description: CP-Rank's published recipe and prompts on t5-base, with each method as published and no tuning
+description: CP-Rank's published recipe and prompts on t5-base, with no trial on this model
 model: google-t5/t5-base
 recipe: cp-rank
 task_names: true
