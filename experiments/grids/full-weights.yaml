@@ -8,3 +8,5 @@ score_when: end
 methods:
   - {method: anchored-weights, settings: {lr: 0.001}, options: {strength: [3, 300]}}
   - {method: merged-by-moments, settings: {lr: 0.001}, options: {origin: [base, merged]}}
+  - {method: routed-full, settings: {lr: [0.0005, 0.001]}}
+  - {label: routed-full lr=0.001 rank=128, method: routed-full, settings: {lr: 0.001}, options: {rank: 128}}

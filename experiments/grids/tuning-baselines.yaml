@@ -1,4 +1,4 @@
-description: Three trials for each of the other methods, on the rows of tuning.yaml. A preset takes its method's rate
+description: Three or more trials for each of the other methods, on the rows of tuning.yaml. A preset takes its method's rate
 model: google-t5/t5-small
 task_names: false
 dev: true
@@ -9,18 +9,13 @@ methods:
   - {label: ewc lr=0.0003 penalty=400, method: ewc, settings: {lr: 0.0003}, options: {fisher_rows: 100, penalty: 400}}
   - {label: ewc lr=0.0003 penalty=20000, method: ewc, settings: {lr: 0.0003}, options: {fisher_rows: 100, penalty: 20000}}
   - {label: ewc lr=0.0003 penalty=1000000, method: ewc, settings: {lr: 0.0003}, options: {fisher_rows: 100, penalty: 1000000}}
-  - {method: l2p, settings: &prompt {lr: 0.46, lr_scale: [0.3, 1, 3]}}
+  - {method: l2p, settings: &prompt {lr: 0.46, lr_scale: [0.3, 1, 3, 9, 27]}}
   - {method: prog-prompt, settings: *prompt}
-  - {method: lfpt5, settings: *prompt}
+  - {method: lfpt5, settings: {lr: 0.46, lr_scale: [0.3, 1, 3, 9]}}
   - {method: sapt, settings: &lora {lr: [0.001, 0.003, 0.008]}}
   - {label: mtl-lora, method: mtl, settings: *lora, options: {weights: lora}}
   - {method: inc-lora, settings: {lr: [0.0003, 0.001, 0.003]}}
   - {method: mtl, settings: &full {lr: [0.0001, 0.0003, 0.001]}}
-  - {method: per-task, settings: *full}
+  - {method: per-task, settings: {lr: [0.0001, 0.0003, 0.001, 0.003]}}
   - {method: lwf, settings: *full}
   - {method: seq-ft, settings: {lr: [0.00003, 0.0001, 0.0003]}}
-  # A fourth for those whose best rate was the highest tried.
-  - {label: l2p lr_scale=9, method: l2p, settings: &faster {lr: 0.46, lr_scale: 9}}
-  - {label: prog-prompt lr_scale=9, method: prog-prompt, settings: *faster}
-  - {label: lfpt5 lr_scale=9, method: lfpt5, settings: *faster}
-  - {label: per-task lr=0.003, method: per-task, settings: {lr: 0.003}}

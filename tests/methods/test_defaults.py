@@ -14,9 +14,14 @@ T5_SMALL_EMBEDDING_RMS = 23.2
 PAPERS_FORM = {"sparta": {"anchoring": 0.0}, "cp-rank": {"anchoring": 0.0, "ridge": 1e-8}}
 
 
+def rate_of(run):
+    return run.settings["lr"] * run.settings["lr_scale"]
+
+
 def best_trials():
+    """Of two that score the same, the one with the lower rate."""
     runs = find_runs([RESULTS / f"{name}.json" for name in ("tuning", "tuning-baselines", "tuning-rivals")])
-    return {run.label.split()[0]: run for run in sorted(runs, key=lambda run: run.summary()["fp"])}
+    return {run.label.split()[0]: run for run in sorted(runs, key=lambda run: (run.summary()["fp"], -rate_of(run)))}
 
 
 BEST = best_trials()
@@ -30,8 +35,7 @@ def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tin
     method = tiny.method_on(tiny_model("t5"), run.method, **variant)
     if method.traits.trains == "prompts":
         method.soft.scale = T5_SMALL_EMBEDDING_RMS
-    rate = run.settings["lr"] * run.settings["lr_scale"]
-    assert method.learning_rate() == pytest.approx(rate, rel=0.02)  # a prompt's is rounded to two digits
+    assert method.learning_rate() == pytest.approx(rate_of(run), rel=0.02)  # a prompt's is rounded to two digits
     # On a benchmark, `auto` is the model's own states, which the trials read.
     tried = (
         {"rehearsal": None if run.method == "anchored" else 0.0}

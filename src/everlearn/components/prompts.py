@@ -40,11 +40,6 @@ class SoftPrompts:
                 table.register_forward_pre_hook(self._hide)
         backbone.embedding.register_forward_hook(self._fill)
 
-    def learning_rate(self) -> float:
-        """It follows the embeddings, which are large on a T5. experiments/README.md has the trials."""
-        share = 0.06 if self.backbone.encoder_decoder else 0.02
-        return float(f"{share * self.scale:.2g}")
-
     def fresh(self, *shape: int) -> Tensor:
         """Embeddings of random tokens, (*shape, width). They are drawn on the CPU, like a LoRA's A."""
         return self._embed(torch.randint(self.vocabulary, shape))
