@@ -1,4 +1,4 @@
-description: CP-Rank's published recipe and prompts on t5-base, with no trial on this model
+description: CP-Rank's published recipe and prompts, with no trial on the model
 model: google-t5/t5-base
 recipe: cp-rank
 task_names: true
