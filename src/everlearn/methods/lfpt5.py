@@ -59,7 +59,7 @@ class Lfpt5(PromptMethod):
 
     Options = Lfpt5Options
     search = {"lr_scale": (1.0, 0.3, 3.0), "per_label": (2, 16)}
-    t5_rate = 0.06
+    t5_share = 0.06
     sizes: Tensor
     labels: Tensor
 

@@ -13,7 +13,7 @@ from everlearn.models import Generator, Layer
 
 class PromptMethod(Method):
     traits = Traits(trains="prompts")
-    t5_rate = 0.18
+    t5_share = 0.18
     """The default rate on an encoder-decoder, as a share of an embedding's entries."""
 
     def __init__(self, backbone: Generator, options: Any) -> None:
@@ -30,7 +30,7 @@ class PromptMethod(Method):
 
     def learning_rate(self) -> float:
         """It follows the embeddings, which are large on a T5. experiments/README.md has the trials."""
-        share = self.t5_rate if self.backbone.encoder_decoder else 0.02
+        share = self.t5_share if self.backbone.encoder_decoder else 0.02
         return float(f"{share * self.soft.scale:.2g}")
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
