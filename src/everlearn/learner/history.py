@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from everlearn.components.routing import Features
 from everlearn.data.keys import key_of, reply_keys
@@ -144,9 +144,9 @@ def read_history(
     offered_by_hash = {_exact(row): row for row in offered} if stages else {}
     history = []
     for stage in stages:
-        keys = json.loads(folder.stage_file(stage, KEYS).read_bytes()) if KEYS in stage.files else {}
+        keys = json.loads(folder.read(stage, KEYS)) if KEYS in stage.files else {}
         if stage.head:
-            ledger = Ledger.of(stage.head, keys[stage.names[0]], load_file(folder.stage_file(stage, PROBES)))
+            ledger = Ledger.of(stage.head, keys[stage.names[0]], load(folder.read(stage, PROBES)))
             bare = LearnedTask(
                 stage=stage.number, record=stage.tasks[0], trained={}, tested=(), replaces=stage.replaces
             )
@@ -210,7 +210,7 @@ def _without_keys(
 
 def stored_examples(folder: Folder, stage: Stage, name: str) -> dict[str, list[Example]]:
     """By task, the rows in one of the files of text that a stage holds on request."""
-    return _EXAMPLES.validate_json(folder.stage_file(stage, name).read_bytes()) if name in stage.files else {}
+    return _EXAMPLES.validate_json(folder.read(stage, name)) if name in stage.files else {}
 
 
 def replayed(folder: Folder, stages: Sequence[Stage]) -> list[tuple[Stage, list[Example]]]:
@@ -220,7 +220,7 @@ def replayed(folder: Folder, stages: Sequence[Stage]) -> list[tuple[Stage, list[
 def read_probes(folder: Folder, stage: Stage) -> Probes | None:
     if PROBES not in stage.files:
         return None
-    tensors, labels = load_file(folder.stage_file(stage, PROBES)), stage.tasks[0].spec.labels
+    tensors, labels = load(folder.read(stage, PROBES)), stage.tasks[0].spec.labels
     answers = [labels[index] for index in tensors["answers"].tolist()] if labels and "answers" in tensors else None
     return Probes(Features(tensors["means"], tensors["lengths"]), tensors["told"].tolist(), answers)
 

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from everlearn.errors import InputError
 from everlearn.store import files
+from everlearn.store.migrate.options import with_original_options
 from everlearn.store.records import FORMAT, STATE, LearnerConfig, Score, Stage
 
 T = TypeVar("T")
@@ -102,7 +103,7 @@ class Folder:
         record = files.read_json(path := self.path / "learner.json")
         if isinstance(record, dict) and isinstance(found := record.get("format"), int) and found > FORMAT:
             raise InputError(f"{self.path} has format {found}, and this everlearn reads up to {FORMAT}. Upgrade it.")
-        config = _parse(path, LearnerConfig, record)
+        config = with_original_options(_parse(path, LearnerConfig, record))
         if config.format == 1:  # it has no `last`, but a lost stage leaves its scores
             scored = [int(path.name) for path in self.path.glob("scores/[0-9]*") if path.name.isdecimal()]
             return replace(config, last=max([0, *self.stage_paths(), *scored, *config.forgotten]))
@@ -151,6 +152,10 @@ class Folder:
         if files.sha256_of(path) != stage.files.get(name):
             raise files.damaged(path, "its content is not what was written")
         return path
+
+    def read(self, stage: Stage, name: str) -> bytes:
+        """The content of one of the stage's files."""
+        return self.stage_file(stage, name).read_bytes()
 
     def check_has_weights(self, number: int) -> None:
         if number in (gone := self.config().weightless):

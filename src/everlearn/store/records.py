@@ -6,7 +6,7 @@ from typing import Any
 
 from everlearn.data.task import TaskSpec, merged
 
-FORMAT = 2
+FORMAT = 3
 STATE, ROUTER, PROBES = "state.safetensors", "router.safetensors", "probes.safetensors"
 SUMS = "sums.safetensors"
 KEYS, REPLAY, TESTS = "rows.json", "replay.json", "tests.json"
@@ -29,6 +29,8 @@ class LearnerConfig:
     """The date that the template is told. These three are None in format 1, until the next `learn`."""
     layer_rule: int = 1
     """Which layers get adapters. Rule 2 leaves out experts and their routers, and takes DeepSeek's latent q and v."""
+    encoder_rule: int = 1
+    """How a sentence encoder's folder is read. Rule 2 applies all of it, as sentence-transformers does."""
     four_bit: bool
     method: str
     options: dict[str, Any]

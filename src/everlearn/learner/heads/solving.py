@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from torch import Tensor
 
 from everlearn.components.head import Head, Probe, Sums, is_probe
@@ -27,7 +27,7 @@ class Solved:
 
 
 def read_sums(folder: Folder, stage: Stage) -> Sums:
-    return Sums.unpacked(load_file(folder.stage_file(stage, SUMS)))
+    return Sums.unpacked(load(folder.read(stage, SUMS)))
 
 
 def read_solved(folder: Folder, stages: Sequence[Stage], head: int) -> Solved:

@@ -1,0 +1,1 @@
+"""What older formats stored, and the rules that they stored it under."""
