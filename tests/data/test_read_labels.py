@@ -2,7 +2,7 @@
 
 import pytest
 
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.reading import ReadOptions, read_examples, read_records
 from everlearn.errors import InputError
 
 PRIVATE = {
@@ -96,3 +96,61 @@ def test_known_labels_are_labels_however_few_the_rows():
     assert read(known, known=known, answers="text").labels is None
     free = read(["technical support", *PRIVATE["sentences"]], "answer", known)
     assert (free.labels, free.examples[0].answer) == (None, "technical support")
+
+
+FACTS = ["Norvia's CEO is Ingrid Halvorsen.", "Norvia is based in Tromso.", "Norvia has 212 employees."]
+
+
+def read_replies(replies, form, known=(), **options):
+    """Each answer follows five wordings of its question."""
+    if form != "chat":
+        return read(replies * 5, form, known, **options)
+    rows = [
+        {"messages": [{"role": "user", "content": f"question {n}"}, {"role": "assistant", "content": answer}]}
+        for n, answer in enumerate(replies * 5)
+    ]
+    return read_examples(rows, ReadOptions(**options), known=known)
+
+
+@pytest.mark.parametrize("form", ["chat", "answer", "completion", "response"])
+@pytest.mark.parametrize(
+    "answers",
+    [
+        FACTS,
+        [fact.removesuffix(".") for fact in FACTS],
+        ["Tromso", "2014", "Ingrid runs it."],
+        ["总部在特罗姆瑟。", "公司成立于2014年。"],
+        ["help@example.com", "+44 20 7946 0958"],
+    ],
+)
+def test_replies_that_are_sentences_are_free_text_even_if_they_recur(answers, form):
+    assert read_replies(answers, form).labels is None
+    assert read_replies(answers, form, known=["billing", "lost card"]).labels is None
+
+
+@pytest.mark.parametrize("form", ["chat", "answer"])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["positive", "negative"],
+        ["Very good.", "Very bad.", "Neutral."],
+        ["Mortgage", "Debt collection", "Credit card or prepaid card"],
+        ["card arrival", "reverted card payment?"],
+        ["是。", "不是。"],
+        ['{"team": "billing", "urgent": true}', '{"team": "shipping", "urgent": false}'],
+    ],
+)
+def test_replies_that_are_labels_stay_labels(labels, form):
+    assert set(read_replies(labels, form).labels) == set(labels)
+
+
+def test_sentences_are_labels_if_the_column_the_flag_or_the_learner_says_so():
+    assert set(read_replies(FACTS, "label").labels) == set(FACTS)
+    assert set(read_replies(FACTS, "chat", answers="labels").labels) == set(FACTS)
+    assert set(read_replies(FACTS, "chat", known=FACTS).labels) == set(FACTS)
+    assert set(read_replies(FACTS[1:], "chat", known=FACTS[:1]).labels) == set(FACTS[1:])
+
+
+def test_any_forty_real_facts_are_free_text(shared_data):
+    rows = read_records(shared_data / "facts" / "zsre.jsonl")
+    assert all(read_examples(rows[start : start + 40]).labels is None for start in range(0, len(rows) - 39, 20))

@@ -87,7 +87,8 @@ def whole_labels(
     """Each answer as its row's one label, or None where the answers are free text."""
     named, closed = _name(table) in LABEL_NAMES, reading.answers == "labels"
     if reading.answers == "auto":
-        closed = are_labels(examples.items(), table.unit, named, known, named_as_text=_name(table) in ANSWER_NAMES)
+        named_as_text, in_chat = _name(table) in ANSWER_NAMES, "answer column" not in table.how
+        closed = are_labels(examples.items(), table.unit, named, known, named_as_text, in_chat)
         if closed != named:
             table.notes.append(
                 "Took the answers as labels, being short and recurring. If not, give --answers text."

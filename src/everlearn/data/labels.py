@@ -19,6 +19,7 @@ _PRIVATE = re.compile(
     """,
     re.VERBOSE,
 )
+_SENTENCE = re.compile(r"""\s\S+\s+\S*[.!।]["')]?$|\w{5}[。！]$""")
 
 
 def folded(label: str) -> str:
@@ -32,6 +33,7 @@ def are_labels(
     named_as_labels: bool,
     known: Collection[str],
     named_as_text: bool = False,
+    in_chat: bool = False,
 ) -> bool:
     """Whether the numbered answers are labels. Labels are stored, so no row's own text may pass for one."""
     examples = [example for _, example in rows]
@@ -41,6 +43,10 @@ def are_labels(
     if old >= counts.keys():
         return True
     likely = named_as_labels or 2 * sum(counts[key] for key in old) >= len(examples)
+    # Several wordings of a question share a reply, so a sentence that recurs is not thereby a label.
+    # A learner whose labels are already sentences must be able to learn more of them.
+    if (named_as_text or in_chat) and not likely and _are_sentences(keys) and not _are_sentences(known):
+        return False
     # A row that was exported twice does not make its answer recur.
     inputs = Counter(key for key, *_ in {(keys[one.answer], one.history, one.prompt) for one in examples})
     recurring = {answer for answer, key in keys.items() if inputs[key] > 1 or key in old}
@@ -59,6 +65,14 @@ def are_labels(
             "if the answers are free text, give --answers text."
         )
     return True
+
+
+def _are_sentences(answers: Collection[str]) -> bool:
+    """Whether these distinct answers are prose: one is punctuated as a sentence, or most are as long as one."""
+    texts = [answer for answer in answers if not answer.startswith(("{", "["))]
+    if any(_SENTENCE.search(text[-200:]) for text in texts):
+        return True
+    return 2 * sum(_shape(text.rstrip(".!?。！？")) == "private" for text in texts) > len(answers)
 
 
 def _unlike_labels(one_offs: set[str], recurring: set[str]) -> set[str]:
