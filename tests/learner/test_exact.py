@@ -5,9 +5,11 @@ import random
 
 import pytest
 import tiny
+import torch
 
 from everlearn import InputError, Learner
 from everlearn.learner.heads.ledger import id_of
+from everlearn.learner.heads.solving import read_sums
 
 ASKED = [row["text"] for task in tiny.TASKS for row in tiny.rows(task, 4, "asked")] + ["QZX 0192 ~~", "wolf lime"]
 
@@ -28,10 +30,22 @@ def assert_as_from_nothing(learner, rows, path):
     (fresh := tiny.classifier(path)).learn(rows, "all", answers="labels")
     for ours, theirs in zip(answers(learner), answers(fresh), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3)
+    ours, theirs = (vars(read_sums(each._folder, each.stages()[-1])) for each in (learner, fresh))
+    assert ours.pop("labels") == theirs.pop("labels")
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 def stored(path):
     return b"".join(file.read_bytes() for file in sorted(path.rglob("*")) if file.is_file())
+
+
+RELABELLINGS = {
+    "swap": {"sweet": "sour", "sour": "sweet"},
+    "cycle": {"sweet": "sour", "sour": "wild", "wild": "sweet"},
+    "merge": {"sweet": "sour"},
+    "rename": {"sweet": "sugary"},
+    "shift": {"sweet": "sour", "sour": "acid"},
+}
 
 
 @pytest.mark.parametrize("several", [False, True])
@@ -46,9 +60,13 @@ def test_any_changes_in_any_order(tiny_model, tmp_path, seed, several):
 
     def learn(task, labels):
         held.update({text: (task, label) for text, label in labels.items()})
-        learner.learn(as_rows(labels), task, max_forget=100, answers="labels", head=held[next(iter(held))][0])
+        rows, head = as_rows(labels), held[next(iter(held))][0]
+        # Corrected rows are never held out, so a task that is corrected often runs out of test rows.
+        test = [rows[0] | {"text": unused.pop()["text"]}] if change in ("exchange", "relabel") else None
+        learner.learn(rows, task, test=test, max_forget=100, answers="labels", head=head)
 
-    for change in ["add", "add", *chance.sample(["add", "add", "correct", "rows", "rows", "task", "again"], 7)]:
+    changes = ["add", "add", "correct", "exchange", "relabel", "rows", "rows", "task", "again"]
+    for change in ["add", "add", *chance.sample(changes, len(changes))]:
         tasks = sorted({task for task, _ in held.values()})
         own = [text for text in held if held[text][0] == tasks[-1]] if tasks else []
         if change == "add":
@@ -57,6 +75,13 @@ def test_any_changes_in_any_order(tiny_model, tmp_path, seed, several):
             learn(tasks[-1], {text: held[text][1] for text in own[:12]})
         elif change == "correct":
             learn(tasks[-1], dict.fromkeys(chance.sample(own, 4), chance.choice(["sweet", "new"])))
+        elif change == "exchange":  # every label keeps its count
+            texts = chance.sample(own, 8)
+            learn(tasks[-1], {text: held[other][1] for text, other in zip(texts, texts[1:] + texts[:1], strict=True)})
+        elif change == "relabel":  # any mapping of the labels to themselves and a new one
+            labels = sorted({held[text][1] for text in own})
+            mapping = {label: chance.choice([*labels, "renamed"]) for label in labels}
+            learn(tasks[-1], {text: mapping[held[text][1]] for text in own})
         elif change == "rows":
             learner.forget(rows=as_rows(gone := chance.sample(sorted(held), 6)))
             held = {text: value for text, value in held.items() if text not in gone}
@@ -65,6 +90,26 @@ def test_any_changes_in_any_order(tiny_model, tmp_path, seed, several):
             held = {text: value for text, value in held.items() if value[0] != gone}
     assert_as_from_nothing(Learner.open(tmp_path / "desk", **tiny.CPU), as_rows(held), tmp_path / "fresh")
     assert answers(learner) == answers(Learner.open(tmp_path / "desk", **tiny.CPU))
+
+
+@pytest.mark.parametrize("erased", ["nothing", "rows", "task"])
+@pytest.mark.parametrize("kind", RELABELLINGS)
+def test_any_relabelling_then_erasure(tiny_model, tmp_path, kind, erased):
+    every = distinct("fruit") + distinct("beasts")
+    by_label = [[row for row in every if row["label"] == label] for label in ("sweet", "sour", "wild")]
+    first = [row for rows in by_label for row in rows[:12]]  # equal counts, so that a swap changes none of them
+    other = [row for rows in by_label for row in rows[12:20]]
+    corrected = [row | {"label": RELABELLINGS[kind].get(row["label"], row["label"])} for row in first]
+    learner = tiny.classifier(tmp_path / "desk")
+    for rows, name in [(first, "x"), (corrected, "x"), (other, "y")]:
+        learner.learn(rows, name, max_forget=100, head="x")
+    if erased == "rows":
+        learner.forget(rows=corrected[::3])
+        del corrected[::3]
+    elif erased == "task":
+        learner.forget("x")
+        corrected = []
+    assert_as_from_nothing(learner, corrected + other, tmp_path / "fresh")
 
 
 @pytest.fixture

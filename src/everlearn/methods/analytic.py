@@ -66,4 +66,5 @@ class Analytic(Method):
 
     def solve(self, sums: Sums, several: bool, probes: Sequence[Probe] = ()) -> Head | None:
         """None once no label is left."""
+        sums = sums.without_empty_labels()
         return solve(sums, self.lift, self.options.ridge, several, probes) if sums.labels else None

@@ -38,7 +38,11 @@ class Lift(nn.Module):
 
 @dataclass(frozen=True, eq=False)
 class Sums:
-    """Over rows with vectors x and features φ, in float64."""
+    """Over rows with vectors x and features φ, in float64.
+
+    It may be a head's total or a change to one. In a change, a label that gains as many rows as it loses has a
+    count of zero and sums that are not zero, so addition and subtraction keep every label.
+    """
 
     labels: Labels
     gram: Tensor  # (features, features): Σ φφᵀ over all rows
@@ -74,8 +78,12 @@ class Sums:
             return found
 
         by_label = (total(getattr(self, name), getattr(other, name)) for name in ("targets", "vectors", "counts"))
-        sums = Sums(labels, torch.add(self.gram, other.gram, alpha=sign), *by_label)
-        return sums.without({label for label, count in zip(labels, sums.counts.tolist(), strict=True) if not count})
+        return Sums(labels, torch.add(self.gram, other.gram, alpha=sign), *by_label)
+
+    def without_empty_labels(self) -> "Sums":
+        """Only for a head's total, where a label with no rows holds nothing but rounding errors."""
+        counts = zip(self.labels, self.counts.tolist(), strict=True)
+        return self.without({label for label, count in counts if not count})
 
     def without(self, labels: set[str]) -> "Sums":
         """The labels' rows stay in `gram`, as rows that have none of the other labels."""
@@ -95,9 +103,10 @@ class Sums:
         return 2 * (torch.cdist(means[0], means[1]).square() - chance) / (ours[:, None] + theirs)
 
     def packed(self) -> dict[str, Tensor]:
-        """In float32, with the upper triangle of `gram` row by row."""
-        tensors = {"gram": self.gram[_upper(len(self.gram))], "targets": self.targets, "vectors": self.vectors}
-        named = {"counts": self.counts.long(), "labels": as_tensor(self.labels)}
+        """A head's total in float32, with the upper triangle of `gram` row by row."""
+        total = self.without_empty_labels()
+        tensors = {"gram": total.gram[_upper(len(total.gram))], "targets": total.targets, "vectors": total.vectors}
+        named = {"counts": total.counts.long(), "labels": as_tensor(total.labels)}
         return {name: tensor.float() for name, tensor in tensors.items()} | named
 
     @classmethod

@@ -61,4 +61,4 @@ def calibrated(method: Analytic, sums: Sums, history: Sequence[LearnedTask]) -> 
         for id in sorted(vectors)
         if (copies := [rows[id].labels for rows in tasks if id in rows]) and is_probe(fraction(id), count)
     ]
-    return Solved(sums, method.solve(sums, any(one.spec.several for one in history), probes))
+    return Solved(sums.without_empty_labels(), method.solve(sums, any(one.spec.several for one in history), probes))
