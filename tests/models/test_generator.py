@@ -140,13 +140,35 @@ def test_shortened_rows_are_counted(model, tmp_path, caplog):
 
 
 def test_shortened_answers_are_counted(model, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("everlearn.learner.plan.MOST_ANSWER_TOKENS", 40)
+    monkeypatch.setattr("everlearn.inference.predictor.Predictor.default_length", 40)
     rows = [{"prompt": row["text"], "answer": row["text"]} for row in tiny.rows("fruit", 8)]
     rows[0]["answer"] *= 40
     test = [{"prompt": "look there", "answer": "a wolf"}]
     with caplog.at_level(logging.WARNING):
         Learner.create(tmp_path, model, **tiny.CPU).learn(rows, "fruit", test=test, epochs=1, max_length=32)
     assert "1 of 8 answers of fruit were too long, and lost their end" in caplog.text
+
+
+def test_long_rows_are_read_and_learned_whole_by_default(model, tmp_path, caplog):
+    """The tiny decoder has 2,048 positions, of which the long answer needs more than half."""
+    long_prompt, long_answer = "taste this" + " mango" * 600 + " lime", "a" + " wolf" * 1100 + " sheep"
+    rows = [{"prompt": long_prompt, "answer": "a peach"}, {"prompt": "look there", "answer": long_answer}]
+    learner = Learner.create(tmp_path, model, "seq-lora", **tiny.CPU)
+    status = learner.learn(rows, "long", test=[{"prompt": "hand over", "answer": "a knife"}], epochs=1, answers="text")
+    predictor = Learner.open(tmp_path, **tiny.CPU).predictor()
+    examples = [Example(row["prompt"], row["answer"]) for row in rows]
+    trained = encode(predictor, predictor.specs["long"], examples, status["stages"][0]["settings"]["max_length"])
+    assert long_prompt in predictor.tokens.decode(trained[0].prompt)
+    assert predictor.tokens.decode(trained[1].answer) == long_answer and "too long" not in caplog.text
+    [request] = predictor.requests([Example("hand over" + " knife" * 900)])
+    assert not request.row.shortened and request.decoding.max_new_tokens >= len(trained[1].answer)
+
+
+@pytest.mark.parametrize(("made", "expected"), [({"recipe": "o-lora"}, 512), ({"max_length": 64}, 64), ({}, 4096)])
+def test_a_recipe_and_a_user_keep_their_limits(tiny_model, tmp_path, made, expected):
+    learner = Learner.create(tmp_path, tiny_model("llama"), "seq-lora", **made, **tiny.CPU)
+    status = learner.learn(tiny.rows("fruit", 8), "fruit", test=tiny.rows("fruit", 2, 1), epochs=1)
+    assert status["stages"][0]["settings"]["max_length"] == expected
 
 
 def test_shortened_test_rows_are_counted_once_though_misrouted_ones_are_answered_again(model, tmp_path, caplog):

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -20,9 +21,9 @@ from everlearn.models.schema import Grammar, read_schema
 log = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 128
-DEFAULT_MAX_LENGTH = 512
 _SCHEMA_TOKENS = 512
-_WIDE_LENGTH = 4096
+_DECODER_LENGTH = 4096
+_ENCODER_DECODER_LENGTH = 2048  # T5 holds every attention weight, so its memory grows with the square of the length
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,16 @@ class Predictor:
             for answer, more in zip(answers, others, strict=False)
         ]
 
+    @property
+    def default_length(self) -> int:
+        """The most tokens of a prompt, and of an answer, where no user, recipe or benchmark sets a limit."""
+        return _ENCODER_DECODER_LENGTH if self.backbone.encoder_decoder else _DECODER_LENGTH
+
+    def answer_limit(self, prompt_tokens: int) -> int:
+        """The most tokens of an answer that the model's positions hold after such a prompt."""
+        used = 0 if self.backbone.encoder_decoder else prompt_tokens + self.method.added_tokens
+        return (self.backbone.positions or sys.maxsize) - used
+
     def prompt_limit(self, max_length: int, new_tokens: int) -> int:
         """`max_length`, or less where the model's positions would not also hold the answer."""
         if (positions := self.backbone.positions) is None:
@@ -190,7 +201,7 @@ class Predictor:
         """The most tokens of an answer, and of a prompt."""
         specs = [self.specs[task]] if task else list(self.specs.values())
         most = max_new_tokens or max((spec.max_new_tokens or 0 for spec in specs), default=0) or DEFAULT_NEW_TOKENS
-        longest = max((self.max_lengths[spec.name] for spec in specs), default=DEFAULT_MAX_LENGTH)
+        longest = max((self.max_lengths[spec.name] for spec in specs), default=self.default_length)
         return most, self.prompt_limit(longest, most)
 
     def _routed(self, example: Example, route: Route, limit: int, most: int) -> Request:
@@ -217,7 +228,7 @@ class Predictor:
 
     def _widened(self, limit: int, most: int) -> int:
         """A task's limit is no reason to cut a chat for the base model, nor to refuse a client's list of tools."""
-        return max(limit, self.prompt_limit(_WIDE_LENGTH, most)) if self.tokens.chat else limit
+        return max(limit, self.prompt_limit(self.default_length, most)) if self.tokens.chat else limit
 
     def _tree(self, labels: tuple[str, ...] | None) -> LabelTree | None:
         if labels and labels not in self._trees:
@@ -260,7 +271,9 @@ def held_to(grammar: Grammar, request: Request, max_new_tokens: int | None) -> R
 def warn_of_shortened(rows: Sequence[Row], what: str) -> None:
     if count := sum(row.shortened for row in rows):
         log.warning(
-            "%d of %d %s were too long, and their text was shortened. See --max-length.", count, len(rows), what
+            "%d of %d %s were too long, and their text was shortened to at most %d tokens. "
+            "If the model has room for more, learn the task with a higher --max-length.",
+            *(count, len(rows), what, max(len(row.prompt) for row in rows)),
         )
 
 

@@ -180,7 +180,10 @@ def _rows(predictor: Predictor, part: TaskPlan) -> list[Row]:
     warn_of_shortened([row for row, _ in pairs], f"training rows of {spec.name}")
     if cut := sum(row.answer != part.answers[reply.answer, reply.thought] for row, reply in pairs):
         where = "middle" if spec.metric in _KEPT_ENDING else "end"
-        log.warning("%d of %d answers of %s were too long, and lost their %s.", cut, len(pairs), spec.name, where)
+        log.warning(
+            "%d of %d answers of %s were too long, and lost their %s: at most %d tokens of each are learned.",
+            *(cut, len(pairs), spec.name, where, max(len(row.answer) for row, _ in pairs)),
+        )
     classes = set(part.task.classes)
     return [
         replace(row, label=example.answer) if example.answer in classes else row
@@ -208,16 +211,16 @@ def _encoded(
     max_length: int,
     answers: Mapping[tuple[str, str], Ids] | None = None,
 ) -> list[Row]:
-    tokens, positions = predictor.tokens, predictor.backbone.positions
-    most = min(spec.max_new_tokens or MOST_ANSWER_TOKENS, (positions or 10**9) // 2)
-    limit = predictor.prompt_limit(max_length, most)
-    ending, rows = min(_KEPT_ENDING.get(spec.metric, 0), most // 2), []
+    tokens, longest = predictor.tokens, spec.max_new_tokens or MOST_ANSWER_TOKENS
+    limit, rows = predictor.prompt_limit(max_length, longest), []
     for given in replies:
         reply = as_taught(given, spec)
         answer = answers[given.answer, given.thought] if answers else tokens.reply(reply)
-        if len(answer) > most:
+        row = tokens.encode(reply, limit, spec.instruction)
+        if len(answer) > (most := min(longest, predictor.answer_limit(len(row.prompt)))):
+            ending = min(_KEPT_ENDING.get(spec.metric, 0), most // 2)
             answer = answer[: most - ending] + answer[len(answer) - ending :]
-        rows.append(replace(tokens.encode(reply, limit, spec.instruction), answer=answer, task=spec.name))
+        rows.append(replace(row, answer=answer, task=spec.name))
     return rows
 
 

@@ -32,7 +32,7 @@ from everlearn.store.records import LearnerConfig, Stage, TaskRecord, TestSource
 
 log = logging.getLogger(__name__)
 
-MOST_ANSWER_TOKENS = 1024
+MOST_ANSWER_TOKENS = 1024  # under a published recipe; a user's own rows have `Predictor.default_length`
 _ANCHOR_ROWS = 512
 _UNREADABLE = 0.1  # share of a task's rows past which it is refused
 
@@ -203,6 +203,9 @@ def _part(
     """It refuses, or warns of, all that the model cannot read or write."""
     spec, before = task.spec, predictor.specs.get(task.name)
     inherited = {"max_length": predictor.max_lengths[task.name]} if before else {}  # it also limits `predict`
+    standard_limits = task.published or config.recipe or predictor.method.traits.solves
+    if not (before or standard_limits or "max_length" in task.settings | config.settings):
+        inherited = {"max_length": predictor.default_length}
     settings = settings_of(task, config, inherited | dict(choices.settings))
     answers: dict[tuple[str, str], Ids] = {}
     if not predictor.method.traits.solves:
@@ -211,8 +214,8 @@ def _part(
         answers = {key: predictor.tokens.reply(as_taught(reply, spec)) for key, reply in replies.items()}
     if answers and spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
-        room = (predictor.backbone.positions or 10**9) // 2
-        spec = replace(spec, max_new_tokens=min(longest, MOST_ANSWER_TOKENS, room))
+        most = MOST_ANSWER_TOKENS if standard_limits else max(predictor.default_length, settings.max_length)
+        spec = replace(spec, max_new_tokens=min(longest, most, predictor.answer_limit(0)))
     check_task(replace(task, spec=spec), settings, predictor)
     _check_answers(task, predictor)
     record = TaskRecord(

@@ -8,7 +8,7 @@ from everlearn.config import option
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     max_body_bytes: int = option(262_144, "of a request", low=1)
-    max_new_tokens: int = option(1024, "of an answer; a higher max_tokens is lowered to it", low=1)
+    max_new_tokens: int = option(4096, "of an answer; a higher max_tokens is lowered to it", low=1)
     max_queue: int = option(256, "requests that may wait; any more get 503", low=1)
     abstain: float | None = option(None, "share of in-scope inputs that may be answered `?` (default: 0.05)")
     max_batch: int = option(64, "answers that are written at once", low=1)
