@@ -40,13 +40,14 @@ class Columns:
     more_text: tuple[int, ...] = ()
     """Joined to the text, each on a new line."""
     verdict: int | None = None
-    """KTO's label, which is false for a bad answer."""
+    """KTO's label, which is false for a bad answer, or Prodigy's accept, reject or ignore."""
+    more_answers: tuple[int, ...] = ()
+    """Columns that repeat the answers' name, each with another label of the row."""
 
     @property
     def used(self) -> list[int]:
-        return [
-            one for one in (self.text, self.answer, self.instruction, self.verdict, *self.more_text) if one is not None
-        ]
+        places = (self.text, self.answer, self.instruction, self.verdict, *self.more_text, *self.more_answers)
+        return [place for place in places if place is not None]
 
 
 def plain(name: Any) -> str:
@@ -121,8 +122,10 @@ def filled_width(cells: Sequence[Any]) -> int:
 def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
     names = [plain(name) for name in table.columns]
     given = [_given(table, name, "--text-column") for name in reading.text_columns]
-    answer = None if reading.answer_column is None else _given(table, reading.answer_column, "--answer-column")
-    if answer in given:
+    answer, more_answers = None, ()
+    if reading.answer_column is not None:
+        answer, more_answers = _given_answers(table, reading.answer_column)
+    if not set(given).isdisjoint((answer, *more_answers)):
         raise InputError("--text-column and --answer-column name the same column. Choose two.")
     if len(set(given)) < len(given):
         raise InputError("--text-column names a column twice. Name each once.")
@@ -133,7 +136,7 @@ def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
         return _by_position(len(names), text, answer, more, need_answers)
     instruction = None
     if text is None:
-        texts = [n for n, name in enumerate(names) if name in TEXT_NAMES and n != answer]
+        texts = [n for n, name in enumerate(names) if name in TEXT_NAMES and n not in (answer, *more_answers)]
         inputs = [n for n, name in enumerate(names) if name in ("input", "context") and n != answer]
         if chats := [n for n in texts if holds_chats(table, n)]:
             texts = chats
@@ -146,9 +149,26 @@ def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
     if answer is None and not holds_chats(table, text):
         free = [n for n in range(len(names)) if n not in (text, verdict, *more)]
         answers = [n for n in free if names[n] in ANSWER_NAMES] or [n for n in free if names[n] in PLURAL_NAMES]
+        if answers and names[answers[0]] in (*LABEL_NAMES, *PLURAL_NAMES):
+            more_answers = tuple(n for n in _repeats(table, answers[0]) if n in free)
+            answers = [n for n in answers if n not in more_answers]
         if need_answers or len(answers) == 1:
             answer = _only(table, answers, "answer", "--answer-column")
-    return Columns(text, answer, instruction, more, verdict)
+    return Columns(text, answer, instruction, more, verdict, more_answers if answer is not None else ())
+
+
+def _repeats(table: Table, place: int) -> tuple[int, ...]:
+    """The later columns with the same name, as Jira writes them, or as pandas renames them: Labels.1, Labels.2."""
+    repeated = re.compile(re.escape(table.columns[place]) + r"(\.\d+)?")
+    return tuple(n for n in range(place + 1, len(table.columns)) if repeated.fullmatch(table.columns[n]))
+
+
+def _given_answers(table: Table, name: str) -> tuple[int, tuple[int, ...]]:
+    """The column that --answer-column names, and those that repeat its name. A number stands for one column."""
+    if not (places := _named(table, name)):
+        return _given(table, name, "--answer-column"), ()
+    repeats = _repeats(table, places[0])
+    return _only(table, [n for n in places if n not in repeats], f"column {name!r}", "--answer-column"), repeats
 
 
 def _verdict(table: Table, text: int, answer: int | None) -> int | None:
@@ -181,10 +201,14 @@ def holds_chats(table: Table, column: int) -> bool:
     )
 
 
-def _given(table: Table, name: str, flag: str) -> int:
+def _named(table: Table, name: str) -> list[int]:
     exact = [n for n, column in enumerate(table.columns) if column == name]
-    if found := exact or [n for n, column in enumerate(table.columns) if plain(column) == plain(name)]:
-        return _only(table, found, f"column {name!r}", flag)
+    return exact or [n for n, column in enumerate(table.columns) if plain(column) == plain(name)]
+
+
+def _given(table: Table, name: str, flag: str) -> int:
+    if places := _named(table, name):
+        return _only(table, places, f"column {name!r}", flag)
     if name.isdecimal() and 1 <= int(name) <= len(table.columns):
         return int(name) - 1
     raise InputError(f"It has no column {name!r} for {flag}. Its columns are {quoted(table.columns)}.")

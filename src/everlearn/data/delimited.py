@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from everlearn.data.columns import HEADER_SEARCH, filled_width, find_header, with_header
+from everlearn.data.columns import HEADER_SEARCH, TEXT_NAMES, filled_width, find_header, plain, with_header
 from everlearn.data.quotes import check_quotes
 from everlearn.data.table import MAX_CELLS, MAX_FIELD, MAX_ROWS, ReadOptions, Row, Table, numbered, within
 from everlearn.errors import InputError
@@ -34,7 +34,7 @@ def read_delimited(text: str, reading: ReadOptions) -> Table:
         within(text.count(separator), MAX_CELLS, "cells")
         if text.count("\n") > MAX_ROWS:  # counting rows is much quicker than keeping them
             within(sum(1 for _ in islice(_rows(text, separator), MAX_ROWS + 2)) - 1, MAX_ROWS, "rows")
-        rows, notes = _parse(text, separator)
+        rows, notes = _parse(text, separator, _is_padded(text, separator, reading))
     finally:
         csv.field_size_limit(limit_before)
     table = with_header(rows, reading, "line")
@@ -44,8 +44,20 @@ def read_delimited(text: str, reading: ReadOptions) -> Table:
     }
     table.notes += notes + check_quotes(text, rows, separator, len(table.columns))
     if len(table.columns) > 1:  # with one column, an empty line is a row whose cell is empty
-        table.rows = [row for row in table.rows if len(row[1]) > 1 or any(row[1])]
+        table.rows = [row for row in table.rows if len(row[1]) > 1 or "".join(row[1]).strip(" ")]
     return table
+
+
+def has_columns(text: str) -> bool:
+    """Whether the text is a table and not prose: it has a header, or nearly all its rows have as many cells."""
+    sample = text[:_SAMPLE]
+    rows = [cells for _, cells in _first_rows(sample, _detect(sample, ReadOptions())) if any(map(str.strip, cells))]
+    if not sample.strip() or _EXCEL_HINT.match(sample) or rows and rows[0][0].strip().casefold() in TEXT_NAMES:
+        return True
+    if any(len(cells) > 1 and not set(TEXT_NAMES).isdisjoint(map(plain, cells)) for cells in rows):
+        return True
+    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+    return max(widths.values(), default=0) > 0.8 * len(rows)
 
 
 def check_widths(table: Table) -> None:
@@ -75,9 +87,7 @@ def _detect(sample: str, reading: ReadOptions) -> str:
     """The separator that reveals a header, and otherwise the one that splits the most rows alike."""
 
     def merit(separator: str) -> tuple[int, bool, int]:
-        rows: list[Row] = []
-        with suppress(InputError):
-            rows.extend(islice(_rows(sample, separator, strict=False), HEADER_SEARCH))
+        rows = _first_rows(sample, separator)
         start, named = (0, 0) if reading.no_header else find_header(rows, reading)
         widths = Counter(len(cells) for _, cells in rows[start:] if cells)
         if separator in _RARE and not (named == 2 and len(widths) == 1):  # these are common in prose too
@@ -90,25 +100,42 @@ def _detect(sample: str, reading: ReadOptions) -> str:
     return max((one for one in _USUAL + _RARE if one == "," or one in sample), key=merit)
 
 
-def _parse(text: str, separator: str) -> tuple[list[Row], list[str]]:
+def _first_rows(sample: str, separator: str, padded: bool = True) -> list[Row]:
+    rows: list[Row] = []
+    with suppress(InputError):
+        rows.extend(islice(_rows(sample, separator, padded, strict=False), HEADER_SEARCH))
+    return rows
+
+
+def _is_padded(text: str, separator: str, reading: ReadOptions) -> bool:
+    """Whether spaces that start a cell are padding. They may be an indent, unless a name or a quote has them too."""
+    if separator == " " or not any(f"{start}  " in text for start in (separator, "\n")):
+        return True
+    rows = _first_rows(text[:_SAMPLE], separator, padded=False)
+    header = rows[find_header(rows, reading)[0]][1] if rows else []
+    before_quote = any(re.search(f'{re.escape(start)} +"(?!")', text) for start in (separator, "\n"))
+    return before_quote or any(name.startswith(" ") for name in header)
+
+
+def _parse(text: str, separator: str, padded: bool) -> tuple[list[Row], list[str]]:
     if separator == "\t" and '"' in text:
         # Many programs write TSV with no quoting, where a text may begin with a quotation mark.
         # Where every line is then a whole row, that is likelier than a quoted cell that holds such lines.
-        bare = list(_rows(text, separator, quoting=csv.QUOTE_NONE))
+        bare = list(_rows(text, separator, padded, quoting=csv.QUOTE_NONE))
         widths = {len(cells) for _, cells in bare if cells}
         if len(widths) == 1 and widths != {1}:
             with suppress(InputError):
-                rows = list(_rows(text, separator, strict=True))
+                rows = list(_rows(text, separator, padded, strict=True))
                 indented = sum(cell.count("\n\t") for _, cells in rows for cell in cells)  # as code is
                 if len(rows) + indented == len(bare):
                     return rows, []
             return bare, ["Kept double quotes as part of the text, as they do not enclose whole cells."]
-    return list(_rows(text, separator, strict=True)), []
+    return list(_rows(text, separator, padded, strict=True)), []
 
 
-def _rows(text: str, separator: str, **dialect: Any) -> Iterator[Row]:
+def _rows(text: str, separator: str, padded: bool = True, **dialect: Any) -> Iterator[Row]:
     lines = (line[0] for line in _LINE.finditer(text))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, **dialect)
     start = 1
     try:
         for cells in reader:

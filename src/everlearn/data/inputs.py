@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from everlearn.data.chat import example_from_messages
-from everlearn.data.table import as_text
+from everlearn.data.indents import as_input
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
@@ -29,4 +29,4 @@ def _as_example(given: Any) -> Example:
         raise InputError(
             f'An input must be a text, a list of chat messages or a dict with "messages", not a {type(given).__name__}.'
         )
-    return Example(as_text(given))
+    return Example(as_input(given))

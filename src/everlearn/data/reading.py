@@ -11,18 +11,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from everlearn.data import chat_columns
+from everlearn.data import chat_columns, prodigy
 from everlearn.data.answers import find_lists, settle_labels, whole_labels
 from everlearn.data.chat import OddChatError, items
 from everlearn.data.chat_columns import ChatColumns
 from everlearn.data.columns import Columns, choose, is_chat, plain
 from everlearn.data.decoding import decode, read_bytes
 from everlearn.data.delimited import check_widths
+from everlearn.data.indents import answer_indent, as_input
 from everlearn.data.label_lists import listed
 from everlearn.data.label_studio import from_tasks, holds_tasks
 from everlearn.data.records import parse_json
 from everlearn.data.sources import read_table
-from everlearn.data.table import MAX_ROWS, ReadOptions, Table, as_text, is_empty, numbered, quoted
+from everlearn.data.table import MAX_ROWS, ReadOptions, Table, as_text, cell_at, is_empty, numbered, quoted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
@@ -91,9 +92,14 @@ def read_examples(
         names = set(map(plain, table.columns))
         if usual := not reading.text_columns and next((some for some in joined if names.issuperset(some)), None):
             reading = replace(reading, text_column=list(usual))
+        if (verdict := prodigy.find_verdicts(table)) is not None and (need_answers or "spans" not in names):
+            reading = replace(reading, answer_column=prodigy.label_column(table, reading))
         columns = choose(table, reading, need_answers)
         if "separator" in table.how:
             check_widths(table)
+        if verdict is not None and columns.answer is not None and need_answers:
+            prodigy.apply_verdicts(table, verdict, columns.text, columns.answer, known)
+            columns = replace(columns, verdict=verdict)
         _describe(table, columns, beside := chat_columns.find(table, columns), reading)
         return _dataset(table, _examples(table, columns, beside, need_answers), reading, need_answers, known, several)
 
@@ -133,7 +139,12 @@ def _describe(table: Table, columns: Columns, beside: ChatColumns, reading: Read
             for place in [columns.answer, *others]
             if columns.answer is not None and place is not None
         )
-    if unused := [place for place in range(len(table.columns)) if place not in (*used.values(), *columns.more_text)]:
+    if columns.more_answers:
+        table.notes.append(
+            f"Read {len(columns.more_answers) + 1} columns named {quoted([table.how['answer column']])} as each "
+            "row's labels. To read just one, give its number with --answer-column."
+        )
+    if unused := [place for place in range(len(table.columns)) if place not in (*used.values(), *columns.used)]:
         # With columns chosen by number, what was taken for their names may be a row's text.
         names = quoted(str(place + 1) if reading.by_number else table.columns[place] for place in unused)
         table.notes.append(f"Columns not used: {names}.")
@@ -144,16 +155,19 @@ def _describe(table: Table, columns: Columns, beside: ChatColumns, reading: Read
 
 def _examples(table: Table, columns: Columns, beside: ChatColumns, need_answers: bool) -> dict[int, Example]:
     """An example for each row, by its number."""
-    examples, blank, places = {}, [], astuple(beside)
+    examples, blank, places, text_name = {}, [], astuple(beside), table.columns[columns.text]
     for number, cells in table.rows:
         if need_answers and all(map(is_empty, cells)):
             blank.append(number)
             continue
-        table.has_lists |= bool(listed(_cell(cells, columns.answer)))
         try:
-            more = [_cell(cells, place) for place in places] if beside != ChatColumns() else None
-            examples[number] = _example(cells, columns, table.columns[columns.text], more, need_answers)
-            if need_answers and _value(_cell(cells, columns.verdict)).lower() == "false":
+            answer = _answer_cell(cells, columns)
+            table.has_lists |= bool(listed(answer))
+            more = [cell_at(cells, place) for place in places] if beside != ChatColumns() else None
+            examples[number] = example = _example(cells, answer, columns, text_name, more, need_answers)
+            if example.answer and not example.chat.later and (indent := answer_indent(answer, example.prompt)):
+                table.indents[number] = indent
+            if need_answers and _value(cell_at(cells, columns.verdict)).lower() == "false":
                 table.unusable[number] = "marked as a bad answer"
         except InputError as error:
             if not (need_answers and isinstance(error, OddChatError)):
@@ -165,9 +179,9 @@ def _examples(table: Table, columns: Columns, beside: ChatColumns, need_answers:
 
 
 def _example(
-    cells: Sequence[Any], columns: Columns, text_name: str, beside: Sequence[Any] | None, need_answer: bool
+    cells: Sequence[Any], answer: Any, columns: Columns, text_name: str, beside: Sequence[Any] | None, need_answer: bool
 ) -> Example:
-    text, answer = _cell(cells, columns.text), _cell(cells, columns.answer)
+    text = cell_at(cells, columns.text)
     if (labels := listed(answer)) is not None:
         answer = json.dumps([_value(label) for label in labels], ensure_ascii=False) if labels else ""
     elif isinstance(answer, dict):
@@ -183,9 +197,9 @@ def _example(
         elif columns.answer is not None:  # no earlier reply stands in for a missing answer
             need_answer = False
         return chat_columns.as_chat(turns, beside or [""] * 3, need_answer) if turns else Example("")
-    text, answer, instruction = _value(text), _value(answer), _value(_cell(cells, columns.instruction))
+    text, answer, instruction = _input(text), _value(answer), _value(cell_at(cells, columns.instruction))
     for place in columns.more_text:
-        text = f"{text}\n{_value(_cell(cells, place))}".strip()
+        text = "\n".join(filter(None, (text.rstrip(), _input(cell_at(cells, place)))))
     example = (
         Example(text, answer, prefix=instruction + "\n\n")
         if text and instruction
@@ -194,8 +208,15 @@ def _example(
     return chat_columns.with_turns(example, beside) if beside and example.prompt else example
 
 
-def _cell(cells: Sequence[Any], place: int | None) -> Any:
-    return cells[place] if place is not None and place < len(cells) else ""
+def _answer_cell(cells: Sequence[Any], columns: Columns) -> Any:
+    """Columns that share the answers' name hold a label each, and are read as one list."""
+    if not columns.more_answers:
+        return cell_at(cells, columns.answer)
+    return list(filter(None, (_value(cell_at(cells, place)) for place in (columns.answer, *columns.more_answers))))
+
+
+def _input(cell: Any) -> str:
+    return "" if (text := as_input(cell)) in _FORMULA_ERRORS else text
 
 
 def _value(cell: Any) -> str:
@@ -210,7 +231,7 @@ def _dataset(
     known: Collection[str],
     several: bool,
 ) -> Dataset:
-    asked = {number: example for number, example in examples.items() if example.prompt}
+    asked = {number: example for number, example in examples.items() if example.prompt and number not in table.unusable}
     lists = find_lists(table, asked, reading, known, several) if need_answers else None
     several = lists is not None and (several or any(len(set(labels)) > 1 for labels in lists.values()))
     lacking = defaultdict(list)
@@ -240,6 +261,9 @@ def _dataset(
         )
         if lists := lists or (whole_labels(table, examples, reading, known) if labelled else None):
             labels = settle_labels(table, examples, lists, reading, known, several)
+    if labels is None:
+        for number in table.indents.keys() & examples.keys():
+            examples[number] = replace(examples[number], answer=table.indents[number] + examples[number].answer)
     rows = list(examples.values())
     return Dataset(
         examples=rows,

@@ -8,7 +8,8 @@ from typing import Any
 
 from everlearn.data.arrow import from_dataset, read_hub, read_parquet, read_saved
 from everlearn.data.decoding import decode, read_bytes, without_fence
-from everlearn.data.delimited import read_delimited
+from everlearn.data.delimited import has_columns, read_delimited
+from everlearn.data.documents import document_error, document_kind
 from everlearn.data.fasttext import is_fasttext, read_fasttext
 from everlearn.data.rasa import read_rasa
 from everlearn.data.records import from_items, from_object, read_json
@@ -20,9 +21,7 @@ _OTHER_FORMATS = {
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "It is compressed twice, or with zstd. Unpack it first.",
     rb"(?s).{257}ustar[\0 ][0 ]": "It is a tar archive. Unpack it, and name a file in it.",
     rb"\xd0\xcf\x11\xe0": "It is an old xls workbook, or one with a password. Save it as plain xlsx or CSV.",
-    rb"%PDF-": "It is a PDF document. Export the data as CSV, JSON Lines, Parquet or xlsx.",
     rb"\x80[\x02-\x05]": "It is a pickle, which could run code. Save the data as JSON Lines or Parquet.",
-    rb"(?i)\s*<(!doctype|html|\?xml)": "It is a web page or XML. Get the data as CSV or JSON Lines.",
     rb"version https://git-lfs": "It is a Git LFS pointer. Fetch the data with `git lfs pull`.",
 }
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -55,6 +54,8 @@ def read_table(source: Any, reading: ReadOptions, need_answers: bool) -> Table:
 
 def _read_file(path: Path, reading: ReadOptions, need_answers: bool) -> Table:
     data, suffix = read_bytes(path), Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
+    if kind := document_kind(data, suffix):
+        raise document_error(kind, need_answers)
     if data.startswith(b"PAR1"):
         return read_parquet(data)
     if data.startswith(b"PK\x03\x04"):
@@ -66,17 +67,19 @@ def _read_file(path: Path, reading: ReadOptions, need_answers: bool) -> Table:
     text, encoding = decode(data, reading.encoding, notes)
     del data
     unfenced = without_fence(text)
-    has_columns = need_answers or reading.separator or reading.text_column
+    needs_columns = need_answers or reading.separator or reading.text_column
     is_json = suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(unfenced)
     is_table = reading.separator or reading.no_header or reading.text_column or reading.answer_column
     if not is_json and not is_table and is_fasttext(unfenced):
         table = read_fasttext(unfenced)
-    elif suffix == ".txt" and not has_columns:
+    elif suffix == ".txt" and not needs_columns:
         table = _from_lines(text)
     elif is_json:
         table = read_json(unfenced, reading)
     elif suffix in (".yml", ".yaml") or _LOOKS_LIKE_RASA.match(unfenced):
         table = read_rasa(unfenced)
+    elif not (is_table or suffix in (".csv", ".tsv") or unfenced is not text or has_columns(text)):
+        raise document_error("text with no columns", need_answers)
     else:
         table = read_delimited(unfenced, reading)
     table.how["encoding"] = encoding

@@ -74,6 +74,8 @@ class Table:
     """By number, why a row cannot be learned from."""
     unanswered: set[int] = field(default_factory=set)
     """Rows that nobody has labelled yet, which is not the same as having no label."""
+    indents: dict[int, str] = field(default_factory=dict)
+    """By number, the indent that was trimmed from a row's answer. Free text gets it back, and labels do not."""
 
 
 def within(count: int, limit: int, what: str) -> None:
@@ -129,6 +131,10 @@ def _spell(cell: Any) -> str:
 def unix_lines(text: str) -> str:
     # CR CR LF is what Python's csv module writes on Windows to a file opened without newline="".
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def cell_at(cells: Sequence[Any], place: int | None) -> Any:
+    return cells[place] if place is not None and place < len(cells) else ""
 
 
 def is_empty(cell: Any) -> bool:
