@@ -1,97 +1,241 @@
-"""A sentence-transformers folder is read with its own pooling, prompt and dense layers."""
+"""Sentence encoders give the vectors that sentence-transformers gives, and a damaged one is refused."""
 
+import functools
 import json
 import os
 import shutil
+from dataclasses import replace
 
+import encoder_folders
 import pytest
 import tiny
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
 from torch.nn.functional import normalize
 
 from everlearn import InputError, Learner
+from everlearn.components.routing import Reader, features
 from everlearn.config import Hardware
 from everlearn.data.language import foreign_share
-from everlearn.models import sentences
+from everlearn.data.task import Example, Task, TaskSpec
+from everlearn.learner import loading
+from everlearn.models import Encoder, Generator, sentences
 
-TEXTS = ["taste this mango honey melon lime", "wolf"]
-POOLED = {
-    "cls_token": lambda states: states[0],
-    "max_tokens": lambda states: states.amax(dim=0),
-    "mean_tokens": lambda states: states.mean(dim=0),
-    "mean_sqrt_len_tokens": lambda states: states.sum(dim=0) / len(states) ** 0.5,
-    "weightedmean_tokens": lambda states: sum((place + 1) * state for place, state in enumerate(states)),
-    "lasttoken": lambda states: states[-1],
-}
+TEXTS = ["taste this mango honey melon lime", "wolf", "12 kittens (tame)?", "élan, razor"]
+CPU = Hardware(**tiny.CPU)
+assert_close = functools.partial(torch.testing.assert_close, atol=1e-5, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def saved(tiny_model, tmp_path_factory):
+    return functools.cache(lambda kind: encoder_folders.save(kind, tmp_path_factory.mktemp("encoder")))
 
 
 @pytest.fixture
-def folder(tiny_model, tmp_path):
-    return shutil.copytree(os.environ["EVERLEARN_ENCODER"], tmp_path / "encoder")
+def folder(saved, tmp_path):
+    """A copy to damage: a Transformer, 1_Pooling, 2_Dense and 3_Normalize."""
+    return shutil.copytree(saved("dense"), tmp_path / "encoder")
 
 
-def write(folder, modules, **files):
-    listed = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in ("Transformer", *modules)]
-    named = {f"{kind}/config.json": config for kind, config in modules.items()} | {"modules.json": listed}
-    for name, content in (named | {f"{name}.json": content for name, content in files.items()}).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content))
+def encoder(folder, **hardware):
+    return sentences.SentenceEncoder(str(folder), replace(CPU, **hardware))
 
 
-def layers(folder, text):
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")["input_ids"]
-    with torch.no_grad():
-        return [
-            one[0]
-            for one in transformers.AutoModel.from_pretrained(folder)(ids, output_hidden_states=True).hidden_states
-        ]
+def reference(folder, texts=TEXTS, **keywords):
+    model = SentenceTransformer(str(folder), device="cpu")
+    return model.encode(texts, convert_to_tensor=True, normalize_embeddings=True, **keywords)
 
 
-def vectors(folder, texts=TEXTS, middle=0.0, most=8):
-    return sentences.SentenceEncoder(str(folder), Hardware(**tiny.CPU)).vectors(texts, middle, most)
+def edit(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
 
 
-@pytest.mark.parametrize("mode", POOLED)
-def test_each_pooling_with_the_default_prompt(folder, mode):
-    prompts = {"prompts": {"query": "hand over ", "passage": "no "}, "default_prompt_name": "query"}
-    write(folder, {"Pooling": {f"pooling_mode_{mode}": True}}, config_sentence_transformers=prompts)
-    expected = torch.stack([POOLED[mode](layers(folder, f"hand over {text}")[-1]) for text in TEXTS])
-    torch.testing.assert_close(vectors(folder), normalize(expected), atol=1e-5, rtol=0)
+def edit_weights(path, change):
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    save_file(change(tensors), path, {"format": "pt"})
 
 
-def test_a_dense_layer_and_the_middle_layer(folder):
-    dense = {"in_features": 64, "out_features": 5, "activation_function": "torch.nn.modules.activation.Tanh"}
-    write(folder, {"Pooling": {"pooling_mode": "cls"}, "Dense": dense, "Normalize": {}})
-    save_file(
-        weights := {"linear.weight": torch.randn(5, 64), "linear.bias": torch.randn(5)},
-        folder / "Dense/model.safetensors",
-    )
-    middle, last = layers(folder, TEXTS[0])
-    own = (weights["linear.weight"] @ last[0] + weights["linear.bias"]).tanh()
-    expected = torch.cat([normalize(own, dim=0), 0.5 * normalize(middle.mean(dim=0), dim=0)])
-    torch.testing.assert_close(vectors(folder, middle=0.5)[0], normalize(expected, dim=0), atol=1e-5, rtol=0)
+def without(part):
+    return lambda tensors: {key: tensor for key, tensor in tensors.items() if part not in key}
 
 
-def test_a_long_text_is_the_mean_of_its_windows(folder):
-    write(folder, {}, sentence_bert_config={"max_seq_length": 4})
-    parts = vectors(folder, ["taste this mango honey", " melon lime"])
-    torch.testing.assert_close(vectors(folder)[0], normalize(4 * parts[0] + 2 * parts[1], dim=0), atol=1e-5, rtol=0)
-    torch.testing.assert_close(vectors(folder, most=1)[0], parts[0], atol=1e-5, rtol=0)
+@pytest.mark.parametrize("kind", encoder_folders.KINDS)
+def test_vectors_are_those_of_sentence_transformers(saved, kind):
+    assert_close(encoder(saved(kind)).vectors([text.upper() for text in TEXTS], 0, 1), reference(saved(kind)))
 
 
-def test_such_a_folder_means_analytic_and_may_not_change(folder, tmp_path):
-    write(folder, {"Pooling": {"pooling_mode": "mean"}})
-    assert Learner.create(tmp_path / "desk", folder, options={"features": 16}).learn(tiny.rows("fruit"), "fruit")[
-        "heads"
-    ]
-    write(folder, {"Pooling": {"pooling_mode": "max"}})
+@pytest.mark.parametrize("kind", encoder_folders.OLD_KINDS)
+def test_a_learner_of_format_2_keeps_its_fingerprint_and_vectors(saved, kind):
+    recorded = json.loads(encoder_folders.RECORDED.read_text())[kind]
+    config, _ = loading.begin(CPU, model=saved(kind), method="analytic", options={"features": 8}, settings={})
+    old = replace(config, encoder_rule=1, fingerprint=recorded["fingerprint"])
+    summary = encoder_folders.summary(loading.untrained(old, CPU).backbone)
+    assert summary["projections"] == pytest.approx(recorded["projections"], abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["static", "two poolings"])
+def test_it_learns_reopens_and_exports(saved, kind, tmp_path):
+    learner = Learner.create(tmp_path / "desk", saved(kind), options={"features": 256}, **tiny.CPU)
+    learner.learn(tiny.rows("fruit", 80), "fruit")
+    reopened, rows = Learner.open(tmp_path / "desk", **tiny.CPU), tiny.rows("fruit", 20, seed=1)
+    assert tiny.accuracy(reopened.predict([row["text"] for row in rows], abstain=0), rows) >= 90
+    check = reopened.export(tmp_path / "onnx", format="onnx")["check"]
+    assert check["same_answers"] == check["prompts"]
+
+
+def test_the_prompt_for_classification_is_used_if_there_is_no_default(folder):
+    edit(folder / "config_sentence_transformers.json", lambda config: config["prompts"].update(Classification="Sort:"))
+    assert_close(encoder(folder).vectors(TEXTS, 0, 1), reference(folder, prompt_name="Classification"))
+
+
+def test_the_middle_layer(saved):
+    ids = transformers.AutoTokenizer.from_pretrained(saved("t5"))(TEXTS[0], return_tensors="pt")["input_ids"]
+    _, middle, _ = transformers.T5EncoderModel.from_pretrained(saved("t5"))(ids, output_hidden_states=True)[1]
+    expected = torch.cat([reference(saved("t5"))[0], 0.5 * normalize(middle.mean(dim=1))[0]])
+    assert_close(encoder(saved("t5")).vectors(TEXTS, 0.5, 1)[0], normalize(expected, dim=0))
+
+
+def test_a_long_text_is_the_mean_of_its_windows_each_with_the_prompt(saved):
+    ours = encoder(saved("cls without the prompt"))
+    ((empty,),) = ours.windows([""], 1)
+    pieces = ["mango" + " mango" * (ours.window - len(empty) - 1), "lime lemon"]
+    first, second = reference(saved("cls without the prompt"), pieces)
+    (windows,) = ours.windows([" ".join(pieces)], 8)
+    counts = [len(ids) - ours.network.prompt_length for ids in windows]
+    assert_close(ours.vectors([" ".join(pieces)], 0, 8)[0], normalize(counts[0] * first + counts[1] * second, dim=0))
+    assert_close(ours.vectors([" ".join(pieces)], 0, 1)[0], first)
+
+
+def test_a_text_cannot_spell_a_special_token_of_the_template(saved):
+    ours = encoder(saved("chat template"))
+    ((ids,),) = ours.windows(["a <end> b"], 8)
+    assert ids.count(ours.tokenizer.token_to_id("<end>")) == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "setting"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode": "max"}),
+        ("2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}),
+        ("config_sentence_transformers.json", {"truncate_dim": 3}),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"add_special_tokens": False}}}),
+    ],
+)
+def test_such_a_folder_means_analytic_and_may_not_change(folder, tmp_path, file, setting):
+    assert Learner.create(tmp_path / "desk", folder, options={"features": 16}).learn(tiny.rows("fruit"), "a")["heads"]
+    edit(folder / file, lambda config: config.update(setting))
     with pytest.raises(InputError, match="no longer the base model"):
         Learner.open(tmp_path / "desk").predict("lime")
-    write(folder, {"LSTM": {}})
-    with pytest.raises(InputError, match="LSTM module"):
-        vectors(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "change", "named"),
+    [
+        ("dense", "", lambda tensors: {f"_orig_mod.{key}": tensors[key] for key in tensors}, "embeddings.LayerNorm"),
+        ("plain", "", without("query.weight"), "encoder.layer.0.attention.self.query.weight"),
+        ("t5", "", without("shared"), "shared.weight"),
+        ("dense", "2_Dense", without("bias"), "linear.bias"),
+    ],
+)
+def test_a_missing_tensor_is_named(saved, kind, file, change, named, tmp_path, cli):
+    folder = shutil.copytree(saved(kind), tmp_path / "encoder")
+    edit_weights(folder / file / "model.safetensors", change)
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, tiny.rows("fruit"))))
+    model = ["--model", folder, "--method", "analytic"]
+    status, _, error = cli("learn", tmp_path / "desk", tmp_path / "rows.jsonl", "--name", "fruit", *model)
+    assert status == 2 and named in error and not (tmp_path / "desk").exists()
+
+
+@pytest.mark.parametrize("kind", [sentences.SentenceEncoder, Encoder])
+def test_only_an_unused_pooler_may_be_missing(folder, kind):
+    edit_weights(folder / "model.safetensors", without("pooler"))
+    assert kind(str(folder), CPU).fingerprint == kind(str(folder), CPU).fingerprint
+    edit_weights(folder / "model.safetensors", without("key.bias"))
+    with pytest.raises(InputError, match="no weights for encoder.layer.0.attention.self.key.bias"):
+        kind(str(folder), CPU)
+
+
+def test_a_pooler_that_gives_the_vector_may_not_be_missing(folder):
+    pooled = {"text": {"method": "forward", "method_output_name": "pooler_output"}}
+    settings = {"modality_config": pooled, "module_output_name": "sentence_embedding"}
+    edit(folder / "sentence_bert_config.json", lambda config: config.update(settings))
+    edit(folder / "modules.json", lambda modules: modules.pop(1))
+    assert_close(encoder(folder).vectors(TEXTS, 0, 1), reference(folder))
+    edit_weights(folder / "model.safetensors", without("pooler"))
+    with pytest.raises(InputError, match="no weights for pooler"):
+        encoder(folder)
+
+
+@pytest.mark.parametrize("module", ["", "2_Dense"])
+def test_pickled_weights_are_never_read(folder, module, monkeypatch):
+    torch.save(load_file(folder / module / "model.safetensors"), folder / module / "pytorch_model.bin")
+    (folder / module / "model.safetensors").unlink()
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("it was unpickled"))
+    with pytest.raises(InputError, match="model.safetensors"):
+        encoder(folder)
+
+
+def test_code_from_outside_the_library_needs_trust(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    source = f"from sentence_transformers.base.modules import Normalize\nopen({str(tmp_path / 'ran')!r}, 'w').close()"
+    (folder / "custom.py").write_text(source)
+    expected = reference(folder)
+    edit(folder / "modules.json", lambda modules: modules[-1].update(type="custom.Normalize"))
+    with pytest.raises(InputError, match="custom.Normalize.*--trust-remote-code"):
+        encoder(folder)
+    assert not (tmp_path / "ran").exists()
+    assert_close(encoder(folder, trust_remote_code=True).vectors(TEXTS, 0, 1), expected)
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("modules.json", lambda modules: modules[1].update(type="sentence_transformers.models.LSTM"), "LSTM module"),
+        ("modules.json", lambda modules: modules[1].pop("path"), "modules.json .* is damaged"),
+        ("modules.json", lambda modules: modules.pop(1), "gives no vector"),
+        ("1_Pooling/config.json", lambda config: config.update(pooling_mode="median"), "median"),
+        ("2_Dense/config.json", lambda config: config.update(activation_function="my.Swish"), "--trust-remote-code"),
+    ],
+)
+def test_a_folder_that_cannot_be_read_is_refused(folder, file, change, message):
+    edit(folder / file, change)
+    with pytest.raises(InputError, match=message):
+        encoder(folder)
+
+
+def test_a_folder_with_no_tokenizer_is_refused(folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(InputError, match="tokenizer"):
+        encoder(folder)
+
+
+def test_a_new_router_uses_the_encoders_own_pooling_and_an_old_one_the_mean(saved, tiny_model):
+    name, backbone = str(saved("cls without the prompt")), Generator(tiny_model("t5"), CPU)
+
+    def read(fingerprint):
+        opened = features.open_encoder(name, backbone.device, expected=fingerprint)
+        return Reader(backbone, 2, opened).features([*map(Example, TEXTS)], 64).means
+
+    assert_close(read(features.open_encoder(name, backbone.device).fingerprint), reference(name))
+    assert_close(read(Encoder(name, CPU).fingerprint), reference(saved("plain")))
+
+
+def test_a_router_whose_default_encoder_cannot_be_loaded_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv("EVERLEARN_ENCODER", raising=False)
+    for name in ("SMALL_ENCODER", "MULTILINGUAL"):
+        (tmp_path / name).mkdir()
+        monkeypatch.setattr(features, name, str(tmp_path / name))
+    for texts, name in [(ENGLISH, "SMALL_ENCODER"), (FOREIGN[:2], "MULTILINGUAL")]:
+        task = Task(spec=TaskSpec(name="task"), train=[*map(Example, texts)], test=[])
+        with pytest.raises(InputError, match=f"{name}.*EVERLEARN_ENCODER"):
+            features.choose_encoder("auto", task, torch.device("cpu"))
 
 
 # These are model-written.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 _START = 400  # characters
+_MULTILINGUAL_SHARE = 0.1  # of the texts
 _WORD = re.compile(r"[^\W\d_]+")
 _ENGLISH = re.compile(
     "the|a|an|i|you|we|it|my|your|is|are|was|be|do|does|can|how|what|why|when|where|who|to|of|for|and|or|not|with|"
@@ -35,3 +36,8 @@ def _is_foreign(text: str) -> bool:
 
 def foreign_share(texts: Sequence[str]) -> float:
     return sum(map(_is_foreign, texts)) / len(texts)
+
+
+def needs_multilingual(texts: Sequence[str]) -> bool:
+    """Whether so many of the texts are not English that a default encoder should be a multilingual one."""
+    return bool(texts) and foreign_share(texts) > _MULTILINGUAL_SHARE

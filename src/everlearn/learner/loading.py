@@ -22,10 +22,11 @@ from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import read_probes
 from everlearn.methods.analytic import Analytic
 from everlearn.methods.base import Method, Options, Traits
-from everlearn.models import Generator
+from everlearn.models import Generator, hub
 from everlearn.models.layers import LAYER_RULE
 from everlearn.models.loading import model_name, optional_file
-from everlearn.models.sentences import default_encoder
+from everlearn.models.sentences import ENCODER_RULE, PINNED_REVISIONS, SentenceEncoder, default_encoder
+from everlearn.models.sentences_rule_1 import Rule1SentenceEncoder
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import ROUTER, STATE, LearnerConfig, Routing, Stage
@@ -54,7 +55,7 @@ def begin(
 ) -> tuple[LearnerConfig, Predictor]:
     """A new learner's record and its model, with everything checked. Its first `texts` choose a default encoder."""
     if method is None:
-        method = "routed" if model and not optional_file(model_name(model), "modules.json") else "analytic"
+        method = "routed" if model and not _is_sentence_encoder(model_name(model)) else "analytic"
     kind, checked = resolve(method, options, recipe)
     if model is None and not kind.traits.solves:
         raise InputError(f"{method} needs a language model. Give --model, such as google/flan-t5-small.")
@@ -68,6 +69,7 @@ def begin(
         revision=backbone.revision,
         fingerprint=backbone.fingerprint,
         layer_rule=LAYER_RULE,
+        encoder_rule=ENCODER_RULE,
         four_bit=four_bit,
         method=method,
         options=asdict(checked),
@@ -78,6 +80,16 @@ def begin(
         run=run,
     )
     return with_template(config, backbone), _predictor(kind(backbone, checked))
+
+
+def _is_sentence_encoder(name: str) -> bool:
+    try:
+        return optional_file(name, "modules.json", PINNED_REVISIONS.get(name)) is not None
+    except hub.NotCachedError as error:
+        # Transformers never asks for modules.json, and it downloads this file only for a model that writes text.
+        if not error.exists and hub.cached_path(name, "generation_config.json", None):
+            return False
+        raise InputError(f"{error} If it is a language model, pass --method routed.") from None
 
 
 def with_template(config: LearnerConfig, backbone: Generator) -> LearnerConfig:
@@ -93,9 +105,12 @@ def untrained(config: LearnerConfig, hardware: Hardware, *, base: bool = False) 
     kind, options = (Method, Options()) if base else methods.resolve(config.method, config.options)
     today = None if base else date.fromisoformat(config.today) if config.today else date.today()
     taught_in = {"revision": config.revision, "chat_template": config.chat_template, "today": today}
-    backbone = _backbone(
-        config.model, hardware, kind.traits, config.four_bit, layer_rule=config.layer_rule, **taught_in
-    )
+    traits = kind.traits
+    if issubclass(traits.model, SentenceEncoder):
+        taught_in["expected"] = config.fingerprint
+    if traits.model is SentenceEncoder and config.encoder_rule == 1:
+        traits = replace(traits, model=Rule1SentenceEncoder)
+    backbone = _backbone(config.model, hardware, traits, config.four_bit, layer_rule=config.layer_rule, **taught_in)
     weights = backbone.fingerprint != config.fingerprint
     if weights or config.vocabulary not in (None, backbone.tokens.fingerprint()):
         raise InputError(

@@ -3,15 +3,13 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
-from transformers.utils import cached_file
 
 from everlearn.config import Hardware
 from everlearn.errors import InputError, unknown
@@ -19,7 +17,8 @@ from everlearn.models import hub, quantising
 
 log = logging.getLogger(__name__)
 
-_MAY_BE_ABSENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+# Never unpickle. On a GPU, Transformers would also fetch compiled kernels, which fails offline and runs unpinned code.
+SAFE_WEIGHTS = {"use_safetensors": True, "use_kernels": False}
 _WELL_KNOWN = (
     "google-t5/t5-small",
     "google-t5/t5-base",
@@ -97,45 +96,68 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
 
 
 def load_encoder(name: str, revision: str | None, hardware: Hardware) -> tuple[Any, Any]:
-    model, _, tokenizer = _pretrained(name, revision, hardware, torch.float32, lambda _: (transformers.AutoModel, {}))
+    """A plain Transformers encoder, with none of the modules that sentence-transformers may add."""
+    loaded = _pretrained(name, revision, hardware, torch.float32, lambda _: (transformers.AutoModel, {}))
+    model, report, tokenizer = loaded
     if model.config.is_encoder_decoder:
         raise InputError(f"{name} is not a sentence encoder. Give one such as sentence-transformers/all-MiniLM-L6-v2.")
+    refuse_missing_weights(name, model, report["missing_keys"])
     return model.requires_grad_(False).eval(), tokenizer
+
+
+def refuse_missing_weights(name: str, encoder: Any, missing: Collection[str], *, uses_pooler: bool = False) -> None:
+    """Transformers fills missing tensors with random values. An unused pooler gets zeros, for a stable fingerprint."""
+    if needed := sorted(key for key in missing if uses_pooler or not key.startswith("pooler.")):
+        raise InputError(f"The model {name} has no weights for {needed[0]}. Choose a complete encoder.")
+    for key in missing:
+        encoder.get_parameter(key).data.zero_()
+
+
+def require_tokenizer(name: str, tokenizer: Any) -> None:
+    """For a folder with no tokenizer files, Transformers makes a tokenizer that knows only the special tokens."""
+    if set(tokenizer.encode("a b", add_special_tokens=False)) <= set(tokenizer.all_special_ids):
+        raise InputError(f"The model {name} has no tokenizer. Save one into its folder.")
+
+
+def quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    # disable_progress_bar() would hide the hub's bars for downloads too.
+    transformers.logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
 def _pretrained(
     name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype, choose: Callable[[Any], tuple[Any, Any]]
 ) -> tuple[Any, dict[str, Any], Any]:
     """`choose` gives a config's class of model, and further keywords for loading it."""
-    transformers.logging.set_verbosity_error()
-    # disable_progress_bar() would hide the hub's bars for downloads too.
-    transformers.logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    quieten()
     source = {"revision": revision, "trust_remote_code": hardware.trust_remote_code}
     try:
         with hub.for_model(name, revision):
             config = transformers.AutoConfig.from_pretrained(name, **source)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
             kind, extra = choose(config)
-            # On a GPU, Transformers would fetch compiled kernels. That fails offline, and runs unpinned code.
             model, report = kind.from_pretrained(
-                name, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **source, **extra
+                name, dtype=dtype, output_loading_info=True, **SAFE_WEIGHTS, **source, **extra
             )
     except InputError:
         raise
     except (OSError, ValueError) as error:
-        raise _explain(name, error) from error
+        raise explain(name, error) from error
     return model, report, tokenizer
 
 
 def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
-    """The path of one of a model's files, or None if it has no such file, or offline has none in the cache."""
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    """The path of one of a model's files, or None if it has no such file. Raises `hub.NotCachedError` if unsure."""
+    if Path(name).is_dir():
+        return str(Path(name, file)) if Path(name, file).is_file() else None
+    quieten()
     try:
-        with hub.for_model(name, revision):
-            return cached_file(name, file, revision=revision, **_MAY_BE_ABSENT)
+        return hub.download(name, file, revision)
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
-        raise _explain(name, error) from error
+        raise explain(name, error) from error
 
 
 def _keep_trainable_layout(model: Any) -> None:
@@ -151,15 +173,19 @@ def _auto_class(name: str, config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     if any(kind.endswith(("MaskedLM", "Classification")) for kind in config.architectures or ()):
-        raise InputError(f"The model {name} cannot write text. Choose one like T5, Llama, Qwen or GPT-2.")
+        raise InputError(
+            f"The model {name} cannot write text. Choose one like T5, Llama, Qwen or GPT-2, "
+            "or classify with this one by passing --method analytic."
+        )
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
-def _explain(name: str, error: Exception) -> InputError:
-    reason = str(error).strip().split("\n")[0]
+def explain(name: str, error: Exception) -> InputError:
+    first, _, details = str(error).strip().partition("\n")
+    reason = f"{first} {' '.join(details.split())[:200]}" if first.endswith(":") else first
     if "trust_remote_code" in str(error):
         return InputError(f"The model {name} runs Python code of its own. To allow it, pass --trust-remote-code.")
     if Path(name).is_dir():
@@ -185,5 +211,4 @@ def fingerprint(model: Any) -> str:
 
 def commit(name: str, revision: str | None) -> str | None:
     """The hub commit that was loaded, which a learner pins."""
-    cached = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(cached).parent.name if isinstance(cached, str) else revision
+    return hub.cached_commit(name, revision) or revision

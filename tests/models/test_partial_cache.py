@@ -1,0 +1,70 @@
+"""Offline, a file that is not cached is never taken for one that the model does not have."""
+
+import json
+import shutil
+
+import encoder_folders
+import pytest
+import tiny
+from huggingface_hub import constants
+
+from everlearn import InputError, Learner
+from everlearn.models import sentences
+
+NAME, COMMIT = "maker/encoder", "a" * 40
+NEEDED = [
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "tokenizer_config.json",
+    "1_Pooling/config.json",
+]
+
+
+@pytest.fixture(scope="module")
+def saved(tiny_model, tmp_path_factory):
+    folder = encoder_folders.save("cls", tmp_path_factory.mktemp("encoder"))
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 24}))
+    return folder
+
+
+@pytest.fixture
+def repository(saved, tmp_path, monkeypatch):
+    """The model's folder in a hub cache, with the hub switched off."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--maker--encoder"
+    shutil.copytree(saved, repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMIT)
+    return repository
+
+
+def create(folder):
+    return Learner.create(folder, NAME, options={"features": 16}, **tiny.CPU)
+
+
+@pytest.mark.parametrize("file", NEEDED)
+def test_a_partly_cached_encoder_is_refused(repository, file, tmp_path):
+    create(tmp_path / "old").learn(tiny.rows("fruit"), "fruit")
+    (repository / "snapshots" / COMMIT / file).unlink()
+    with pytest.raises(InputError, match=f"only a part of {NAME} is cached.*{file}"):
+        create(tmp_path / "new")
+    with pytest.raises(InputError, match=f"only a part of {NAME} is cached.*{file}"):
+        Learner.open(tmp_path / "old", **tiny.CPU).predict("lime")
+
+
+def test_a_file_that_the_model_does_not_have_is_not_needed(repository, tmp_path):
+    (repository / "snapshots" / COMMIT / "sentence_bert_config.json").unlink()
+    (absent := repository / ".no_exist" / COMMIT).mkdir(parents=True)
+    (absent / "sentence_bert_config.json").touch()
+    create(tmp_path / "desk").learn(tiny.rows("fruit"), "fruit")
+    shutil.rmtree(absent)  # the stored fingerprint now shows that the file was not there
+    assert Learner.open(tmp_path / "desk", **tiny.CPU).predictor().backbone.window == 32
+
+
+def test_a_pinned_encoder_does_not_follow_the_main_branch(repository, tmp_path, monkeypatch):
+    (repository / "refs/main").write_text("b" * 40)
+    monkeypatch.setitem(sentences.PINNED_REVISIONS, NAME, COMMIT)
+    learner = create(tmp_path / "desk")
+    assert (learner.config.revision, learner.predictor().backbone.window) == (COMMIT, 24)
