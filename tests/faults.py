@@ -28,6 +28,10 @@ def fail_at_write(count, fail):
     return sync
 
 
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
 def forget_first(folder):
     return Learner.open(folder, **tiny.CPU).forget("fruit")
 

@@ -126,17 +126,22 @@ def test_an_erasure_reaches_the_earlier_and_the_undone_stages(desk, tmp_path):
     assert all(id in stored(tmp_path / "desk") for id in ids)
     desk.rollback("beasts")
     status = desk.forget(rows=erased)
-    assert not any(id in stored(tmp_path / "desk") for id in ids) and status["undone"] == []
+    assert not any(id in stored(tmp_path / "desk") for id in ids)
+    assert status["undone"] == [{"number": 3, "tasks": ["tools"]}]
     assert status["stages"][0]["train_rows"] == len(rest) and None not in status["matrix"][1]
     desk.rollback("fruit")
     assert_as_from_nothing(desk, rest, tmp_path / "fresh")
+    desk.rollback("tools")
+    assert_as_from_nothing(desk, rest + distinct("beasts") + distinct("tools"), tmp_path / "all")
 
 
-def test_erased_rows_can_be_learned_again(desk):
+def test_erased_rows_are_learned_again_only_on_request(desk):
     before = answers(desk)
     desk.forget("fruit", rows=distinct("fruit")[:9])
-    assert answers(desk) != before
-    desk.learn(distinct("fruit"), "fruit")
+    assert (erased := answers(desk)) != before
+    assert len(desk.learn(distinct("fruit"), "fruit")["stages"]) == 3 and answers(desk) == erased
+    for _ in range(2):
+        assert len(desk.learn(distinct("fruit"), "fruit", relearn=True)["stages"]) == 4
     assert answers(desk) == [pytest.approx(one, abs=1e-3) for one in before]
 
 
@@ -198,7 +203,12 @@ def test_a_score_is_that_of_a_head_which_never_saw_the_test_rows(tiny_model, tmp
         tiny.classifier(tmp_path / "blind", features=1024, gamma=3),
     )
     score = learner.learn(noise, "noise")["matrix"][0][0]
-    held = {id for *_, id in json.loads(next(tmp_path.glob("desk/stages/*/rows.json")).read_text())["noise"]["tested"]}
+    held = {
+        id
+        for *_, id in json.loads(next(tmp_path.glob("desk/private/stages/*/*-rows.json")).read_text())["noise"][
+            "tested"
+        ]
+    }
     train, test = ([row for row in noise if (id_of(row["text"]) in held) == side] for side in (False, True))
     blind.learn(train, "noise")
     result = learner.evaluate(test)

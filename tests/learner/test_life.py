@@ -135,10 +135,12 @@ def test_the_gate_refuses_a_costly_stage_and_leaves_the_learner_as_it_was(
     monkeypatch.setattr(loop, "compute_gradient", None)  # the refused stage needs no more training
     command = ["learn", tmp_path / "desk", write(tmp_path / "rival.csv", rival()), "--name", "rival"]
     assert cli(*command, *limit)[0] == 3
-    assert {path: data for path, data in contents(tmp_path / "desk").items() if "refused" not in path.parts} == before
+    assert {
+        path: data for path, data in contents(tmp_path / "desk").items() if "unfinished" not in path.parts
+    } == before
     assert "rival was refused" in cli("status", tmp_path / "desk")[1]
     assert cli(*command, "--max-forget", 100)[0] == 0
-    assert learner.status()["tasks"] == ["fruit", "rival"] and not (tmp_path / "desk/refused").exists()
+    assert learner.status()["tasks"] == ["fruit", "rival"] and not (tmp_path / "desk/private/unfinished").exists()
 
 
 def test_a_gate_that_cannot_tell_refuses_before_training_unless_the_test_was_kept(desk, tmp_path):
@@ -231,7 +233,7 @@ def test_replay_stores_its_share_and_trains_on_it(model, tmp_path):
     for task in tiny.TASKS:
         status = learner.learn(tiny.rows(task, 16), task, test=tiny.rows(task, 2, seed=1), epochs=1, batch_size=1)
     assert [stage["cost"]["steps"] for stage in status["stages"]] == [16, 20, 24]
-    stored = json.loads((tmp_path / "desk/stages/001-fruit/replay.json").read_text())["fruit"]
+    stored = json.loads(next(tmp_path.glob("desk/private/stages/001/*-replay.json")).read_text())["fruit"]
     assert len(stored) == 4 and {row["text"] for row in stored} <= {row["text"] for row in tiny.rows("fruit", 16)}
 
 

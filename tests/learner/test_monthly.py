@@ -92,7 +92,7 @@ def test_a_grown_file_is_judged_by_the_gate_and_scored_on_no_trained_row(tiny_mo
     learner.learn(path, "fruit", test=tiny.rows("fruit", 6, 1))  # so every row is trained on, whatever its hash
     path.write_text(json.dumps(rows[::-1]))
     status = learner.learn(path, "fruit", max_forget=99, keep_test=True)
-    held = json.loads((tmp_path / "desk/stages/002-fruit/tests.json").read_text())["fruit"]
+    held = json.loads(next(tmp_path.glob("desk/private/stages/002/*-tests.json")).read_text())["fruit"]
     assert held and not {row["text"] for row in held} & {row["text"] for row in rows[:40]}
     assert status["matrix"][1][0] is not None and status["scores"]["fruit"]["rows"] == 6 + len(held)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from faults import fail_at_write, forget_first, forget_rows, killed_at_write, second_task
+from faults import fail_at_write, forget_first, forget_rows, interrupt, killed_at_write, second_task
 from safetensors.torch import load_file, save_file
 
 from everlearn import InputError, Learner
@@ -157,9 +157,11 @@ def test_damage_is_named_and_can_be_rolled_back(desk, cli, name, damage):
     assert cli("predict", desk, "mango")[0] == 0
 
 
-def test_a_missing_stage_and_a_damaged_checkpoint_are_named(desk, caplog):
-    (desk / "resume").mkdir()
-    (desk / "resume" / "checkpoint.safetensors").write_bytes(b"junk")
+def test_a_missing_stage_and_a_damaged_checkpoint_are_named(desk, caplog, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Folder, "add_stage", interrupt)
+        second_task(desk)
+    next(desk.glob("private/unfinished/*/checkpoint.safetensors")).write_bytes(b"junk")
     second_task(desk)
     assert "checkpoint.safetensors is damaged" in caplog.text
     shutil.rmtree(desk / "stages" / "001-fruit")
@@ -180,7 +182,7 @@ def test_a_missing_last_stage_never_passes_for_a_shorter_history(desk, cli, scor
 
 @pytest.mark.skipif(os.name != "posix", reason="there is no umask")
 @pytest.mark.parametrize("mask", [0o022, 0o007])
-def test_every_file_is_as_readable_as_the_umask_says(tiny_model, tmp_path, mask):
+def test_only_what_is_private_is_less_readable_than_the_umask_says(tiny_model, tmp_path, mask):
     before = os.umask(mask)
     try:
         learner = Learner.create(tmp_path / "desk", tiny_model("t5"), **tiny.CPU)
@@ -189,8 +191,12 @@ def test_every_file_is_as_readable_as_the_umask_says(tiny_model, tmp_path, mask)
         learner.export(tmp_path / "merged", format="merged", task="fruit")
     finally:
         os.umask(before)
-    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*") if path.name != ".lock"}
-    assert modes == {(True, 0o777 & ~mask), (False, 0o666 & ~mask)}
+    paths = [path for path in tmp_path.rglob("*") if path.name != ".lock"]
+    public, private = (
+        {(path.is_dir(), path.stat().st_mode & 0o777) for path in paths if ("private" in path.parts) == side}
+        for side in (False, True)
+    )
+    assert public == {(True, 0o777 & ~mask), (False, 0o666 & ~mask)} and private == {(True, 0o700), (False, 0o600)}
 
 
 def edit_header(desk, **changes):

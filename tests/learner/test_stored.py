@@ -42,7 +42,7 @@ def test_format_1_knows_its_rows_again_in_the_same_file_and_in_a_grown_one(name,
     trained = {row.text for row in hold_out([Example(*row.values()) for row in tiny.rows("beasts", 12)], 2)[0]}
     monkeypatch.setattr("everlearn.data.splits.fraction", lambda _: 0)  # every row that may be is held out
     status = learner.learn(tiny.rows("beasts", 40), "beasts", epochs=1, keep_test=True, max_forget=100)
-    held = json.loads((tmp_path / name / "stages/003-beasts/tests.json").read_text())["beasts"]
+    held = json.loads(next(tmp_path.glob(f"{name}/private/stages/003/*-tests.json")).read_text())["beasts"]
     assert len(held) == status["scores"]["beasts"]["rows"] > 20 and not trained & {row["text"] for row in held}
     assert learner.rollback(2)["matrix"] == STORED[root]["learners"][name]["matrix"]
 

@@ -73,7 +73,7 @@ def alone(jobs, tmp_path_factory):
 def two_nodes(jobs):
     """Starting a process costs more than all that it does, so one launch does every job. It dies in the last."""
     statuses, output = launch(2, 1, jobs.whole, jobs.sharded, jobs.killed | {"die": 10})
-    assert list(jobs.killed["out"].glob("*/resume/checkpoint.safetensors")), output[-4000:]
+    assert list(jobs.killed["out"].glob("*/private/unfinished/*/checkpoint.safetensors")), output[-4000:]
     return statuses
 
 

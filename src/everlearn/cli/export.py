@@ -13,8 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="a new folder")
     parser.add_argument(
         "--format",
-        metavar="peft|merged|gguf|onnx",
-        help="adapters, a whole model, that for llama.cpp, or a classifier (default: peft or onnx)",
+        metavar="peft|merged|gguf|onnx|learner",
+        help="adapters, a whole model, one for llama.cpp, a classifier, or a copy without private/ for serving "
+        "(default: peft or onnx)",
     )
     parser.add_argument("--task", help="where each task has its own weights: export only this one's")
     parser.add_argument("--rank", type=int, metavar="N", help="compress an adapter to this rank")
@@ -29,6 +30,10 @@ def main(args: argparse.Namespace) -> None:
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
     result = learner.export(args.out, format=args.format, task=args.task, rank=args.rank)
+    if result["format"] == "learner":
+        size = f"{result['bytes'] / 1e6:.1f} MB"
+        show(result, args.json, printable(f"Wrote a copy for serving to {args.out} ({size}). It has no private/."))
+        return
     if result["format"] == "onnx":
         show(result, args.json, _onnx_text(result, args.out))
         return

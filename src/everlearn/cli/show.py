@@ -9,6 +9,13 @@ from everlearn.console import printable, table
 from everlearn.data.table import quoted
 
 _ENOUGH_ROWS = 10  # under which the interval, shown beside the score, says all that there is to say
+_PRIVATE = {
+    "unencrypted": "Hashes, vectors, sums and text are in private/, which only its owner can read.",
+    "encrypted": "Hashes, vectors, sums and text are in private/, which is encrypted.",
+    "unreadable": "Hashes, vectors, sums and text are in private/, which this user cannot read.",
+    "absent": "This copy has no private/, so it can answer but cannot learn.",
+    "not separated": "This folder has an older format, with no private/. Serve a copy from `export --format learner`.",
+}
 _SUMMARY = {"fp": "FP", "ap": "AP", "forget": "Forget", "bwt": "BWT", "fwt": "FWT"}
 
 
@@ -25,6 +32,7 @@ def show_status(status: dict[str, Any], as_json: bool, *, full: bool = False) ->
     if full and status["stages"]:
         lines += ["", _stages_text(status), "", f"{status['bytes'] / 1e6:.1f} MB on disk. Kept of the data:"]
         lines += [f"  - {kept}" for kept in status["keeps"]]
+        lines.append(_PRIVATE[status["private"]])
     show(status, as_json, "\n".join(lines))
 
 
@@ -83,10 +91,18 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
     for stage in status["undone"]:
         yield (
             f"Stage {stage['number']} ({_name(stage)}) is undone. "
-            f"`rollback --to {stage['number']}` brings it back, until the next learn or forget deletes it."
+            f"`rollback --to {stage['number']}` brings it back, until the next learn deletes it."
         )
     for stage in status["refused"]:
         yield f"A stage of {_name(stage)} was refused for costing {' and '.join(stage['losses'])}. It is kept."
+    for stage in status["interrupted"]:
+        yield f"A stage of {_name(stage)} is being trained or was interrupted. Its checkpoint is kept, to resume from."
+    for name, score in status["scores"].items():
+        if "taught_score" in score:
+            yield (
+                f"{name} scores {score['taught_score']:.1f} on {score['taught_rows']} rows that it was taught, and "
+                f"{score['score']:.1f} on rows that it had not seen. For facts, only the first of these matters."
+            )
 
 
 def _trivial(score: dict[str, Any]) -> str:

@@ -12,8 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    folder = Folder(args.folder)
-    for stage in folder.stages():  # so that damage shows here, and not first in production
-        for name in stage.files:
-            folder.stage_file(stage, name)
-    show_status(status(folder), args.json, full=True)
+    show_status(status(Folder(args.folder), verify=True), args.json, full=True)

@@ -10,8 +10,9 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from everlearn.components.routing import ABSTAIN, Profile, Reader, RoutedStage, Router
+from everlearn.components.routing import ABSTAIN, Reader, RoutedStage, Router
 from everlearn.components.routing.features import open_encoder
+from everlearn.components.routing.router import unpack_stage
 from everlearn.config import Hardware, build
 from everlearn.data.message import as_taught
 from everlearn.data.table import as_text
@@ -23,7 +24,7 @@ from everlearn.models import Generator
 from everlearn.store import files
 
 MANIFEST, ROUTER = "everlearn.json", "router.safetensors"
-FORMAT = 2
+FORMAT = 3
 
 Adapter = tuple[str | None, int | None]
 """A task, and which of its adapters. No task is one adapter for every input."""
@@ -89,7 +90,8 @@ def taught_in(manifest: dict[str, Any]) -> dict[str, Any]:
 def write_router(folder: Path, router: Router, adapters: Mapping[Adapter, str]) -> dict[str, Any]:
     """Gives the rest of the router, for the manifest."""
     assert (reader := router.reader) is not None
-    profiles = enumerate(vars(stage.profile) for stage in router.stages)
+    stages_so_far = (router.stages[: count + 1] for count in range(len(router.stages)))
+    profiles = enumerate(Router(stages, router.tolerance).public_tensors() for stages in stages_so_far)
     save_file(
         {f"{i}.{name}": one.contiguous() for i, tensors in profiles for name, one in tensors.items()}, folder / ROUTER
     )
@@ -129,7 +131,7 @@ def read_predictor(folder: Path, method: Method) -> Predictor:
                 number=stage["number"],
                 version=stage["version"],
                 spec=spec_of(stage["task"]),
-                profile=Profile.of({key.split(".")[1]: tensors[key] for key in tensors if key.startswith(f"{index}.")}),
+                **unpack_stage({key.split(".")[1]: tensors[key] for key in tensors if key.startswith(f"{index}.")}),
                 labels=stage.get("labels"),
                 replaces={int(number): labels for number, labels in stage.get("replaces", {}).items()},
                 shares_inputs=stage.get("shares_inputs", ()),

@@ -31,7 +31,7 @@ from everlearn.store.records import LearnerConfig
 
 log = logging.getLogger(__name__)
 
-_FORMATS = ("peft", "merged", "gguf", "onnx")
+_FORMATS = ("peft", "merged", "gguf", "onnx", "learner")
 _TEST_ROWS, _TEST_ROWS_COMPRESSED = 16, 200  # of each task
 _MOSTLY = 0.95  # share of answers that a merge in bf16 must leave as they are
 _ROUNDING = 1e-3  # of the largest logit: more than float32 can explain
@@ -42,9 +42,11 @@ def check_request(folder: Path, out: Path, format: str, rank: int | None, has_he
     files.check_posix("An export")
     if format not in _FORMATS:
         raise unknown("format", format, _FORMATS)
-    if has_heads != (format == "onnx"):
+    if format != "learner" and has_heads != (format == "onnx"):
         if has_heads:
-            raise InputError("analytic is exported only as ONNX. Use --format onnx.")
+            raise InputError(
+                "analytic is exported only as ONNX or as a learner. Use --format onnx or --format learner."
+            )
         raise InputError("Only analytic is exported as ONNX. Use --format peft or --format merged.")
     if rank is not None and (format != "peft" or rank < 1):
         raise InputError("--rank compresses an adapter: it must be at least 1, and goes with --format peft.")

@@ -1,6 +1,7 @@
 """The second step of a stage: the method trains."""
 
 import logging
+import random
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import LearnedTask
 from everlearn.learner.loading import add_task
 from everlearn.learner.plan import MOST_ANSWER_TOKENS, Plan, TaskPlan
+from everlearn.learner.routes import recalled_rows
 from everlearn.methods.routed import Routed
 from everlearn.metrics.answers import score_answer
 from everlearn.models import Encoder, Row
@@ -29,13 +31,16 @@ from everlearn.models.tokens import Ids, one_pass
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import STATE, Cost, Stage
+from everlearn.store.unfinished import CHECKPOINT
 from everlearn.training.checkpoint import Checkpoint, Progress
 from everlearn.training.loop import plan_steps, thin, train
-from everlearn.training.seeds import seeded
+from everlearn.training.seeds import seed_of, seeded
 from everlearn.training.tracking import tracking
 
 log = logging.getLogger(__name__)
 
+_FEWEST_REHEARSED = 48  # rows in each epoch with the held-out ones
+_TAUGHT_SAMPLE = 50  # rows
 _KEPT_ENDING = {"gsm8k": 32, "math": 64}  # tokens of a long solution, by metric: its result comes last
 
 
@@ -58,7 +63,9 @@ def prepare(
     """Make room in the model for the stage. Gives its own rows, and those of each step. It writes nothing."""
     method, settings, name = predictor.method, plan.settings, plan.names[0]
     add_task(method, name, settings.seed)
-    if isinstance(method, Routed) and predictor.router and (earlier := predictor.router.of_task(name)):
+    # An adapter that has learned this stage's test rows would flatter its score, so it is no place to start from.
+    earlier = predictor.router.of_task(name) if predictor.router and not plan.test_rows_known else []
+    if isinstance(method, Routed) and earlier:
         # Of labels, the stage that knows the new rows' labels best: one that was taught a single label knows no other.
         wanted = set(plan.parts[0].task.spec.labels or ())
         best = max(
@@ -71,7 +78,7 @@ def prepare(
     for part in plan.parts:
         predictor.know(part.taught.spec, part.settings.max_length)
         # Joint training is one pass, in which each task is repeated for its own number of epochs.
-        rows += _rows(predictor, part) * (part.settings.epochs or 1 if len(plan.parts) > 1 else 1)
+        rows += _rows(predictor, part, part.task.train) * (part.settings.epochs or 1 if len(plan.parts) > 1 else 1)
     old = [
         replace(row, task=name)
         for stage, examples in replayed
@@ -92,23 +99,36 @@ def fit(
     predictor: Predictor, plan: Plan, rows: list[Row], steps: list[list[Row]], checkpoint: Checkpoint, logs: Path
 ) -> FitResult:
     method, backbone = predictor.method, predictor.backbone
-    progress, started = Progress(), time.perf_counter()
+    part, started = plan.parts[0], time.perf_counter()
+    progress, trained = Progress(), list[Row]()
 
-    def descend() -> None:
-        nonlocal progress
-        log.info("Learning %s: %d rows, %d steps.", ", ".join(plan.names), len(rows), len(steps))
+    def run(steps: list[list[Row]], checkpoint: Checkpoint) -> None:
         with tracking(plan.choices.track, logs, f"{plan.number:03d}-{files.slug(plan.names[0])}") as track:
-            progress = train(method, steps, plan.settings, checkpoint, track)
+            continued = track and (lambda values, step: track(values, progress.step + step))
+            done = train(method, steps, plan.settings, checkpoint, continued)
         if steps and (plan.router or plan.choices.max_forget is not None or plan.choices.max_drift is not None):
             # These score before the stage is written. Neither a crash there nor a refusal should cost the training.
-            distributed.once(lambda: checkpoint.save(method, None, progress))
+            distributed.once(lambda: checkpoint.save(method, None, done))
+        trained.extend(row for step in steps[: done.step] for row in step)
+        progress.step, progress.seconds = progress.step + done.step, progress.seconds + done.seconds
+        progress.log += done.log
+
+    def descend() -> None:
+        log.info("Learning %s: %d rows, %d steps.", ", ".join(plan.names), len(rows), len(steps))
+        run(steps, checkpoint)
 
     with seeded(backbone.device, plan.settings.seed, plan.names[0], "fit"):
         method.fit(rows, descend)
     seconds = progress.seconds or time.perf_counter() - started
+    probed = None
+    if part.taught.record.test_learned:
+        probed = _probed(predictor, plan)
+        final_steps = _steps_with_held_out_rows(predictor, plan, rows)
+        log.info("Learning the %d held-out rows too: %d steps.", len(part.task.test), len(final_steps))
+        run(final_steps, replace(checkpoint, path=checkpoint.path.with_stem("all-rows")))
+        seconds = progress.seconds
     with _hook(predictor, plan, "end"):
         method.end_task(rows)
-    trained = [row for step in steps[: progress.step] for row in step]
     cost = Cost(
         steps=progress.step,
         tokens=sum(len(row.prompt) + len(row.answer) for row in trained),
@@ -121,17 +141,34 @@ def fit(
     )
     if plan.router is None:
         return FitResult([part.taught for part in plan.parts], cost, thin(progress.log), None, method.state())
-    started = time.perf_counter()
-    taught = _probed(predictor, plan.parts[0], Route(plan.router.stages[-1]))
-    each = 1000 * (time.perf_counter() - started) / len(taught.tested) + plan.routing_ms if taught.tested else None
-    return FitResult([taught], cost, thin(progress.log), each, method.state())
+    taught, ms_per_row = probed or _probed(predictor, plan)
+    return FitResult(
+        [_with_taught_scores(predictor, plan, taught)], cost, thin(progress.log), ms_per_row, method.state()
+    )
+
+
+def _steps_with_held_out_rows(predictor: Predictor, plan: Plan, rows: list[Row]) -> list[list[Row]]:
+    """Each epoch has the held-out rows and a fresh sample of the others, which would otherwise be forgotten."""
+    settings, part = plan.settings, plan.parts[0]
+    held_out = _rows(predictor, part, part.task.test)
+    count, steps = min(len(rows), max(len(held_out), _FEWEST_REHEARSED)), []
+    for epoch in range(settings.epochs or 1):
+        seed = settings.seed, plan.names[0], "held out", epoch
+        steps += plan_steps(held_out + random.Random(seed_of(*seed)).sample(rows, count), 1, settings.batch_size, *seed)
+    return steps
 
 
 def checkpoint_of(folder: Folder, plan: Plan, stages: Sequence[Stage]) -> Checkpoint:
-    """That of the same stage when the gate refused it, if there is one."""
-    identity = f"{plan.fingerprint}/{stages[-1].files[STATE] if stages else ''}"
-    refused = folder.refused_weights(identity)
-    return Checkpoint(refused if refused.exists() else folder.resume / "checkpoint.safetensors", identity)
+    """The same one for the same rows, settings and previous stage, whether it was interrupted or refused."""
+    place = folder.unfinished.folder_of(
+        checkpoint_key(f"{plan.fingerprint}/{stages[-1].files[STATE] if stages else ''}")
+    )
+    distributed.once(lambda: folder.unfinished.describe(place, plan.names))
+    return Checkpoint(place / CHECKPOINT, folder.private)
+
+
+def checkpoint_key(identity: str) -> str:
+    return files.sha256_of_json(identity)[:16]
 
 
 @contextmanager
@@ -142,9 +179,9 @@ def leaving_no_dead_end(folder: Folder) -> Iterator[None]:
         yield
     except (DivergedError, OutOfMemoryError) as error:
         if distributed.rank() == 0:  # not `once`: the other processes may not have failed
-            if isinstance(error, DivergedError):
-                files.remove(folder.resume)
-            if new and not folder.resume.exists():
+            folder.unfinished.discard_newest(with_checkpoint=isinstance(error, DivergedError))
+            if new and not folder.unfinished.records():
+                folder.unfinished.discard()
                 for name in ("logs", "scores", "learner.json"):
                     files.remove(folder.path / name)
         raise
@@ -155,15 +192,33 @@ def device_name(backbone: Encoder) -> str:
     return f"{distributed.size()} x {device}" if distributed.size() > 1 else device
 
 
-def _probed(predictor: Predictor, part: TaskPlan, route: Route) -> LearnedTask:
-    """The stage's test rows under its own adapter."""
-    test, spec, probes = part.task.test, part.taught.spec, part.taught.probes
-    assert probes is not None
-    requests = predictor.requests(test, scoring=spec.name, routes=[route] * len(test))
-    warn_of_shortened([request.row for request in requests], f"test rows of {spec.name}")
+def _probed(predictor: Predictor, plan: Plan) -> tuple[LearnedTask, float | None]:
+    """The stage's test rows under its own adapter, and the milliseconds that each took."""
+    taught, test, started = plan.parts[0].taught, plan.parts[0].task.test, time.perf_counter()
+    assert taught.probes is not None
+    answers, scores = _answer_with_own_adapter(predictor, plan, test, "test rows")
+    ms_per_row = 1000 * (time.perf_counter() - started) / len(test) + plan.routing_ms if test else None
+    return replace(taught, probes=replace(taught.probes, scores=scores, answers=answers)), ms_per_row
+
+
+def _with_taught_scores(predictor: Predictor, plan: Plan, taught: LearnedTask) -> LearnedTask:
+    """Held-out rows cannot show whether facts were learned, so a sample of the taught rows is scored too."""
+    if taught.inputs is None or taught.inputs.vectors is None:
+        return taught
+    rows = recalled_rows(plan.parts[0].task, taught)[:_TAUGHT_SAMPLE]
+    scores = _answer_with_own_adapter(predictor, plan, rows, "taught rows")[1]
+    return replace(taught, inputs=replace(taught.inputs, scores=torch.tensor(scores, dtype=torch.double)))
+
+
+def _answer_with_own_adapter(
+    predictor: Predictor, plan: Plan, examples: Sequence[Example], what: str
+) -> tuple[list[str], list[float]]:
+    assert plan.router is not None
+    spec = plan.parts[0].taught.spec
+    requests = predictor.requests(examples, scoring=spec.name, routes=[Route(plan.router.stages[-1])] * len(examples))
+    warn_of_shortened([request.row for request in requests], f"{what} of {spec.name}")
     answers = [answer.text for answer in predictor.answer(requests, description=f"scoring {spec.name}")]
-    scores = [round(score_answer(spec.metric, *pair), 4) for pair in zip(answers, test, strict=True)]
-    return replace(part.taught, probes=replace(probes, scores=scores, answers=answers if spec.labels else None))
+    return answers, [round(score_answer(spec.metric, *pair), 4) for pair in zip(answers, examples, strict=True)]
 
 
 @contextmanager
@@ -172,8 +227,8 @@ def _hook(predictor: Predictor, plan: Plan, purpose: str) -> Iterator[None]:
         yield
 
 
-def _rows(predictor: Predictor, part: TaskPlan) -> list[Row]:
-    spec, examples = part.taught.spec, part.task.train
+def _rows(predictor: Predictor, part: TaskPlan, examples: Sequence[Example]) -> list[Row]:
+    spec = part.taught.spec
     replies = [spec.replies(example) for example in examples]
     each = [_encoded(predictor, spec, some, part.settings.max_length, part.answers) for some in replies]
     pairs = [pair for rows, some in zip(each, replies, strict=True) for pair in zip(rows, some, strict=True)]

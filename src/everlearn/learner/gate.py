@@ -138,7 +138,7 @@ def decide(
         return
     hint = "If these rows answer another question, give --head with a task that asks it, or their own name."
     if trained:
-        distributed.once(lambda: folder.set_aside(trained.path, trained.identity, {"tasks": tasks, "losses": losses}))
+        distributed.once(lambda: folder.unfinished.describe(trained.path.parent, tasks, losses))
         hint = "That needs no more training."
     raise ForgettingError(
         f"Learning {', '.join(tasks)} would cost {' and '.join(losses)}, which is more than "

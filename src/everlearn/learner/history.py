@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 from safetensors.torch import load
+from torch import Tensor
 
 from everlearn.components.routing import Features
 from everlearn.data.keys import key_of, reply_keys
@@ -21,7 +22,7 @@ from everlearn.data.user_task import KnownRows, read_answered
 from everlearn.errors import InputError
 from everlearn.learner.heads.ledger import Ledger
 from everlearn.store.folder import Folder
-from everlearn.store.records import KEYS, PROBES, REPLAY, TESTS, Stage, TaskRecord, TestSource, task_specs
+from everlearn.store.records import INPUTS, KEYS, PROBES, REPLAY, TESTS, Stage, TaskRecord, TestSource, task_specs
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,19 @@ class Probes:
     """Under the stage's own adapter, which never changes. Only labels are kept as answers."""
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """What a routed stage keeps in private of the rows that it was taught, to solve later routers from."""
+
+    scatter: Tensor
+    vectors: Tensor | None = None  # (rows, dimensions), for free text
+    scores: Tensor | None = None
+    """Of the first of those rows, under the stage's own adapter."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+
 @dataclass(frozen=True, kw_only=True)
 class LearnedTask:
     """One task in one stage."""
@@ -62,6 +76,7 @@ class LearnedTask:
     tested: Sequence[ScoredRow]
     replaces: Mapping[int, Sequence[str]] = field(default_factory=dict)
     probes: Probes | None = None
+    inputs: Inputs | None = None
     ledger: Ledger | None = None
 
     @property
@@ -72,9 +87,9 @@ class LearnedTask:
 
     @property
     def all_learned(self) -> Mapping[str, str]:
-        """As `trained`, with the held-out rows that a head has learned after it was scored."""
+        """As `trained`, with the held-out rows that were learned after they had been scored."""
         if self.ledger is None:
-            return self.trained
+            return self.labels if self.record.test_learned else self.trained
         return {row.key: _answer(self.spec, row.labels) for row in self.ledger.learned.values()}
 
     @property
@@ -140,6 +155,8 @@ def read_history(
     offered: Sequence[Example] = (),
 ) -> list[LearnedTask]:
     """Test rows are sought in the stage, their file, the rows `offered` now, and `in_memory` by their hash."""
+    if stages and not folder.can_read_rows():
+        return [_without_rows(stage, record) for stage in stages for record in stage.tasks]
     known = list(task_specs(stages).values())
     offered_by_hash = {_exact(row): row for row in offered} if stages else {}
     history = []
@@ -174,8 +191,15 @@ def read_history(
                     name,
                 )
             parts: dict[str, Any] = {"replaces": stage.replaces, "probes": read_probes(folder, stage)}
+            parts["inputs"] = Inputs(**load(folder.read(stage, INPUTS))) if INPUTS in stage.files else None
             history.append(LearnedTask(stage=stage.number, record=record, trained=trained, tested=tested, **parts))
     return history
+
+
+def _without_rows(stage: Stage, record: TaskRecord) -> LearnedTask:
+    """What is known of a stage where private/ is absent or locked."""
+    ledger = Ledger(stage.head, {}, [], {}) if stage.head else None
+    return LearnedTask(stage=stage.number, record=record, trained={}, tested=(), ledger=ledger)
 
 
 def _reread(folder: Folder, record: TaskRecord, known: Collection[TaskSpec]) -> list[Example]:
@@ -271,12 +295,16 @@ def seen_by(history: Sequence[LearnedTask], spec: TaskSpec) -> KnownRows:
 
 
 def replaced_labels(history: Sequence[LearnedTask], new: LearnedTask) -> dict[int, list[str]]:
-    """By earlier stage of the task, the labels nearly all of whose rows are among the new ones."""
+    """By earlier stage of the task, the labels nearly all of whose rows are among the new ones.
+
+    Each row of free text may be a fact of its own, so such a stage is replaced only when all its rows come again.
+    """
     found, again = {}, new.labels
     for taught in (one for one in history if one.spec.name == new.spec.name):
-        rows = Counter(taught.trained.values())
-        repeated = Counter(label for key, label in taught.trained.items() if key in again)
-        if labels := sorted(label for label in rows if repeated[label] >= 0.9 * rows[label]):
+        learned, share = (taught.trained, 0.9) if taught.spec.labels else (taught.all_learned, 1.0)
+        rows = Counter(learned.values())
+        repeated = Counter(label for key, label in learned.items() if key in again)
+        if labels := sorted(label for label in rows if repeated[label] >= share * rows[label]):
             found[taught.stage] = labels
     return found
 

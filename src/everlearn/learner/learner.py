@@ -30,6 +30,8 @@ from everlearn.learner.heads.fit import fit_head
 from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.plan import StageOptions, already_learned, identity_of, plan_stage, read_anchor, suited
 from everlearn.learner.scores import Scorer
+from everlearn.learner.serving_copy import export_learner
+from everlearn.learner.upgrade import upgrade
 from everlearn.methods.analytic import Analytic
 from everlearn.methods.base import Traits
 from everlearn.store.folder import Folder
@@ -114,6 +116,7 @@ class Learner:
         track: str | None = None,
         head: str | None = None,
         keep_weights: int | None = None,
+        relearn: bool = False,
         **keywords: Any,
     ) -> dict[str, Any]:
         """Add a task, or add rows to one, and give the new `status()`. The same call again has nothing to do.
@@ -121,7 +124,7 @@ class Learner:
         `data` and `test` are a path, a list of dicts, a DataFrame or a `datasets.Dataset`. Other keywords are
         training settings (`epochs`, ...) and ways to read the rows (`text_column`, ...). It raises
         `ForgettingError` if an old task would lose more than `max_forget` points: 10 by default, on `analytic`
-        and `routed`.
+        and `routed`. A call whose rows were erased since is not carried out again, unless `relearn` is true.
         """
         settings, how = split_keywords(keywords, Settings, ReadOptions)
         sizes, reading = build(Settings, self.config.settings | settings, "setting"), build(ReadOptions, how, "setting")
@@ -130,6 +133,7 @@ class Learner:
             settings=settings,
             max_forget=gate.limit_of(max_forget, self._traits.gated),
             max_drift=max_drift,
+            learns_every_row=sizes.train_size is None,
             keep_test=keep_test,
             save_predictions=save_predictions,
             adopt=None if adopt is None else read_peft(adopt),
@@ -153,16 +157,26 @@ class Learner:
             elif any(one.identity == choices.identity for one in self._folder.readable(self.config.undone[:1])):
                 log.info("The undone stage %d had learned these rows, so it is brought back.", self.config.undone[0])
                 self.rollback(self.config.undone[0])
+            elif not relearn and undo.was_erased(self._folder, choices.identity):
+                self._keep_erased(name, stages)
             else:
                 seen = history.seen_by(past, rows.spec)
-                undo.warn_of_retired(self.config, stages, rows.spec)
-                task = split(rows, seen, sizes.train_size, sizes.test_size, learns_all=solves)
+                undo.warn_of_retired(self._folder, stages, rows.spec)
+                learns_all = solves or (self._traits.routes and choices.learns_every_row)
+                task = split(rows, seen, sizes.train_size, sizes.test_size, learns_all=learns_all)
                 scored = data if task.held_out else test
                 source = None if solves else history.source_of(self._folder, scored, reading, task.held_out)
                 self._add_stage([task], replace(choices, test_source=source), past)
             if keep_weights:
                 distributed.once(lambda: undo.keep_weights(self._folder, keep_weights))
         return self.status()
+
+    def _keep_erased(self, name: str, stages: Sequence[Stage]) -> None:
+        problem = f"{name} was learned from exactly these rows before, and some or all of them were erased since."
+        way_out = "They stay erased. To learn them again, give --relearn."
+        if name not in task_specs(stages):
+            raise InputError(f"{problem} {way_out}")
+        log.warning("Nothing to do: %s %s", problem, way_out)
 
     def learn_tasks(self, tasks: Sequence[Task], choices: StageOptions) -> None:
         """Add a stage of tasks that are already split, as a stream's are."""
@@ -177,7 +191,7 @@ class Learner:
         stages, folder = self.stages(), self._folder
         predictor = self.predictor(stages)
 
-        self._warn_of_undone("If it is added, this stage deletes")
+        self._warn_of_undone()
         general_chat.check(predictor, folder, not stages, choices.max_drift)
         plan = plan_stage(tasks, choices, self.config, self.config.last + 1, past, predictor)
         before, scorer = [], recording.scorer_of(predictor, folder, stages, past)
@@ -204,16 +218,16 @@ class Learner:
             drift = general_chat.drift(predictor, folder)
             gate.decide(folder, plan.names, losses, drift, choices.max_drift, checkpoint)
 
-            stage, writers = stage_files(predictor, plan, fitted)
-            distributed.once(lambda: folder.add_stage(stage, writers))
+            stage, contents = stage_files(predictor, plan, fitted)
+            distributed.once(lambda: folder.add_stage(stage, contents))
             # Training has changed the model in memory, while a solved head is loaded like any other stage.
             self._loaded = stages if stage.head else self.stages()
         general_chat.keep(folder, stage.number, {} if drift is None else {"drift": drift})
         self._score(self.stages(), scorer, choices, {score.task: score for score in judged}, fitted.ms_per_row)
 
-    def _warn_of_undone(self, opening: str = "This deletes") -> None:
+    def _warn_of_undone(self) -> None:
         if undone := [f"{one.number} ({one.names[0]})" for one in self._folder.readable(self.config.undone)]:
-            log.warning("%s the undone stage%s %s.", opening, "s" * (len(undone) > 1), ", ".join(undone))
+            log.warning("If it is added, this stage deletes these undone stages: %s.", ", ".join(undone))
 
     def _score(self, stages: Sequence[Stage], scorer: Scorer | HeadScorer, choices: StageOptions, *known: Any) -> None:
         names, scorer = (
@@ -284,7 +298,10 @@ class Learner:
         stages = self.stages()
         dataset = evaluation.read(data, build(ReadOptions, reading, "setting"), stages, task, self._traits.solves)
         asked.check(dataset, data, self._folder.path)
-        return evaluation.evaluate(self.trained(), dataset, asked, self._history(stages))
+        if not self._folder.can_read_rows():
+            log.warning("Without private/, this cannot tell whether some of the rows were trained on.")
+        past = self._folder.consistently(lambda: self._history(self.stages()), repeat=False)
+        return evaluation.evaluate(self.trained(), dataset, asked, past)
 
     def evaluate_suite(
         self, suites: str | Sequence[str], *, data: str | Path | None = None, size: int | None = None
@@ -340,10 +357,16 @@ class Learner:
     ) -> dict[str, Any]:
         """Write adapters (`peft`), a whole model (`merged`, `gguf`) or a classifier (`onnx`), and give its `check`.
 
+        `learner` writes a copy of the folder for serving, without `private/`.
         `task` takes one task's weights where each has its own. `rank` compresses an adapter.
         """
         format = format or ("onnx" if self._traits.solves else "peft")
         check_request(self._folder.path, Path(out), format, rank, self._traits.solves)
+        if format == "learner":
+            if task is not None:
+                raise InputError("--format learner copies every task. Leave out --task.")
+            self._some_stages()
+            return export_learner(self._folder, Path(out))
         if isinstance(classifier := self.trained(), Classifier):
             return export_onnx(self.config, classifier, Path(out), task)
         tests = history.found_tests(self._history(self._some_stages()))
@@ -363,14 +386,15 @@ class Learner:
     def rollback(self, to: str | int, *, erase: bool = False) -> dict[str, Any]:
         """Return to the last stage that learned the task `to`, or to the stage of that number, even an undone one.
 
-        The later stages stay until the next `learn` or `forget`. `erase` deletes them now.
+        The later stages stay until the next `learn`. `erase` deletes them now.
         """
-        with self.writing():
+        with self.writing(needs_private=erase):
             config = undo.rolled_back(self._folder, to, erase)
             if config == self.config and not erase:
                 log.info("Nothing to do: the learner is at that stage. To undo it, give the number of the one before.")
             else:
-                distributed.once(lambda: self._folder.roll_back(config, erase))
+                distributed.once(lambda: self._folder.discard_unfinished() if erase else None)
+                distributed.once(lambda: self._folder.commit(config))
         return self.status()
 
     def forget(
@@ -383,22 +407,36 @@ class Learner:
         how = build(ReadOptions, split_keywords(reading, ReadOptions)[0], "setting")
         undo.check_request(task, label, rows is not None, how != ReadOptions(), self._traits.solves)
         with self.writing():
-            folder, stages, undone = self._folder, self.stages(), self._folder.readable(self.config.undone)
-            if rows is None and undo.already_forgotten(self.config, [*stages, *undone], task, label):
-                log.info("Nothing to do: %s is already forgotten.", label or task)
+            folder, undone = self._folder, self._folder.intact(self.config.undone)
+            stages = [*self.stages(), *undone]  # an undone stage can be brought back, so it is rewritten too
+            # One that is damaged cannot be rewritten, and may hold what is to be erased.
+            config = undo.without_stages(self.config, self.config.undone[len(undone) :])
+            if rows is None:
+                config = undo.with_forgotten_name(folder, config, label or task or "")
+            unfinished = {name for stage in folder.unfinished.records() for name in stage["tasks"]}
+            if task in unfinished.difference(task_specs(stages)) and label is None and rows is None:
+                distributed.once(folder.discard_unfinished)
+                distributed.once(lambda: folder.commit(config))
+            elif rows is None and undo.already_forgotten(folder, stages, task, label):
+                log.info("Nothing to do: the learner holds nothing of %s.", label or task)
             elif self._traits.solves:
-                past = self._history([*stages, *undone])
+                past = self._history(stages)
                 erasure = erasures.asked_for(past, task, label, rows, how)
-                self._warn_of_undone()
-                config = undo.without_stages(self.config, [], (label or task) if rows is None else None)
-                erase(folder, config, cast(Analytic, self.predictor(stages).method), erasure, past[: len(stages)])
+                erase(folder, config, cast(Analytic, self.predictor().method), erasure, past)
             else:
-                config, removed = undo.without_task(folder, task or "", self._traits.routes)
-                self._warn_of_undone()
-                rest = [stage for stage in stages if stage.number not in removed]
-                scores = undo.rescored(folder, rest, removed[0], self._history(rest), lambda: self.predictor(rest))
-                distributed.once(lambda: undo.write_without(folder, config, task or "", scores))
+                self._forget_stages(task or "", stages, config)
         return self.status()
+
+    def _forget_stages(self, task: str, stages: Sequence[Stage], config: LearnerConfig) -> None:
+        folder = self._folder
+        removed = undo.stages_of_task(folder, stages, task, self._traits.routes)
+        config = undo.without_stages(config, [stage.number for stage in removed])
+        config = undo.with_erased_calls(folder, config, [stage for stage in removed if task in stage.names])
+        rest = [stage for stage in stages if stage not in removed]
+        rerouted = undo.reroute(folder, rest, removed[0].number, self._history(rest), lambda: self.predictor(rest))
+        distributed.once(folder.discard_unfinished)
+        distributed.once(lambda: undo.write_without(folder, config, task, rerouted))
+        self._unload()
 
     def first_change(self, asked: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
         """The first field, option or setting that is not as the learner was made: its name, then and now."""
@@ -446,7 +484,7 @@ class Learner:
 
     def trained(self) -> Predictor:
         """As `predictor`, but the base model never answers in the learner's place."""
-        return self.predictor(self._some_stages())
+        return self._folder.consistently(lambda: self.predictor(self._some_stages()), repeat=False)
 
     def base(self) -> Predictor:
         """The untouched base model. The learner's own is dropped first, and loads again when it is needed."""
@@ -467,24 +505,29 @@ class Learner:
             raise
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, *, needs_private: bool = True) -> Iterator[None]:
         """Hold the folder's lock. Every method that writes takes it, and a caller may hold it across several."""
         with ExitStack() as stack:
-            if not self._locked:
+            if outermost := not self._locked:
                 distributed.once(lambda: stack.enter_context(self._folder.writing()))
                 self._locked = True
                 stack.callback(setattr, self, "_locked", False)
             if self._folder.exists():
-                if (found := self._folder.config()).made != self.config.made:
+                if self._folder.config().made != self.config.made:
                     raise InputError(f"{self._folder.path} now holds another learner. Open it again.")
-                self.config = found
+                if outermost:
+                    distributed.once(lambda: upgrade(self._folder))
+                self.config = self._folder.config()
+                if needs_private:
+                    self._folder.check_private()
             yield
 
     def _establish(self) -> None:
         """Write learner.json if this learner is still only in memory, or has yet to record its chat template."""
+        distributed.once(lambda: None if self._folder.exists() else self._folder.establish(self.config))
+        if not all(distributed.gather(self._folder.exists())):
+            raise InputError(f"Not every node sees {self._folder.path}. Put it on a disk that they share.")
+        self.config = self._folder.config()
         if self.config.chat_template is None and self._predictor:
             self.config = loading.with_template(self.config, self._predictor.backbone)
             distributed.once(lambda: self._folder.write_config(self.config))
-        distributed.once(lambda: None if self._folder.exists() else self._folder.write_config(self.config))
-        if not all(distributed.gather(self._folder.exists())):
-            raise InputError(f"Not every node sees {self._folder.path}. Put it on a disk that they share.")

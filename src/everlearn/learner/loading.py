@@ -15,6 +15,7 @@ from everlearn import methods
 from everlearn.components.head import Head
 from everlearn.components.routing import Profile, Reader, RoutedStage, Router
 from everlearn.components.routing.features import open_encoder
+from everlearn.components.routing.router import unpack_stage
 from everlearn.config import RECIPES, Hardware, Settings, build
 from everlearn.errors import InputError, unknown
 from everlearn.inference.classifier import Classifier
@@ -32,7 +33,7 @@ from everlearn.store.folder import Folder
 from everlearn.store.records import ROUTER, STATE, LearnerConfig, Routing, Stage
 from everlearn.training.seeds import seeded
 
-_PROFILE = "profile."  # format 1 keeps a router's statistics among the method's state
+PROFILE = "profile."  # format 1 keeps a router's statistics among the method's state
 
 
 def resolve(method: str, options: Mapping[str, Any], recipe: str | None = None) -> tuple[type[Method], Any]:
@@ -167,7 +168,7 @@ def _restore(predictor: Predictor, stage: Stage, state: Mapping[str, Tensor]) ->
         predictor.heads |= {stage.head: Head.unpacked(state)} if state else {}
     else:
         routes = predictor.method.traits.routes
-        predictor.method.restore({key: state[key] for key in state if not (routes and key.startswith(_PROFILE))})
+        predictor.method.restore({key: state[key] for key in state if not (routes and key.startswith(PROFILE))})
 
 
 def add_task(method: Method, name: str, seed: int) -> None:
@@ -195,7 +196,7 @@ def routed_stages(folder: Folder, stages: Sequence[Stage], known: Sequence[Route
             number=stage.number,
             version=sum(earlier.task == stage.names[0] for earlier in found),
             spec=stage.tasks[0].spec,
-            profile=_profile(folder, stage),
+            **_router_state(folder, stage),
             labels=routing.labels,
             replaces=stage.replaces,
             shares_inputs=routing.shares_inputs,
@@ -204,10 +205,10 @@ def routed_stages(folder: Folder, stages: Sequence[Stage], known: Sequence[Route
     return found
 
 
-def _profile(folder: Folder, stage: Stage) -> Profile:
+def _router_state(folder: Folder, stage: Stage) -> dict[str, Any]:
     if ROUTER in stage.files:
-        return Profile.of(load_file(folder.stage_file(stage, ROUTER)))
+        return unpack_stage(load_file(folder.stage_file(stage, ROUTER)))
     state = load_file(folder.stage_file(stage, STATE))
-    tensors: dict[str, Tensor] = {key.removeprefix(_PROFILE): state[key] for key in state if key.startswith(_PROFILE)}
+    tensors: dict[str, Tensor] = {key.removeprefix(PROFILE): state[key] for key in state if key.startswith(PROFILE)}
     profile, probes = Profile.of(tensors), read_probes(folder, stage)
-    return replace(profile, held_out=profile.strangeness(probes.features)) if probes else profile
+    return {"profile": replace(profile, held_out=profile.strangeness(probes.features)) if probes else profile}

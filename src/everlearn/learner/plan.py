@@ -46,6 +46,10 @@ class StageOptions:
     test_source: TestSource | None = None
     max_forget: Limit | None = None
     max_drift: float | None = None
+    learns_every_row: bool = False
+    """Whether `routed` learns held-out rows after scoring them, and remembers which stage each row of free text is in.
+
+    A benchmark run does neither, so that every method trains on the same rows."""
     keep_test: bool = False
     save_predictions: bool = False
     score_old: bool = True
@@ -74,6 +78,8 @@ class Plan:
     parts: Sequence[TaskPlan]
     settings: Settings
     choices: StageOptions
+    test_rows_known: bool
+    """Whether an earlier stage of the task has learned some of this stage's test rows."""
     router: Router | None
     """As it will be with this stage."""
     routing_ms: float
@@ -104,20 +110,28 @@ def plan_stage(
     settings = replace(first, lr=lr, lr_scale=1.0, max_length=max(part.settings.max_length for part in parts))
     router, started = None, time.perf_counter()
     if predictor.method.traits.routes:
-        taught, router = with_router(parts[0].task, parts[0].taught, first.max_length, history, predictor)
+        recall = choices.learns_every_row
+        taught, router = with_router(parts[0].task, parts[0].taught, first.max_length, history, predictor, recall)
         parts[0] = replace(parts[0], taught=taught)
     routing_ms = 1000 * (time.perf_counter() - started) / (len(tasks[0].train) + len(tasks[0].test))
     decisive = [[asdict(part.taught.record.spec), digest(part.task.train), asdict(part.settings)] for part in parts]
+    decisive += [[part.taught.record.test_sha256] for part in parts if part.taught.record.test_learned]
     fingerprint = sha256_of_json([decisive, _extras(choices)])
     return Plan(
         number=number,
         parts=parts,
         settings=settings,
         choices=choices,
+        test_rows_known=_test_rows_were_learned(parts[0].taught, history),
         router=router,
         routing_ms=routing_ms,
         fingerprint=fingerprint,
     )
+
+
+def _test_rows_were_learned(new: LearnedTask, history: Sequence[LearnedTask]) -> bool:
+    keys = {row.key for row in new.tested}
+    return any(not keys.isdisjoint(old.all_learned) for old in history if old.spec.name == new.spec.name)
 
 
 def settings_of(task: Task, config: LearnerConfig, given: Mapping[str, Any]) -> Settings:
@@ -208,9 +222,12 @@ def _part(
         inherited = {"max_length": predictor.default_length}
     settings = settings_of(task, config, inherited | dict(choices.settings))
     answers: dict[tuple[str, str], Ids] = {}
+    routes = predictor.method.traits.routes
+    test_learned = bool(choices.learns_every_row and routes and task.held_out and task.test)
+    learned = [*task.train, *(task.test if test_learned else ())]
     if not predictor.method.traits.solves:
         spec = reasoning_if_able(task, predictor.tokens)
-        replies = {(one.answer, one.thought): one for row in task.train for one in spec.replies(row)}
+        replies = {(one.answer, one.thought): one for row in learned for one in spec.replies(row)}
         answers = {key: predictor.tokens.reply(as_taught(reply, spec)) for key, reply in replies.items()}
     if answers and spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
@@ -225,6 +242,7 @@ def _part(
         test_rows=len(task.test),
         test_sha256=digest(task.test),
         test_source=choices.test_source,
+        test_learned=test_learned,
     )
     taught = taught_now(number, record, task)
     taught = replace(taught, replaces=replaced_labels(history, taught))

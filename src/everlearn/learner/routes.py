@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,15 +10,16 @@ from dataclasses import replace
 import torch
 
 from everlearn import distributed
-from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
+from everlearn.components.routing import Profile, Reader, RoutedStage, Router, fit_profile
 from everlearn.components.routing.features import choose_encoder
+from everlearn.components.routing.recall import MOST_ROWS
 from everlearn.data.general_prompts import prompts
 from everlearn.data.keys import key_of
 from everlearn.data.message import messages
-from everlearn.data.task import Task
+from everlearn.data.task import Example, Task
 from everlearn.errors import InputError
 from everlearn.inference.predictor import Predictor
-from everlearn.learner.history import LearnedTask, Probes
+from everlearn.learner.history import Inputs, LearnedTask, Probes
 from everlearn.models.sentences import MULTILINGUAL
 
 log = logging.getLogger(__name__)
@@ -27,9 +29,12 @@ _CONFUSED = 0.6  # shares of two tasks' rows that go to the other. They add up t
 
 
 def with_router(
-    task: Task, taught: LearnedTask, max_length: int, history: Sequence[LearnedTask], predictor: Predictor
+    task: Task, taught: LearnedTask, max_length: int, history: Sequence[LearnedTask], predictor: Predictor, recall: bool
 ) -> tuple[LearnedTask, Router]:
-    """The task with its test rows' features, and the router as it will be with this stage."""
+    """The task with its test rows' features, and the router as it will be with this stage.
+
+    With `recall`, the router remembers which rows of free text this stage is taught.
+    """
     options, backbone = predictor.method.options, predictor.backbone
     earlier = predictor.router.stages if predictor.router else []
     reader = predictor.router and predictor.router.reader
@@ -49,32 +54,66 @@ def with_router(
     general = reader.features(prompts("rehearsal"), limit) if reader.encoder and not taught.spec.labels else None
     profile = fit_profile(features, classes, keys, states=reader.encoder is None, general=general)
     distributed.agree(list(vars(profile).values()))
+    assert profile.scatter is not None
+    vectors = None
+    if recall and general is not None:
+        held_out = reader.features([messages(row)[-1] for row in task.test if taught.record.test_learned], limit)
+        vectors = torch.cat([features.means, held_out.means])[_recall_order(task, taught)]
+    taught = replace(taught, inputs=Inputs(profile.scatter, vectors))
     stage = RoutedStage(
         number=taught.stage,
         version=sum(one.task == task.name for one in earlier),
         spec=taught.spec,
-        profile=profile,
+        profile=Profile.of(profile.public_tensors()),  # as it will be loaded
         labels=taught.spec.labels,
         replaces=taught.replaces,
     )
-    router = Router([*earlier, stage], options.tolerance, reader)
+    router = solve_router([*earlier, stage], [*history, taught], options.tolerance, reader)
     taught = replace(taught, probes=Probes(router.read(task.test, limit)[0], [], None))
     if not task.published and (shared := _sharing_inputs(taught, history, router)):
-        router = Router([*earlier, replace(stage, shares_inputs=shared)], options.tolerance, reader)
+        router = Router([*earlier, replace(router.stages[-1], shares_inputs=shared)], options.tolerance, reader)
         names = router.sharing_inputs(task.name)
         log.warning(
-            "The inputs of %s cannot be told from those of %s, so each such input will get an answer from each "
+            "New inputs of %s cannot be told from those of %s, so each such input will get an answer from each "
             "task, unless you name one with --task. If it is the same job, learn these rows with --name %s.",
             *(task.name, " or ".join(name for name in names if name != task.name), names[0]),
         )
     return taught, router
 
 
+def solve_router(
+    stages: Sequence[RoutedStage], history: Sequence[LearnedTask], tolerance: float | None, reader: Reader | None = None
+) -> Router:
+    """The router of these stages, from what `history` keeps of their inputs. It holds only what can be served."""
+    inputs = {taught.stage: taught.inputs for taught in history if taught.inputs}
+    with_scatter = [
+        replace(stage, profile=replace(stage.profile, scatter=inputs[stage.number].scatter)) for stage in stages
+    ]
+    vectors = {number: kept.vectors for number, kept in inputs.items() if kept.vectors is not None}
+    solution = Router.solved(with_scatter, vectors, tolerance, reader).stages[-1].solution or {}
+    distributed.agree(list(solution.values()))
+    return Router([*stages[:-1], replace(stages[-1], solution=solution)], tolerance, reader)
+
+
+def recalled_rows(task: Task, taught: LearnedTask) -> list[Example]:
+    """The rows whose vectors a stage of free text keeps, in the order that it keeps them."""
+    rows = [*task.train, *task.test]
+    return [rows[index] for index in _recall_order(task, taught)]
+
+
+def _recall_order(task: Task, taught: LearnedTask) -> list[int]:
+    """Shuffled, so that the first rows are a fair sample."""
+    count = len(task.train) + len(task.test) * taught.record.test_learned
+    return random.Random(0).sample(range(count), min(count, MOST_ROWS))
+
+
 def _sharing_inputs(new: LearnedTask, history: Sequence[LearnedTask], router: Router) -> list[int]:
     """The stages of other tasks that have other answers for the very same rows, or for rows just like them."""
 
     def strays(taught: LearnedTask) -> Counter[int]:
-        routes = router.route(taught.probes.features, abstain=0, prefer=taught.spec.name) if taught.probes else []
+        if taught.probes is None:
+            return Counter()
+        routes = router.route(taught.probes.features, abstain=0, prefer=taught.spec.name, recall=False)
         return Counter(
             route.stage.number
             for route, row in zip(routes, taught.tested, strict=True)

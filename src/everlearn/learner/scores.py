@@ -10,6 +10,7 @@ from statistics import fmean
 import torch
 
 from everlearn.components.routing import Features, Route, Router
+from everlearn.components.routing.recall import repeats
 from everlearn.data.task import TaskSpec
 from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import LearnedTask, ScoredRow
@@ -62,7 +63,8 @@ class Scorer:
         answers = self._answer(spec.name, [rows[i] for i in asked], routes and [routes[i] for i in asked])
         milliseconds = 1000 * (time.perf_counter() - started) / len(rows) if len(asked) == len(rows) else None
         for i, answer in zip(asked, answers, strict=True):
-            results[i] = round(score_answer(spec.metric, answer, rows[i].example), 4), answer  # type: ignore[arg-type]
+            score = round(score_answer(spec.metric, answer, rows[i].example), 4)  # type: ignore[arg-type]
+            results[i] = self._no_better_than_held_out(rows[i], (score, answer))
         scores, given = [results[i][0] for i in range(len(rows))], [results[i][1] for i in range(len(rows))]
         labelled = bool(spec.labels) and all(row.label for row in rows) and None not in given
         return Score(
@@ -77,6 +79,8 @@ class Scorer:
             distinct_rows=len({row.key or row for row in rows}),
             labels=[row.label or "" for row in rows] if labelled else None,
             answers=[one if one and one in (spec.labels or ()) else "" for one in given] if labelled else None,
+            taught_score=fmean(taught) if (taught := self._taught_scores(spec.name)) else None,
+            taught_rows=len(taught),
             ms_per_row=milliseconds,
             predictions=[one or "" for one in given] if self.keep_predictions else None,
         )
@@ -87,12 +91,43 @@ class Scorer:
     def routes(self, name: str, rows: Sequence[ScoredRow]) -> list[Route] | None:
         if self.router is None:
             return None
-        parts = []
+        routes = []
         for stage in dict.fromkeys(row.stage for row in rows):
-            probes = self._taught(stage).probes
-            assert probes is not None
-            parts.append(probes.features.take([row.index for row in rows if row.stage == stage]))
-        return self.router.route(Features(*map(torch.cat, zip(*parts, strict=True))), prefer=name, abstain=0)
+            taught = self._taught(stage)
+            assert taught.probes is not None
+            features = taught.probes.features.take([row.index for row in rows if row.stage == stage])
+            # The router would recognise a held-out row of free text that was learned afterwards.
+            recall = bool(taught.spec.labels) or not taught.record.test_learned
+            routes += self.router.route(features, prefer=name, abstain=0, recall=recall)
+        return routes
+
+    def _no_better_than_held_out(self, row: ScoredRow, result: Result) -> Result:
+        """A row that was learned after it was scored can still show damage, but no longer an improvement."""
+        taught = self._taught(row.stage) if self.router else None
+        if (
+            not (taught and taught.record.test_learned and taught.probes)
+            or result[0] <= taught.probes.scores[row.index]
+        ):
+            return result
+        return taught.probes.scores[row.index], taught.probes.answers[row.index] if taught.probes.answers else None
+
+    def _taught_scores(self, name: str) -> list[float]:
+        """A taught row scores as it did at first while it still reaches its stage, and otherwise counts as lost."""
+        stages = [taught for taught in self.history if taught.spec.name == name]
+        scores: list[float] = []
+        for index, taught in enumerate(stages):
+            if not (self.router and (kept := taught.inputs) and kept.vectors is not None and kept.scores is not None):
+                continue
+            vectors = kept.vectors[: len(kept.scores)]
+            later = [stage.inputs.vectors for stage in stages[index + 1 :] if stage.inputs]
+            relearned = repeats(vectors, torch.cat([vectors[:0], *(rows for rows in later if rows is not None)]))
+            routes = self.router.route(Features(vectors, torch.ones(len(vectors))), prefer=name, abstain=0)
+            scores += [
+                score if route.stage and route.stage.number == taught.stage else 0.0
+                for score, route, again in zip(kept.scores.tolist(), routes, relearned.any(dim=1), strict=True)
+                if not again
+            ]
+        return scores
 
     def _whole(self, route: Route) -> bool:
         """Whether its stage still chooses among all the labels that it was taught."""
@@ -103,7 +138,8 @@ class Scorer:
         """A row that reaches its own stage scores as it first did. Any other is answered, or else estimated."""
         own, stage = self._taught(row.stage), route.stage
         assert own.probes is not None and self.router is not None
-        if row.example and (self.keep_predictions or not (stage and stage.number == row.stage and self._whole(route))):
+        wants_answer = self.keep_predictions and not own.record.test_learned
+        if row.example and (wants_answer or not (stage and stage.number == row.stage and self._whole(route))):
             return None
         if stage is None:
             return 0.0, ""

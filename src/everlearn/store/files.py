@@ -48,14 +48,17 @@ def check_can_be_folder(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path for a file or folder, which takes the name `path` once the block has filled it."""
+def replacing(path: Path, mode: int | None = None) -> Iterator[Path]:
+    """A temporary path for a file or folder, which takes the name `path` once the block has filled it.
+
+    Its files get `mode`, or else the one that the umask gives.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{TEMPORARY}{os.getpid()}-{path.name}")
     delete(temporary)  # in a container, a killed process has the same number as the next
     try:
         temporary.touch()
-        usual = temporary.stat().st_mode  # as the umask says, where safetensors would let only its owner read
+        usual = mode or temporary.stat().st_mode  # safetensors would let only the owner read
         temporary.unlink()
         yield temporary
         for written in [*temporary.rglob("*"), temporary]:
@@ -80,6 +83,14 @@ def delete(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """For a file that never changes, so that rewriting a stage does not need room for its weights twice."""
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -8,8 +8,17 @@ from everlearn.data.task import TaskSpec, merged
 
 FORMAT = 3
 STATE, ROUTER, PROBES = "state.safetensors", "router.safetensors", "probes.safetensors"
-SUMS = "sums.safetensors"
+SUMS, INPUTS = "sums.safetensors", "inputs.safetensors"
 KEYS, REPLAY, TESTS = "rows.json", "replay.json", "tests.json"
+PRIVATE_FILES = {
+    KEYS: "a hash of each row's text, with its label",
+    INPUTS: "the covariance of each task's inputs and, for free text, a vector for each row",
+    PROBES: "a feature vector for each test row",
+    SUMS: "sums over the rows' vectors, and the vectors of up to 1,000 rows a stage to calibrate on",
+    TESTS: "TEXT: test rows",
+    REPLAY: "TEXT: a share of each task's training rows, for replay",
+}
+"""The files of a stage that could identify a row, with what `status` says of each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +53,12 @@ class LearnerConfig:
     """For a learner made by `run`: its `stream`, `tasks` in order, `task_names`, `dev` and data `sha256`."""
     forgotten: list[int] = field(default_factory=list)
     """Numbers of the stages that were deleted on purpose. Any other gap is damage."""
-    forgotten_tasks: list[str] = field(default_factory=list)
-    """A hash of the name of each task or label that `forget` removed, by which a repeated command is known."""
+    forgotten_checksums: list[str] = field(default_factory=list)
+    """One keyed byte for each name given to `forget`. It tells a repeated command from a typo, and not the name."""
+    erased_calls: list[str] = field(default_factory=list)
+    """A keyed hash of each `learn` call whose stage was erased, so that repeating the call does not undo that."""
+    key_check: str | None = None
+    """A keyed hash of nothing, which tells this learner's private/ from another's. None before format 3."""
     undone: list[int] = field(default_factory=list)
     """Numbers of the stages that `rollback` set aside."""
     weightless: list[int] = field(default_factory=list)
@@ -91,6 +104,8 @@ class TaskRecord:
     test_rows: int
     test_sha256: str
     test_source: TestSource | None = None
+    test_learned: bool = False
+    """Whether a routed stage trained on its held-out rows too, once it had been scored on them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +161,9 @@ class Stage:
     head: int | None = None
     """Under analytic, the number of the stage that began the head that it adds to."""
     files: dict[str, str] = field(default_factory=dict)
-    """SHA-256 of every other file in the stage's folder."""
+    """The SHA-256 of each of its other files. The hash of a private file is keyed."""
+    private_files: list[str] | None = None
+    """Those that are in private/. None until a stage of format 1 or 2 is migrated."""
 
     @property
     def names(self) -> list[str]:
@@ -179,6 +196,9 @@ class Score:
     confidences: list[float] | None = None
     familiarities: list[float] | None = None
     """Under analytic, what `predict` would give for each row."""
+    taught_score: float | None = None
+    taught_rows: int = 0
+    """For free text on routed: the score on a sample of the rows that were taught, and that sample's size."""
     ms_per_row: float | None = None
     """None where answers were reused from the stage before."""
     predictions: list[str] | None = None

@@ -6,13 +6,28 @@ from typing import Any
 from everlearn.metrics.labels import as_sets
 from everlearn.metrics.summary import summarise
 from everlearn.metrics.uncertainty import describe
-from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.store.records import REPLAY, TESTS, Score, Stage, task_specs
+from everlearn.store.migrate.layout import refused_stages
+from everlearn.store.records import PRIVATE_FILES, REPLAY, TESTS, Score, Stage, task_specs
+
+_PRIVATE = set(PRIVATE_FILES.values())
 
 
-def status(folder: Folder) -> dict[str, Any]:
-    """The JSON of `everlearn status`. Rows of a matrix are stages and its columns are tasks."""
+def status(folder: Folder, *, verify: bool = False) -> dict[str, Any]:
+    """The JSON of `everlearn status`. Rows of a matrix are stages and its columns are tasks.
+
+    With `verify`, every file is checked first, so that damage shows here and not in production.
+    """
+
+    def read() -> dict[str, Any]:
+        for stage in folder.stages() if verify else ():
+            folder.verify(stage)
+        return _status(folder)
+
+    return folder.consistently(read)
+
+
+def _status(folder: Folder) -> dict[str, Any]:
     config, stages = folder.config(), folder.stages()
     specs = task_specs(stages)
     tasks = list(specs)
@@ -20,8 +35,12 @@ def status(folder: Folder) -> dict[str, Any]:
     scores = [folder.scores(stage.number) for stage in stages]
     matrix = [_row(found, tasks, estimated=False) for found in scores]
     base = _row(folder.scores(0), tasks, estimated=False)
-    keeps = [kept for stage in stages for kept in stage.keeps]
-    if answers := any(score.predictions is not None for found in scores for score in found.values()):
+    private = folder.private.state() if config.key_check else "not separated"
+    undone, unfinished = folder.readable(config.undone), [*folder.unfinished.records(), *refused_stages(folder.path)]
+    on_disk = [*stages, *undone]
+    keeps = [kept for stage in on_disk for kept in stage.keeps if private != "absent" or kept not in _PRIVATE]
+    all_scores = [*scores, *(folder.scores(stage.number) for stage in undone)]
+    if answers := private != "absent" and any(s.predictions is not None for row in all_scores for s in row.values()):
         keeps.append("TEXT: the model's answers to the test rows")
     heads: dict[int, dict[str, None]] = {}
     for stage in stages:
@@ -37,12 +56,14 @@ def status(folder: Folder) -> dict[str, Any]:
         "scores": {name: _described(scores[-1][name], specs[name].labels) for name in tasks if name in scores[-1]},
         "shared_inputs": _shared_inputs(stages),
         "heads": [*map(list, heads.values())],
-        "undone": [{"number": stage.number, "tasks": stage.names} for stage in folder.readable(config.undone)],
-        "refused": [files.read_json(path) for path in sorted(folder.refused.glob("[!.]*.json"))],
+        "undone": [{"number": stage.number, "tasks": stage.names} for stage in undone],
+        "refused": [stage for stage in unfinished if stage["losses"]],
+        "interrupted": [{"tasks": stage["tasks"]} for stage in unfinished if not stage["losses"]],
+        "private": private,
         "base": base,
         "options": config.options,
         "needs_task_id": config.needs_task_id or any(stage.needs_task_id for stage in stages[-1:]),
-        "keeps_examples": answers or any({REPLAY, TESTS} & stage.files.keys() for stage in stages),
+        "keeps_examples": answers or (private != "absent" and any({REPLAY, TESTS} & set(s.files) for s in on_disk)),
         "keeps": list(dict.fromkeys(keeps)),
         "bytes": folder.size(),
         "run": config.run,
@@ -66,6 +87,8 @@ def _described(score: Score, labels: tuple[str, ...] | None) -> dict[str, Any]:
     found = describe(score.metric, score.row_scores, score.labels, score.answers, score.distinct_rows, score.several)
     scored = {label for row in as_sets(score.labels or (), score.several) for label in row}
     unscored = sorted(set(labels or ()) - scored) if score.labels else []
+    if score.taught_score is not None:
+        found |= {"taught_score": score.taught_score, "taught_rows": score.taught_rows}
     return found | {"estimated": score.estimated, "labels_without_test_rows": unscored}
 
 

@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load, save, save_file
 from torch import Tensor
 
 from everlearn.errors import InputError
 from everlearn.methods.base import Method
-from everlearn.store import files
+from everlearn.store.private import PrivateFolder
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,17 @@ class Progress:
     log: list[dict[str, float]] = field(default_factory=list)
 
 
-def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    return save(_on_cpu(tensors), metadata)
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     try:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, metadata)
+        save_file(_on_cpu(tensors), path)
     except SafetensorError as error:  # such as a full disk
         raise OSError(f"Could not write {path}: {error}") from None
 
@@ -37,8 +45,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    identity: str
-    """A hash of all that decides the task's training. A checkpoint of any other is not resumed."""
+    private: PrivateFolder
 
     def save(self, method: Method, optimizer: torch.optim.Optimizer | None, progress: Progress) -> None:
         """After the last step there is no need of the optimizer."""
@@ -46,23 +53,21 @@ class Checkpoint:
         for index, state in optimizer.state_dict()["state"].items() if optimizer else ():
             tensors |= {f"optimizer/{index}/{name}": tensor for name, tensor in state.items()}
         record = json.dumps(asdict(progress))
-        metadata = {"identity": self.identity, "progress": record, "sha256": _digest(tensors, record)}
-        with files.replacing(self.path) as temporary:
-            save_tensors(tensors, temporary, metadata)
+        metadata = {"progress": record, "sha256": _digest(tensors, record)}
+        self.private.write(self.path, tensor_bytes(tensors, metadata))
 
     def load(self, method: Method, optimizer: torch.optim.Optimizer) -> Progress:
         if not self.path.exists():
             return Progress()
         try:
-            with safe_open(self.path, "pt") as file:
-                metadata = file.metadata()
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            content = self.private.read(self.path)
+            tensors = {name: tensor.clone() for name, tensor in load(content).items()}
+            metadata = metadata_of(content)
             whole = metadata["sha256"] == _digest(tensors, metadata["progress"])
-        except (SafetensorError, KeyError, TypeError):
+        except (SafetensorError, InputError, KeyError, TypeError):
             whole = False
-        if not whole or metadata.get("identity") != self.identity:
-            why = "is from other data or settings" if whole else "is damaged"
-            log.warning("%s %s, so this task starts from its beginning.", self.path, why)
+        if not whole:
+            log.warning("%s is damaged, so this task starts from its beginning.", self.path)
             return Progress()
         own: dict[str, Tensor] = {}
         moments: dict[int, dict[str, Tensor]] = {}
@@ -78,6 +83,11 @@ class Checkpoint:
         progress = Progress(**json.loads(metadata["progress"]))
         log.info("Resuming after step %d.", progress.step)
         return progress
+
+
+def metadata_of(content: bytes) -> dict[str, str]:
+    """A safetensors file begins with the length of its JSON header."""
+    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
 
 
 def _digest(tensors: Mapping[str, Tensor], record: str) -> str:

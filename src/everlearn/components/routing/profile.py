@@ -24,7 +24,7 @@ class Profile:
 
     counts: Tensor  # (classes,)
     means: Tensor  # (classes, dimensions)
-    scatter: Tensor  # (dimensions, dimensions), about those means
+    scatter: Tensor | None  # (dimensions, dimensions), about those means. It is private, so only learning loads it
     held_out: Tensor
     """The strangeness of the stage's own rows, each judged by statistics that left it out."""
 
@@ -45,7 +45,12 @@ class Profile:
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> "Profile":
         kind = StateProfile if "whitener" in tensors else TextProfile if "direction" in tensors else Profile
-        return kind(**{"held_out": torch.zeros(0), **tensors})
+        return kind(**{"held_out": torch.zeros(0), "scatter": None, **tensors})
+
+    def public_tensors(self) -> dict[str, Tensor]:
+        """All that routing needs. An exact distance would identify the row that it came from, so each is rounded up."""
+        rounded = (self.held_out * 1000 - 1e-3).ceil() / 1000
+        return {name: tensor for name, tensor in vars(self).items() if name != "scatter"} | {"held_out": rounded}
 
 
 @dataclass(frozen=True, eq=False)

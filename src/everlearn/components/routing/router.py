@@ -1,26 +1,30 @@
 """A router solved in closed form from each stage's statistics. It is never trained, so it never forgets.
 
 Two questions are asked of an input: which label's mean is nearest (linear discriminant analysis), and whether it
-is as near its task as that task's own held-out rows were.
+is as near its task as that task's own held-out rows were. A row that a stage of free text was taught always goes to it.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from everlearn.components.routing.features import Features, Reader
 from everlearn.components.routing.profile import Profile
+from everlearn.components.routing.recall import fit_recall, recall_scores
 from everlearn.data.message import alone, messages, opening_sentences
 from everlearn.data.task import Example, TaskSpec
 
 ABSTAIN = 0.05
+SOLUTION = "solution_"  # before the names of a stored solution's tensors
 _SHRINKAGE = 0.3  # of the shared covariance, toward its diagonal. It is applied on loading, so is part of the format
 _MOST_SENTENCES = 12
 _FEWEST_TO_JUDGE = 19  # held-out rows
+_TAUGHT, _REWORDED = 0.9, 0.25  # recall scores: of a taught row, and the least of one that is worded like it
 _LABEL_MARGIN = 0.5  # of tolerance: an odd input of a task of labels is better abstained on than given free text
 
 
@@ -38,10 +42,19 @@ class RoutedStage:
     """By earlier stage, the labels whose rows this one was taught again. Free text has one, the empty label."""
     shares_inputs: Sequence[int] = ()
     """Stages of other tasks that ask another question of the same inputs."""
+    solution: Mapping[str, Tensor] | None = None
+    """The router as solved for this stage and all before it. Without it, routing needs every stage's scatter."""
 
     @property
     def task(self) -> str:
         return self.spec.name
+
+
+def unpack_stage(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The `profile` and the `solution` of a `RoutedStage`, from what `Router.public_tensors` gave."""
+    solution = {name.removeprefix(SOLUTION): tensors[name] for name in tensors if name.startswith(SOLUTION)}
+    profile = Profile.of({name: tensor for name, tensor in tensors.items() if not name.startswith(SOLUTION)})
+    return {"profile": profile, "solution": solution or None}
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,28 @@ class Router:
         self._profiles = {stage: profile for stage in ordered if (profile := self._remaining(stage))}
         self.live = [stage for stage in stages if stage in self._profiles]
         """The stages that can still be chosen, oldest first."""
+
+    @classmethod
+    def solved(
+        cls,
+        stages: Sequence[RoutedStage],
+        vectors: Mapping[int, Tensor],
+        tolerance: float | None,
+        reader: Reader | None,
+    ) -> "Router":
+        """Solve it from each stage's scatter and from the row `vectors` of free text, by stage number."""
+        newest = replace(stages[-1], solution=None)
+        unsolved = cls([*stages[:-1], newest], tolerance)
+        solution = {"directions": unsolved._solution[2].contiguous()}
+        if taught := [stage for stage in unsolved.live if stage.number in vectors]:
+            solution["recall"] = fit_recall([vectors[stage.number] for stage in taught], [s.task for s in taught])
+            solution["recall_stages"] = torch.tensor([stage.number for stage in taught])
+        return cls([*stages[:-1], replace(newest, solution=solution)], tolerance, reader)
+
+    def public_tensors(self) -> dict[str, Tensor]:
+        """What the newest stage stores for serving."""
+        solution = self.stages[-1].solution or {"directions": self._solution[2]}
+        return self.stages[-1].profile.public_tensors() | {SOLUTION + name: solution[name] for name in solution}
 
     def _replaced(self, stage: RoutedStage) -> set[str]:
         return {label for later in self.stages for label in later.replaces.get(stage.number, ())}
@@ -142,12 +177,19 @@ class Router:
         return found
 
     def route(
-        self, features: Features, *, task: str | None = None, prefer: str | None = None, abstain: float = ABSTAIN
+        self,
+        features: Features,
+        *,
+        task: str | None = None,
+        prefer: str | None = None,
+        abstain: float = ABSTAIN,
+        recall: bool = True,
     ) -> list[Route]:
         """`task` is the caller's own choice. Of tasks that share their inputs the oldest answers, or `prefer`.
 
         A label is abstained on where it is stranger than all but the share `abstain` of every task's rows. Only a
-        learner that has a task of free text sends anything to the base model.
+        learner that has a task of free text sends anything to the base model. Without `recall`, a taught row is
+        routed as a new input like it would be.
         """
         owners, centre, directions = self._solution
         scores = (features.means.double() - centre) @ directions  # (rows, means)
@@ -165,14 +207,65 @@ class Router:
             stage, label = nearest[first][row]
             abstained = bool(stage.spec.labels) and not sure[row]
             routes.append(Route(stage, label, abstained, others) if known[row] else Route(None))
+        if not (self._recall_stages and routes):
+            return routes
+        routes = self._kept_by_older_stages(routes, features, task)
+        return self._recalled(routes, features, task, prefer) if recall else routes
+
+    @cached_property
+    def _recall_stages(self) -> list[RoutedStage]:
+        """The stage of each column of the recall weights."""
+        numbers = (self.stages[-1].solution or {}).get("recall_stages")
+        return [] if numbers is None else [stage for stage in self.stages if stage.number in numbers.tolist()]
+
+    def _recalled(self, routes: list[Route], features: Features, task: str | None, prefer: str | None) -> list[Route]:
+        """Send each input that is a taught row of free text, or is worded like one, to the stage that learned it."""
+        stages, solution = self._recall_stages, self.stages[-1].solution or {}
+        scores = recall_scores(solution["recall"], features.means)
+        scores[:, [task not in (None, stage.task) for stage in stages]] = 0
+        # A low score may be chance, so it only chooses among the stages that the input could have gone to anyway.
+        free_text = torch.tensor([bool(route.stage and not route.stage.spec.labels) for route in routes])
+        near = torch.stack([self._within([stage], features) | self._in_reach(stage, features) for stage in stages], 1)
+        eligible = (scores >= _TAUGHT) | ((scores >= _REWORDED) & free_text[:, None] & (near | bool(task)))
+        for row in eligible.any(dim=1).nonzero()[:, 0].tolist():
+            best = int(scores[row].masked_fill(~eligible[row], -1).argmax())
+            if (current := routes[row].stage) and current not in stages and scores[row, best] < _TAUGHT:
+                continue  # that stage has no score to compare with
+            taught = [stage for stage, score in zip(stages, scores[row].tolist(), strict=True) if score >= _TAUGHT]
+            answering = {stage.task: stage for stage in (*taught, stages[best])}
+            sharing = self.sharing_inputs(stages[best].task)
+            for stage in (current, *routes[row].others):
+                if stage and stage.spec.labels and stage.task in sharing:
+                    answering[stage.task] = stage
+            first, *others = sorted(answering, key=lambda name: (name != prefer, self._tasks.index(name)))
+            route = routes[row] if answering[first] is current else Route(answering[first])
+            routes[row] = replace(route, others=tuple(answering[name] for name in others))
         return routes
+
+    def _kept_by_older_stages(self, routes: list[Route], features: Features, task: str | None) -> list[Route]:
+        """A stage of free text that kept no row vectors cannot be recalled, so it keeps the inputs that it had."""
+        older = [stage for stage in self.stages if stage.number < self._recall_stages[0].number]
+        unprotected = {stage for stage in older if stage in self._profiles and not stage.spec.labels}
+        if not any(task in (None, stage.task) for stage in unprotected):
+            return routes
+        before = Router(older, self.tolerance).route(features, task=task, abstain=0)
+        return [
+            old if old.stage and old.stage in unprotected and new.stage and new.stage.task == old.stage.task else new
+            for old, new in zip(before, routes, strict=True)
+        ]
+
+    def _in_reach(self, stage: RoutedStage, features: Features) -> Tensor:
+        profile = self._profiles[stage]
+        least = profile.least_limit(self.tolerance or 0)
+        return (
+            profile.strangeness(features) <= least if least > 0 else torch.zeros(len(features.means), dtype=torch.bool)
+        )
 
     def _known(self, features: Features) -> Tensor:
         """Whether each input is to go to some adapter, and not to the base model."""
         found = self._familiar(self._tasks, features)
-        for profile in self._profiles.values():
-            if (least := profile.least_limit(self.tolerance or 0)) > 0:
-                found |= profile.strangeness(features) <= least
+        for stage in self.live:
+            found |= self._in_reach(stage, features)
         return found
 
     @cached_property
@@ -223,12 +316,15 @@ class Router:
                 (stage, label) for label in (self.labels(stage) if stage.labels else [None] * len(profile.means))
             ]
         means = torch.cat([profile.means for profile in self._profiles.values()]).double()
+        centre = means.mean(dim=0)
+        if solution := self.stages[-1].solution:
+            return owners, centre, solution["directions"]
         scatter = torch.zeros(means.shape[1], means.shape[1], dtype=torch.double)
         for profile in self._profiles.values():
+            assert profile.scatter is not None
             scatter += profile.scatter
         variances = scatter.diagonal()
         floor = 1e-4 * variances.mean() + 1e-12
         shrunk = (1 - _SHRINKAGE) * scatter + torch.diag(_SHRINKAGE * variances + floor)
-        centre = means.mean(dim=0)
         directions = torch.linalg.solve(shrunk, (means - centre).T)  # (dimensions, means)
         return owners, centre, directions / ((means - centre).T * directions).sum(dim=0).clamp(min=1e-30).sqrt()

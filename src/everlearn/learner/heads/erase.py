@@ -14,6 +14,7 @@ from everlearn.learner.heads.erasures import Erasure
 from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.heads.solving import calibrated, live_rows, of_head, read_sums
 from everlearn.learner.history import LearnedTask, scored_rows
+from everlearn.learner.undo import with_erased_calls, without_stages
 from everlearn.methods.analytic import Analytic
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Stage
@@ -26,12 +27,31 @@ def erase(
     after = [erasure.applied(one) for one in history]
     emptied = [one.stage for one, now in zip(history, after, strict=True) if now is None]
 
+    after = _without_stale_replacements(after)
+    stages = folder.readable([one.stage for one in history])
+    changed = [stage for stage, before, now in zip(stages, history, after, strict=True) if now is not before]
+
     def write() -> None:
-        with folder.rewriting(replace(config, forgotten=sorted({*config.forgotten, *emptied}))) as draft:
+        with folder.rewriting(with_erased_calls(folder, without_stages(config, emptied), changed)) as draft:
             _rewrite(method, erasure, vectors, history, after, folder, draft)
             _carry_over([one for one in after if one], draft)
 
     distributed.once(write)
+
+
+def _without_stale_replacements(after: Sequence[LearnedTask | None]) -> list[LearnedTask | None]:
+    """A stage names the labels of earlier stages that it replaced. One that no row has any longer would be a trace."""
+    answers = {taught.stage: taught.answers for taught in after if taught}
+
+    def cleaned(taught: LearnedTask) -> LearnedTask:
+        kept = {
+            number: remaining
+            for number, labels in taught.replaces.items()
+            if (remaining := [label for label in labels if label in answers.get(number, ())])
+        }
+        return taught if kept == _listed(taught.replaces) else replace(taught, replaces=kept)
+
+    return [taught and cleaned(taught) for taught in after]
 
 
 def _rewrite(
@@ -44,7 +64,7 @@ def _rewrite(
     draft: Folder,
 ) -> None:
     """Write to the `draft` each stage that changes, with its scores. One stage's sums are in memory at a time."""
-    stages = folder.stages()
+    stages = folder.readable([one.stage for one in history])
     for head in dict.fromkeys(one.rows.head for one, now in zip(history, after, strict=True) if now is not one):
         places = [place for place, stage in enumerate(stages) if stage.head == head]
         first = next(index for index, place in enumerate(places) if after[place] is not history[place])
@@ -61,7 +81,7 @@ def _rewrite(
                 continue
             past = [one for one in after[: place + 1] if one]
             solved = calibrated(method, (sums_at(index) - gone).without({erasure.label or ""}), of_head(past, head))
-            identity = stages[place].identity if now is history[place] else ""  # its rows may be learned again
+            identity = stages[place].identity if now is history[place] else ""  # see `erased_calls`
             stage = replace(stages[place], tasks=[now.record], identity=identity, replaces=_listed(now.replaces))
             draft.write_stage(stage, head_files(now, solved.state(), solved.sums))
             scorer = HeadScorer(past, method, {head: solved}.__getitem__)
