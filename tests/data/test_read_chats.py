@@ -129,3 +129,28 @@ def test_a_program_offers_tools_beside_the_messages():
     assert not plain.chat.tools and json.loads(offered.chat.tools) == [{"type": "function", "function": LAMP}]
     with pytest.raises(InputError, match='a dict with "messages"'):
         as_examples([{"text": "a"}])
+
+
+def results_read(ids, *results):
+    """The results as a model is shown them, after calls of the tools lamp, fan and lamp."""
+    calls = [
+        {"id": key, "function": CALL | {"name": name}} for key, name in zip(ids, ("lamp", "fan", "lamp"), strict=True)
+    ]
+    messages = [user("go"), bot("", tool_calls=calls), *({"role": "tool"} | result for result in results)]
+    [served] = as_examples([messages])
+    [trained] = read_examples([{"messages": [*messages, bot("done")]}]).examples
+    assert served.chat.steps[1:] == trained.chat.later[:-1]
+    return [content for _, content in served.chat.steps[1:]]
+
+
+def test_results_are_paired_with_their_calls_by_id_then_by_name_then_by_position():
+    by_id = [{"tool_call_id": key, "content": key.upper()} for key in "cab"]
+    assert results_read("abc", *by_id) == ["A", "B", "C"]
+    assert results_read("abc", by_id[0]) == ["", "", "C"]
+    assert results_read("aaa", *({"tool_call_id": "a", "content": text} for text in "123")) == ["1", "2", "3"]
+    no_ids = [None] * 3
+    assert results_read(no_ids, *by_id) == ["C", "A", "B"]
+    by_name = [{"name": name, "content": text} for name, text in (("fan", "F"), ("lamp", "1"), ("lamp", "2"))]
+    assert results_read(no_ids, *by_name) == ["1", "F", "2"]
+    with pytest.raises(InputError, match="tool_call_id that no call"):
+        results_read("abd", *by_id)

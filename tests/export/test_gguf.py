@@ -2,13 +2,8 @@
 
 import json
 import shutil
-import socket
-import subprocess
-import time
-from contextlib import contextmanager
 
 import gguf
-import openai
 import pytest
 import tiny
 from tokenizers import Regex, pre_tokenizers
@@ -27,33 +22,8 @@ def taught(folder, model, **hardware):
     return learner
 
 
-@contextmanager
-def llama_server(path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = f"llama-server --host 127.0.0.1 --port {port} --jinja --threads 1 --ctx-size 256 --flash-attn off".split()
-    command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--model", path]
-    with (
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,
-        openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0) as client,
-    ):
-        try:
-            while True:
-                assert process.poll() is None
-                try:
-                    client.get(f"http://127.0.0.1:{port}/health", cast_to=object)
-                    break
-                except (openai.APIConnectionError, openai.InternalServerError):
-                    time.sleep(0.05)
-            yield client
-        finally:
-            process.kill()
-
-
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
 @pytest.mark.parametrize("kind", ["llama", "llama-3", "qwen2", "qwen3"])
-def test_llama_cpp_answers_as_predict_does(kind, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def test_llama_cpp_answers_as_predict_does(kind, tiny_model, tmp_path, llama_server):
     model = shutil.copytree(tiny_model(kind.removesuffix("-3")), tmp_path / "model")
     if kind == "llama-3":
         config = json.loads((model / "config.json").read_text())
@@ -82,7 +52,7 @@ def test_the_file_has_the_template_and_the_precision(tiny_model, tmp_path, cli):
         )
     assert {path.name for path in (tmp_path / "bf16").iterdir()} == {"model.gguf", "README.md", "everlearn.json"}
     exact, rounded = (gguf.GGUFReader(tmp_path / one / "model.gguf") for one in ("fp32", "bf16"))
-    assert rounded.fields["tokenizer.chat_template"].contents() == tiny.CHAT_TEMPLATE
+    assert rounded.fields["tokenizer.chat_template"].contents().count(tiny.CHAT_TEMPLATE) == 1
     assert {one.tensor_type.name for one in rounded.tensors} == {"BF16", "F32"}
     for ours, theirs in zip(exact.tensors, rounded.tensors, strict=True):
         assert gguf.dequantize(theirs.data, theirs.tensor_type) == pytest.approx(ours.data, rel=0.02, abs=2e-3)

@@ -61,6 +61,31 @@ def test_tool_call(prediction, name, exact):
     }
 
 
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "10001", "10001"),
+        ({"type": "string"}, "true", "true"),
+        ({"type": "string"}, '{"name": "f", "arguments": {}}', '{"name": "f", "arguments": {}}'),
+        ({"type": "string"}, "  indented", "  indented"),
+        ({"type": "integer"}, "10001", 10001),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, "['a', False]", ["a", False]),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"$ref": "#/$defs/Floor"}, "2", "2"),
+        ({"$ref": "#/properties/x"}, "2", 2),
+    ],
+)
+def test_an_argument_in_xml_has_the_type_of_its_schema(schema, written, value):
+    text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    parameters = {"properties": {"x": schema}, "$defs": {"Floor": {"enum": ["1", "2"]}}}
+    call = {"name": "f", "arguments": {"x": value}}
+    assert json.dumps(structured.calls_in(text, {"f": parameters})) == json.dumps([call])
+    assert structured.same_calls(text, structured.with_calls("", [call]))
+    assert not structured.same_calls(text, structured.with_calls("", [call | {"arguments": {"x": "other"}}]))
+
+
 def test_where_no_call_is_wanted_any_words_are_right():
     given = ["I cannot.", "", structured.with_calls("", CALLS), "<tool_call>\n{"]
     assert [structured.same_calls(one, "No.") for one in given] == [True, False, False, False]

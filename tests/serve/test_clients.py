@@ -7,6 +7,7 @@ from typing import Literal
 
 import openai
 import pytest
+import templates
 import tiny
 import torch
 from langchain_openai import ChatOpenAI
@@ -14,6 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 from everlearn import InputError, Learner
+from everlearn.data.task import Chat, Example
+from everlearn.metrics.structured import with_calls
 from everlearn.models import engine
 
 FRUIT = [{"role": "user", "content": tiny.rows("fruit", 1, seed=2)[0]["text"]}]
@@ -46,10 +49,11 @@ def said(response):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """Makes the model write a given text, which a tiny one cannot be taught."""
+    """Makes the model write a given text, or an example's reply, which a tiny one cannot be taught."""
 
     def script(server, text):
-        ids, choose = server.follower.served.predictor.tokens.answer(text), engine.choose
+        tokens, choose = server.follower.served.predictor.tokens, engine.choose
+        ids = tokens.answer(text) if isinstance(text, str) else tokens.reply(text)
 
         def steered(writers, logits):
             wanted = torch.tensor([ids[len(writer.result.tokens)] for writer in writers])
@@ -161,6 +165,22 @@ def test_a_call_is_found_in_an_answer_and_its_result_goes_back(serve, scripted):
     assert again.usage.prompt_tokens > asked.usage.prompt_tokens + len("seven")
     unoffered = ask(server, STRANGER, "desk:base", tools=TOOLS, tool_choice="none")
     assert said(unoffered) == [CALL] and unoffered.usage.prompt_tokens < asked.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("family", ["llama 3.1", "qwen xml", "mistral small", "gemma 4", "gpt-oss"])
+def test_a_models_own_calls_reach_the_client_with_their_types(family, serve, scripted, tiny_model, tmp_path):
+    model = templates.save_model(tmp_path / "model", templates.NATIVE[family])
+    Learner.create(tmp_path / "desk", model, "seq-lora", epochs=1, **tiny.CPU).learn(tiny.rows("fruit", 8), "fruit")
+    server, arguments = serve(tmp_path / "desk"), {"zip": "10001", "fast": True}
+    parameters = {"type": "object", "properties": {"zip": {"type": "string"}, "fast": {"type": "boolean"}}}
+    tools = [{"type": "function", "function": {"name": "send", "parameters": parameters}}]
+    answer = with_calls("One moment.", [{"name": "send", "arguments": arguments}])
+    scripted(server, Example("?", answer, chat=Chat(tools=json.dumps(tools))))
+    whole = ask(server, STRANGER, "desk:base", tools=tools).choices[0].message
+    deltas = [chunk.choices[0].delta for chunk in ask(server, STRANGER, "desk:base", tools=tools, stream=True)]
+    assert whole.content == "".join(delta.content or "" for delta in deltas) == "One moment."
+    for [call] in (whole.tool_calls, [call for delta in deltas for call in delta.tool_calls or ()]):
+        assert (call.function.name, call.function.arguments) == ("send", json.dumps(arguments))
 
 
 @pytest.mark.parametrize("text", [CALL.replace("Shelf", "Other"), CALL.replace("tap", "sink"), "a {b} <c>"])

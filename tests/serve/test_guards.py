@@ -8,6 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -18,6 +20,8 @@ import tiny
 from everlearn import Learner
 from everlearn.errors import InputError
 from everlearn.models import engine
+from everlearn.serve import app
+from everlearn.serve import server as server_module
 
 USER = [{"role": "user", "content": "taste this lemon"}]
 STRANGER = "QZX 0192 ~~ {[#]} WVJ 7788 %% KQY"
@@ -85,6 +89,69 @@ def test_a_body_is_limited_whether_or_not_it_is_chunked(serve):
         padded = body.ljust(size)
         assert send(server, padded)[0] == status
         assert send(server, iter([padded[:150], padded[150:]]))[0] == status
+
+
+def start_upload(server, length, more_headers=""):
+    """A connection that has sent a request's headers and one byte of its body, which the server is waiting on."""
+    client = socket.create_connection(server.socket.getsockname(), timeout=120)
+    client.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n{more_headers}\r\n{{".encode()
+    )
+    return client
+
+
+def test_a_huge_body_is_refused_before_it_is_sent_and_a_stalled_one_times_out(serve, monkeypatch):
+    monkeypatch.setattr(app, "UPLOAD_SECONDS", 0.2)
+    server = serve()
+    for length, status in ((10**12, b"413"), (100, b"408")):
+        with start_upload(server, length) as client:
+            assert client.recv(4096).split()[1] == status
+
+
+def test_a_stalled_upload_does_not_block_shutdown_and_accepted_requests_are_answered(
+    serve, held, wait_until, monkeypatch
+):
+    monkeypatch.setattr(server_module, "_GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(app, "UPLOAD_SECONDS", 1000)
+    server = serve()
+    with start_upload(server, 100, "Expect: 100-continue\r\n") as stalled, ThreadPoolExecutor(1) as pool:
+        assert stalled.recv(4096).split()[1] == b"100"
+        with held(server):
+            accepted = pool.submit(send, server, {"messages": USER})
+            wait_until(lambda: server.worker.waiting)
+            server.stop()
+            time.sleep(1)  # longer than the grace, which must not begin while there is work
+        assert accepted.result()[0] == 200
+        wait_until(lambda: not any(thread.name == "worker" for thread in threading.enumerate()))
+
+
+@pytest.mark.parametrize("leaves", [True, False])
+def test_a_long_classify_request_lets_others_by_and_stops_when_its_client_leaves(leaves, taught, serve, wait_until):
+    server, slices = serve(taught(method="analytic")), []
+    predictor, texts = server.follower.served.predictor, [row["text"] for row in tiny.rows("fruit", 256, seed=3)]
+    predict = predictor.predict
+
+    def pausing(examples, *arguments, **keywords):
+        slices.append([example.text for example in examples])
+        if len(slices) == 1:
+            [job] = server.worker.running
+            wait_until(lambda: server.worker.waiting and job.over == leaves)
+        return predict(examples, *arguments, **keywords)
+
+    predictor.predict = pausing
+    with connect(server) as first, ThreadPoolExecutor(1) as pool:
+        first.request("POST", "/v1/classify", json.dumps({"input": texts}))
+        wait_until(lambda: slices)
+        other = pool.submit(send, server, {"input": "look there wolf"}, "/v1/classify")
+        if leaves:
+            first.close()
+        else:
+            labels = [answer["prediction"] for answer in json.load(first.getresponse())["data"]]
+            assert labels == [answer["prediction"] for answer in Learner.open(taught(method="analytic")).predict(texts)]
+        assert other.result()[0] == 200
+    wait_until(lambda: not server.worker.busy)
+    assert slices.index(["look there wolf"]) <= 2
+    assert sum(map(len, slices)) == 1 + (32 if leaves else 256)
 
 
 def test_the_key_guards_all_but_health(serve):

@@ -3,6 +3,7 @@
 import ast
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from everlearn.data.records import parse_json
@@ -24,11 +25,20 @@ class OddChatError(InputError):
     """One chat cannot be used, which need not hold for the rest of its file."""
 
 
+class _Link(NamedTuple):
+    """What pairs a result with its call. Either may be empty."""
+
+    id: str
+    name: str
+
+
 class _Turn(NamedTuple):
     role: str
     content: str
     reasoning: str
     trained: bool
+    calls: tuple[_Link, ...] = ()
+    """A reply's calls, or the one call that a tool's result says it answers."""
 
 
 def example_from_messages(messages: Any, *, need_answer: bool, tools: Any = None) -> Example:
@@ -38,7 +48,7 @@ def example_from_messages(messages: Any, *, need_answer: bool, tools: Any = None
     """
     if not isinstance(messages, list | tuple):
         raise OddChatError('The messages must be a list, such as [{"role": "user", "content": "Hello"}].')
-    turns = _joined([_turn(message, number) for number, message in enumerate(messages, 1)])
+    turns = _paired(_joined([_turn(message, number) for number, message in enumerate(messages, 1)]))
     users = [place for place, turn in enumerate(turns) if turn.role == "user"]
     if not users:
         raise OddChatError("The chat has no user's message. Add one.")
@@ -71,9 +81,40 @@ def _joined(turns: Sequence[_Turn]) -> list[_Turn]:
             (ours, our_calls), (theirs, their_calls) = without_calls(first.content), without_calls(turn.content)
             content = with_calls(f"{ours}\n\n{theirs}".strip(), [*our_calls, *their_calls])
             reasoning = f"{first.reasoning}\n\n{turn.reasoning}".strip()
-            turn = _Turn(turn.role, content, reasoning, first.trained and turn.trained)
+            turn = _Turn(turn.role, content, reasoning, first.trained and turn.trained, first.calls + turn.calls)
         found.append(turn)
     return found
+
+
+def _paired(turns: Sequence[_Turn]) -> list[_Turn]:
+    """With each reply's results in the order of its calls, since most templates show a model nothing else."""
+    ordered: list[_Turn] = []
+    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
+        calls = ordered[-1].calls if are_results and ordered else ()
+        run = list(group)
+        ordered += _in_order_of(calls, run) if len(calls) > 1 else run
+    return ordered
+
+
+def _in_order_of(calls: Sequence[_Link], results: list[_Turn]) -> list[_Turn]:
+    """Results are matched by id, else by the tool's name, else by position. A call with none gets an empty one."""
+    by_call: dict[int, _Turn] = {}
+    for key in ("id", "name", None):
+        unmatched = []
+        for result in results:
+            wanted = getattr(result.calls[0], key) if key else None
+            free = (index for index, call in enumerate(calls) if index not in by_call)
+            index = next((index for index in free if not key or wanted and getattr(calls[index], key) == wanted), None)
+            if index is not None:
+                by_call[index] = result
+            elif key == "id" and wanted and all(call.id not in ("", wanted) for call in calls):
+                raise OddChatError(
+                    "A tool's result has a tool_call_id that no call of the reply before it has. Mend it."
+                )
+            else:
+                unmatched.append(result)
+        results = unmatched
+    return [by_call.get(index, _Turn("tool", "", "", True)) for index in range(max(by_call) + 1)] + results
 
 
 def _turn(message: Any, number: int) -> _Turn:
@@ -99,8 +140,11 @@ def _turn(message: Any, number: int) -> _Turn:
         content = json.dumps(content, ensure_ascii=False)
     reasoning = next(filter(None, (fields.get(key) for key in ("reasoning_content", "reasoning", "thinking"))), "")
     trained = not any(as_text(fields.get(key)).lower() in ("0", "false") for key in ("weight", "train"))
-    said = with_calls(as_text(content), [_call(call, number) for call in calls])
-    return _Turn(_ROLES[name], said, as_text(reasoning), trained)
+    read = [_call(call, number) for call in calls]
+    links = [_Link(str(given.get("id") or ""), call["name"]) for given, call in zip(calls, read, strict=True)]
+    if _ROLES[name] == "tool":
+        links = [_Link(*(str(_plain(fields.get(key)) or "") for key in ("tool_call_id", "name")))]
+    return _Turn(_ROLES[name], with_calls(as_text(content), read), as_text(reasoning), trained, tuple(links))
 
 
 def _call(given: Any, number: int) -> Call:

@@ -10,6 +10,7 @@ import yaml
 from everlearn.console import printable
 from everlearn.store.records import LearnerConfig
 
+TEMPLATE = "chat_template.jinja"
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _LOAD = {
     "merged": "from transformers import {auto}\n\nmodel = {auto}.from_pretrained(FOLDER)",
@@ -87,6 +88,9 @@ def card(
         "Put a task's instruction and a new line before the text. With a chat template, send both "
         "as one user's turn. The learner chose among a task's labels, and this model writes freely. "
         "`everlearn.json` lists the instructions and labels.",
+        *[f"Use `{TEMPLATE}` in place of the base model's template: it writes prompts as they were trained."]
+        * bool(peft and manifest["chat_template"] and auto != "AutoModelForSeq2SeqLM"),
+        *_reasoning(manifest["tasks"]),
         *["The base model was held in 4 bits (NF4): load it so."] * (config.four_bit and peft),
         *["`router.safetensors` holds means and covariances of features of the training inputs."]
         * bool(manifest["router"]),
@@ -96,6 +100,14 @@ def card(
         "The base model's licence applies, as do the terms of the training data.",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _reasoning(tasks: Sequence[dict[str, Any]]) -> list[str]:
+    """The template has the right default, unless the tasks differ."""
+    reasoning = [_text(task["name"]) for task in tasks if task["thinks"]]
+    if len(reasoning) in (0, len(tasks)):
+        return []
+    return [f"Set the template's `enable_thinking` to true for {', '.join(reasoning)}, and to false for other tasks."]
 
 
 def _score(measured: float | None, estimated: float | None) -> str:

@@ -55,7 +55,7 @@ def _splitter(tokenizer: Any) -> str | None:
     return _SPLITTERS.get("|".join(pieces))
 
 
-def write_gguf(folder: Path, merged: Path, backbone: Generator) -> None:
+def write_gguf(folder: Path, merged: Path, backbone: Generator, template: Any) -> None:
     """From the folder of a merged model, in its precision."""
     gguf, config = require_gguf(), backbone.model.config
     architecture = gguf.MODEL_ARCH[_ARCHITECTURES[config.model_type]]
@@ -74,6 +74,9 @@ def write_gguf(folder: Path, merged: Path, backbone: Generator) -> None:
     writer.add_rope_dimension_count(head_size)
     writer.add_rope_freq_base(theta := config.rope_parameters["rope_theta"])
     _add_tokenizer(writer, backbone)
+    writer.add_chat_template(
+        template if isinstance(template, str) else [{"name": name, "template": text} for name, text in template.items()]
+    )
     if config.rope_parameters["rope_type"] != "default":
         plain = theta ** (-torch.arange(0, head_size, 2) / head_size)
         writer.add_tensor("rope_freqs.weight", (plain / backbone.model.model.rotary_emb.inv_freq.cpu()).numpy())
@@ -121,7 +124,3 @@ def _add_tokenizer(writer: Any, backbone: Generator) -> None:
         start if opens else next(one for one in (tokenizer.bos_token_id, tokens.end) if one is not None)
     )
     writer.add_add_bos_token(opens)
-    if template := tokenizer.chat_template:
-        writer.add_chat_template(
-            template if isinstance(template, str) else [{"name": key, "template": one} for key, one in template.items()]
-        )

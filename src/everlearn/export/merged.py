@@ -13,12 +13,13 @@ from everlearn.export.adapter import Update
 from everlearn.inference.live import batch_tokenizer, generation_config
 from everlearn.inference.predictor import Predictor
 from everlearn.models import Generator, loading
+from everlearn.models.portable_template import portable_template
 from everlearn.store.records import LearnerConfig
 
 
 @torch.no_grad()
 def write_merged(
-    folder: Path, update: Update | None, predictor: Predictor, config: LearnerConfig, hardware: Hardware
+    folder: Path, update: Update | None, predictor: Predictor, config: LearnerConfig, hardware: Hardware, thinks: bool
 ) -> None:
     """In the learner's precision, from a fresh copy on the CPU. With no `update`, of its present weights."""
     backbone = predictor.backbone
@@ -41,7 +42,10 @@ def write_merged(
         weight.copy_(total)  # rounded once
     model.generation_config = generation_config(predictor)
     model.save_pretrained(folder)
-    batch_tokenizer(backbone).save_pretrained(folder)
+    tokenizer = batch_tokenizer(backbone)
+    if backbone.tokens.chat:
+        tokenizer.chat_template = portable_template(backbone.tokens, thinks)
+    tokenizer.save_pretrained(folder)
 
 
 def _dequantised(backbone: Generator, linear: Any) -> Tensor:

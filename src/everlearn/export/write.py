@@ -18,7 +18,7 @@ from everlearn.data.table import quoted
 from everlearn.data.task import Example, sample
 from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError, require, unknown
 from everlearn.export.adapter import Update, compress, rank_of, renamed_on_loading, write_adapter
-from everlearn.export.card import card
+from everlearn.export.card import TEMPLATE, card
 from everlearn.export.check import check, require_peft
 from everlearn.export.gguf import check_model, require_gguf, write_gguf
 from everlearn.export.merged import write_merged
@@ -26,6 +26,7 @@ from everlearn.export.router import FORMAT, MANIFEST, Adapter, write_router
 from everlearn.inference.predictor import Predictor
 from everlearn.methods.routed import Routed
 from everlearn.models import Row
+from everlearn.models.portable_template import portable_template
 from everlearn.store import files
 from everlearn.store.records import LearnerConfig
 
@@ -101,14 +102,20 @@ def export(
     tasks = [task] if task else list(learner.specs)
     size = _TEST_ROWS_COMPRESSED if compressed else _TEST_ROWS
     tests = {name: sample(found_tests[name], size) for name in tasks}
+    reasoning = [learner.specs[name].thinks for name in tasks]
+    thinks = all(reasoning)
 
     with drafting(out.resolve()) as draft:
         draft.mkdir()
         adapters = {name: draft / "adapters" / names[name] if name in names else draft for name in updates}
         checked = draft / "merged" if format == "gguf" else draft
         if whole:
-            write_merged(checked, updates.get((None, None)), learner, config, hardware)
+            write_merged(checked, updates.get((None, None)), learner, config, hardware, thinks)
             adapters = {}
+        elif backbone.tokens.chat:
+            template = portable_template(backbone.tokens, thinks)
+            text = template if isinstance(template, str) else template.get("tool_use", template["default"])
+            (draft / TEMPLATE).write_text(text, encoding="utf-8")
         for name, path in adapters.items():
             write_adapter(path, updates[name], backbone, config)
         router = learner.router if names else None
@@ -132,7 +139,9 @@ def export(
             )
         _judge(result, largest, compressed, config.four_bit)
         if format == "gguf":
-            write_gguf(draft, checked, backbone)
+            # llama.cpp turns thinking on unless it is told not to, so a default would not be enough.
+            template = portable_template(backbone.tokens, thinks, forced=thinks == any(reasoning))
+            write_gguf(draft, checked, backbone, template)
             shutil.rmtree(checked)
         text = card(
             config,

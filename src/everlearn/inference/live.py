@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 from everlearn.errors import InputError
 from everlearn.inference.predictor import DEFAULT_NEW_TOKENS, Predictor, framed
 from everlearn.models import Generator, Row
+from everlearn.models.portable_template import portable_template
 from everlearn.models.tokens import Ids, shared_length
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,10 @@ def live_model(predictor: Predictor, task: str | None) -> Any:
 
 
 def batch_tokenizer(backbone: Generator) -> Any:
-    """A copy of the tokenizer that can pad a batch for `generate`."""
+    """A copy of the tokenizer that can pad a batch for `generate`, and whose template writes chats as in training."""
     tokenizer = copy.deepcopy(backbone.tokens.tokenizer)
+    if backbone.tokens.chat:
+        tokenizer.chat_template = portable_template(backbone.tokens.undated(), thinks=False)
     tokenizer.pad_token_id = backbone.tokens.pad
     tokenizer.padding_side = "right" if backbone.encoder_decoder else "left"
     tokenizer.clean_up_tokenization_spaces = False

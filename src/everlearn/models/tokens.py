@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -13,7 +14,9 @@ from typing import Any
 from everlearn.data.task import Example, Turns
 from everlearn.errors import InputError
 from everlearn.metrics.structured import without_calls
-from everlearn.models.chat_template import SLOT, ChatTemplate, Turn, as_words, with_strings
+from everlearn.models import template_choices
+from everlearn.models.chat_template import SLOT, ChatTemplate, TemplateChoices, Turn, as_words, with_strings
+from everlearn.models.tool_calls import BETWEEN_PARTS, read_reply
 
 Ids = tuple[int, ...]
 _MOST_CHARACTERS_A_TOKEN = 32
@@ -39,6 +42,8 @@ class Row:
     """The places in the prompt, from its end, of a chat's earlier replies, which are trained in the same pass."""
     thinks: bool = False
     """Its answer opens with reasoning."""
+    tools: str = ""
+    """Those that its prompt offers, as OpenAI's JSON list."""
 
     @property
     def route(self) -> tuple[str | None, int | None]:
@@ -62,8 +67,16 @@ class Tokens:
         whole, letter = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         start = whole.index(letter[0])
         self._around = tuple(whole[:start]), tuple(whole[start + len(letter) :])
+        self._model = model
+        self._read_template()
+
+    def _read_template(self) -> None:
+        tokenizer, model = self.tokenizer, self._model
         configured = model.generation_config.eos_token_id if model.can_generate() else tokenizer.sep_token_id
-        ends = [self._turn_end(), tokenizer.eos_token_id]
+        recorded = self.template.recorded_choices if self.chat else None
+        self._template_end = self._turn_end()
+        ends = [tokenizer.convert_tokens_to_ids(recorded.end)] if recorded and recorded.end else []
+        ends += [self._template_end, tokenizer.eos_token_id]
         ends += configured if isinstance(configured, list) else [configured]
         self.stops = [end for end in dict.fromkeys(ends) if end is not None]
         if not self.stops:
@@ -82,9 +95,22 @@ class Tokens:
         return self.chat and self.template.after_reasoning is not None
 
     def answer_directly(self) -> None:
-        """For a new learner, which then keeps the template."""
-        self.tokenizer.chat_template = self.template.answering_directly()
-        self._frame = self._find_frame()
+        """Set the template up for a new learner, which then keeps it. That of an exported learner is ready."""
+        if not self.template.recorded_choices:
+            ready = self.trying(template_choices.choose(self, self._model))
+            self.tokenizer.chat_template = ready.tokenizer.chat_template
+            self.template = ChatTemplate(self.tokenizer, self.today)
+            self._read_template()
+
+    def trying(self, choices: TemplateChoices) -> "Tokens":
+        """A copy whose template has these choices, and prompts that end where the answer begins."""
+        tokens = copy.copy(self)
+        tokens.tokenizer = tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = self.template.with_choices(choices)
+        tokens.template = ChatTemplate(tokenizer, self.today)
+        tokenizer.chat_template = tokens.template.answering_directly()
+        tokens._read_template()
+        return tokens
 
     def encode(self, example: Example, max_length: int, instruction: str | None = None) -> Row:
         """The prompt alone. If it is too long its text is cut, and its instruction and closing cue survive."""
@@ -93,7 +119,7 @@ class Tokens:
         if instruction:
             instructed = replace(example, prefix=f"{instruction}\n{example.prefix}")
             prompt, shortened = self._fit(instructed, max_length)
-        return Row(prompt, query=query, shortened=shortened, thinks=example.chat.thinks)
+        return Row(prompt, query=query, shortened=shortened, thinks=example.chat.thinks, tools=example.chat.tools)
 
     def answer(self, text: str) -> Ids:
         """Encoded apart from the prompt, so that the prompt's ids are the same with and without it."""
@@ -102,18 +128,39 @@ class Tokens:
     def reply(self, example: Example) -> Ids:
         """Its answer, with any reasoning and calls as the template writes them."""
         tools, thinks = example.chat.tools, example.chat.thinks
-        calls = tools and self.chat and without_calls(example.answer)[1] and self.template.takes_tools
-        if not (thinks or calls):
+        native = tools and self.chat and self.template.takes_tools
+        if not (thinks or native and (without_calls(example.answer)[1] or self.template.chooses_channel)):
             return self.answer(example.answer)
-        turns = [("user", "?"), ("assistant", example.answer)]
-        prompt, _ = self._written(turns[:1], tools, thinks)
-        whole, hidden = self._written(turns, tools, thinks, example.thought)
-        ids = self._revealed(whole[len(commonprefix([prompt, whole])) :], hidden)
-        ends = [place for place, token in enumerate(ids) if token in self.stops]
-        return ids[: ends[-1] + 1] if ends else (*ids, self.end)
+        first, *rest = self.template.reply_parts(example.answer) if native else [example.answer]
+        ids = self._as_reply(first, tools, thinks, example.thought)
+        for part in rest:
+            between = self._template_ids(BETWEEN_PARTS.get(self.template.choices.tool_calls, "\n"))
+            ids = ids[:-1] + between + self._as_reply(part, tools, False)
+        return ids
 
-    def said(self, row: Row, ids: Sequence[int]) -> str:
-        """The text of a generated answer, without its reasoning. It is empty until that has ended."""
+    def _as_reply(self, text: str, tools: str, thinks: bool, reasoning: str = "") -> Ids:
+        """What the template writes after its prompt, up to the token that ends the turn."""
+        turns = [("user", "?"), ("assistant", text)]
+        prompt, hidden_in_prompt = self._written(turns[:1], tools, thinks)
+        whole, hidden = self._written(turns, tools, thinks, reasoning)
+        if whole.startswith(prompt):
+            ids = self._revealed(whole[len(prompt) :], hidden)
+        else:  # by tokens, since two special tokens may begin with the same characters
+            ids = self._revealed(whole, hidden)
+            ids = ids[shared_length([self._revealed(prompt, hidden_in_prompt), ids]) :]
+        last = max((place for place, token in enumerate(ids) if token in self.stops), default=len(ids))
+        ending = ids[last] if last < len(ids) and ids[last] != self._template_end else self.end
+        return (*ids[:last], ending)
+
+    def said(self, row: Row, ids: Sequence[int], finished: bool = True) -> str:
+        """The text of a generated answer, without its reasoning. It is empty until that has ended.
+
+        Calls that are marked by special tokens are given as `with_calls` writes them, once the answer is `finished`.
+        """
+        if row.tools and self.chat and (response_template := self.template.response_template):
+            text = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+            prompt = self.template.render([{"role": "user", "content": "?"}], thinks=row.thinks)
+            return read_reply(text, response_template, prompt, row.tools, finished)
         if not row.thinks:
             return self.decode(ids)
         text = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
@@ -182,15 +229,19 @@ class Tokens:
             start = len(example.text) - characters if example.keep_end else 0
             return self._prompt(replace(example, text=example.text[start : start + characters]))
 
+        def after(history: Turns) -> Ids:
+            return self._prompt(replace(example, text=example.text[: most + 1], history=history))
+
         most = min(len(example.text), limit * _MOST_CHARACTERS_A_TOKEN)
         ids = cut(most)
         if len(ids) <= limit:
             return ids, most < len(example.text)
-        history = example.history
-        while history:  # the last message matters more than any before it
-            history = _without_oldest(history)
-            if len(fewer := self._prompt(replace(example, text=example.text[: most + 1], history=history))) <= limit:
-                return fewer, True
+        histories = [example.history]
+        while histories[-1]:  # the last message matters more than any before it
+            histories.append(_without_oldest(histories[-1]))
+        kept = bisect_left(histories, True, lo=1, key=lambda history: len(after(history)) <= limit)
+        if kept < len(histories):
+            return after(histories[kept]), True
         if example.history:
             system = tuple(turn for turn in example.history[:1] if turn[0] == "system")
             room = len(self._prompt(replace(example, text="", history=system))) < limit

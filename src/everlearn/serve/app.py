@@ -23,7 +23,8 @@ from everlearn.serve.protocol import Ask, Refusal, parse, parse_classify
 from everlearn.serve.replies import Piece, Reply, Result
 from everlearn.serve.worker import Worker
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+UPLOAD_SECONDS = 60.0
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 
 
 def make_app(worker: Worker, api_key: str | None) -> FastAPI:
@@ -172,10 +173,13 @@ async def _read_body(request: Request, most: int) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > most:
-                raise too_large
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > most:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(408, "upload_timeout", f"The body did not arrive within {UPLOAD_SECONDS:g} seconds.") from None
     except ClientDisconnect:
         raise _left() from None
     return bytes(body)

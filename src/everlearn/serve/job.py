@@ -97,7 +97,7 @@ class Writing:
             return False
         if self.request.abstained or not (ask.stream or ask.stop):
             return self.request.abstained
-        text = self.served.predictor.tokens.said(self.request.row, so_far.tokens).lstrip()
+        text = self.served.predictor.tokens.said(self.request.row, so_far.tokens, finished=False).lstrip()
         if before_stop(text, ask.stop) is not None:
             return True
         sent = self.sent.get(index, 0)
@@ -136,9 +136,23 @@ class Writing:
             text = tokens.said(self.request.row, written.tokens).lstrip()
             choice = _stopped(ask, Choice(text=text, finish_reason="stop" if written.ended else "length"))
             if calls := shapes.calls_of(ask, choice.text):
-                choice = Choice(text=shapes.before_calls(ask, choice.text), calls=calls, finish_reason="tool_calls")
+                choice = Choice(text=shapes.words_of(ask, choice.text), calls=calls, finish_reason="tool_calls")
         logprobs = None if ask.alternatives is None else [] if abstained else _logprobs(tokens, written)
         return replace(choice, text=choice.text.rstrip()[self.sent.get(index, 0) :], logprobs=logprobs)
+
+
+def together_or_alone(jobs: Sequence[Job], work: Callable[[Sequence[Job]], object]) -> None:
+    """If the work fails, each unfinished job gets another try by itself, so only one at fault is refused."""
+    try:
+        work(jobs)
+        return
+    except Exception as error:
+        if len(jobs) == 1:
+            jobs[0].end(Refusal.of(error))
+    # Outside the handler, whose traceback holds the tensors of a batch that may have run out of memory.
+    for job in jobs:
+        if not job.over:
+            together_or_alone([job], work)
 
 
 def _log(probability: float) -> float:

@@ -1,11 +1,13 @@
 """A learner behind a socket: the HTTP loop, the worker's thread and the follower's."""
 
+import asyncio
 import errno
 import ipaddress
 import logging
 import os
 import socket
 import threading
+import time
 from pathlib import Path
 
 import uvicorn
@@ -20,6 +22,8 @@ from everlearn.serve.limits import Limits
 from everlearn.serve.worker import Worker
 
 log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 2.0  # at shutdown, for clients that are still sending a request or receiving an answer
 
 
 class Server:
@@ -50,7 +54,7 @@ class Server:
         config = uvicorn.Config(
             make_app(self.worker, api_key), access_log=False, log_config=None, lifespan="off", ws="none"
         )
-        self._http = uvicorn.Server(config)
+        self._http = _HttpServer(config, self.worker)
 
     def run(self) -> None:
         """Until `stop` or a signal. Requests that were accepted by then are still answered."""
@@ -74,6 +78,30 @@ class Server:
 
     def stop(self) -> None:
         self._http.should_exit = True
+
+
+class _HttpServer(uvicorn.Server):
+    """Uvicorn waits for every connection before it stops, and its own time limit would also cut long answers."""
+
+    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
+        super().__init__(config)
+        self.worker = worker
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.create_task(self._drop_stalled_clients())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            dropping.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        last_work = time.monotonic()
+        while time.monotonic() - last_work < _GRACE_SECONDS:
+            await asyncio.sleep(0.05)
+            if self.worker.busy:
+                last_work = time.monotonic()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 class _Once(logging.Filter):

@@ -35,11 +35,17 @@ def before_calls(ask: Ask, text: str) -> str:
     return _MAY_OPEN_A_CALL.split(text, maxsplit=1)[0].rstrip() if isinstance(ask, Chat) and ask.offered else text
 
 
+def words_of(ask: Ask, text: str) -> str:
+    """The words before the calls of a finished answer. Where a tag opens the first call, they may hold brackets."""
+    words, tag, _ = text.partition("<tool_call>")
+    return words.rstrip() if tag and not calls_in(words) else before_calls(ask, text)
+
+
 def calls_of(ask: Ask, text: str) -> list[Call]:
     """Of tools that were offered. A strict tool's arguments must follow its schema, or the text stays text."""
     if not (isinstance(ask, Chat) and (offered := ask.offered)):
         return []
-    calls = calls_in(text)
+    calls = calls_in(text, {name: tool.parameters for name, tool in offered.items()})
     for call in calls:
         if (tool := offered.get(call["name"])) is None:
             return []

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 from everlearn.components.adapters import grouped
@@ -12,7 +12,8 @@ from everlearn.inference.batched import engine_of, prompt_batches
 from everlearn.models.engine import Engine
 from everlearn.models.generation import Writer
 from everlearn.serve.follower import Follower, Served
-from everlearn.serve.job import Job, Writing
+from everlearn.serve.job import Job, Writing, together_or_alone
+from everlearn.serve.labelling import Labelling, top_of
 from everlearn.serve.limits import Limits
 from everlearn.serve.protocol import Classify, Refusal
 
@@ -79,13 +80,21 @@ class Worker:
         self.waiting: list[Job] = []
         self._changed = threading.Condition()
         self._lanes: list[_Lane] = []
-        self._closed = False
+        self._labellings: list[Labelling] = []
+        self._closed = self._in_turn = False
         self._expected, self._patient = 0, 0.0
         """How many jobs the next batch waits for, and until when."""
 
     @property
     def running(self) -> list[Job]:
-        return [writing.job for lane in self._lanes for writing in lane.writings]
+        writing = [writing.job for lane in self._lanes for writing in lane.writings]
+        return writing + [job for labelling in self._labellings for job in labelling.jobs]
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request that it has accepted is still to be answered."""
+        with self._changed:
+            return bool(self._in_turn or self.waiting or self.running)
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -96,7 +105,7 @@ class Worker:
             self._changed.notify()
 
     def withdraw(self, job: Job) -> None:
-        """Nobody waits for the job any more. It gives up its place, or stops at its next token."""
+        """Nobody waits for the job any more. It gives up its place, or stops at its next token or slice of inputs."""
         with self._changed:
             job.over = True
             if job in self.waiting:
@@ -113,8 +122,10 @@ class Worker:
 
     def _turn(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self.waiting or self._lanes or self._closed)
-            if not self._lanes:
+            self._in_turn = False
+            self._changed.wait_for(lambda: self.waiting or self._lanes or self._labellings or self._closed)
+            self._in_turn = True
+            if not (self._lanes or self._labellings):
                 # Clients that were just answered together are about to ask again. The first would get a pass to itself.
                 self._changed.wait_for(lambda: len(self.waiting) >= self._expected, self._patient - time.monotonic())
             if self._closed:
@@ -123,9 +134,14 @@ class Worker:
             while self.waiting and room > 0:
                 jobs.append(self.waiting.pop(0))
                 room -= jobs[-1].ask.n
+        started = time.monotonic()
+        self._admit(jobs)
+        for labelling in self._labellings:
+            labelling.step()
+        for lane in self._lanes if jobs or self._labellings else ():
+            lane.engine.disturb()
+        self._labellings = [labelling for labelling in self._labellings if labelling.jobs]
         if jobs:
-            started = time.monotonic()
-            self._admit(jobs)
             self._expected = min(self.limits.max_batch, len(self.waiting) + sum(job.over for job in jobs))
             self._patient = time.monotonic() + _PATIENCE * (time.monotonic() - started)
         for lane in self._lanes:
@@ -135,17 +151,15 @@ class Worker:
 
     def _admit(self, jobs: Sequence[Job]) -> None:
         """A job ends on the state that it began on, whatever is served by then."""
-        for alike in grouped(jobs, lambda job: (type(job.ask), job.ask.model, job.ask.max_tokens, _top(job))):
-            _together_or_alone(alike, self._begin)
-        for lane in self._lanes:
-            lane.engine.disturb()
+        for alike in grouped(jobs, lambda job: (type(job.ask), job.ask.model, job.ask.max_tokens, top_of(job))):
+            together_or_alone(alike, self._begin)
 
     def _begin(self, alike: Sequence[Job]) -> None:
         """Of jobs that ask alike, so that a router reads them all in one pass."""
         served, ask = self.follower.current(), alike[0].ask
         predictor, task, base = served.predictor, served.task_of(ask.model), served.is_base(ask.model)
         if isinstance(ask, Classify) or predictor.method.traits.solves:
-            self._classify(served, alike)
+            self._labellings.append(Labelling(served, alike, self.limits.abstain))
             return
         examples, most = [job.examples[0] for job in alike], ask.max_tokens
         if base:
@@ -164,32 +178,3 @@ class Worker:
                 return lane
         self._lanes.append(_Lane(served, unadapted))
         return self._lanes[-1]
-
-    def _classify(self, served: Served, alike: Sequence[Job]) -> None:
-        model, specs = alike[0].ask.model, served.predictor.specs
-        task = served.task_of(model)
-        if served.is_base(model) or any(spec.labels is None for name, spec in specs.items() if task in (None, name)):
-            raise Refusal(400, "not_labels", "This model answers in free text. Use /v1/chat/completions.", "model")
-        examples = [one for job in alike for one in job.examples]
-        answers = iter(served.predictor.predict(examples, task, abstain=self.limits.abstain, top=_top(alike[0])))
-        for job in alike:
-            job.classified(served, [next(answers) for _ in job.examples])
-
-
-def _top(job: Job) -> int | None:
-    """How many of the likeliest labels it wants."""
-    return job.ask.top if isinstance(job.ask, Classify) else job.ask.alternatives
-
-
-def _together_or_alone(jobs: Sequence[Job], work: Callable[[Sequence[Job]], object]) -> None:
-    """If the work fails, each unfinished job gets another try by itself, so only one at fault is refused."""
-    try:
-        work(jobs)
-        return
-    except Exception as error:
-        if len(jobs) == 1:
-            jobs[0].end(Refusal.of(error))
-    # Outside the handler, whose traceback holds the tensors of a batch that may have run out of memory.
-    for job in jobs:
-        if not job.over:
-            _together_or_alone([job], work)
