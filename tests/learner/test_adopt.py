@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 
 import peft
 import pytest
@@ -9,7 +10,7 @@ import tiny
 import torch
 import transformers
 
-from everlearn import InputError
+from everlearn import InputError, Learner
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.loading import add_task
 
@@ -55,6 +56,27 @@ def assert_adopted(base, folder, theirs):
 )
 def test_a_field_that_keeps_a_lora_plain_is_honoured(tiny_model, tmp_path, fields):
     assert_adopted(tiny_model("llama"), tmp_path, trained(tiny_model("llama"), tmp_path, **fields))
+
+
+def test_an_adapter_of_another_base_is_refused_unless_the_weights_are_the_same(tiny_model, tmp_path):
+    base, adapter = tiny_model("llama"), tmp_path / "adapter"
+    trained(base, adapter)
+
+    def adopt(model, name):
+        learner = Learner.create(tmp_path / name, model, "seq-lora", **tiny.CPU)
+        return learner.learn(tiny.rows("fruit", 8), "fruit", adopt=adapter)["tasks"]
+
+    other = tiny.save_model("llama", tmp_path / "other", seed=1)
+    with pytest.raises(InputError, match="weights differ") as refusal:
+        adopt(other, "refused")
+    assert base in str(refusal.value) and other in str(refusal.value)
+    assert adopt(shutil.copytree(base, tmp_path / "copy"), "moved") == ["fruit"]
+    for absent in (str(tmp_path / "gone"), "someone/uncached"):
+        edit(adapter, base_model_name_or_path=absent)
+        with pytest.raises(InputError, match="not on this machine.*set base_model_name_or_path to null"):
+            adopt(base, absent.rpartition("/")[2] + "-learner")
+    edit(adapter, base_model_name_or_path=None)
+    assert adopt(other, "insisted") == ["fruit"]
 
 
 @pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])

@@ -3,14 +3,19 @@
 import json
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from everlearn.components.adapters import Factors
+from everlearn.config import Hardware
 from everlearn.errors import InputError
+from everlearn.models import Generator, loading
+from everlearn.store.records import LearnerConfig
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # These are honoured below, show in which tensors were saved, or matter only while PEFT trains.
@@ -24,11 +29,44 @@ _UNDERSTOOD = {
 }
 _KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _CONVERTIBLE = ("pissa", "olora", "corda", "astra", "lora_ga")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _WAY_OUT = "Leave out --adopt to learn the task from its rows."
 
 
-def read_peft(folder: str | Path) -> dict[str, Factors]:
+class PeftAdapter(dict[str, Factors]):
     """Each layer's update by its name, with PEFT's scale folded into B."""
+
+    def __init__(self, folder: str | Path, config: dict[str, Any]) -> None:
+        self.folder = Path(folder)
+        self.base, self.revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
+
+    def check_base(self, config: LearnerConfig, backbone: Generator) -> None:
+        """An update means nothing on other weights, even if their shapes are the same."""
+        same_name = loading.model_name(self.base) == config.model and self.revision in (None, "main", config.revision)
+        if not self.base or same_name:
+            return
+        fingerprint = self._base_fingerprint(backbone)
+        if fingerprint != config.fingerprint:
+            base = f"{self.base} (revision {self.revision})" if self.revision else self.base
+            reason = "Their weights differ" if fingerprint else "The first is not on this machine to compare with"
+            raise InputError(
+                f"The adapter {self.folder} was trained on {base}, but this learner's model is {config.model}. "
+                f"{reason}. Give --model {self.base}. To use the adapter anyway, set base_model_name_or_path "
+                f"to null in {self.folder / 'adapter_config.json'}."
+            )
+
+    def _base_fingerprint(self, backbone: Generator) -> str | None:
+        """None unless it is in a folder or the hub's cache: a check is no reason to download a model."""
+        with suppress(InputError, ValueError):
+            cached = (try_to_load_from_cache(self.base, name, revision=self.revision) for name in _WEIGHTS)
+            if Path(self.base).is_dir() or any(isinstance(path, str) for path in cached):
+                hardware = Hardware(device=str(backbone.device))
+                model, _ = loading.load(self.base, self.revision, hardware, backbone.dtype, backbone.four_bit)
+                return loading.fingerprint(model)
+        return None
+
+
+def read_peft(folder: str | Path) -> PeftAdapter:
     try:
         config = json.loads((Path(folder) / "adapter_config.json").read_bytes())
         tensors = load_file(Path(folder) / "adapter_model.safetensors")
@@ -38,7 +76,7 @@ def read_peft(folder: str | Path) -> dict[str, Factors]:
             "Save it again with PEFT's save_pretrained; a .bin file is a pickle and is never opened."
         ) from None
     _check_plain(folder, config if isinstance(config, dict) else {}, list(tensors))
-    update = {}
+    update = PeftAdapter(folder, config)
     for name in {_KEY.sub(r"\1", key) for key in tensors}:
         A, B = (tensors.get(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
         if A is None or B is None:

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from everlearn import methods
-from everlearn.components.adapters import Factors
 from everlearn.components.routing import Router
 from everlearn.config import RECIPES, Settings, build
 from everlearn.data.keys import key_of
@@ -20,6 +19,7 @@ from everlearn.data.user_task import TaskRows
 from everlearn.errors import InputError, unknown
 from everlearn.inference.classifier import Classifier
 from everlearn.inference.predictor import Predictor
+from everlearn.learner.adopt import PeftAdapter
 from everlearn.learner.gate import Limit
 from everlearn.learner.heads.checks import check_labelled, labelled
 from everlearn.learner.history import LearnedTask, replaced_labels, taught_now
@@ -54,7 +54,7 @@ class StageOptions:
     save_predictions: bool = False
     score_old: bool = True
     """Whether the earlier tasks are scored again after it."""
-    adopt: Mapping[str, Factors] | None = None
+    adopt: PeftAdapter | None = None
     anchor: Sequence[Example] = ()
     track: str | None = None
     head: str | None = None
@@ -102,6 +102,8 @@ def plan_stage(
 ) -> Plan:
     if choices.adopt and history:
         raise InputError("An adapter can be adopted only as a learner's first task. Use a new folder.")
+    if choices.adopt:
+        choices.adopt.check_base(config, predictor.backbone)
     if predictor.method.traits.solves:
         tasks = [*map(labelled, tasks)]
     parts = [_part(task, choices, config, number, history, predictor) for task in tasks]
@@ -184,7 +186,8 @@ def identity_of(rows: TaskRows, choices: StageOptions, asked: Any) -> str:
 
 
 def _extras(choices: StageOptions) -> list[Any]:
-    adopted = [[name, float(A.sum()), float(B.sum())] for name, (A, B) in sorted((choices.adopt or {}).items())]
+    layers = sorted(choices.adopt.items()) if choices.adopt else []
+    adopted = [[name, float(A.sum()), float(B.sum())] for name, (A, B) in layers]
     return [digest(choices.anchor), choices.keep_test, adopted, *filter(None, [choices.head])]
 
 
