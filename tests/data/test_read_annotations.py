@@ -96,6 +96,12 @@ def test_the_same_words_are_plain_labels_in_another_file():
     assert read_examples(rows).labels == {"accept": 2, "ignore": 2, "reject": 2}
 
 
+def test_the_options_of_a_lone_annotation_are_not_its_rows(tmp_path):
+    [row] = prodigy(CHOICE[:1], "accept")
+    (tmp_path / "a.jsonl").write_text(json.dumps(row | {"options": [{"id": "washer", "text": "Washer"}]}))
+    assert read_examples(tmp_path / "a.jsonl").labels == {"washer": 1}
+
+
 def test_spans_are_refused():
     with pytest.raises(InputError, match="mark spans"):
         read_examples(prodigy([("Oslo", [{"start": 0, "end": 4}], "accept")], "spans"))
@@ -111,6 +117,7 @@ def test_repeated_columns_hold_a_row_s_labels(tmp_path):
         data = read_examples(source, ReadOptions(answer_column="labels"))
         assert (len(data.examples), data.labels) == (6, {"dryer": 3, "payment": 3, "washer": 3})
         assert [json.loads(row.answer) for row in data.examples[:2]] == [["washer"], ["payment", "washer"]]
+    assert any("--text-column 'Summary' --text-column 'Description'" in note for note in data.notes)
     first = read_examples(tmp_path / "a.csv", ReadOptions(answer_column="5"))
     assert first.labels == {"dryer": 3, "payment": 2, "washer": 1}
 

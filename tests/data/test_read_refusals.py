@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from everlearn.data import arrow, decoding, delimited, records, workbook
+from everlearn.data import arrow, decoding, delimited, records, workbook_limits
 from everlearn.data.reading import ReadOptions, read_examples, read_records
 from everlearn.data.table import MAX_BYTES, MAX_DEPTH, MAX_FIELD
 from everlearn.errors import InputError
@@ -146,7 +146,7 @@ def with_parts(path, parts):
 
 
 def test_small_files_that_unpack_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(workbook, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(workbook_limits, "MAX_BYTES", 100_000)
     monkeypatch.setattr(arrow, "MAX_BYTES", 100_000)
     with_parts(tmp_path / "packed.xlsx", {"xl/sharedStrings.xml": " " * 200_000})
     cells = "".join(f'<row><c r="A{n}" t="s"><v>0</v></c></row>' for n in range(1, 201))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.data.records import choose_split
-from everlearn.data.table import MAX_BYTES, MAX_CELLS, MAX_ROWS, ReadOptions, Table, within
+from everlearn.data.table import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, MAX_ROWS, ReadOptions, Table, within
 from everlearn.errors import InputError, require
 
 # Small, because repeated values are stored once and only show their size as they are unpacked.
@@ -18,8 +18,8 @@ def read_parquet(data: bytes) -> Table:
     parquet = require("pyarrow.parquet", "files", "Reading Parquet")
     try:
         file = parquet.ParquetFile(pyarrow.BufferReader(data))
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        within(sum(group.total_byte_size for group in groups), MAX_BYTES, "bytes once unpacked")
+        _check_size(parquet, pyarrow.BufferReader(data), file.metadata)
+        pyarrow.default_memory_pool().release_unused()
         batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
         schema = file.schema_arrow
         table = _from_batches(schema.names, file.metadata.num_rows, batches, _class_names(schema.metadata))
@@ -27,6 +27,43 @@ def read_parquet(data: bytes) -> Table:
         raise InputError(f"The Parquet file is damaged or cut short. Write it again. ({error})") from None
     table.how["format"] = "Parquet"
     return table
+
+
+def _check_size(parquet: Any, source: Any, metadata: Any) -> None:
+    """Measure the file before it is unpacked. It stores a run of values as a count, and a repeated text only once."""
+    within(metadata.num_rows, MAX_ROWS, "rows")
+    within(metadata.num_columns, MAX_COLUMNS, "columns")
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    within(sum(group.total_byte_size for group in groups), MAX_BYTES, "bytes once unpacked")
+    chunks = [(n, place, group.column(place)) for n, group in enumerate(groups) for place in range(group.num_columns)]
+    within(sum(chunk.num_values for *_, chunk in chunks), MAX_CELLS, "cells")
+    size = sum(chunk.num_values * max(metadata.schema.column(place).length, 0) for _, place, chunk in chunks)
+    within(size, MAX_BYTES, "bytes once unpacked")  # of the values that have a fixed length
+    texts = [
+        (n, place, chunk)
+        for n, place, chunk in chunks
+        if chunk.physical_type == "BYTE_ARRAY" and not any(name.startswith("DELTA") for name in chunk.encodings)
+    ]
+    if sum(chunk.num_values * chunk.total_uncompressed_size for *_, chunk in texts) <= MAX_BYTES:
+        return
+    file = parquet.ParquetFile(source, metadata=metadata, read_dictionary=sorted({place for _, place, _ in texts}))
+    for n, place, chunk in texts:
+        if chunk.has_dictionary_page:
+            column = file.reader.read_row_group(n, [place], use_threads=False).column(0)
+            size += sum(map(_text_bytes, column.chunks))
+        else:
+            size += chunk.total_uncompressed_size
+        within(size, MAX_BYTES, "bytes once unpacked")
+
+
+def _text_bytes(array: Any) -> int:
+    """The size of the texts in an array that holds each distinct one once, however deep in lists and structs."""
+    if hasattr(array, "dictionary"):
+        compute = require("pyarrow.compute", "files", "Reading Parquet")
+        return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    if hasattr(array, "values"):
+        return _text_bytes(array.values)
+    return sum(map(_text_bytes, array.flatten())) if hasattr(array, "field") else array.nbytes
 
 
 def _class_names(metadata: Mapping[bytes, bytes] | None) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from everlearn.data.table import ReadOptions, Row, Table, as_text, is_empty, numbered, quoted
+from everlearn.data.table import MAX_COLUMNS, ReadOptions, Row, Table, as_text, is_empty, numbered, quoted, within
 from everlearn.errors import InputError
 
 HEADER_SEARCH = 50
@@ -75,6 +75,7 @@ def find_header(rows: Sequence[Row], reading: ReadOptions) -> tuple[int, int]:
 
 def with_header(rows: list[Row], reading: ReadOptions, unit: str) -> Table:
     """The table in a grid of cells: what lies under its header, down to the last row that holds anything."""
+    within(max((len(cells) for _, cells in rows[:HEADER_SEARCH]), default=0), MAX_COLUMNS, "columns")
     while rows and all(map(is_empty, rows[-1][1])):
         rows.pop()
     start, named = find_header(rows, reading)

@@ -7,6 +7,7 @@ import io
 import lzma
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,38 +17,70 @@ from everlearn.data.table import MAX_BYTES, unix_lines, within
 from everlearn.errors import InputError
 
 _PACKED: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh\d1AY": bz2, rb"\xfd7zXZ": lzma}
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_CHUNK = 1 << 20
+_BEST_GZIP_RATIO = 1032
 _COMMON_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, check: Callable[[bytes], None]) -> bytes:
+    """The file's content, unpacked if it is compressed. `check` sees each chunk, and may refuse the file."""
     try:
         within(path.stat().st_size, MAX_BYTES, "bytes")
         with path.open("rb") as file:
-            data = _read(file)
+            head = file.peek(16)
+            module = next((module for start, module in _PACKED.items() if re.match(start, head)), None)
+            return _unpacked(file, module, check) if module else _read(file, check, "bytes")
     except FileNotFoundError:
         raise InputError("There is no such file. Check the path.") from None
     except OSError as error:
         raise InputError(f"It cannot be read: {error.strerror}.") from None
-    return _unpacked(data)
 
 
-def _unpacked(data: bytes) -> bytes:
-    for start, module in _PACKED.items():
-        if re.match(start, data):
-            try:
-                with module.open(io.BytesIO(data)) as file:
-                    return _read(file, "bytes once unpacked")
-            except (OSError, EOFError, zlib.error, lzma.LZMAError):
-                raise InputError("The compressed file is damaged or cut short. Get it again.") from None
-    return data
+def _unpacked(file: io.BufferedReader, module: Any, check: Callable[[bytes], None]) -> bytes:
+    if file.seekable() and module is not bz2:  # bzip2 does not record the size
+        size = file.seek(0, io.SEEK_END)
+        stated = _gzip_size(file, size) if module is gzip else _xz_size(file, size)
+        if stated > MAX_BYTES:
+            raise InputError(
+                f"It has more than {MAX_BYTES:,} bytes once unpacked, which is the limit, or it is cut short. "
+                "Use a part of the data, or get the file again."
+            )
+        file.seek(0)
+    try:
+        with module.open(file) as unpacked:
+            return _read(unpacked, check, "bytes once unpacked")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError):
+        raise InputError("The compressed file is damaged or cut short. Get it again.") from None
 
 
-def _read(file: io.BufferedIOBase, what: str = "bytes") -> bytes:
-    data = bytearray()
-    while chunk := file.read(1 << 20):  # neither a pipe nor a packed file tells its size
-        data += chunk
-        within(len(data), MAX_BYTES, what)
-    return bytes(data)
+def _gzip_size(file: io.BufferedReader, size: int) -> int:
+    """A lower bound on the unpacked size, from the last four bytes. A file that was cut has any number there."""
+    file.seek(max(size - 4, 0))
+    stated = int.from_bytes(file.read(4), "little")
+    return stated if stated <= _BEST_GZIP_RATIO * size else 0
+
+
+def _xz_size(file: io.BufferedReader, size: int) -> int:
+    """A lower bound on the unpacked size, from the index before the last stream's footer of 12 bytes."""
+    file.seek(max(size - 12, 0))
+    footer = file.read(12)
+    length = 4 * (int.from_bytes(footer[4:8], "little") + 1)
+    if not footer.endswith(b"YZ") or length > min(size - 12, _CHUNK):
+        return 0
+    file.seek(size - 12 - length)
+    # Numbers of seven bits a byte: a zero, the count of blocks, and then each block's packed and unpacked size.
+    packed = re.findall(rb"[\x80-\xff]{0,8}[\x00-\x7f]", file.read(length - 4))
+    return sum((byte & 0x7F) << 7 * place for number in packed[3::2] for place, byte in enumerate(number))
+
+
+def _read(file: io.BufferedIOBase, check: Callable[[bytes], None], what: str) -> bytes:
+    data = io.BytesIO()  # it gives up its content without a copy
+    while chunk := file.read(_CHUNK):  # a pipe does not tell its size, and a packed file may understate it
+        within(data.tell() + len(chunk), MAX_BYTES, what)
+        check(chunk)
+        data.write(chunk)
+    return data.getvalue()
 
 
 def decode(data: bytes, encoding: str | None, notes: list[str]) -> tuple[str, str]:
@@ -61,7 +94,7 @@ def decode(data: bytes, encoding: str | None, notes: list[str]) -> tuple[str, st
             f"Line {line} is not valid {encoding}. Mend it, or name the file's encoding with --encoding."
         ) from None
     except (LookupError, ValueError):
-        raise InputError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16, cp1252 or cp1251.") from None
+        raise _unknown(encoding) from None
     # Some programs pad a file with NULs, and DOS tools end it with Ctrl-Z.
     text = unix_lines(text.lstrip("\ufeff").rstrip("\0\x1a"))
     if "\0" in text:
@@ -71,6 +104,24 @@ def decode(data: bytes, encoding: str | None, notes: list[str]) -> tuple[str, st
             f"encoding than {encoding}. Save it again as UTF-8, or give --encoding."
         )
     return text, encoding
+
+
+def decode_loosely(sample: bytes, encoding: str) -> str:
+    try:
+        return sample.decode(encoding, "replace")
+    except (LookupError, ValueError):
+        raise _unknown(encoding) from None
+
+
+def _unknown(encoding: str) -> InputError:
+    return InputError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16, cp1252 or cp1251.")
+
+
+def wide_encoding(data: bytes) -> str | None:
+    """UTF-16 or UTF-32, if the text is in one of them."""
+    if data.startswith(_WIDE_MARKS):
+        return str(chardet.detect(data[:4])["encoding"]).lower()
+    return _unmarked_utf16(data[:1024])
 
 
 def without_fence(text: str) -> str:
@@ -83,11 +134,12 @@ def without_fence(text: str) -> str:
 
 def _detect(data: bytes, notes: list[str]) -> str:
     """Valid UTF-8 is taken as such, since a detector misjudges a short file that has one accent or emoji."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        return str(chardet.detect(data[:4])["encoding"]).lower()
-    if wide := _unmarked_utf16(data[:1024]):
-        notes.append(f"Read as {wide}, judging by its zero bytes. If that is wrong, give --encoding.")
+    if wide := wide_encoding(data):
+        if not data.startswith(_WIDE_MARKS):
+            notes.append(f"Read as {wide}, judging by its zero bytes. If that is wrong, give --encoding.")
         return wide
+    if data.isascii():  # which needs no copy
+        return "utf-8"
     try:
         data.decode()
     except UnicodeDecodeError as error:

@@ -4,13 +4,13 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
 from everlearn.data.columns import HEADER_SEARCH, TEXT_NAMES, filled_width, find_header, plain, with_header
 from everlearn.data.quotes import check_quotes
-from everlearn.data.table import MAX_CELLS, MAX_FIELD, MAX_ROWS, ReadOptions, Row, Table, numbered, within
+from everlearn.data.table import MAX_CELLS, MAX_COLUMNS, MAX_FIELD, MAX_ROWS, ReadOptions, Row, Table, numbered, within
 from everlearn.errors import InputError
 
 SEPARATOR_NAMES = {"\t": "tab", " ": "space"}
@@ -23,20 +23,16 @@ _SAMPLE = 200_000
 
 
 def read_delimited(text: str, reading: ReadOptions) -> Table:
-    hint = _EXCEL_HINT.match(text)
-    if hint:
+    separator = find_separator(text[:_SAMPLE], reading)
+    if hint := _EXCEL_HINT.match(text):
         text = text[hint.end() - 1 :]  # its line end stays, so that lines keep their numbers
-    # The csv module's own limit is the whole process's, and lower than ours.
-    limit_before = csv.field_size_limit(MAX_FIELD)
-    try:
-        given = reading.separator if reading.separator is not None else hint and hint[1]
-        separator = _detect(text[:_SAMPLE], reading) if given is None else _checked(given)
+    with _long_fields():
         within(text.count(separator), MAX_CELLS, "cells")
         if text.count("\n") > MAX_ROWS:  # counting rows is much quicker than keeping them
             within(sum(1 for _ in islice(_rows(text, separator), MAX_ROWS + 2)) - 1, MAX_ROWS, "rows")
+        for _, cells in _first_rows(text, separator):
+            within(len(cells), MAX_COLUMNS, "columns")
         rows, notes = _parse(text, separator, _is_padded(text, separator, reading))
-    finally:
-        csv.field_size_limit(limit_before)
     table = with_header(rows, reading, "line")
     table.how = {
         "format": "TSV" if separator == "\t" else "CSV",
@@ -46,6 +42,12 @@ def read_delimited(text: str, reading: ReadOptions) -> Table:
     if len(table.columns) > 1:  # with one column, an empty line is a row whose cell is empty
         table.rows = [row for row in table.rows if len(row[1]) > 1 or "".join(row[1]).strip(" ")]
     return table
+
+
+def find_separator(sample: str, reading: ReadOptions) -> str:
+    hint = _EXCEL_HINT.match(sample)
+    given = reading.separator if reading.separator is not None else hint and hint[1]
+    return _detect(sample, reading) if given is None else _checked(given)
 
 
 def has_columns(text: str) -> bool:
@@ -102,9 +104,22 @@ def _detect(sample: str, reading: ReadOptions) -> str:
 
 def _first_rows(sample: str, separator: str, padded: bool = True) -> list[Row]:
     rows: list[Row] = []
-    with suppress(InputError):
-        rows.extend(islice(_rows(sample, separator, padded, strict=False), HEADER_SEARCH))
+    with suppress(InputError), _long_fields():
+        for row in islice(_rows(sample, separator, padded, strict=False), HEADER_SEARCH):
+            rows.append(row)
+            if len(row[1]) > MAX_COLUMNS:  # the file will be refused
+                break
     return rows
+
+
+@contextmanager
+def _long_fields() -> Iterator[None]:
+    """The csv module's own limit is the whole process's, and lower than ours."""
+    limit_before = csv.field_size_limit(MAX_FIELD)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit_before)
 
 
 def _is_padded(text: str, separator: str, reading: ReadOptions) -> bool:

@@ -15,10 +15,11 @@ from everlearn.data import chat_columns, prodigy
 from everlearn.data.answers import find_lists, settle_labels, whole_labels
 from everlearn.data.chat import OddChatError, items
 from everlearn.data.chat_columns import ChatColumns
-from everlearn.data.columns import Columns, choose, is_chat, plain
+from everlearn.data.columns import Columns, choose, holds_chats, is_chat, plain
 from everlearn.data.decoding import decode, read_bytes
 from everlearn.data.delimited import check_widths
 from everlearn.data.indents import answer_indent, as_input
+from everlearn.data.json_limits import JsonCounter
 from everlearn.data.label_lists import listed
 from everlearn.data.label_studio import from_tasks, holds_tasks
 from everlearn.data.records import parse_json
@@ -29,6 +30,7 @@ from everlearn.errors import InputError
 
 # A workbook holds these as cells with no value, and a CSV file saved from it spells them out.
 _FORMULA_ERRORS = {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+_PARTS_OF_INPUTS = ("subject", "title", "headline", "summary", "context", "passage")
 _AUTOMATIC = ReadOptions()
 
 
@@ -107,7 +109,7 @@ def read_examples(
 def read_records(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The objects in a JSON list or a JSON Lines file, with their keys and values as written."""
     with _naming(path):
-        values, unit = parse_json(decode(read_bytes(Path(path)), None, [])[0]), "Line"
+        values, unit = parse_json(decode(read_bytes(Path(path), JsonCounter().feed), None, [])[0]), "Line"
         if len(values) == 1 and isinstance(values[0][1], list):
             values, unit = list(enumerate(values[0][1], 1)), "Record"
         for number, value in values:
@@ -148,6 +150,11 @@ def _describe(table: Table, columns: Columns, beside: ChatColumns, reading: Read
         # With columns chosen by number, what was taken for their names may be a row's text.
         names = quoted(str(place + 1) if reading.by_number else table.columns[place] for place in unused)
         table.notes.append(f"Columns not used: {names}.")
+        beside_text = [place for place in unused if plain(table.columns[place]) in _PARTS_OF_INPUTS]
+        if beside_text and not reading.text_columns and not holds_chats(table, columns.text):
+            places = [*beside_text, columns.text]
+            flags = " ".join(f"--text-column {quoted([table.columns[place]])}" for place in places)
+            table.notes.append(f"If more than one column bears on the answer, give {flags}.")
     for name in ("sheet", "split"):
         if getattr(reading, name) is not None and name not in table.how:
             table.notes.append(f"Read all of it: it has no {name}s for --{name} to choose from.")
@@ -156,6 +163,7 @@ def _describe(table: Table, columns: Columns, beside: ChatColumns, reading: Read
 def _examples(table: Table, columns: Columns, beside: ChatColumns, need_answers: bool) -> dict[int, Example]:
     """An example for each row, by its number."""
     examples, blank, places, text_name = {}, [], astuple(beside), table.columns[columns.text]
+    has_more, has_verdicts = beside != ChatColumns(), need_answers and columns.verdict is not None
     for number, cells in table.rows:
         if need_answers and all(map(is_empty, cells)):
             blank.append(number)
@@ -163,11 +171,11 @@ def _examples(table: Table, columns: Columns, beside: ChatColumns, need_answers:
         try:
             answer = _answer_cell(cells, columns)
             table.has_lists |= bool(listed(answer))
-            more = [cell_at(cells, place) for place in places] if beside != ChatColumns() else None
+            more = [cell_at(cells, place) for place in places] if has_more else None
             examples[number] = example = _example(cells, answer, columns, text_name, more, need_answers)
             if example.answer and not example.chat.later and (indent := answer_indent(answer, example.prompt)):
                 table.indents[number] = indent
-            if need_answers and _value(cell_at(cells, columns.verdict)).lower() == "false":
+            if has_verdicts and _value(cell_at(cells, columns.verdict)).lower() == "false":
                 table.unusable[number] = "marked as a bad answer"
         except InputError as error:
             if not (need_answers and isinstance(error, OddChatError)):
@@ -197,7 +205,8 @@ def _example(
         elif columns.answer is not None:  # no earlier reply stands in for a missing answer
             need_answer = False
         return chat_columns.as_chat(turns, beside or [""] * 3, need_answer) if turns else Example("")
-    text, answer, instruction = _input(text), _value(answer), _value(cell_at(cells, columns.instruction))
+    text, answer = _input(text), _value(answer)
+    instruction = "" if columns.instruction is None else _value(cell_at(cells, columns.instruction))
     for place in columns.more_text:
         text = "\n".join(filter(None, (text.rstrip(), _input(cell_at(cells, place)))))
     example = (

@@ -7,11 +7,22 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from everlearn.data.columns import ANSWER_NAMES, CHAT_NAMES, TEXT_NAMES, plain, with_header
-from everlearn.data.table import MAX_CELLS, MAX_DEPTH, MAX_FIELD, MAX_ROWS, ReadOptions, Table, quoted, too_long, within
+from everlearn.data.table import (
+    MAX_CELLS,
+    MAX_COLUMNS,
+    MAX_DEPTH,
+    MAX_FIELD,
+    MAX_ROWS,
+    ReadOptions,
+    Table,
+    quoted,
+    too_deep,
+    too_long,
+    within,
+)
 from everlearn.errors import InputError, unknown
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1e,]*")
-_TOO_DEEP = f"It is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it."
 
 
 def parse_json(text: str) -> list[tuple[int, Any]]:
@@ -33,7 +44,7 @@ def parse_json(text: str) -> list[tuple[int, Any]]:
                 f"{_cause(error)}. Mend it there."
             ) from None
         except RecursionError:
-            raise InputError(f"Line {line}: {_TOO_DEEP}") from None
+            raise InputError(f"Line {line}: {too_deep()}") from None
         except InputError as error:
             raise InputError(f"In the value that starts on line {line}: {error}") from None
         except ValueError:
@@ -76,7 +87,7 @@ def _check_limits(value: Any) -> None:
                 below.extend(item.values() if isinstance(item, dict) else item)
         if not (level := below):
             return
-    raise InputError(_TOO_DEEP)
+    raise too_deep()
 
 
 def read_json(text: str, reading: ReadOptions) -> Table:
@@ -96,6 +107,8 @@ def read_json(text: str, reading: ReadOptions) -> Table:
 
 def from_object(value: Mapping[Any, Any], reading: ReadOptions) -> Table:
     """One object may be a record, a wrapper around records, or one of the layouts that pandas writes."""
+    if not all(isinstance(cell, Mapping) for cell in value.values()):  # or else its keys may number the rows
+        within(len(value), MAX_COLUMNS, "columns")
     usual = {*TEXT_NAMES, *ANSWER_NAMES, *map(plain, reading.text_columns)}
     known = {key: cell for key, cell in value.items() if plain(key) in usual}
     lists = {
@@ -106,7 +119,8 @@ def from_object(value: Mapping[Any, Any], reading: ReadOptions) -> Table:
     if isinstance(value.get("columns"), list) and _list_of(list, value.get("data")):
         names = [str(name) for name in value["columns"]]
         return Table(columns=names, rows=list(enumerate(value["data"], 1)), unit="record")
-    if lists and not any(plain(key) in CHAT_NAMES and key not in lists for key in known):
+    is_annotation = "_input_hash" in value  # of Prodigy's, whose options are no records
+    if lists and not is_annotation and not any(plain(key) in CHAT_NAMES and key not in lists for key in known):
         notes: list[str] = []
         key = choose_split(list(lists), reading.split, notes)
         table = from_items(enumerate(lists[key], 1), reading, "record")
@@ -159,7 +173,9 @@ def from_items(numbered_items: Iterable[tuple[int, Any]], reading: ReadOptions, 
     for number, item in items:
         record = _as_record(item, f"{unit.capitalize()} {number}")
         if (keys := tuple(record)) not in places:
+            within(len(keys), MAX_COLUMNS, "columns")
             places[keys] = _place(keys, slots, table.columns)
+            within(len(table.columns), MAX_COLUMNS, "columns")
             within(len(items) * len(table.columns), MAX_CELLS, "cells")
         cells = [None] * len(table.columns)
         for place, cell in zip(places[keys], record.values(), strict=True):

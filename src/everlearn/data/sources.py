@@ -11,6 +11,7 @@ from everlearn.data.decoding import decode, read_bytes, without_fence
 from everlearn.data.delimited import has_columns, read_delimited
 from everlearn.data.documents import document_error, document_kind
 from everlearn.data.fasttext import is_fasttext, read_fasttext
+from everlearn.data.limits import SizeCheck
 from everlearn.data.rasa import read_rasa
 from everlearn.data.records import from_items, from_object, read_json
 from everlearn.data.table import MAX_CELLS, MAX_ROWS, ReadOptions, Table, within
@@ -53,38 +54,61 @@ def read_table(source: Any, reading: ReadOptions, need_answers: bool) -> Table:
 
 
 def _read_file(path: Path, reading: ReadOptions, need_answers: bool) -> Table:
-    data, suffix = read_bytes(path), Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
-    if kind := document_kind(data, suffix):
-        raise document_error(kind, need_answers)
+    suffix = Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
+
+    def format_of_start(start: bytes, text: str) -> str:
+        _refuse_other_formats(start, suffix, need_answers)
+        return _text_format(re.sub(r"^```\w*\n", "", text), suffix, reading, need_answers)
+
+    data = read_bytes(path, SizeCheck(format_of_start, reading))
+    _refuse_other_formats(data, suffix, need_answers)
     if data.startswith(b"PAR1"):
         return read_parquet(data)
     if data.startswith(b"PK\x03\x04"):
         return read_workbook(data, reading)
-    for start, message in _OTHER_FORMATS.items():
-        if re.match(start, data[:300]):
-            raise InputError(message)
     notes: list[str] = []
     text, encoding = decode(data, reading.encoding, notes)
     del data
     unfenced = without_fence(text)
-    needs_columns = need_answers or reading.separator or reading.text_column
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(unfenced)
-    is_table = reading.separator or reading.no_header or reading.text_column or reading.answer_column
-    if not is_json and not is_table and is_fasttext(unfenced):
+    kind = _text_format(unfenced, suffix, reading, need_answers)
+    if kind == "fastText":
         table = read_fasttext(unfenced)
-    elif suffix == ".txt" and not needs_columns:
+    elif kind == "lines":
         table = _from_lines(text)
-    elif is_json:
+    elif kind == "JSON":
         table = read_json(unfenced, reading)
-    elif suffix in (".yml", ".yaml") or _LOOKS_LIKE_RASA.match(unfenced):
+    elif kind == "YAML":
         table = read_rasa(unfenced)
-    elif not (is_table or suffix in (".csv", ".tsv") or unfenced is not text or has_columns(text)):
-        raise document_error("text with no columns", need_answers)
-    else:
+    elif _names_columns(reading) or suffix in (".csv", ".tsv") or unfenced is not text or has_columns(text):
         table = read_delimited(unfenced, reading)
+    else:
+        raise document_error("text with no columns", need_answers)
     table.how["encoding"] = encoding
     table.notes[:0] = notes
     return table
+
+
+def _refuse_other_formats(data: bytes, suffix: str, need_answers: bool) -> None:
+    if kind := document_kind(data, suffix):
+        raise document_error(kind, need_answers)
+    for start, message in _OTHER_FORMATS.items():
+        if re.match(start, data[:300]):
+            raise InputError(message)
+
+
+def _text_format(text: str, suffix: str, reading: ReadOptions, need_answers: bool) -> str:
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(text)
+    if not is_json and not _names_columns(reading) and is_fasttext(text):
+        return "fastText"
+    if suffix == ".txt" and not (need_answers or reading.separator or reading.text_column):
+        return "lines"
+    if is_json:
+        return "JSON"
+    return "YAML" if suffix in (".yml", ".yaml") or _LOOKS_LIKE_RASA.match(text) else "CSV"
+
+
+def _names_columns(reading: ReadOptions) -> bool:
+    return bool(reading.separator or reading.no_header or reading.text_column or reading.answer_column)
 
 
 def _from_lines(text: str) -> Table:

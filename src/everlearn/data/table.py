@@ -15,6 +15,10 @@ from everlearn.errors import InputError
 MAX_BYTES = 500_000_000
 MAX_ROWS = 2_000_000
 MAX_CELLS = 50_000_000
+MAX_COLUMNS = 100_000
+MAX_CONTAINERS = 10_000_000
+MAX_YAML_BYTES = 50_000_000
+MAX_YAML_VALUES = 500_000
 MAX_FIELD = 1_000_000
 MAX_DEPTH = 50
 
@@ -81,6 +85,10 @@ class Table:
 def within(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise InputError(f"It has more than {limit:,} {what}, which is the limit. Use a part of the data.")
+
+
+def too_deep() -> InputError:
+    return InputError(f"It is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
 
 
 def too_long() -> InputError:
