@@ -125,3 +125,13 @@ def test_repeated_columns_hold_a_row_s_labels(tmp_path):
 def test_repeated_label_columns_need_no_flag(tmp_path):
     (tmp_path / "a.csv").write_text("text,tag,tag\na,x,y\nb,,y\nc,x\nd,,\n")
     assert [row.answer for row in read_examples(tmp_path / "a.csv").examples] == ['["x", "y"]', '["y"]', '["x"]', "[]"]
+
+
+def test_a_jira_export_is_learned_and_evaluated(tmp_path, cli, models):
+    (path := tmp_path / "a.csv").write_text(JIRA)
+    folder, flag = tmp_path / "desk", ("--answer-column", "Labels")
+    assert (
+        cli("learn", folder, path, "--name", "jira", "--model", models("bert"), "--method", "analytic", *flag)[0] == 0
+    )
+    status, out, _ = cli("evaluate", folder, path, *flag)
+    assert status == 0 and "f1" in out and "on 6 rows" in out

@@ -48,6 +48,11 @@ def test_other_text_is_trimmed(prompt, completion):
     assert data.examples == [Example(prompt.strip(), completion.strip())]
 
 
+def test_one_space_around_code_is_not_part_of_its_indent():
+    rows = [{"prompt": f" {CODE[0][0]} ", "completion": f" {CODE[0][1]}\n "}]
+    assert read_examples(rows).examples == [Example(*CODE[0])]
+
+
 def test_labels_are_trimmed():
     rows = [{"text": f"x = {n}", "label": label} for n, label in enumerate(["    safe", "safe", "\tunsafe", "unsafe"])]
     assert [row.answer for row in read_examples(rows).examples] == ["safe", "safe", "unsafe", "unsafe"]

@@ -29,7 +29,7 @@ def as_input(cell: Any) -> str:
     if not (text and isinstance(cell, str) and (cell[0].isspace() or cell[-1].isspace()) and _is_code(cell)):
         return text
     _, line_end, after = unix_lines(cell[len(cell.rstrip()) :]).partition("\n")
-    return _indent(cell).lstrip("\n") + text + line_end + after
+    return _indent(cell).lstrip("\n") + text + line_end + ("" if after == " " else after)
 
 
 def answer_indent(cell: Any, prompt: str) -> str:
@@ -45,7 +45,11 @@ def answer_indent(cell: Any, prompt: str) -> str:
 
 def _indent(text: str) -> str:
     """The indent of the first line that is not blank, with the line end before it if there is one."""
-    _, line_end, indent = unix_lines(text[: len(text) - len(text.lstrip())]).rpartition("\n")
+    body = text.lstrip()
+    _, line_end, indent = unix_lines(text[: len(text) - len(body)]).rpartition("\n")
+    second_line = unix_lines(body).partition("\n")[2]
+    if indent == " " + second_line[: len(second_line) - len(second_line.lstrip(" \t"))]:  # one space, then the indent
+        indent = indent[1:]
     return line_end + indent if _INDENT.fullmatch(indent) else ""
 
 
