@@ -127,11 +127,9 @@ def test_repeated_label_columns_need_no_flag(tmp_path):
     assert [row.answer for row in read_examples(tmp_path / "a.csv").examples] == ['["x", "y"]', '["y"]', '["x"]', "[]"]
 
 
-def test_a_jira_export_is_learned_and_evaluated(tmp_path, cli, models):
+def test_a_jira_export_is_learned_and_evaluated(tmp_path, cli, tiny_model):
     (path := tmp_path / "a.csv").write_text(JIRA)
     folder, flag = tmp_path / "desk", ("--answer-column", "Labels")
-    assert (
-        cli("learn", folder, path, "--name", "jira", "--model", models("bert"), "--method", "analytic", *flag)[0] == 0
-    )
+    assert cli("learn", folder, path, "--name", "jira", "--set", "features=128", *flag)[0] == 0
     status, out, _ = cli("evaluate", folder, path, *flag)
     assert status == 0 and "f1" in out and "on 6 rows" in out

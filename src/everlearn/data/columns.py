@@ -123,7 +123,8 @@ def filled_width(cells: Sequence[Any]) -> int:
 def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
     names = [plain(name) for name in table.columns]
     given = [_given(table, name, "--text-column") for name in reading.text_columns]
-    answer, more_answers = None, ()
+    answer: int | None = None
+    more_answers: tuple[int, ...] = ()
     if reading.answer_column is not None:
         answer, more_answers = _given_answers(table, reading.answer_column)
     if not set(given).isdisjoint((answer, *more_answers)):

@@ -33,13 +33,13 @@ def label_column(table: Table, reading: ReadOptions) -> str | None:
 
 def apply_verdicts(table: Table, verdict: int, text: int, answer: int, known: Collection[str]) -> None:
     """Mark the rows that cannot be learned from, and give each of the others its labels."""
-    rows = {number: [*cells, *[None] * (len(table.columns) - len(cells))] for number, cells in table.rows}
+    rows = {number: [*cells, *[""] * (len(table.columns) - len(cells))] for number, cells in table.rows}
     table.rows = list(rows.items())
     is_proposal = table.columns[answer] == "label"
     negative = _negative_label(table, answer, known) if is_proposal else None
     accepted = {}
     for number, cells in rows.items():
-        said = (cells[verdict] or "").strip()
+        said = str(cells[verdict] or "").strip()
         if said == "accept":
             accepted[number] = cells
         elif said == "reject" and negative:
