@@ -11,7 +11,6 @@ from everlearn.data.keys import key_of
 from everlearn.data.message import follows_up, messages
 from everlearn.data.task import Example
 from everlearn.data.user_task import KnownRows, read_rows, split
-from everlearn.data.wrapping import unwrapped
 from everlearn.errors import InputError
 
 
@@ -98,6 +97,19 @@ def test_numbers_count_where_the_answer_depends_on_them():
         assert len({key_of(row, task.spec.numbers) for row in (*task.train, *task.test)}) == len(rows)
 
 
+def test_facts_that_differ_only_in_a_number_stay_different():
+    first = [{"text": row["text"], "answer": f"The answer to {row['text']} is long."} for row in tickets(20)]
+    numbers = read_rows("t", first).spec.numbers  # which later months inherit
+    assert key_of(Example("Who sits in room 11?"), numbers) != key_of(Example("Who sits in room 12?"), numbers)
+    orders = [
+        {"text": f"{verb} order {n}?", "answer": f"Order {n} arrives in {n + 100} hours."}
+        for n in range(20)
+        for verb in ("Where is", "When comes")
+    ]
+    numbers = read_rows("t", orders).spec.numbers
+    assert len({key_of(Example(row["text"]), numbers) for row in orders}) == len(orders)
+
+
 def test_given_test_rows_that_were_trained_on_are_not_scored(caplog):
     fresh = tickets(2, 1, ["odd"])
     shouted = [row | {"text": row["text"].upper()} for row in tickets(2)]
@@ -135,31 +147,23 @@ def test_keys_are_part_of_the_format():
 
 
 @pytest.mark.parametrize(
-    "wrapping",
+    ("first", "second"),
     [
-        "Hi team, {} Thanks, Sam",
-        "Hello,\n\n{}\n\nBest regards,\nMaria Lopez\nHead of Sales, Acme Inc.\n+1 555 0100\nSent from my iPhone",
-        "Dear Mr. Smith,\n{}\nSincerely, J. Doe",
-        "Good morning! Hope you are doing well. {} -- Sam",
-        "hiya, sorry to bother you again but {} cheers mate",
-        "{}\n\nGet Outlook for Android",
-        "{}\nKind regards\nPriya Nair\nThis email and any attachments are confidential.",
-        "{}\n\nHave a great day and enjoy the sunshine!",
-        "{}\n\nOn Mon, 3 May, Acme wrote:\n> Your taxi has been booked. Was it on time?",
-        "Hey Sam, {}\nThank you in advance!",
+        ("Card — lock now", "Card — refund wanted"),
+        ("Payment failed -- no funds", "Payment failed -- card expired"),
+        ("See you.\nThanks,\nSam", "See you.\nThanks,\nWIN CASH NOW"),
+        ("See below.\n--- Original Message ---\nNo heat", "See below.\n--- Original Message ---\nNo water"),
+        ("the soup 😍", "the soup 😡"),
+        ("the soup :)", "the soup :("),
     ],
 )
-def test_a_greeting_and_a_signature_are_taken_off_in_any_case(wrapping):
-    for text in ("my parcel never came", "Where is it?"):
-        assert unwrapped(wrapping.format(text)) == text and unwrapped(wrapping.format(text).upper()) == text.upper()
+def test_different_rows_have_different_keys(first, second):
+    assert key_of(Example(first), "ignored") != key_of(Example(second), "ignored")
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["hello", "hello there", "thanks, bye", "how do i say thanks, in french", "which is best, python", "dear me"],
-)
-def test_words_that_are_the_message_stay(text):
-    assert unwrapped(text) == text
+def test_names_beside_formulas_and_markup_make_no_other_key():
+    forms = ["{}", "Dear Ms. Lopez,\n{}\n\nKind regards,\nJo Smith", "HEY SAM, {} THANKS, JO", "<p>{}</p>"]
+    assert len({key_of(Example(form.format("my parcel never came")), "ignored") for form in forms}) == 1
 
 
 def test_only_what_may_be_a_follow_up_reaches_back():

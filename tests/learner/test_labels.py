@@ -88,6 +88,67 @@ def test_a_wrapping_changes_nothing(desk):
     assert others == [pytest.approx(first, abs=1e-5)] * 3
 
 
+def test_a_request_is_read_wherever_it_is_in_a_mail(desk):
+    text = "taste this lime lemon"
+    mails = [
+        f"Please see my question below.\nThanks,\nJo\n\n{text}",
+        f"Passing this on.\n\n-----Original Message-----\nFrom: Flat 2\n\n{text}",
+        f"{text}\n\nOn Monday, the help desk wrote:\n> look there wolf tiger shark",
+        f"<html><style>p {{ margin: 0 }}</style><p>{text}</p><p>&nbsp;</p></html>",
+        f"Dzień dobry,\n{text}\nPozdrawiam,\nAnna",
+    ]
+    first, *others = desk.predict([text, *mails])
+    assert others == [pytest.approx(first, abs=1e-5)] * len(mails) and not first["abstained"]
+
+
+def test_a_harmless_line_hides_no_other(desk):
+    texts = ["taste this mango honey", "look there wolf tiger shark wolf eagle"]
+    signed, together = desk.predict(["\nThanks,\n".join(texts), " ".join(texts)], abstain=0)
+    assert signed == pytest.approx(together, abs=1e-5) and signed["prediction"] == "wild"
+
+
+def test_rows_that_differ_after_a_dash_or_in_an_emoji_stay_different():
+    endings = {"— lime": "sour", "— mango": "sweet", "😡": "upset", "😍": "pleased"}
+    openings = list(dict.fromkeys(row["text"] for row in tiny.rows("tools", 12)))
+    rows = [{"text": f"{text} {ending}", "label": label} for text in openings for ending, label in endings.items()]
+    (learner := tiny.classifier("desk", features=512)).learn(rows, "endings")
+    result = learner.evaluate(rows, abstain=0)
+    assert learner.status()["stages"][0]["train_rows"] == result["trained_rows"] == len(rows)
+    assert result["score"] == 100 and result["fresh_score"] is None
+
+
+def test_a_follow_up_is_learned_and_read_with_the_turns_before_it():
+    def chat(row):
+        turns = [("user", row["text"]), ("assistant", "Shall I?"), ("user", "yes please")]
+        return [{"role": role, "content": content} for role, content in turns]
+
+    rows = [
+        {"messages": [*chat(row), {"role": "assistant", "content": row["label"]}]} for row in tiny.rows("fruit", 40)
+    ]
+    (learner := tiny.classifier("desk")).learn(rows, "fruit", answers="labels")
+    fresh = tiny.rows("fruit", 10, seed=1)
+    assert tiny.accuracy(learner.predict([*map(chat, fresh)]), fresh) == 100
+    count = learner.status()["stages"][0]["train_rows"]
+    assert learner.forget(rows=rows[:1])["stages"][0]["train_rows"] == count - 1 > 35
+
+
+def test_a_row_trained_with_another_label_is_not_fresh(desk):
+    relabelled = [row | {"label": "sour"} for row in tiny.rows("fruit", 80)[:6]]
+    assert desk.evaluate(relabelled)["trained_rows"] == 6
+
+
+@pytest.mark.parametrize("name", ["errors.csv", "errors.jsonl"])
+def test_an_edited_file_of_errors_is_never_replaced(desk, name):
+    wrong, path = [row | {"label": "wild"} for row in tiny.rows("fruit", 4, 1)], Path(name)
+    for rows in (wrong, wrong, wrong[:2]):
+        desk.evaluate(rows, errors=name)
+        assert path.read_bytes().count(b"wild") == len(rows)
+    path.write_bytes(edited := path.read_bytes().replace(b"wild", b"tame", 1))
+    with pytest.raises(InputError, match="has been edited.*Choose a new file"):
+        desk.evaluate(wrong, errors=name)
+    assert path.read_bytes() == edited
+
+
 def test_the_gate_and_the_warning_catch_a_label_that_doubles_an_old_one(desk, caplog):
     double, before = [row | {"label": "tart"} for row in tiny.rows("fruit", 600, 1)[1::2]], desk.status()
     with pytest.raises(ForgettingError, match=r"would cost fruit.*\d+ of 'sour' now 'tart'.*--head"):
@@ -255,6 +316,7 @@ def test_a_stream_of_labels_runs(cli):
 def test_the_onnx_export_answers_as_predict_does_without_torch(desk):
     desk.learn(mixed(30), "tags", head="tags")
     texts = [*(row["text"] for row in mixed(2, 3)), STRANGER, "Hello,\nLOOK THERE WOLF </s>", "lime wolf " * 700, ""]
+    texts += [f"{STRANGER}\nThanks,\nJo\n{texts[0]} 😍", f"<p>{texts[2]}</p>On Monday, Jo wrote:<br>{texts[4]}"]
     check = desk.export("out")["check"]
     assert check["same_answers"] == check["prompts"]
     code = (

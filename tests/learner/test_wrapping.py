@@ -62,10 +62,22 @@ def test_a_task_of_one_sentence_finds_its_sentence_in_any_wrapping(tiny_model, t
     expected = [one | {"confidence": pytest.approx(one["confidence"], abs=1e-5)} for one in plain.values()]
     assert len(plain) >= 8 and learner.predict([*map(wrapping.format, plain)]) == expected
     assert learner.predict(wrapping.format(GENERAL[0]))[0]["abstained"]
-    assert learner.trained().route([Example(f"{GENERAL[0]}\n\n{TEXTS[0]}")])[0].message is None  # no footer decides
+    below = "Please see my question below.\nThanks,\nJo\n\n{}"
+    assert learner.predict([*map(below.format, plain)]) == expected
     rows = [row | {"text": f"{row['text']}. {row['text']}!"} for row in tiny.rows("beasts", 60)]
     learner.learn(rows, "beasts")
     assert learner.trained().route([Example(rows[0]["text"])])[0].message is None
+
+
+def test_a_general_request_about_a_tasks_text_is_read_whole(desk):
+    assert desk.trained().route([Example(f"{GENERAL[1]}\n\n{TEXTS[0]}")])[0].message is None
+
+
+def test_a_signature_keeps_no_question_from_its_task_of_free_text(desk):
+    if not desk.trained().router.reader.encoder:
+        pytest.skip("a router on the model's own states reads free text whole")
+    signed = tiny.rows("tools", 1, 1)[0]["text"] + "\nRegards,\nMaria Lopez\nHead of Sales, Acme Ltd\n+1 555 0100"
+    assert desk.predict(signed, max_new_tokens=1)[0]["task"] == "tools"
 
 
 def test_a_tasks_system_prompt_draws_no_general_question_to_it(desk):

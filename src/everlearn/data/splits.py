@@ -1,6 +1,7 @@
 """Which rows train and which are scored. Nothing here depends on a run's seed, so runs are paired."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _SHARE, _MOST = 0.15, 500
 _FEWEST_TO_SPARE_ONE = 3
+_NUMBER = re.compile(r"\d+")
 _NEAR, _MOST_COPIES = 88, 20  # similarity from 0 to 100, and rows
 
 
@@ -69,7 +71,8 @@ def _near_copies(key: str, texts: Mapping[str, str]) -> list[str]:
     group, most = [key], min(_MOST_COPIES, len(texts) // 3)
     for member in group:  # which grows
         near = process.extract(texts[member], texts, scorer=fuzz.ratio, score_cutoff=_NEAR, limit=most + 1)
-        group += [other for _, _, other in near if other not in group]
+        numbers = _NUMBER.findall(texts[member])  # a text has them only where they count
+        group += [other for text, _, other in near if other not in group and _NUMBER.findall(text) == numbers]
         if len(group) > most:  # the rows follow a template, and so will fresh ones
             return [key]
     return group

@@ -4,12 +4,14 @@ import hashlib
 import json
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
 Numbers = Literal["ignored", "amounts", "counted"]
 Turns = tuple[tuple[str, str], ...]
+TEXT_RULE = 2
+"""The version of the rules in wrapping.py and keys.py. store/migrate/text.py has version 1."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +98,9 @@ class TaskSpec:
     capitals: bool = False
     """Whether its rows differ in their earlier turns, and in being all capitals. A label may then depend on it."""
     one_sentence: bool = False
-    """Whether nearly all its rows are. Of a longer message, such a task reads the sentence that is most like them."""
+    """Whether nearly all its rows are. Such a task reads a message of several lines by its parts."""
+    quotations: bool = False
+    """Whether its rows often quote earlier mail. If so, quotations are read at prediction too."""
     thinks: bool = False
     """Whether the model reasons before each answer."""
     joined: tuple[str, ...] = ()
@@ -105,6 +109,8 @@ class TaskSpec:
     """Hashes of the names of its answers' column and then of its file's unused ones, to tell questions apart."""
     numbers: Numbers = "ignored"
     """Which numbers tell two rows apart: none, all but ticket numbers and the like, or all."""
+    text_rule: int = 1
+    """The `TEXT_RULE` that its rows were read and hashed by. Formats 1 and 2 did not record it."""
 
     def label_of(self, example: Example) -> str:
         """What a learner may record of a row's answer: nothing, where that is free text."""
@@ -129,6 +135,8 @@ class Task:
     """A benchmark, whose prompts and rows are used as its makers gave them."""
     held_out: bool = False
     """Whether the test rows were taken out of the rows to be learned, and not given apart."""
+    former_keys: Collection[tuple[str, str]] = ()
+    """For each row that a stage with an older `text_rule` knows by another key: its key now, and that key."""
 
     @property
     def name(self) -> str:
@@ -164,8 +172,15 @@ def merged(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
     if before is None:
         return spec
     labels = None if spec.labels is None else tuple(sorted({*spec.labels, *(before.labels or ())}))
-    history, capitals = before.history or spec.history, before.capitals or spec.capitals
-    return replace(spec, labels=labels, history=history, capitals=capitals, several=before.several or spec.several)
+    return replace(
+        spec,
+        labels=labels,
+        history=before.history or spec.history,
+        capitals=before.capitals or spec.capitals,
+        several=before.several or spec.several,
+        one_sentence=before.one_sentence and spec.one_sentence,
+        quotations=before.quotations or spec.quotations,
+    )
 
 
 def digest(examples: Iterable[Example]) -> str:

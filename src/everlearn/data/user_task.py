@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from everlearn.data.message import alone, sentences
 from everlearn.data.reading import Dataset, ReadOptions, read_examples
 from everlearn.data.splits import choose_held_out, development_split, too_few, with_near_copies
 from everlearn.data.table import quoted
-from everlearn.data.task import Example, Task, TaskSpec, joined_columns, known_labels, label_set, sample
+from everlearn.data.task import Example, Numbers, Task, TaskSpec, joined_columns, known_labels, label_set, sample
+from everlearn.data.wrapping import without_quotation
 from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
 from everlearn.metrics.structured import metric_for
@@ -44,6 +45,26 @@ class KnownRows:
     """By key, the newest label of each of the task's rows."""
     tested: Collection[str] = ()
     """The task's labels that have test rows. Free text has one label, the empty one."""
+    older: Mapping[str, bool] = field(default_factory=dict)
+    """By the keys of stages with an older `text_rule`, whether a row was learned, even if after it was held out."""
+    older_key: Callable[[Example, Numbers], str] = key_of
+
+    def with_keys_of(self, rows: TaskRows) -> tuple["KnownRows", list[tuple[str, str]]]:
+        """With what the `older` stages know of these rows also under their current keys, and the `former_keys`."""
+        spec, sides, labels, pairs = rows.spec, dict(self.sides), dict(self.labels), set()
+        to_learn = set(rows.examples) if self.older else set()
+        for row in (*rows.examples, *rows.test) if self.older else ():
+            for reply in spec.replies(row):
+                key, former = key_of(reply, spec.numbers), self.older_key(reply, spec.numbers)
+                if former == key or former not in self.older:
+                    continue
+                pairs.add((key, former))
+                # A test row that is not learned again leaves its old entry in a head, where scoring cannot find it.
+                held = self.sides[former] if row in to_learn else not self.older[former]
+                sides[key] = held and sides.get(key, True)
+                if former in self.labels:
+                    labels.setdefault(key, self.labels[former])
+        return replace(self, sides=sides, labels=labels), sorted(pairs)
 
 
 def check_name(name: str) -> None:
@@ -133,6 +154,7 @@ def read_rows(
     if given and given.several and not several:
         examples, several = [replace(row, answer=label_set([row.answer])) for row in examples], True
     shouted = sum(row.text.isupper() for row in examples) / len(examples)
+    texts = [alone(row) for row in examples]
     spec = TaskSpec(
         name=name,
         metric=metric
@@ -140,9 +162,10 @@ def read_rows(
         labels=labels if labels or several else None,
         several=several,
         instruction=instruction or (before.instruction if before else None),
-        history=len({row.history for row in examples}) > 1,
+        history=len({row.history for row in examples}) > 1 or bool(sets and before and before.history),
         capitals=0.1 <= shouted <= 0.9,
-        one_sentence=sum(len(sentences(alone(row))) > 1 for row in examples) <= 0.02 * len(examples),
+        one_sentence=sum(len(sentences(row)) > 1 for row in texts) <= 0.02 * len(examples),
+        quotations=sum(without_quotation(row.text) != row.text for row in texts) > 0.1 * len(examples),
         thinks=any(row.chat.reasoning for row in examples) or bool(before and before.thinks),
         joined=dataset.joined,
         columns=tuple(map(column_hash, dataset.asked)) if sets else (),
@@ -164,6 +187,7 @@ def split(
     A method that `learns_all` is scored without those, and then learns them too.
     """
     spec, name, seen = rows.spec, rows.spec.name, seen or KnownRows()
+    seen, former_keys = seen.with_keys_of(rows)
     keys = {row: key_of(row, spec.numbers) for row in (*rows.examples, *rows.test)}
     train = list(rows.examples)
     trained = {
@@ -178,7 +202,7 @@ def split(
         if spec.several:  # or no row with a rare set of labels would be scored
             labels = dict.fromkeys(labels, "")
         held = choose_held_out(labels, sides, seen.tested)
-        if spec.numbers == "ignored":  # where numbers count, one digit makes another row
+        if spec.numbers != "counted":  # there, one sign or digit makes another row
             held = with_near_copies(held, {keys[row]: gist(row, spec.numbers)[:1000] for row in train}, labels, sides)
         train, test = ([row for row in train if (keys[row] in held) == side] for side in (False, True))
         # A chat that is the opening of a longer one is trained with it.
@@ -199,7 +223,7 @@ def split(
         spec = replace(spec, labels=tuple(sorted(taught)))
         if unseen := sorted(asked.difference(taught, seen.tested)):
             log.warning("%s: no training row has these labels of the test rows: %s.", name, quoted(unseen, 5))
-    return Task(spec=spec, train=train, test=test, held_out=held_out)
+    return Task(spec=spec, train=train, test=test, held_out=held_out, former_keys=former_keys)
 
 
 def _spot_fixes(name: str, labels: Mapping[str, str], seen: KnownRows, learns_all: bool) -> list[str]:

@@ -7,6 +7,7 @@ import json
 import runpy
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,70 @@ from tokenizers import Tokenizer
 
 _BATCH_TOKENS = 1024
 
+Outputs = tuple[np.ndarray, np.ndarray]
+"""For one text: the probability of every head's labels, and each head's familiarity."""
+
 
 class Classifier:
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
         folder = Path(folder)
         self.manifest = json.loads((folder / "everlearn.json").read_text(encoding="utf-8"))
-        self.plain = runpy.run_path(str(folder / "wrapping.py"))["plain"]
+        self.wrapping = runpy.run_path(str(folder / "wrapping.py"))
+        if any(head["old_rule"] for head in self.manifest["heads"]):
+            self.old_plain = runpy.run_path(str(folder / "old_wrapping.py"))["plain"]
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.encode_special_tokens = True  # `[SEP]` in a text is five characters
         self.session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
 
     def predict(self, texts: Sequence[str]) -> list[dict[str, Any]]:
         """As everlearn's `predict`."""
-        texts = [self.plain(text) for text in ([texts] if isinstance(texts, str) else texts)]
+        texts, outputs = [texts] if isinstance(texts, str) else texts, dict[str, Outputs]()
+        heads = {
+            head["name"]: self._answers(index, texts, outputs) for index, head in enumerate(self.manifest["heads"])
+        }
+        results = []
+        for row in zip(*heads.values(), strict=True):
+            answers = dict(zip(heads, row, strict=True))
+            each = {"answers": {name: answer["prediction"] for name, answer in answers.items()}, "heads": answers}
+            results.append(row[0] | each if len(answers) > 1 else row[0])
+        return results
+
+    def _answers(self, index: int, texts: Sequence[str], outputs: dict[str, Outputs]) -> list[dict[str, Any]]:
+        """Of one head, which chooses for itself which parts of each text to read."""
+        head = self.manifest["heads"][index]
+        if head["old_rule"]:
+            texts = [*map(self.old_plain, texts)]
+        else:
+            texts = self.wrapping["best_readings"](
+                [*map(self.wrapping["unwrapped"], texts)],
+                partial(self._judge, index, outputs),
+                one_sentence=head["one_sentence"],
+                quotations=head["quotations"],
+            )
+        start = sum(len(earlier["labels"]) for earlier in self.manifest["heads"][:index])
+        columns = slice(start, start + len(head["labels"]))
+        rows = zip(texts, self._outputs(texts, outputs), self._judge(index, outputs, texts), strict=True)
+        return [
+            _answer(head, probabilities[columns], fit.familiarity, abstained=not (text and fit.in_scope))
+            for text, (probabilities, _), fit in rows
+        ]
+
+    def _judge(self, index: int, outputs: dict[str, Outputs], texts: Sequence[str]) -> list[Any]:
+        least = self.manifest["heads"][index]["threshold"]
+        values = [float(familiarities[index]) for _, familiarities in self._outputs(texts, outputs)]
+        return [self.wrapping["Fit"](value, least is None or value >= least) for value in values]
+
+    def _outputs(self, texts: Sequence[str], known: dict[str, Outputs]) -> list[Outputs]:
+        """The graph is run only on texts that are not yet `known`."""
+        texts = [*map(self.wrapping["folded"], texts)]
+        new = [text for text in dict.fromkeys(texts) if text not in known]
+        known.update(zip(new, self._run(new), strict=True))
+        return [known[text] for text in texts]
+
+    def _run(self, texts: Sequence[str]) -> list[Outputs]:
         rows = [self._row(encoding) for encoding in self.tokenizer.encode_batch(texts)]
         order = sorted(range(len(rows)), key=lambda place: -len(rows[place][0]))
-        found: dict[int, dict[str, Any]] = {}
+        results: dict[int, Outputs] = {}
         while order:
             tokens = len(rows[order[0]][0])
             count = max(1, _BATCH_TOKENS // tokens)
@@ -41,8 +90,8 @@ class Classifier:
             for index, place in enumerate(batch):
                 ids[index, : len(rows[place][0])], mask[index, : len(rows[place][0])] = rows[place]
             outputs = self.session.run(None, {"input_ids": ids, "attention_mask": mask})
-            found |= {place: self._answer(texts[place], *row) for place, *row in zip(batch, *outputs, strict=True)}
-        return [found[place] for place in range(len(rows))]
+            results.update(zip(batch, zip(*outputs, strict=True), strict=True))
+        return [results[place] for place in range(len(rows))]
 
     def _row(self, encoding: Any) -> tuple[list[int], list[int]]:
         """Ids and their mask. A text of several windows has them side by side, each padded to a whole one."""
@@ -54,24 +103,20 @@ class Classifier:
             mask += [1] * len(window) + [0] * (size - len(window))
         return ids, mask
 
-    def _answer(self, text: str, probabilities: np.ndarray, familiarities: np.ndarray) -> dict[str, Any]:
-        answers, start = {}, 0
-        for head, familiarity in zip(self.manifest["heads"], familiarities.tolist(), strict=True):
-            own, start = probabilities[start : start + len(head["labels"])], start + len(head["labels"])
-            best, several = int(own.argmax()), head["several"]
-            abstained = not text or (head["threshold"] is not None and familiarity < head["threshold"])
-            answers[head["name"]] = {
-                "prediction": [head["labels"][i] for i in np.flatnonzero(own > 0.5)]
-                if several
-                else head["labels"][best],
-                "task": None if abstained else head["tasks"][best],
-                "confidence": float(np.maximum(own, 1 - own).prod() if several else own[best]),
-                "abstained": abstained,
-                "familiarity": familiarity,
-            }
-        first = next(iter(answers.values()))
-        each = {"answers": {name: answer["prediction"] for name, answer in answers.items()}, "heads": answers}
-        return first | each if len(answers) > 1 else first
+
+def _answer(head: dict[str, Any], probabilities: np.ndarray, familiarity: float, abstained: bool) -> dict[str, Any]:
+    best, labels = int(probabilities.argmax()), head["labels"]
+    prediction, confidence = labels[best], probabilities[best]
+    if head["several"]:
+        prediction = [labels[index] for index in np.flatnonzero(probabilities > 0.5)]
+        confidence = np.maximum(probabilities, 1 - probabilities).prod()
+    return {
+        "prediction": prediction,
+        "task": None if abstained else head["tasks"][best],
+        "confidence": float(confidence),
+        "abstained": abstained,
+        "familiarity": familiarity,
+    }
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from everlearn.export.write import drafting
 from everlearn.inference.classifier import Classifier
 from everlearn.methods.analytic import Analytic
 from everlearn.store import files
+from everlearn.store.migrate import wrapping as old_wrapping
 from everlearn.store.records import LearnerConfig
 
 _ROUNDING = 2e-3  # of a confidence or a familiarity: more than float32 can explain
@@ -42,12 +43,17 @@ for a text that is out of scope.
 
 In another language, do as `classify.py` does:
 
-1. Take off the greeting and the signature, as `wrapping.py` does.
+1. Turn HTML and emoji into words and remove greeting and sign-off formulas, as `unwrapped` in `wrapping.py` does.
 2. Encode with `tokenizer.json`, which lowers the case and cuts at {window} tokens.
 3. Run `model.onnx` on `input_ids` and `attention_mask`, both int64 and (rows, tokens), padded on the right.
    To read past the first {window} tokens, pad each of a text's windows to that length, and put them side by side.
 4. `probabilities` is (rows, labels), in the order of the heads and labels in `everlearn.json`.
    `familiarity` is (rows, heads), and a head abstains where that is below its `threshold`.
+5. For a text of several lines or sentences, `best_readings` in `wrapping.py` repeats steps 2 to 4 on its parts, and
+   leaves out those that are out of scope, such as a signature.
+
+A head with `old_rule` in `everlearn.json` was learned by an earlier release. It uses `old_wrapping.py` in step 1, and
+skips step 5.
 """
 
 
@@ -91,6 +97,8 @@ def export_onnx(config: LearnerConfig, classifier: Classifier, out: Path, task: 
         files.write_json(draft / MANIFEST, manifest)
         for source in (Path(__file__).with_name("classify.py"), Path(wrapping.__file__)):
             shutil.copyfile(source, draft / source.name)
+        if any(classifier.reading(name).old_rule for name in heads):
+            shutil.copyfile(old_wrapping.__file__, draft / "old_wrapping.py")
         count = sum(len(head.labels) for head in heads.values())
         (draft / "README.md").write_text(_README.format(count=count, window=encoder.window), encoding="utf-8")
         check = _check(draft, classifier, task)
@@ -98,13 +106,16 @@ def export_onnx(config: LearnerConfig, classifier: Classifier, out: Path, task: 
 
 
 def _described(name: str, head: Head, classifier: Classifier, task: str | None) -> dict[str, Any]:
-    threshold, owners = head.threshold(ABSTAIN), classifier.owners(name)
+    threshold, owners, reading = head.threshold(ABSTAIN), classifier.owners(name), classifier.reading(name)
     return {
         "name": name,
         "several": head.several,
         "threshold": threshold if math.isfinite(threshold) else None,
         "labels": head.labels,
         "tasks": [task or owners[label] for label in head.labels],
+        "old_rule": reading.old_rule,
+        "one_sentence": reading.one_sentence,
+        "quotations": reading.quotations,
     }
 
 

@@ -22,6 +22,7 @@ from everlearn.inference.predictor import Predictor
 from everlearn.methods.base import Method, Options
 from everlearn.models import Generator
 from everlearn.store import files
+from everlearn.store.migrate.text import unwrapper
 
 MANIFEST, ROUTER = "everlearn.json", "router.safetensors"
 FORMAT = 3
@@ -52,17 +53,9 @@ class ExportedRouter:
             if (stage := found.stage) is None:
                 routes.append(Route(None, None, example.text))
                 continue
-            prompt = "\n".join(
-                filter(
-                    None,
-                    [
-                        stage.spec.instruction,
-                        as_taught(
-                            stage.spec.one_sentence and stage.spec.labels and found.message or example, stage.spec
-                        ).text,
-                    ],
-                )
-            )
+            spec = stage.spec
+            message = as_taught(spec.labels and found.message or example, spec, unwrapper([spec]))
+            prompt = "\n".join(filter(None, [spec.instruction, message.text]))
             routes.append(Route(None if found.abstained else stage.task, self._adapters[stage.number], prompt))
         return routes
 

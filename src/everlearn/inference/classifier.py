@@ -2,24 +2,64 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from everlearn.components.head import Head
 from everlearn.components.routing import ABSTAIN
 from everlearn.console import progress
 from everlearn.data.language import other_script
-from everlearn.data.message import plain_text
-from everlearn.data.task import Example
+from everlearn.data.message import with_context
+from everlearn.data.task import Example, TaskSpec
+from everlearn.data.wrapping import Fit, best_readings, folded, unwrapped
 from everlearn.errors import InputError
 from everlearn.inference.predictor import Predictor
 from everlearn.methods.analytic import Analytic
 from everlearn.models.sentences import ENGLISH_ENCODERS
+from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate import wrapping as old_wrapping
 
 log = logging.getLogger("everlearn.inference.predictor")  # whose warnings a server gives only once
 
-_CHUNK = 4096  # inputs whose features are in memory at once
+_CHUNK = 512  # inputs whose features, and those of their parts, are in memory at once
+
+
+class Reading(NamedTuple):
+    """How a head reads an input. It follows from the rows that the head has learned."""
+
+    old_rule: bool
+    """Whether all its stages are of format 2, whose answers must not change."""
+    history: bool
+    one_sentence: bool
+    quotations: bool
+
+    @classmethod
+    def of(cls, specs: Sequence[TaskSpec]) -> "Reading":
+        history = any(spec.history and not old_text.applies_to(spec) for spec in specs)
+        one_sentence = not history and all(spec.one_sentence for spec in specs)
+        return cls(old_text.applies_to(*specs), history, one_sentence, any(spec.quotations for spec in specs))
+
+    def text_of(self, example: Example) -> str:
+        if self.old_rule:
+            return old_wrapping.plain(example.prompt)
+        return with_context(example) if self.history else unwrapped(example.prompt)
+
+
+class _Encoded:
+    """The vectors and features of texts, so that each is encoded once for all heads."""
+
+    def __init__(self, method: Analytic) -> None:
+        self._method, self._rows = method, dict[str, tuple[Tensor, Tensor]]()
+
+    def of(self, texts: Sequence[str], bar: Any = None) -> tuple[Tensor, Tensor]:
+        texts = [*map(folded, texts)]
+        if new := [text for text in dict.fromkeys(texts) if text not in self._rows]:
+            vectors = self._method.vectors(new, bar)
+            self._rows.update(zip(new, zip(vectors, self._method.lift(vectors), strict=True), strict=True))
+        vectors, features = (torch.stack(side) for side in zip(*map(self._rows.__getitem__, texts), strict=True))
+        return vectors, features
 
 
 class Classifier(Predictor):
@@ -51,6 +91,10 @@ class Classifier(Predictor):
         tasks = [task for task, number in self.head_of.items() if number == self.head_of[name]]
         return {label: task for task in reversed(tasks) for label in self.specs[task].labels or ()}
 
+    def reading(self, name: str) -> Reading:
+        """Of the head of the task `name`."""
+        return Reading.of([self.specs[task] for task, number in self.head_of.items() if number == self.head_of[name]])
+
     def cannot_read(self, text: str) -> bool:
         return self.tokens.cannot_read(text) or self.method.encoder.name in ENGLISH_ENCODERS and other_script(text)
 
@@ -79,25 +123,28 @@ class Classifier(Predictor):
         if schema is not None:
             raise InputError("analytic gives only labels. Leave out --schema.")
         self.check_abstain(abstain)
-        heads, texts = self.answering(task), [plain_text(example) for example in examples]
-        share = ABSTAIN * (not task) if abstain is None else abstain
-        unreadable = [*map(self.cannot_read, texts)]
-        if any(unreadable):
-            log.warning("This model's tokenizer cannot read %d of the %d inputs.", sum(unreadable), len(texts))
-        self.warn_of_long(texts)
-        refused = [abstain != 0 and (unread or not text) for text, unread in zip(texts, unreadable, strict=True)]
-        found: list[dict[str, Any]] = [{}] * len(texts)
-        order = sorted(range(len(texts)), key=lambda place: len(texts[place]))
+        heads, share = self.answering(task), ABSTAIN * (not task) if abstain is None else abstain
+        readings = {name: self.reading(name) for name in heads}
+        texts = {reading: [*map(reading.text_of, examples)] for reading in set(readings.values())}
+        shown = [*map(folded, texts[next(iter(readings.values()))])]
+        if unreadable := sum(map(self.cannot_read, shown)):
+            log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(shown))
+        self.warn_of_long(shown)
+        results: list[dict[str, Any]] = [{}] * len(shown)
+        order = sorted(range(len(shown)), key=lambda place: len(shown[place]))
         with progress("answering", len(order), "row") as bar:
             for places in (order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK)):
-                vectors = self.method.vectors([texts[place] for place in places], bar)
-                features = self.method.lift(vectors)
-                each = [self._answers(name, head, vectors, features, share, top, task) for name, head in heads.items()]
-                for place, answers in zip(places, zip(*each, strict=True), strict=True):
-                    for answer in answers if refused[place] else ():
-                        answer.update(task=None, abstained=True)
-                    found[place] = _joined(dict(zip(heads, answers, strict=True)))
-        return found
+                encoded, by_head = _Encoded(self.method), {}
+                encoded.of([shown[place] for place in places], bar)
+                for name, head in heads.items():
+                    read = _read([texts[readings[name]][place] for place in places], head, readings[name], encoded)
+                    by_head[name] = self._answers(name, head, *encoded.of(read), share, top, task)
+                    for text, answer in zip(map(folded, read), by_head[name], strict=True):
+                        if abstain != 0 and (not text or self.cannot_read(text)):
+                            answer.update(task=None, abstained=True)
+                for index, place in enumerate(places):
+                    results[place] = _joined({name: answers[index] for name, answers in by_head.items()})
+        return results
 
     def _answers(
         self, name: str, head: Head, vectors: Tensor, features: Tensor, share: float, top: int | None, task: str | None
@@ -123,6 +170,18 @@ class Classifier(Predictor):
                 ]
             answers.append(answer)
         return answers
+
+
+def _read(texts: Sequence[str], head: Head, reading: Reading, encoded: _Encoded) -> Sequence[str]:
+    """What the head is to read of each text. Scope is judged at the default share, so `abstain` changes no label."""
+    if reading.old_rule:
+        return texts
+    least = head.threshold(ABSTAIN)
+
+    def judge(candidates: Sequence[str]) -> list[Fit]:
+        return [Fit(value, value >= least) for value in head(*encoded.of(candidates)).familiarity.tolist()]
+
+    return best_readings(texts, judge, one_sentence=reading.one_sentence, quotations=reading.quotations)
 
 
 def _joined(answers: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """What `evaluate` gives: a file's score, and what to fix."""
 
-import csv
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,19 +7,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from everlearn.console import csv_cell
 from everlearn.data.keys import key_of
 from everlearn.data.reading import Dataset, ReadOptions
 from everlearn.data.task import Example, TaskSpec, known_labels, label_set, labels_in
 from everlearn.data.user_task import default_metric, read_answered
 from everlearn.errors import InputError, ScoreError, unknown
 from everlearn.inference.predictor import Predictor
+from everlearn.learner import errors_file
 from everlearn.learner.history import LearnedTask
 from everlearn.metrics import labels as label_metrics
 from everlearn.metrics.answers import check_metric, score_answer
 from everlearn.metrics.structured import details
 from everlearn.metrics.uncertainty import describe
 from everlearn.store import files
+from everlearn.store.migrate import text as old_text
 from everlearn.store.records import Stage, task_specs
 
 log = logging.getLogger(__name__)
@@ -57,8 +56,9 @@ class Question:
                 raise InputError(f"--errors takes a file that ends in .csv or .jsonl, not {self.errors}.")
             files.check_can_be_folder(path.parent)
             scored = isinstance(source, str | Path) and Path(source).resolve() == path
-            if scored or path.is_relative_to(learner.resolve()) or (path.exists() and not _holds_errors(path)):
+            if scored or path.is_relative_to(learner.resolve()):
                 raise InputError(f"--errors would write into {self.errors}, which is in use. Choose a new file.")
+            errors_file.check_replaceable(Path(self.errors))
 
 
 def read(source: Any, reading: ReadOptions, stages: Sequence[Stage], task: str | None, has_heads: bool) -> Dataset:
@@ -115,7 +115,7 @@ def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: S
         result["out_of_scope"] = _out_of_scope(found, outside)
     if asked.errors is not None:
         wrong = [i for i, out in enumerate(outside) if (not found[i]["abstained"] if out else scores[i] < 100)]
-        _write_errors(Path(asked.errors), [(dataset.examples[i], answers[i], found[i]) for i in wrong])
+        errors_file.write(Path(asked.errors), [(dataset.examples[i], answers[i], found[i]) for i in wrong])
     if asked.min_score is not None and (result["score"] or 0) < asked.min_score - 1e-9:
         raise ScoreError(f"The {metric} is {result['score'] or 0:.2f}, below --min-score {asked.min_score:g}.", result)
     return result
@@ -145,13 +145,18 @@ def _answer_to(row: Example, found: Answer, predictor: Predictor, several: bool)
 def _trained_on(
     rows: Sequence[Example], several: bool, keys: Mapping[Any, Sequence[str]], history: Sequence[LearnedTask]
 ) -> set[int]:
-    seen = set()
+    """The places of the rows that a stage learned. A row with another question's labels is new to that question."""
+    seen, older = set(), {taught.spec.numbers for taught in history if old_text.applies_to(taught.spec)}
+    older_keys = {numbers: [old_text.key_of(row, numbers) for row in rows] for numbers in older}
     for taught in history:
         spec, learned = taught.spec, taught.all_learned
         asked = replace(spec, several=several)
-        for place, key in enumerate(keys[spec.numbers]):
-            if key in learned and _labels(spec, learned[key]) == _labels(asked, asked.label_of(rows[place])):
-                seen.add(place)
+        # Format 1 stored no keys, so those of its stages were computed just now, by the current rule.
+        for some in [keys[spec.numbers], *[older_keys.get(spec.numbers, [])] * old_text.applies_to(spec)]:
+            for place in (place for place, key in enumerate(some) if key in learned):
+                labels = _labels(asked, asked.label_of(rows[place]))
+                if labels == _labels(spec, learned[some[place]]) or set(labels) & set(spec.labels or ()):
+                    seen.add(place)
     return seen
 
 
@@ -165,29 +170,3 @@ def _out_of_scope(found: Sequence[Answer], outside: Sequence[bool]) -> dict[str,
     if ours and "familiarity" in ours[0]:
         result["auroc"] = label_metrics.auroc(*([one["familiarity"] for one in side] for side in (ours, others)))
     return result
-
-
-_COLUMNS = ("text", "label", "prediction", "confidence", "abstained")
-
-
-def _holds_errors(path: Path) -> bool:
-    """Whether an earlier `evaluate` wrote it, so that nothing of the user's is lost with it."""
-    with path.open("rb") as file:
-        first = file.readline()
-    return not first or all(column.encode() in first for column in _COLUMNS)
-
-
-def _write_errors(path: Path, wrong: Sequence[tuple[Example, str, Answer]]) -> None:
-    """The surest first, since those are the likeliest to be wrongly labelled."""
-    ordered = sorted(wrong, key=lambda one: -(one[2]["confidence"] or 0))
-    rows = [(row.prompt, row.answer, answer, one["confidence"], one["abstained"]) for row, answer, one in ordered]
-    table = path.suffix.lower() == ".csv"
-    # Excel reads a CSV file as UTF-8 only after a byte order mark.
-    with (
-        files.replacing(path) as draft,
-        draft.open("w", encoding="utf-8-sig" if table else "utf-8", newline="") as file,
-    ):
-        if table:
-            csv.writer(file).writerows([_COLUMNS, *([*map(csv_cell, row[:3]), *row[3:]] for row in rows)])
-        else:
-            file.writelines(json.dumps(dict(zip(_COLUMNS, row, strict=True))) + "\n" for row in rows)

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -17,11 +17,12 @@ from everlearn.components.routing import Features
 from everlearn.data.keys import key_of, reply_keys
 from everlearn.data.reading import ReadOptions
 from everlearn.data.splits import held_out_count
-from everlearn.data.task import Example, Task, TaskSpec, digest, hold_out, label_set, sample
+from everlearn.data.task import TEXT_RULE, Example, Task, TaskSpec, digest, hold_out, label_set, sample
 from everlearn.data.user_task import KnownRows, read_answered
 from everlearn.errors import InputError
-from everlearn.learner.heads.ledger import Ledger
+from everlearn.learner.heads.ledger import LearnedRow, Ledger
 from everlearn.store.folder import Folder
+from everlearn.store.migrate import text as old_text
 from everlearn.store.records import INPUTS, KEYS, PROBES, REPLAY, TESTS, Stage, TaskRecord, TestSource, task_specs
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class LearnedTask:
     probes: Probes | None = None
     inputs: Inputs | None = None
     ledger: Ledger | None = None
+    former_keys: Collection[tuple[str, str]] = ()
+    """As `Task.former_keys`."""
 
     @property
     def rows(self) -> Ledger:
@@ -104,11 +107,26 @@ class LearnedTask:
     @property
     def labels(self) -> dict[str, str]:
         """Of all its rows, by key."""
-        return {row.key: row.label or "" for row in self.tested if row.key} | dict(self.trained)
+        return self.with_former_keys({row.key: row.label or "" for row in self.tested if row.key} | dict(self.trained))
+
+    def with_former_keys(self, labels: Mapping[str, str]) -> dict[str, str]:
+        """Some of its rows' `labels`, also under the keys that older stages know those rows by."""
+        return {former: labels[key] for key, former in self.former_keys if key in labels} | dict(labels)
+
+
+def live_rows(history: Sequence[LearnedTask]) -> dict[str, dict[str, LearnedRow]]:
+    """By task and id, each row that is in a head's sums, with its newest labels."""
+    rows: dict[str, dict[str, LearnedRow]] = defaultdict(dict)
+    for taught in history:
+        for id in taught.rows.retired:
+            rows[taught.spec.name].pop(id, None)
+        rows[taught.spec.name].update(taught.rows.learned)
+    return rows
 
 
 def taught_now(number: int, record: TaskRecord, task: Task) -> LearnedTask:
-    spec = record.spec
+    spec = replace(record.spec, text_rule=TEXT_RULE)
+    record = replace(record, spec=spec)
     if task.published:
         rows = [ScoredRow(number, index, example=row) for index, row in enumerate(task.test)]
         return LearnedTask(stage=number, record=record, trained={}, tested=rows)
@@ -117,7 +135,7 @@ def taught_now(number: int, record: TaskRecord, task: Task) -> LearnedTask:
         ScoredRow(number, index, key_of(row, spec.numbers), spec.label_of(row), row)
         for index, row in enumerate(task.test)
     ]
-    return LearnedTask(stage=number, record=record, trained=trained, tested=rows)
+    return LearnedTask(stage=number, record=record, trained=trained, tested=rows, former_keys=task.former_keys)
 
 
 def with_ledger(taught: LearnedTask, ledger: Ledger) -> LearnedTask:
@@ -129,7 +147,7 @@ def with_ledger(taught: LearnedTask, ledger: Ledger) -> LearnedTask:
     )
     trained = {row.key: _answer(spec, row.labels) for row in ledger.learned.values() if row.key not in keys}
     tested = [ScoredRow(taught.stage, i, row.key, _answer(spec, row.labels)) for i, row in enumerate(ledger.tested)]
-    return replace(taught, record=record, trained=trained, tested=tested, ledger=ledger)
+    return replace(taught, record=record, trained=trained, tested=tested, ledger=ledger, former_keys=ledger.former_keys)
 
 
 def _answer(spec: TaskSpec, labels: Sequence[str]) -> str:
@@ -141,7 +159,7 @@ def keys_record(taught: LearnedTask) -> dict[str, Any]:
     return {
         "trained": dict(sorted(taught.trained.items())),
         "tested": [[row.key, row.label, _exact(row.example)] for row in taught.tested if row.example],
-    }
+    } | ({"former_keys": sorted(taught.former_keys)} if taught.former_keys else {})
 
 
 def _exact(example: Example) -> str:
@@ -192,6 +210,7 @@ def read_history(
                 )
             parts: dict[str, Any] = {"replaces": stage.replaces, "probes": read_probes(folder, stage)}
             parts["inputs"] = Inputs(**load(folder.read(stage, INPUTS))) if INPUTS in stage.files else None
+            parts["former_keys"] = [tuple(pair) for pair in keys.get(name, {}).get("former_keys", ())]
             history.append(LearnedTask(stage=stage.number, record=record, trained=trained, tested=tested, **parts))
     return history
 
@@ -270,7 +289,7 @@ def scored_rows(history: Sequence[LearnedTask], name: str) -> list[ScoredRow]:
         taken = set().union(*(later.labels for later in again))
         replaced = {label for later in again for label in later.replaces.get(taught.stage, ())}
         gone = replaced.difference(*(later.answers for later in again))
-        others = [later.trained for later in history[place + 1 :] if later.spec.labels]
+        others = [later.with_former_keys(later.trained) for later in history[place + 1 :] if later.spec.labels]
         rows += [
             row
             for row in taught.tested
@@ -291,7 +310,10 @@ def seen_by(history: Sequence[LearnedTask], spec: TaskSpec) -> KnownRows:
     if None in tested:  # format 1 held some of every label out
         tested.update(*(one.spec.labels or [""] for one in history if one.spec.name == spec.name))
     newest = {key: label for one in history if one.spec.name == spec.name for key, label in one.labels.items()}
-    return KnownRows(sides, newest, {label for label in tested if label is not None})
+    older_stages = [taught for taught in related if old_text.applies_to(taught.spec)]
+    older = {key: False for taught in older_stages for key in taught.labels}
+    older |= {key: True for taught in older_stages for key in taught.all_learned}
+    return KnownRows(sides, newest, {label for label in tested if label is not None}, older, old_text.key_of)
 
 
 def replaced_labels(history: Sequence[LearnedTask], new: LearnedTask) -> dict[int, list[str]]:

@@ -16,13 +16,14 @@ from torch import Tensor
 from everlearn.components.routing.features import Features, Reader
 from everlearn.components.routing.profile import Profile
 from everlearn.components.routing.recall import fit_recall, recall_scores
-from everlearn.data.message import alone, messages, opening_sentences
+from everlearn.data.message import messages, opening_sentences
 from everlearn.data.task import Example, TaskSpec
+from everlearn.data.wrapping import Fit, best_readings, lacks_only_a_name
+from everlearn.store.migrate import text as old_text
 
 ABSTAIN = 0.05
 SOLUTION = "solution_"  # before the names of a stored solution's tensors
 _SHRINKAGE = 0.3  # of the shared covariance, toward its diagonal. It is applied on loading, so is part of the format
-_MOST_SENTENCES = 12
 _FEWEST_TO_JUDGE = 19  # held-out rows
 _TAUGHT, _REWORDED = 0.9, 0.25  # recall scores: of a taught row, and the least of one that is worded like it
 _LABEL_MARGIN = 0.5  # of tolerance: an odd input of a task of labels is better abstained on than given free text
@@ -67,7 +68,7 @@ class Route:
     others: tuple[RoutedStage, ...] = ()
     """A stage of each other task that takes the same inputs."""
     message: Example | None = None
-    """What decided it, if not the whole last message: one sentence of that, or a message that it follows up."""
+    """What decided it, if not the whole last message: some parts of that, or a message that it follows up."""
 
 
 class Router:
@@ -133,7 +134,8 @@ class Router:
         A message that may be a follow-up counts only if it is plainly one of some task's.
         """
         assert self.reader is not None
-        candidates = [messages(example) for example in examples]
+        unwrap = old_text.unwrapper(stage.spec for stage in self.live)
+        candidates = [messages(example, unwrap) for example in examples]
         flat = [message for some in candidates for message in some]
         features = self.reader.features(flat, max_length)
         familiar = self._familiar(self._tasks if len(flat) > len(examples) else [], features, ABSTAIN)
@@ -141,32 +143,62 @@ class Router:
         for some in candidates:
             chosen.append(start + next((back for back in range(len(some)) if familiar[start + back]), len(some) - 1))
             start += len(some)
-        features, read = self._best_sentences(features.take(chosen), [flat[index] for index in chosen], max_length)
+        features, read = self._by_parts(features.take(chosen), [flat[index] for index in chosen], max_length)
         return features, [None if one is some[0] else one for one, some in zip(read, candidates, strict=True)]
 
-    def _best_sentences(self, features: Features, read: list[Example], limit: int) -> tuple[Features, list[Example]]:
-        """No rule knows every opening and footer, but tasks of one-sentence labels know their own sentences."""
+    def _by_parts(self, features: Features, read: list[Example], limit: int) -> tuple[Features, list[Example]]:
+        """Leave out the parts of each message, such as a signature, that are out of scope by themselves."""
         assert self.reader is not None
-        short = [t for t in self._tasks if all(one.spec.labels and one.spec.one_sentence for one in self.of_task(t))]
-        if not (short and self.reader.encoder):
+        reader, old_rule = self.reader, old_text.applies_to(*(stage.spec for stage in self.live))
+        specs = {task: [stage.spec for stage in self.of_task(task)] for task in self._tasks}
+        labelled = [task for task in specs if all(spec.labels for spec in specs[task])]
+        short = [task for task in labelled if all(spec.one_sentence for spec in specs[task])]
+        # A benchmark's tasks have neither labels nor an encoder, so their prompts are read whole.
+        judges = self._tasks if reader.encoder else labelled
+        if old_rule:
+            judges = short if reader.encoder else []
+        if not judges:
             return features, read
-        taken = self._familiar([task for task in self._tasks if task not in short], features, ABSTAIN)
-        pieces = [[] if whole else opening_sentences(message) for message, whole in zip(read, taken, strict=True)]
-        parts = [
-            (row, alone(Example(one)))
-            for row, some in enumerate(pieces)
-            if len(some) <= _MOST_SENTENCES
-            for one in some
-        ]
-        if not parts:
-            return features, read
-        found = self.reader.features([part for _, part in parts], limit)
-        stages = [stage for task in short for stage in self.of_task(task)]
-        best, distances = self._strangeness(stages, features), self._strangeness(stages, found)
-        for index in self._familiar(short, found, ABSTAIN).nonzero()[:, 0].tolist():
-            if distances[index] < best[row := parts[index][0]]:
-                best[row], features.means[row], read[row] = distances[index], found.means[index], parts[index][1]
+        texts, stages = [message.prompt for message in read], [one for task in judges for one in self.of_task(task)]
+        known = {text: features.take([row]) for row, text in enumerate(texts)}
+
+        def judge(candidates: Sequence[str]) -> list[Fit]:
+            if new := [text for text in dict.fromkeys(candidates) if text not in known]:
+                encoded = reader.features([*map(Example, new)], limit)
+                known.update((text, encoded.take([row])) for row, text in enumerate(new))
+            some = Features(*map(torch.cat, zip(*(known[text] for text in candidates), strict=True)))
+            taught = self._is_taught(some)
+            familiarities = -self._strangeness(stages, some).masked_fill(taught, 0)
+            return [*map(Fit, familiarities.tolist(), (self._familiar(judges, some, ABSTAIN) | taught).tolist())]
+
+        whole = self._familiar([task for task in specs if task not in judges], features, ABSTAIN) | self._is_taught(
+            features
+        )
+        whole |= torch.tensor([bool(message.prefix or message.suffix) for message in read], dtype=torch.bool)
+        long = self._familiar([task for task in judges if task not in short], features, ABSTAIN) | (not short)
+        quotations = any(stage.spec.quotations for stage in stages)
+        for group, one_sentence in ((~whole & long, False), (~whole & ~long, True)):
+            if not (rows := group.nonzero()[:, 0].tolist()):
+                continue
+            some = [texts[row] for row in rows]
+            if old_rule:
+                readings = old_text.best_sentences(some, judge)
+            else:
+                readings = best_readings(some, judge, one_sentence=one_sentence, quotations=quotations)
+            for row, text, reading, fit in zip(rows, some, readings, judge(readings), strict=True):
+                # Where the base model can answer, an opening that is out of scope may be the request: "Translate this".
+                opens = any(reading.split("\n")[0] in part for part in opening_sentences(text))
+                safe = self._only_labels or old_rule or (opens and (fit.in_scope or lacks_only_a_name(reading, text)))
+                if safe and reading != text:
+                    features.means[row], features.lengths[row] = known[reading].means[0], known[reading].lengths[0]
+                    read[row] = Example(reading)
         return features, read
+
+    def _is_taught(self, features: Features) -> Tensor:
+        """Whether each input is a row that a stage of free text learned."""
+        if not self._recall_stages:
+            return torch.zeros(len(features.means), dtype=torch.bool)
+        return (recall_scores((self.stages[-1].solution or {})["recall"], features.means) >= _TAUGHT).any(dim=1)
 
     def _familiar(self, tasks: Sequence[str], features: Features, share: float | None = None) -> Tensor:
         """Whether each input is `_within` any of the tasks."""

@@ -10,8 +10,8 @@ from everlearn.data.task import Task
 from everlearn.data.user_task import free_text
 from everlearn.errors import InputError
 from everlearn.inference.classifier import Classifier
-from everlearn.learner.heads.solving import Solved, live_rows
-from everlearn.learner.history import LearnedTask
+from everlearn.learner.heads.solving import Solved
+from everlearn.learner.history import LearnedTask, live_rows
 from everlearn.models.sentences import ENGLISH_ENCODERS, MULTILINGUAL
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,6 @@ def check_labelled(task: Task, classifier: Classifier) -> None:
             raise InputError(f"{problem} {way_out}")
         log.warning("%s", problem)
     classifier.warn_of_long(texts)
-    if task.spec.history and any(row.history for row in task.train):
-        log.warning("analytic reads only the last message of a chat, and not the turns before it.")
     if task.spec.instruction:
         log.warning("analytic has no use for an instruction.")
 

@@ -13,8 +13,8 @@ from everlearn.data.task import TaskSpec, known_labels
 from everlearn.data.user_task import column_hash
 from everlearn.errors import InputError
 from everlearn.learner.heads.ledger import LearnedRow
-from everlearn.learner.heads.solving import Solved, kept_vectors, live_rows, of_head
-from everlearn.learner.history import LearnedTask
+from everlearn.learner.heads.solving import Solved, kept_vectors, of_head
+from everlearn.learner.history import LearnedTask, live_rows
 
 log = logging.getLogger(__name__)
 

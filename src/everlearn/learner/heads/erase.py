@@ -12,8 +12,8 @@ from everlearn.components.head import Sums
 from everlearn.learner.commit import head_files
 from everlearn.learner.heads.erasures import Erasure
 from everlearn.learner.heads.scores import HeadScorer
-from everlearn.learner.heads.solving import calibrated, live_rows, of_head, read_sums
-from everlearn.learner.history import LearnedTask, scored_rows
+from everlearn.learner.heads.solving import calibrated, of_head, read_sums
+from everlearn.learner.history import LearnedTask, live_rows, scored_rows
 from everlearn.learner.undo import with_erased_calls, without_stages
 from everlearn.methods.analytic import Analytic
 from everlearn.store.folder import Folder
@@ -73,13 +73,11 @@ def _rewrite(
         for index, place in list(enumerate(places))[first:]:
             if erasure.whole and after[place] is None:
                 gone += sums_at(index) - sums_at(index - 1)
-            elif erasure.texts and after[place] is not history[place]:
-                gone = _sums_of(
-                    method, vectors, [one for one in history[: place + 1] if one.spec.name in erasure.tasks], head
-                )
+            past = [one for one in after[: place + 1] if one]
+            if erasure.texts:
+                gone = _sums_of(method, vectors, of_head(history[: place + 1], head), of_head(past, head))
             if (now := after[place]) is None:
                 continue
-            past = [one for one in after[: place + 1] if one]
             solved = calibrated(method, (sums_at(index) - gone).without({erasure.label or ""}), of_head(past, head))
             identity = stages[place].identity if now is history[place] else ""  # see `erased_calls`
             stage = replace(stages[place], tasks=[now.record], identity=identity, replaces=_listed(now.replaces))
@@ -99,9 +97,17 @@ def _sums_at(method: Analytic, folder: Folder, stages: Sequence[Stage], index: i
     return read_sums(folder, stages[index]) if index >= 0 else Sums.empty(method.lift)
 
 
-def _sums_of(method: Analytic, vectors: Mapping[str, Tensor], history: Sequence[LearnedTask], head: int) -> Sums:
-    """What the rows with these vectors have in the head's sums."""
-    rows = [(id, some[id]) for some in live_rows(of_head(history, head)).values() for id in vectors if id in some]
+def _sums_of(
+    method: Analytic, vectors: Mapping[str, Tensor], before: Sequence[LearnedTask], after: Sequence[LearnedTask]
+) -> Sums:
+    """What the rows with these vectors add to a head's sums in the stages `before`, and not in those `after`."""
+    staying = live_rows(after)
+    rows = [
+        (id, some[id])
+        for name, some in live_rows(before).items()
+        for id in vectors
+        if id in some and id not in staying[name]
+    ]
     if not rows:
         return Sums.empty(method.lift)
     return method.sums(torch.stack([vectors[id] for id, _ in rows]), [row.labels for _, row in rows])

@@ -4,18 +4,19 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from everlearn.data.inputs import as_examples
-from everlearn.data.message import plain_text
 from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.table import numbered, quoted
 from everlearn.data.task import Example, TaskSpec, joined_columns, known_labels, labels_in
 from everlearn.errors import InputError, unknown
-from everlearn.learner.heads.ledger import Ledger, id_of
+from everlearn.learner.heads.ledger import Ledger, id_and_text
 from everlearn.learner.heads.solving import of_head
 from everlearn.learner.history import LearnedTask, with_ledger
 from everlearn.store import files
+from everlearn.store.migrate import text as old_text
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ class Erasure:
     tasks: Collection[str]
     label: str | None = None
     texts: Mapping[str, str] = field(default_factory=dict)
+    ids: Mapping[int, Collection[str]] = field(default_factory=dict)
+    """Which of those leave each stage, by its number. Stages with different text rules give a row different ids."""
 
     @property
     def whole(self) -> bool:
@@ -36,20 +39,23 @@ class Erasure:
         """None if nothing is left of the stage. It is the same object if nothing changes."""
         if one.spec.name not in self.tasks:
             return one
-        old, several = one.rows, one.spec.several
+        old, several, erased = one.rows, one.spec.several, self.ids.get(one.stage, ())
 
         def rest(labels: Sequence[str]) -> tuple[str, ...]:
             return tuple(label for label in labels if label != self.label)
 
-        learned = {id: row._replace(labels=rest(row.labels)) for id, row in old.learned.items() if id not in self.texts}
-        tested = [row._replace(labels=rest(row.labels)) for row in old.tested if row.id not in self.texts]
+        learned = {id: row._replace(labels=rest(row.labels)) for id, row in old.learned.items() if id not in erased}
+        tested = [row._replace(labels=rest(row.labels)) for row in old.tested if row.id not in erased]
         tested = [row for row in tested if row.labels or several]
         if self.whole or not learned:
             return None
-        if (learned, tested) == (old.learned, old.tested):
+        retired = [id for id in old.retired if id not in self.texts]
+        if (learned, tested, retired) == (old.learned, old.tested, list(old.retired)):
             return one
-        vectors = {id: vector for id, vector in old.vectors.items() if id not in self.texts}
-        changed = with_ledger(one, Ledger(old.head, learned, tested, vectors))
+        vectors = {id: vector for id, vector in old.vectors.items() if id not in erased}
+        keys = {row.key for row in learned.values()} | {row.key for row in tested}
+        former_keys = [(key, former) for key, former in old.former_keys if key in keys]
+        changed = with_ledger(one, Ledger(old.head, learned, tested, vectors, retired, former_keys))
         hashes = {
             "train_sha256": files.sha256_of_json(sorted(learned.items())),
             "test_sha256": files.sha256_of_json(tested),
@@ -98,47 +104,60 @@ def _of_label(history: Sequence[LearnedTask], task: str | None, label: str) -> E
 
 def _of_rows(history: Sequence[LearnedTask], task: str | None, examples: Sequence[Example]) -> Erasure:
     """An example's answer is a `label_set`, or empty if it was not given. One row that was not learned refuses all."""
-    texts = [plain_text(example) for example in examples]
-    ids, given = [*map(id_of, texts)], defaultdict(list)
-    for id, example in zip(ids, examples, strict=True):
-        given[id].append(set(labels_in(example.answer or "[]")))
-    held: dict[str, dict[str, list[Sequence[str]]]] = defaultdict(lambda: defaultdict(list))  # by task and id
-    for one in history:
-        rows = [
-            *((id, row.labels) for id, row in one.rows.learned.items()),
-            *((row.id, row.labels) for row in one.rows.tested),
-        ]
-        for id, labels in (pair for pair in rows if pair[0] in given):
-            held[one.spec.name][id].append(labels)
+    texts, stage_ids, row_ids = dict[str, str](), defaultdict(set), defaultdict(set)
+    held: dict[str, dict[int, list[Sequence[str]]]] = defaultdict(lambda: defaultdict(list))  # labels, by task and row
+    for stage, identified in zip(history, _identified(history, examples), strict=True):
+        labels = defaultdict(list, {id: [row.labels] for id, row in stage.rows.learned.items()})
+        for row in stage.rows.tested:
+            labels[row.id].append(row.labels)
+        for number, (id, text) in enumerate(identified, 1):
+            if id in labels:
+                held[stage.spec.name][number] += labels[id]
+                if task in (None, stage.spec.name):
+                    texts[id] = text
+                    stage_ids[stage.stage].add(id)
+                    row_ids[number].add(id)
     tasks = [name for name in held if task in (None, name)]
-    had = {id: [labels for name in tasks for labels in held[name].get(id, ())] for id in given}
+    rows = dict(enumerate(examples, 1))
+    had = {number: [set(labels) for name in tasks for labels in held[name].get(number, ())] for number in rows}
     where = f" by {task}" if task else ""
     # As `learn` does, pass over the rows of a labelled file that have no label.
-    unlabelled = [id for id, example in zip(ids, examples, strict=True) if example.answer == "[]" and not had[id]]
-    if unlabelled and len(unlabelled) < len(ids):
+    unlabelled = {number for number, row in rows.items() if row.answer == "[]" and not had[number]}
+    if unlabelled and len(unlabelled) < len(rows):
         log.warning("Passed over rows with no label that were never learned: %d.", len(unlabelled))
-        given = {id: labels for id, labels in given.items() if id not in unlabelled}  # type: ignore[assignment]
-    if never := [number for number, id in enumerate(ids, 1) if id in given and not had[id]]:
+        rows = {number: row for number, row in rows.items() if number not in unlabelled}
+    if never := [number for number in rows if not had[number]]:
         raise InputError(
-            f"{len(never)} of the {len(ids)} rows were never learned{where}, or are already forgotten: "
+            f"{len(never)} of the {len(examples)} rows were never learned{where}, or are already forgotten: "
             f"{numbered('row', never)}. Nothing was changed. Leave them out, or give their text as it was learned."
         )
-    # A label that was forgotten by itself has left its rows with fewer than the file has.
-    wrong = {
-        id
-        for id in given
-        if not any(not ours or set(theirs) <= ours or ours <= set(theirs) for ours in given[id] for theirs in had[id])
-    }
-    if wrong:
+    # One row may come several times with different labels, of which only the commonest was learned.
+    matching = {id for number, row in rows.items() if _agrees(row, had[number]) for id in row_ids[number]}
+    if wrong := [number for number in rows if matching.isdisjoint(row_ids[number])]:
         raise InputError(
-            f"Some rows were learned{where} with other labels than these: "
-            f"{numbered('row', [number for number, id in enumerate(ids, 1) if id in wrong])}. Nothing was changed. "
-            "Give the labels that they were learned with, or only their text."
+            f"Some rows were learned{where} with other labels than these: {numbered('row', wrong)}. Nothing was "
+            "changed. Give the labels that they were learned with, or only their text."
         )
     if others := [name for name in held if name not in tasks]:
         log.warning("Some of these rows stay in %s. To erase them everywhere, name no task.", quoted(others, 5))
-    log.info("Erasing %d of the rows of %s.", len(given), quoted(tasks, 5))
-    return Erasure(tasks, texts={id: text for id, text in zip(ids, texts, strict=True) if id in given})
+    log.info("Erasing %d of the rows of %s.", len({frozenset(row_ids[number]) for number in rows}), quoted(tasks, 5))
+    return Erasure(tasks, texts=texts, ids=stage_ids)
+
+
+def _identified(history: Sequence[LearnedTask], examples: Sequence[Example]) -> Iterator[list[tuple[str, str]]]:
+    """For each stage, the ids that it would give these rows and the texts that it would encode."""
+    by_rule: dict[tuple[int, bool], list[tuple[str, str]]] = {}
+    for spec in (stage.spec for stage in history):
+        if (rule := (spec.text_rule, spec.history)) not in by_rule:
+            identify = old_text.id_and_text if old_text.applies_to(spec) else partial(id_and_text, spec=spec)
+            by_rule[rule] = [*map(identify, examples)]
+        yield by_rule[rule]
+
+
+def _agrees(row: Example, learned: Sequence[set[str]]) -> bool:
+    """A label that was forgotten by itself has left its rows with fewer labels than the file has."""
+    given = set(labels_in(row.answer or "[]"))
+    return any(labels <= given or given <= labels for labels in learned)
 
 
 def _read(source: Any, reading: ReadOptions, specs: Sequence[TaskSpec]) -> list[Example]:

@@ -2,20 +2,22 @@
 
 import logging
 import time
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from everlearn.components.head import CALIBRATION_ROWS, Head, is_probe
 from everlearn.data.keys import fraction, key_of
-from everlearn.data.message import plain_text
+from everlearn.data.task import Example
 from everlearn.learner.fit import FitResult, device_name
 from everlearn.learner.heads.checks import warn_of_overlap
 from everlearn.learner.heads.choice import choose_head, likeliest_head
-from everlearn.learner.heads.ledger import Ledger, TestRow, distinct_rows, id_of
+from everlearn.learner.heads.ledger import Ledger, TestRow, distinct_rows, id_and_text
 from everlearn.learner.heads.scores import HeadScorer
-from everlearn.learner.heads.solving import calibrated, live_rows, of_head
-from everlearn.learner.history import with_ledger
+from everlearn.learner.heads.solving import calibrated, of_head
+from everlearn.learner.history import LearnedTask, live_rows, with_ledger
 from everlearn.learner.plan import Plan
 from everlearn.methods.analytic import Analytic
+from everlearn.store.migrate import text as old_text
 from everlearn.store.records import Cost
 
 log = logging.getLogger(__name__)
@@ -28,17 +30,19 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
     method, history, solved = scorer.method, scorer.history, scorer.solved
     task, taught, started = plan.parts[0].task, plan.parts[0].taught, time.perf_counter()
     spec = taught.spec
-    rows, texts = distinct_rows([*task.train, *(task.test if task.held_out else ())], spec)
-    tests = [plain_text(row) for row in task.test]
+    examples = [*task.train, *(task.test if task.held_out else ())]
+    rows, texts = distinct_rows(examples, spec)
+    tests = [id_and_text(row, spec) for row in task.test]
     tested = [
-        TestRow(key_of(row, spec.numbers), spec.labels_in(row.answer), id_of(text))
-        for row, text in zip(task.test, tests, strict=True)
+        TestRow(key_of(row, spec.numbers), spec.labels_in(row.answer), id)
+        for row, (id, _) in zip(task.test, tests, strict=True)
     ]
     heads = {one.spec.name: one.rows.head for one in history}
     told = bool(spec.name in heads or plan.choices.head or not heads)
     head = heads.get(spec.name) or heads.get(plan.choices.head or "") if told else likeliest_head(spec, rows, history)
     known = live_rows(history)[spec.name]
-    count = len(rows.keys() | known.keys())
+    retired = _older_entries(examples, rows, [stage for stage in history if stage.spec.name == spec.name])
+    count = len(rows.keys() | known.keys()) - len(retired)
     kept = {row.id for row in tested} | {id for id in rows if is_probe(fraction(id), count, _SPARE * CALIBRATION_ROWS)}
     changed = [id for id, row in rows.items() if id not in known or known[id].labels != row.labels]
     log.info("Learning %s: %d new of %d distinct rows.", spec.name, len(changed), len(rows))
@@ -47,11 +51,13 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
     wanted = {place for place, id in enumerate(changed) if id in kept}
     change, found = method.change([texts[id] for id in changed], [rows[id].labels for id in changed], old, wanted)
     vectors = {changed[place]: vector for place, vector in found.items()}
-    texts |= {row.id: text for row, text in zip(tested, tests, strict=True)}
+    if retired:
+        change -= method.change(list(retired.values()), [known[id].labels for id in retired], {}, ())[0]
+    texts |= dict(tests)
     missing = sorted(kept.difference(vectors))
     vectors |= zip(missing, method.vectors([texts[id] for id in missing]), strict=True)
 
-    ledger = Ledger(plan.number, rows, tested, vectors)
+    ledger = Ledger(plan.number, rows, tested, vectors, sorted(retired), task.former_keys)
     head = head or plan.number if told else choose_head(with_ledger(taught, ledger), head, change, history, solved)
     taught = with_ledger(taught, replace(ledger, head=head))
     before = None if head == plan.number else solved(head)
@@ -63,7 +69,7 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
         log.warning("There is only one label so far, so every answer is %s, with a confidence of 1.", sums.labels[0])
     if result.head and len(result.head.familiarities) < 3:
         log.warning("There are too few rows to calibrate on, so confidences are rough and nothing is out of scope.")
-    corrected = {label for labels in old.values() for label in labels}
+    corrected = {label for labels in (*old.values(), *(known[id].labels for id in retired)) for label in labels}
     lost = (
         _lost_labels(method, before.head, result.head) - corrected if before and before.head and result.head else set()
     )
@@ -75,6 +81,16 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
         precision=method.encoder.precision,
     )
     return FitResult([taught], cost, [], None, result.state(), sums, lost), scorer.after(taught, result)
+
+
+def _older_entries(examples: Sequence[Example], ids: Collection[str], stages: Sequence[LearnedTask]) -> dict[str, str]:
+    """By id, the shortened texts under which a task's format 2 `stages` learned these rows. None may count twice."""
+    older = {id for stage in stages if old_text.applies_to(stage.spec) for id in stage.rows.learned}
+    for stage in stages:
+        if not old_text.applies_to(stage.spec):
+            older.difference_update(stage.rows.retired, stage.rows.learned)
+    older.difference_update(ids)
+    return {id: text for id, text in map(old_text.id_and_text, examples if older else ()) if id in older}
 
 
 def _lost_labels(method: Analytic, before: Head, after: Head) -> set[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from everlearn.components.head import Labels
 from everlearn.data.keys import key_of
-from everlearn.data.message import plain_text
+from everlearn.data.message import with_context
 from everlearn.data.task import Example, TaskSpec
+from everlearn.data.wrapping import folded, unwrapped
 
 
 class LearnedRow(NamedTuple):
@@ -37,9 +38,15 @@ class Ledger:
     tested: Sequence[TestRow]
     vectors: Mapping[str, Tensor]
     """Of the test rows, and of those that may calibrate."""
+    retired: Collection[str] = ()
+    """Ids of its task's rows under an older `text_rule`, which it took out of the sums to learn their whole text."""
+    former_keys: Collection[tuple[str, str]] = ()
+    """As `Task.former_keys`."""
 
     def record(self) -> dict[str, Any]:
-        return {"learned": dict(sorted(self.learned.items())), "tested": self.tested, "vectors": sorted(self.vectors)}
+        record = {"learned": dict(sorted(self.learned.items())), "tested": self.tested, "vectors": sorted(self.vectors)}
+        older = {"retired": sorted(self.retired), "former_keys": sorted(self.former_keys)}
+        return record | {name: values for name, values in older.items() if values}
 
     def tensors(self) -> dict[str, Tensor]:
         rows = [self.vectors[id] for id in sorted(self.vectors)]
@@ -49,19 +56,33 @@ class Ledger:
     def of(cls, head: int, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "Ledger":
         learned = {id: LearnedRow(key, tuple(labels)) for id, (key, labels) in record["learned"].items()}
         tested = [TestRow(key, tuple(labels), id) for key, labels, id in record["tested"]]
-        return cls(head, learned, tested, dict(zip(record["vectors"], tensors["vectors"], strict=True)))
+        vectors = dict(zip(record["vectors"], tensors["vectors"], strict=True))
+        former_keys = [(key, former) for key, former in record.get("former_keys", ())]
+        return cls(head, learned, tested, vectors, record.get("retired", ()), former_keys)
 
 
-def id_of(text: str) -> str:
-    """Of a `plain_text`. Rows with one id have one vector."""
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def id_and_text(example: Example, spec: TaskSpec) -> tuple[str, str]:
+    """A row's id, which stands for its whole text apart from case and spacing, and the text that the encoder reads.
+
+    Rows with one id have one vector. A row that is read whole has the hash of that text, as in every older format.
+    Any other row's hash also covers what is read, so it cannot equal an older id that stands for another vector.
+    """
+    turns = [text for role, text in example.history if spec.history and role != "system"]
+    whole = "\n".join(map(folded, [*turns, example.prompt]))
+    text = folded(with_context(example) if turns else unwrapped(example.prompt))
+    return id_of(text if text == whole else f"{text}\n{whole}"), text
+
+
+def id_of(identity: str) -> str:
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
 def distinct_rows(examples: Iterable[Example], spec: TaskSpec) -> tuple[dict[str, LearnedRow], dict[str, str]]:
     """Each text once, and the texts by id. One that comes with several answers keeps the commonest, or all that tie."""
     texts, keys, answers = {}, {}, defaultdict(list)
     for example in examples:
-        if (id := id_of(text := plain_text(example))) not in texts:
+        id, text = id_and_text(example, spec)
+        if id not in texts:
             texts[id], keys[id] = text, key_of(example, spec.numbers)
         answers[id].append(example.answer)
     rows = {}

@@ -1,0 +1,74 @@
+"""Format 2 shortened some rows before it learned them. Its learners still know those rows, and count each once."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from wrapped_rows import MERGED, ROWS, SIGNED, TEXTS
+
+from everlearn import Learner
+from everlearn.data.task import Example
+from everlearn.learner.heads.solving import read_sums
+from everlearn.learner.history import scored_rows
+from everlearn.store.migrate import text as old_text
+
+STORED = Path(__file__).parent / "format_2"
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(STORED)  # each learner names its models by relative paths
+    return lambda method: Learner.open(shutil.copytree(STORED / "wrapped" / method, tmp_path / method), **tiny.CPU)
+
+
+def from_nothing(rows, folder):
+    """A new learner with the stored one's encoder and options."""
+    options = Learner.open(STORED / "wrapped/analytic").config.options
+    (learner := Learner.create(folder, "encoder", "analytic", options=options, **tiny.CPU)).learn(rows, "fruit")
+    return learner
+
+
+def assert_same_sums(*learners):
+    ours, theirs = (vars(read_sums(learner._folder, learner.stages()[-1])) for learner in learners)
+    assert ours.pop("labels") == theirs.pop("labels")
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def shortened(rows):
+    return [row | {"text": old_text.id_and_text(Example(row["text"]))[1]} for row in rows]
+
+
+def released_answers(method):
+    answers = json.loads((STORED / "wrapped/answers.json").read_text())[method]
+    return [pytest.approx(answer, abs=1e-4) for answer in answers]
+
+
+def test_a_classifier_and_its_export_answer_as_they_did(stored, tmp_path):
+    from everlearn.export.classify import Classifier
+
+    (learner := stored("analytic")).export(tmp_path / "out")
+    assert learner.predict(TEXTS) == released_answers("analytic") == Classifier(tmp_path / "out").predict(TEXTS)
+
+
+def test_old_rows_are_erased_by_their_old_vectors(stored, tmp_path):
+    emoji = [row for row in SIGNED if "😍" in row["text"]]
+    (learner := stored("analytic")).forget(rows=[*SIGNED[:6], *emoji, *MERGED])
+    assert_same_sums(learner, from_nothing(shortened(row for row in SIGNED[6:] if row not in emoji), tmp_path / "new"))
+
+
+@pytest.mark.parametrize("method", ["routed"])
+def test_no_row_that_an_old_stage_trained_on_is_held_out_or_fresh(stored, method, monkeypatch):
+    learner = stored(method)
+    [old] = learner._history(learner.stages())
+    keys = {row["text"]: old_text.key_of(Example(row["text"]), old.spec.numbers) for row in ROWS}
+    trained = [row for row in ROWS if keys[row["text"]] in old.all_learned]
+    assert learner.evaluate(trained)["trained_rows"] == len(trained) > 30
+
+    monkeypatch.setattr("everlearn.data.splits.fraction", lambda _: 0)  # every row that may be is held out
+    more = [{"text": f"taste this {word} {word} today", "label": "sour"} for word in ("lime", "lemon")]
+    learner.learn(ROWS + more, "fruit", epochs=1, max_forget=100)
+    tested = scored_rows(learner._history(learner.stages()), "fruit")
+    assert len(tested) == len(old.tested) + len(more) and {row.stage for row in tested} == {2}
