@@ -3,8 +3,10 @@
 import itertools
 import logging
 import random
+import shutil
 import string
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
@@ -169,6 +171,13 @@ def test_a_recipe_and_a_user_keep_their_limits(tiny_model, tmp_path, made, expec
     learner = Learner.create(tmp_path, tiny_model("llama"), "seq-lora", **made, **tiny.CPU)
     status = learner.learn(tiny.rows("fruit", 8), "fruit", test=tiny.rows("fruit", 2, 1), epochs=1)
     assert status["stages"][0]["settings"]["max_length"] == expected
+
+
+def test_a_task_of_format_2_gets_the_wider_limit_when_it_is_learned_again(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(stored := Path(__file__).parents[1] / "learner/format_2")  # its models' paths are relative
+    learner = Learner.open(shutil.copytree(stored / "wrapped/routed", tmp_path / "desk"), **tiny.CPU)
+    status = learner.learn(tiny.rows("fruit", 16, seed=5), "fruit", epochs=1, max_forget=100)
+    assert [stage["settings"]["max_length"] for stage in status["stages"]] == [512, learner.predictor().default_length]
 
 
 def test_shortened_test_rows_are_counted_once_though_misrouted_ones_are_answered_again(model, tmp_path, caplog):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from everlearn.data.indents import answer_indent, as_input
 from everlearn.data.records import parse_json
 from everlearn.data.table import as_text, quoted
 from everlearn.data.task import Chat, Example
@@ -48,7 +49,10 @@ def example_from_messages(messages: Any, *, need_answer: bool, tools: Any = None
     """
     if not isinstance(messages, list | tuple):
         raise OddChatError('The messages must be a list, such as [{"role": "user", "content": "Hello"}].')
-    turns = _paired(_joined([_turn(message, number) for number, message in enumerate(messages, 1)]))
+    turns: list[_Turn] = []
+    for number, message in enumerate(messages, 1):
+        turns.append(_turn(message, number, turns[-1].content if turns else ""))
+    turns = _paired(_joined(turns))
     users = [place for place, turn in enumerate(turns) if turn.role == "user"]
     if not users:
         raise OddChatError("The chat has no user's message. Add one.")
@@ -117,7 +121,15 @@ def _in_order_of(calls: Sequence[_Link], results: list[_Turn]) -> list[_Turn]:
     return [by_call.get(index, _Turn("tool", "", "", True)) for index in range(max(by_call) + 1)] + results
 
 
-def _turn(message: Any, number: int) -> _Turn:
+def _reply_text(content: Any, prompt: str) -> str:
+    text = as_text(content)
+    if not (text and isinstance(content, str)):
+        return text
+    # A single line may be a label. Marked as padded, it keeps its indent only where it continues code.
+    return answer_indent(content if "\n" in text else f"{content} ", prompt) + text
+
+
+def _turn(message: Any, number: int, previous: str) -> _Turn:
     fields = {str(k).strip().lower(): v for k, v in message.items()} if isinstance(message, Mapping) else {}
     role = fields.get("role") or fields.get("from")
     if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
@@ -144,7 +156,10 @@ def _turn(message: Any, number: int) -> _Turn:
     links = [_Link(str(given.get("id") or ""), call["name"]) for given, call in zip(calls, read, strict=True)]
     if _ROLES[name] == "tool":
         links = [_Link(*(str(_plain(fields.get(key)) or "") for key in ("tool_call_id", "name")))]
-    return _Turn(_ROLES[name], with_calls(as_text(content), read), as_text(reasoning), trained, tuple(links))
+    text = as_input(content) if _ROLES[name] == "user" else as_text(content)
+    if _ROLES[name] == "assistant" and not calls:
+        text = _reply_text(content, previous)
+    return _Turn(_ROLES[name], with_calls(text, read), as_text(reasoning), trained, tuple(links))
 
 
 def _call(given: Any, number: int) -> Call:

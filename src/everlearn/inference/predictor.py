@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +18,13 @@ from everlearn.methods.base import Method
 from everlearn.models import Row
 from everlearn.models.generation import Decoding, Generated, LabelTree, Writer
 from everlearn.models.schema import Grammar, read_schema
+from everlearn.store.migrate import text as old_text
 
 log = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 128
 _SCHEMA_TOKENS = 512
+_INDENT = re.compile(r"\n?(?:\t| [ \t])[ \t]*\Z")  # as the reader keeps it: one space is no indent
 _DECODER_LENGTH = 4096
 _ENCODER_DECODER_LENGTH = 2048  # T5 holds every attention weight, so its memory grows with the square of the length
 
@@ -32,6 +35,13 @@ class Request:
     decoding: Decoding
     route: Route | None = None
     abstained: bool = False
+    keeps_indent: bool = False
+
+    def from_start(self, text: str) -> str:
+        """A generated text without the white space that opens it, except for the indent of its first line."""
+        words = text.lstrip()
+        indent = _INDENT.search(text, 0, len(text) - len(words)) if words and self.keeps_indent else None
+        return indent[0] + words if indent else words
 
 
 @dataclass(frozen=True)
@@ -176,7 +186,7 @@ class Predictor:
             decoding = Decoding(max_new_tokens=most, labels=self._tree(spec.labels))
             told = task if self.method.needs_task_id else None
             rows = [self._as_asked(example, spec, limit, most) for example in examples]
-            requests = [Request(replace(row, task=told), decoding) for row in rows]
+            requests = [Request(replace(row, task=told), decoding, keeps_indent=self._indents(spec)) for row in rows]
         else:
             share = ABSTAIN * (not task) if abstain is None else abstain
             base_most = most if scoring or max_new_tokens else max(most, DEFAULT_NEW_TOKENS)
@@ -206,9 +216,9 @@ class Predictor:
 
     def _routed(self, example: Example, route: Route, limit: int, most: int) -> Request:
         if (stage := route.stage) is None or self.router is None:
-            return Request(
-                self.base_tokens.encode(example, self._widened(limit, most)), Decoding(max_new_tokens=most), route
-            )
+            indents = self._indents(*self.specs.values())
+            row = self.base_tokens.encode(example if indents else _trimmed(example), self._widened(limit, most))
+            return Request(row, Decoding(max_new_tokens=most), route, keeps_indent=indents)
         if (
             route.message
             and stage.spec.labels
@@ -218,10 +228,15 @@ class Predictor:
             example = route.message
         row = self._as_asked(example, stage.spec, limit, most)
         decoding = Decoding(max_new_tokens=most, labels=self._tree(tuple(self.router.labels(stage))))
-        return Request(replace(row, task=stage.task, version=stage.version), decoding, route, route.abstained)
+        row = replace(row, task=stage.task, version=stage.version)
+        return Request(row, decoding, route, route.abstained, self._indents(stage.spec))
+
+    def _indents(self, *specs: TaskSpec) -> bool:
+        """Stages of formats 1 and 2 were taught trimmed text, so they read and write it so."""
+        return not (specs and old_text.applies_to(*specs))
 
     def _as_asked(self, example: Example, spec: TaskSpec, limit: int, most: int) -> Row:
-        example = as_taught(example, spec)
+        example = as_taught(example if self._indents(spec) else _trimmed(example), spec, old_text.unwrapper([spec]))
         return self.tokens.encode(
             example, self._widened(limit, most) if example.chat.tools else limit, spec.instruction
         )
@@ -259,7 +274,18 @@ class Predictor:
 
     def text_of(self, request: Request, generated: Generated) -> str:
         generated.check()
-        return self.tokens.said(request.row, generated.tokens).strip() if generated.label is None else generated.label
+        if generated.label is not None:
+            return generated.label
+        return request.from_start(self.tokens.said(request.row, generated.tokens)).rstrip()
+
+
+def _trimmed(example: Example) -> Example:
+    """Without the white space that the reader keeps around code. A benchmark's prompt stays as it was published."""
+    if example.prefix or example.suffix or example.keep_end:
+        return example
+    return replace(
+        example, text=example.text.strip(), history=tuple((role, text.strip()) for role, text in example.history)
+    )
 
 
 def held_to(grammar: Grammar, request: Request, max_new_tokens: int | None) -> Request:

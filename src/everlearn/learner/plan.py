@@ -28,6 +28,7 @@ from everlearn.methods.base import Traits
 from everlearn.models.generation import LabelTree
 from everlearn.models.tokens import Ids, Tokens
 from everlearn.store.files import sha256_of_json
+from everlearn.store.migrate import text as old_text
 from everlearn.store.records import LearnerConfig, Stage, TaskRecord, TestSource
 
 log = logging.getLogger(__name__)
@@ -221,7 +222,9 @@ def _part(
     spec, before = task.spec, predictor.specs.get(task.name)
     inherited = {"max_length": predictor.max_lengths[task.name]} if before else {}  # it also limits `predict`
     standard_limits = task.published or config.recipe or predictor.method.traits.solves
-    if not (before or standard_limits or "max_length" in task.settings | config.settings):
+    # Formats 1 and 2 recorded their default as if it had been chosen.
+    chosen = before and not (old_text.applies_to(before) and inherited["max_length"] == Settings.max_length)
+    if not (chosen or standard_limits or "max_length" in task.settings | config.settings):
         inherited = {"max_length": predictor.default_length}
     settings = settings_of(task, config, inherited | dict(choices.settings))
     answers: dict[tuple[str, str], Ids] = {}

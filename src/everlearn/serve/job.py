@@ -97,7 +97,8 @@ class Writing:
             return False
         if self.request.abstained or not (ask.stream or ask.stop):
             return self.request.abstained
-        text = self.served.predictor.tokens.said(self.request.row, so_far.tokens, finished=False).lstrip()
+        tokens = self.served.predictor.tokens
+        text = self.request.from_start(tokens.said(self.request.row, so_far.tokens, finished=False))
         if before_stop(text, ask.stop) is not None:
             return True
         sent = self.sent.get(index, 0)
@@ -133,7 +134,7 @@ class Writing:
             choice = shapes.labelled(ask, written.label or "", written.confidence, abstained)
         else:
             written.check()
-            text = tokens.said(self.request.row, written.tokens).lstrip()
+            text = self.request.from_start(tokens.said(self.request.row, written.tokens))
             choice = _stopped(ask, Choice(text=text, finish_reason="stop" if written.ended else "length"))
             if calls := shapes.calls_of(ask, choice.text):
                 choice = Choice(text=shapes.words_of(ask, choice.text), calls=calls, finish_reason="tool_calls")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from everlearn.data.chat import example_from_messages
-from everlearn.data.table import as_text
+from everlearn.data.indents import as_input
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
@@ -158,7 +158,7 @@ def parse_classify(body: bytes) -> tuple[Classify, list[Example]]:
         raise invalid("input", f"Give a text, or a list of 1 to {MOST_INPUTS} texts.")
     if others := [name for name in given if name not in ("model", "top", "user")]:
         raise _unsupported(others[0])
-    return _validated(Classify, given), [Example(as_text(text)) for text in texts]
+    return _validated(Classify, given), [Example(as_input(text)) for text in texts]
 
 
 def _object(body: bytes) -> dict[str, Any]:
@@ -220,7 +220,7 @@ def _prompt(prompt: Any) -> Example:
     text = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
     if not isinstance(text, str):
         raise invalid("prompt", "Give one text. Requests that arrive together are batched.")
-    return Example(as_text(text))
+    return Example(as_input(text))
 
 
 def invalid(name: str, problem: str) -> Refusal:
