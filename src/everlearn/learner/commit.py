@@ -42,7 +42,7 @@ def stage_files(predictor: Predictor, plan: Plan, fitted: FitResult) -> tuple[St
     method, choices, specs = predictor.method, plan.choices, [one.spec for one in fitted.taught]
     contents: dict[str, Content] = {STATE: partial(save_tensors, fitted.state)}
     if fitted.sums:
-        contents = head_files(fitted.taught[0], fitted.state, fitted.sums)
+        contents |= head_files(fitted.taught[0], fitted.state, fitted.sums)
     elif keys := {one.spec.name: keys_record(one) for one in fitted.taught if one.trained}:
         contents[KEYS] = _json(keys)
     if plan.router:
@@ -76,7 +76,7 @@ def stage_files(predictor: Predictor, plan: Plan, fitted: FitResult) -> tuple[St
     return stage, contents
 
 
-def head_files(taught: LearnedTask, state: Mapping[str, Tensor], sums: Sums) -> dict[str, Content]:
+def head_files(taught: LearnedTask, state: Mapping[str, Tensor], sums: Sums) -> dict[str, bytes]:
     tensors = {STATE: state, SUMS: sums.packed(), PROBES: taught.rows.tensors()}
     return {KEYS: _json({taught.spec.name: taught.rows.record()})} | {
         name: tensor_bytes(some) for name, some in tensors.items()

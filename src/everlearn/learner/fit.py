@@ -14,6 +14,7 @@ from torch import Tensor
 from everlearn import distributed
 from everlearn.components.head import Sums
 from everlearn.components.routing import Route
+from everlearn.data.copying import copied_words, with_other_values
 from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import DivergedError, OutOfMemoryError
@@ -92,7 +93,30 @@ def prepare(
         method.begin_task(rows)
         mixed = [] if plan.choices.adopt else [*method.examples(rows), *old, *rehearsed]
     epochs = 1 if len(plan.parts) > 1 else settings.epochs or 1
-    return rows, plan_steps(mixed, epochs, settings.batch_size, settings.seed, name)
+    steps = plan_steps(mixed, epochs, settings.batch_size, settings.seed, name)
+    return rows, _with_other_values(predictor, plan, steps, rows, plan.parts[0].task.train)
+
+
+def _with_other_values(
+    predictor: Predictor, plan: Plan, steps: list[list[Row]], rows: Sequence[Row], examples: Sequence[Example]
+) -> list[list[Row]]:
+    """In a task that copies values from its input, half of each step's `rows` get other values."""
+    spec = plan.parts[0].taught.spec
+    if spec.labels or not plan.choices.learns_every_row or not (copied := copied_words(examples)):
+        return steps
+    tokens = (token.lstrip("Ġ▁") for token in sorted(predictor.tokens.tokenizer.get_vocab()))  # these mark a space
+    vocabulary = [word for word in tokens if word.isascii() and word.isalpha() and word.islower() and 2 < len(word) < 9]
+    rng = random.Random(seed_of(plan.settings.seed, spec.name, "values", len(rows)))
+    sources = dict(zip(map(id, rows), examples, strict=True))
+
+    def varied(row: Row) -> Row:
+        if not vocabulary or (example := sources.get(id(row))) is None or rng.random() < 0.5:
+            return row
+        other = with_other_values(example, copied[example], vocabulary, rng)
+        # Made-up words take more tokens, and an answer that is cut short would teach the model not to stop.
+        return encode(predictor, replace(spec, max_new_tokens=None), [other], plan.settings.max_length)[0]
+
+    return [[varied(row) for row in step] for step in steps]
 
 
 def fit(
@@ -155,7 +179,7 @@ def _steps_with_held_out_rows(predictor: Predictor, plan: Plan, rows: list[Row])
     for epoch in range(settings.epochs or 1):
         seed = settings.seed, plan.names[0], "held out", epoch
         steps += plan_steps(held_out + random.Random(seed_of(*seed)).sample(rows, count), 1, settings.batch_size, *seed)
-    return steps
+    return _with_other_values(predictor, plan, steps, [*rows, *held_out], [*part.task.train, *part.task.test])
 
 
 def checkpoint_of(folder: Folder, plan: Plan, stages: Sequence[Stage]) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +46,8 @@ class Profile:
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> "Profile":
         kind = StateProfile if "whitener" in tensors else TextProfile if "direction" in tensors else Profile
-        return kind(**{"held_out": torch.zeros(0), "scatter": None, **tensors})
+        absent: dict[str, Any] = {"held_out": torch.zeros(0), "scatter": None}
+        return kind(**{**absent, **tensors})
 
     def public_tensors(self) -> dict[str, Tensor]:
         """All that routing needs. An exact distance would identify the row that it came from, so each is rounded up."""
