@@ -61,7 +61,7 @@ def main() -> int:
     if not (trying or torch.cuda.is_available()):
         sys.exit(f"PyTorch {torch.__version__} finds no CUDA device. Install its CUDA build into .venv.")
     for name in (T5, DECODER):
-        transformers.AutoModel.from_pretrained(name)
+        transformers.AutoModel.from_pretrained(name, use_kernels=False)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name, limit, command, read in checks(folder):

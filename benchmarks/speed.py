@@ -24,6 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from everlearn.benchmarks.stream import load_stream, load_tasks
 from everlearn.data.task import Task
 from everlearn.learner.loading import add_task
+from everlearn.models.loading import choose_device
 
 T5, DECODER = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 Side = Callable[[Task], float]
@@ -65,8 +66,8 @@ def stock_training(stock: Stock, ours: Ours) -> Side:
 
 def product_rate() -> float:
     """The best FLOP/s of a large matrix product."""
-    left, right = torch.randn(2, 2048, 2048)
-    return max(2 * 2048**3 / timed(lambda _: left @ right)(None) for _ in range(20))
+    left, right = torch.randn(2, 2048, 2048, device=choose_device("auto"))
+    return max(2 * 2048**3 / timed(lambda _: (left @ right)[0, 0].item())(None) for _ in range(20))
 
 
 def training(tasks: list[Task], repeats: int) -> None:

@@ -89,6 +89,7 @@ def test_the_documented_json_keys_are_those_that_are_printed(cli, tiny_model, tm
     run("learn desk size.json --name size --head size")
     for command in ("predict desk mango --top 2", "export desk onnx", "status desk", "forget desk size"):
         run(command)
+    run("export desk copy --format learner")
     for method in ("routed", "sparta", "cp-rank"):
         for task in ("fruit", "beasts"):
             run(f"learn {method} {task}.json --name {task} --model {llama} --method {method} --epochs 1")

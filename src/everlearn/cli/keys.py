@@ -18,6 +18,9 @@ STATUS = {
     "stages": "each one's `number`, `tasks`, `train_rows`, `test_rows`, `settings` and `cost`",
     "undone": "the `number` and `tasks` of each stage that `rollback` set aside",
     "refused": "why the gate refused each stage that is still kept",
+    "interrupted": "the `tasks` of each stage that is being trained or was interrupted, whose checkpoint is kept",
+    "private": "the state of `private/`: `unencrypted`, `encrypted`, `unreadable`, `absent`, or `not separated` in an "
+    "older format",
     "heads": "`analytic`: the tasks of each head",
     "shared_inputs": "`routed`: pairs of tasks that ask different questions of the same inputs",
     "drift": "a chat model's drift after each stage",
@@ -74,6 +77,8 @@ KEYS = {
         "precision": "of its weights",
         "check": "how the reloaded export compares with the learner",
         "labels": "ONNX: how many it has",
+        "stages": "a copy for serving: how many it has",
+        "bytes": "a copy for serving: the size of those",
         "adapters": "by task, the name of its newest adapter, where each has its own",
         "all_adapters": "the names of all those, the earlier ones too",
         "rank": "of an adapter",
