@@ -179,7 +179,7 @@ def test_forgetting_a_task_gives_the_scores_of_a_learner_that_never_had_it(tiny_
     sized = [
         {"text": row["text"], "label": "long" if row["text"].count(" ") > 5 else "short"} for row in distinct("fruit")
     ]
-    rival = [row | {"label": "tart"} for row in tiny.rows("fruit", 90, 5) if row["label"] == "sour"]
+    rival = [row | {"label": "tart"} for row in tiny.rows("fruit", 90, 6) if row["label"] == "sour"]
     months = {"fruit": distinct("fruit"), "rival": rival, "size": sized, "tools": distinct("tools")}
     learners = [tiny.classifier(tmp_path / name) for name in ("with", "without")]
     for name, rows in months.items():

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from everlearn.components.head import Lift, Probe, Sums, calibration, solve
+from everlearn.components.head import Head, Lift, Probe, Sums, calibration, choose_ridge, solve
+from everlearn.components.head.ridge import log_marginal_likelihood
 
 LIFT, RIDGE = Lift(8, 48, 1.0), 0.1
 
@@ -85,3 +86,51 @@ def test_a_rare_label_is_not_drowned():
     rare = vectors[17::5]
     plain = literal_scores(vectors[some], [labels[i] for i in some], rare).argmax(dim=1) == 2
     assert (head(rare, LIFT(rare)).probabilities.argmax(dim=1) == 2).float().mean() > plain.float().mean() + 0.2
+
+
+def test_the_marginal_likelihood_from_the_sums_is_that_of_the_rows():
+    vectors, labels = rows(60)
+    labels[:5] = [(), (), ("a", "b"), ("b", "c"), ()]
+    features, sums = LIFT(vectors).double(), Sums.of(LIFT, vectors, labels)
+    targets = torch.tensor([[label in row for label in "abc"] for row in labels]).double()
+
+    def literal(ridge):
+        covariance = torch.eye(60) + features @ features.T / ridge
+        variance = (targets * torch.linalg.solve(covariance, targets)).mean()
+        normal = torch.distributions.MultivariateNormal(torch.zeros(60).double(), variance * covariance)
+        return float(normal.log_prob(targets.T).mean())
+
+    gain = log_marginal_likelihood(sums, 2.0) - log_marginal_likelihood(sums, 0.1)
+    assert gain == pytest.approx(literal(2.0) - literal(0.1), abs=1e-2)
+
+
+def test_noisier_labels_get_a_larger_ridge():
+    clean, noisy = (choose_ridge(Sums.of(LIFT, *rows(300, noise=noise))) for noise in (0.2, 3))
+    assert clean == 0.1 and noisy >= 3
+
+
+@pytest.mark.parametrize("ridge", [1, 3, 30])
+def test_balancing_finds_a_rare_label_at_any_ridge(ridge):
+    vectors, labels = rows(3000, noise=1.3)
+    some = [i for i in range(3000) if labels[i] == ("a",) or labels[i] == ("b",) and i < 260]
+    sums, (asked, truth) = Sums.of(LIFT, vectors[some], [labels[i] for i in some]), rows(1000, 1, noise=1.3)
+
+    def recall(head, label):
+        answers = head.choose(head(asked, LIFT(asked)).probabilities)
+        return sum(given == [label] for (given, _), row in zip(answers, truth, strict=True) if row == (label,)) / 400
+
+    plain, balanced = (Head.unpacked(solve(sums, LIFT, ridge, False, (), on).packed()) for on in (False, True))
+    assert recall(balanced, "b") > max(0.55, recall(plain, "b") + 0.2) and recall(balanced, "a") > 0.75
+
+
+def test_a_label_between_two_others_is_not_masked():
+    torch.manual_seed(0)
+    stars = torch.arange(1500) % 3
+    vectors = normalize(4 * torch.eye(8)[0] + (stars[:, None] - 1) * torch.eye(8)[1] + 0.4 * torch.randn(1500, 8))
+    sums = Sums.of(LIFT, vectors[:300], [("abc"[index],) for index in stars[:300]])
+    middle = vectors[301::3]
+    plain, balanced = (
+        (solve(sums, LIFT, 3, False, (), on)(middle, LIFT(middle)).probabilities.argmax(dim=1) == 1).float().mean()
+        for on in (False, True)
+    )
+    assert balanced > 0.7 and plain < 0.4

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from everlearn.components.head import Head, Labels, Lift, Probe, Sums, solve
+from everlearn.components.head import Head, Labels, Lift, Probe, Sums, choose_ridge, solve
 from everlearn.config import option
 from everlearn.console import progress
 from everlearn.methods.base import Method, Options, Traits
@@ -19,7 +19,8 @@ _CHUNK = 2048  # rows whose features are in memory at once
 class AnalyticOptions(Options):
     features: int = option(3072, "random features; a stage takes twice their square in bytes", low=8, high=16384)
     gamma: float = option(1.0, "how narrow the kernel is", low=1e-3)
-    ridge: float = option(0.1, "the penalty on the head's weights", low=1e-3)
+    ridge: float | None = option(None, "the penalty on the head's weights (default: chosen from the data)", low=1e-3)
+    balance: bool = option(True, "where the ridge is over 0.1, give rare labels the same chance as common ones")
     middle: float = option(1.0, "weight of the encoder's middle layer beside its own vector", low=0)
     windows: int = option(8, "a long text is read in at most this many of the encoder's windows", low=1)
 
@@ -29,7 +30,7 @@ class Analytic(Method):
 
     Options = AnalyticOptions
     traits = Traits(model=SentenceEncoder, trains="head")
-    search = {"ridge": (0.1, 0.03, 0.3)}
+    search = {"ridge": (None, 0.1, 1.0)}
 
     def __init__(self, backbone: SentenceEncoder, options: AnalyticOptions) -> None:
         super().__init__(backbone, options)  # type: ignore[arg-type]
@@ -64,7 +65,10 @@ class Analytic(Method):
                 found |= {place: vectors[index].clone() for index, place in enumerate(places) if place in kept}
         return total or Sums.empty(self.lift), found
 
-    def solve(self, sums: Sums, several: bool, probes: Sequence[Probe] = ()) -> Head | None:
-        """None once no label is left."""
+    def solve(self, sums: Sums, several: bool, probes: Sequence[Probe] = (), ridge: float | None = None) -> Head | None:
+        """None once no label is left. A `ridge` that was already chosen for nearly the same rows saves the search."""
         sums = sums.without_empty_labels()
-        return solve(sums, self.lift, self.options.ridge, several, probes) if sums.labels else None
+        if not sums.labels:
+            return None
+        ridge = self.options.ridge or ridge or choose_ridge(sums)
+        return solve(sums, self.lift, ridge, several, probes, self.options.balance)

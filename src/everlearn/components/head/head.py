@@ -1,5 +1,6 @@
 """Solving the sums for a head, and what the head makes of a vector."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,10 +10,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from everlearn.components.head import calibration
+from everlearn.components.head.priors import boost_rare_labels, nearest_centroid
+from everlearn.components.head.ridge import RIDGES, RidgeFit
 from everlearn.components.head.sums import Labels, Lift, Sums, as_labels, as_tensor, indicators
 
-_RARE = 50  # rows. Ridge shrinks the scores of a label that has fewer, so they are scaled back up
 _TOP_SCORE = 0.25  # its weight in a familiarity
+_TENSORS = ("weights", "means", "scaling", "familiarities")
 
 
 class Probe(NamedTuple):
@@ -37,9 +40,12 @@ class Head:
     means: Tensor  # (labels, width), each of length 1
     scaling: Tensor  # (2,)
     familiarities: Tensor  # (probes,), sorted
+    offsets: Tensor  # (labels,), added to the scores
+    ridge: float | None = None
+    """The penalty that it was solved with. A head of format 2 does not record it."""
 
     def __call__(self, vectors: Tensor, features: Tensor) -> Scores:
-        scores = features @ self.weights.T
+        scores = features @ self.weights.T + self.offsets
         familiarity = _familiarity(vectors @ self.means.T, scores)
         return Scores(calibration.probabilities(scores, self.scaling, self.several), familiarity)
 
@@ -55,29 +61,47 @@ class Head:
         chosen = [[self.labels[i] for i in row.nonzero()[:, 0].tolist()] for row in probabilities > 0.5]
         return list(zip(chosen, sure, strict=True))
 
+    def margins(self, features: Tensor, labels: Sequence[str]) -> Tensor:
+        """(rows,): how far the score of each row's label is above the best other score. Its label must be known."""
+        scores = features @ self.weights.T + self.offsets
+        is_label = indicators([(label,) for label in labels], self.labels).bool()
+        return scores[is_label] - scores.masked_fill(is_label, -math.inf).amax(dim=1)
+
     def among(self, labels: Sequence[str]) -> "Head":
         wanted = set(labels)
         rest = [index for index, label in enumerate(self.labels) if label in wanted]
         names = tuple(self.labels[index] for index in rest)
-        return replace(self, labels=names, weights=self.weights[rest], means=self.means[rest])
+        return replace(
+            self, labels=names, weights=self.weights[rest], means=self.means[rest], offsets=self.offsets[rest]
+        )
 
     def packed(self) -> dict[str, Tensor]:
-        return vars(self) | {"labels": as_tensor(self.labels), "several": torch.tensor(self.several)}
+        tensors = {name: getattr(self, name) for name in (*_TENSORS, "offsets")}
+        tensors |= {"labels": as_tensor(self.labels), "several": torch.tensor(self.several)}
+        return tensors | ({"ridge": torch.tensor(self.ridge, dtype=torch.double)} if self.ridge else {})
 
     @classmethod
     def unpacked(cls, tensors: Mapping[str, Tensor]) -> "Head":
-        rest = {name: tensors[name] for name in ("weights", "means", "scaling", "familiarities")}
-        return cls(as_labels(tensors["labels"]), bool(tensors["several"]), **rest)
+        return cls(
+            labels=as_labels(tensors["labels"]),
+            several=bool(tensors["several"]),
+            offsets=tensors.get("offsets", torch.zeros_like(tensors["weights"][:, 0])),
+            ridge=float(tensors["ridge"]) if "ridge" in tensors else None,
+            **{name: tensors[name] for name in _TENSORS},
+        )
 
 
-def solve(sums: Sums, lift: Lift, ridge: float, several: bool, probes: Sequence[Probe] = ()) -> Head:
+def solve(
+    sums: Sums, lift: Lift, ridge: float, several: bool, probes: Sequence[Probe] = (), balance: bool = False
+) -> Head:
     """W = (G + λI)⁻¹C. Each probe calibrates it with the scores of a head that had never learned that row."""
-    regularised = sums.gram.clone()
-    regularised.diagonal().add_(ridge)
-    lower = torch.linalg.cholesky(regularised)
-    weights = torch.cholesky_solve(sums.targets.T, lower).T
-    boost = (1 + _RARE / sums.counts).sqrt()
-    boost = boost * sums.counts.sum() / (boost * sums.counts).sum()
+    fit = RidgeFit.of(sums, ridge)
+    weights = fit.weights()
+    # Labels that need only the smallest ridge hardly overlap, and with `several` a row they do not compete.
+    if balance and ridge > RIDGES[0] and not several and len(sums.labels) > 1:
+        mixing, offsets = nearest_centroid(sums.targets @ weights.T / sums.counts[:, None])
+    else:
+        mixing, offsets = boost_rare_labels(sums.counts)
 
     vectors = torch.stack([probe.vector for probe in probes]) if probes else torch.zeros(0, lift.width)
     features, vectors = lift(vectors).double(), vectors.double()
@@ -86,8 +110,8 @@ def solve(sums: Sums, lift: Lift, ridge: float, several: bool, probes: Sequence[
     owners = torch.arange(len(probes)).repeat_interleave(copies[:, 0].long())
     marks = marks.new_zeros(len(probes), len(sums.labels)).index_add_(0, owners, marks)
     # Sherman and Morrison, with h = φᵀ(G + λI)⁻¹φ
-    leverage = torch.linalg.solve_triangular(lower, features.T, upper=False).square().sum(dim=0)[:, None]
-    scores = boost * (features @ weights.T - leverage * marks) / (1 - copies * leverage)
+    leverage = torch.linalg.solve_triangular(fit.cholesky, features.T, upper=False).square().sum(dim=0)[:, None]
+    scores = (features @ weights.T - leverage * marks) / (1 - copies * leverage) @ mixing.T + offsets
     dots = vectors @ sums.vectors.T
     lengths = sums.vectors.square().sum(dim=1) - 2 * marks * dots + marks.square()
     familiarities = _familiarity((dots - marks) / lengths.clamp(min=1e-9).sqrt(), scores)
@@ -97,10 +121,12 @@ def solve(sums: Sums, lift: Lift, ridge: float, several: bool, probes: Sequence[
     return Head(
         labels=sums.labels,
         several=several,
-        weights=(boost[:, None] * weights).float(),
+        weights=(mixing @ weights).float(),
         means=normalize(sums.vectors).float(),
         scaling=calibration.fit_scaling(scores[usable], truth[usable], several).float(),
         familiarities=familiarities[usable].sort().values.float(),
+        offsets=offsets.float(),
+        ridge=ridge,
     )
 
 

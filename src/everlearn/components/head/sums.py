@@ -61,6 +61,11 @@ class Sums:
     def empty(cls, lift: Lift) -> "Sums":
         return cls.of(lift, torch.zeros(0, lift.width), [])
 
+    @property
+    def rows(self) -> int:
+        """Those with no label too. Each row's features have length 1, so it adds 1 to the trace."""
+        return round(float(self.gram.trace()))
+
     def __add__(self, other: "Sums") -> "Sums":
         return self._plus(other, 1)
 

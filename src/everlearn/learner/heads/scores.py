@@ -1,6 +1,7 @@
 """Scoring a task from its test rows' vectors, with a head from whose sums every test row is taken out."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -26,13 +27,35 @@ class HeadScorer:
     solved: Callable[[int], Solved]
     keep_predictions: bool = False
     router: None = None
+    kept_margins: Mapping[str, float] = field(default_factory=dict)
+    """For a stage that is not yet written: the share of its margin that each old label's mean input keeps."""
     _heads: dict[int, Head | None] = field(default_factory=dict)
 
     def after(self, taught: LearnedTask, result: Solved) -> "HeadScorer":
         """With one more stage, which is not yet written."""
         return HeadScorer(
-            [*self.history, taught], self.method, lambda head: result if head == taught.rows.head else self.solved(head)
+            [*self.history, taught],
+            self.method,
+            lambda head: result if head == taught.rows.head else self.solved(head),
+            kept_margins=self._kept_margins(taught, result.head),
         )
+
+    def _kept_margins(self, taught: LearnedTask, after: Head | None) -> dict[str, float]:
+        """Labels with corrected rows are left out, since their mean input is of the wrong rows."""
+        stages = of_head(self.history, taught.rows.head)
+        before = self.solved(taught.rows.head).head if stages else None
+        if not (before and after) or after.several:  # multilabel: the labels do not compete
+            return {}
+        if before.ridge not in (None, after.ridge):  # a larger ridge narrows every margin, and that is no damage
+            before = self.method.solve(self.solved(taught.rows.head).sums, before.several, ridge=after.ridge) or before
+        old_rows = live_rows(stages)[taught.spec.name]
+        corrected = (
+            old_rows[id] for id, row in taught.rows.learned.items() if old_rows.get(id, row).labels != row.labels
+        )
+        means = before.among([*set(after.labels).difference(*(row.labels for row in corrected))])
+        features = self.method.lift(means.means)
+        then, now = (head.margins(features, means.labels).tolist() for head in (before, after))
+        return {label: new / old for label, old, new in zip(means.labels, then, now, strict=True) if 0 < old < math.inf}
 
     def usable(self, rows: Sequence[ScoredRow]) -> Sequence[ScoredRow]:
         return rows
@@ -73,7 +96,7 @@ class HeadScorer:
         )
 
     def _blind(self, number: int) -> Head | None:
-        """The head of all rows but the test rows and their near-duplicates. It takes the whole head's scaling."""
+        """The head fitted without the test rows and their near-duplicates, with the whole head's ridge and scaling."""
         if number not in self._heads:
             stages, whole = of_head(self.history, number), self.solved(number)
             tasks, vectors = live_rows(stages), kept_vectors(stages)
@@ -84,6 +107,6 @@ class HeadScorer:
             sums = whole.sums
             if out:
                 sums -= self.method.sums(torch.stack([vectors[id] for id, _ in out]), [row.labels for _, row in out])
-            head = whole.head and self.method.solve(sums, whole.head.several)
+            head = whole.head and self.method.solve(sums, whole.head.several, ridge=whole.head.ridge)
             self._heads[number] = head and whole.head and replace(head, scaling=whole.head.scaling)
         return self._heads[number]
