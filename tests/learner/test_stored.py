@@ -53,7 +53,15 @@ def test_one_lost_row_passes_only_the_default_gate_and_with_a_warning(tmp_path, 
     with pytest.raises(ForgettingError, match="beasts 50.0 points"):
         learner.learn(tiny.rows("tools", 12), "tools", epochs=1, max_forget=10)
     assert learner.learn(tiny.rows("tools", 12), "tools", epochs=1)["tasks"][-1] == "tools"
-    assert "one row and may be chance" in caplog.text
+    assert "which may be chance" in caplog.text
+
+
+def test_a_classifier_of_format_2_goes_on_with_its_fixed_ridge_and_no_balancing(tmp_path, monkeypatch):
+    monkeypatch.chdir(root := Path(__file__).parent / "format_2")
+    learner = Learner.open(shutil.copytree(root / "analytic", tmp_path / "desk"), **tiny.CPU)
+    learner.learn(tiny.rows("tools", 12), "tools")
+    [head] = Learner.open(tmp_path / "desk", **tiny.CPU).trained().heads.values()
+    assert head.ridge == 0.1 and not head.offsets.any()
 
 
 def test_format_2_keeps_its_undone_stage_and_its_deleted_weights(tmp_path):

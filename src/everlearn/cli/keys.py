@@ -14,7 +14,7 @@ STATUS = {
     "bwt": "backward transfer",
     "fwt": "forward transfer",
     "scores": "by task: `score`, `metric`, `rows`, `interval`, `estimated`, `labels_without_test_rows` and, for "
-    "labels, `macro_f1` and `commonest`",
+    "labels, `macro_f1`, `commonest` and `skewed`",
     "stages": "each one's `number`, `tasks`, `train_rows`, `test_rows`, `settings` and `cost`",
     "undone": "the `number` and `tasks` of each stage that `rollback` set aside",
     "refused": "why the gate refused each stage that is still kept",
@@ -62,6 +62,7 @@ KEYS = {
         "interval": "the score's 95% interval",
         "abstained": "the percentage of rows that `predict` would not answer",
         "macro_f1": "for labels",
+        "skewed": "for one label a row: whether some are so much rarer that `macro_f1` says more than accuracy",
         "commonest": "for one label a row: the score of always giving the commonest",
         "calibration_error": "`analytic`: the expected gap in points between confidence and accuracy, over ten bins",
         "trained_rows": "how many rows were trained on, if any were",

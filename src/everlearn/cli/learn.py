@@ -53,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-forget",
         type=float,
         metavar="POINTS",
-        help="refuse to cost an old task more (default: 10 on analytic and routed; 100 accepts anything)",
+        help="reject an update that lowers an earlier task's score by more; 100 accepts anything "
+        "(default on analytic and routed: 10, unless chance explains the loss)",
     )
     checks.add_argument(
         "--max-drift", type=float, metavar="POINTS", help="refuse to let a chat model drift further from its base"

@@ -16,6 +16,7 @@ _PRIVATE = {
     "absent": "This copy has no private/, so it can answer but cannot learn.",
     "not separated": "This folder has an older format, with no private/. Serve a copy from `export --format learner`.",
 }
+_SKEWED = "Some labels are much rarer than others, so judge by macro F1. The scores below count every row equally."
 _SUMMARY = {"fp": "FP", "ap": "AP", "forget": "Forget", "bwt": "BWT", "fwt": "FWT"}
 
 
@@ -25,8 +26,11 @@ def show(result: Any, as_json: bool, text: str) -> None:
 
 
 def show_status(status: dict[str, Any], as_json: bool, *, full: bool = False) -> None:
-    lines = [printable(f"{status['method']} on {status['model']}"), "", matrix_text(status)]
-    lines += ["", _scores_text(status)] * bool(status["scores"])
+    lines = [printable(f"{status['method']} on {status['model']}"), ""]
+    if any(score.get("skewed") for score in status["scores"].values()):
+        lines += [_scores_text(status, macro_f1_first=True), "", _SKEWED, "", matrix_text(status)]
+    else:
+        lines += [matrix_text(status), *(["", _scores_text(status)] * bool(status["scores"]))]
     if notes := list(map(printable, _notes(status))):
         lines += ["", *notes]
     if full and status["stages"]:
@@ -67,7 +71,7 @@ def matrix_text(status: dict[str, Any]) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _scores_text(status: dict[str, Any]) -> str:
+def _scores_text(status: dict[str, Any], macro_f1_first: bool = False) -> str:
     rows = [["task", "metric", "score", "95% interval", "test rows", "macro F1"]]
     for name, one in status["scores"].items():
         mark, (low, high) = "~" * one["estimated"], one["interval"]
@@ -75,6 +79,8 @@ def _scores_text(status: dict[str, Any]) -> str:
         rows.append(
             [name, one["metric"], f"{mark}{one['score']:.1f}", f"{low:.1f} to {high:.1f}", str(one["rows"]), f1]
         )
+    if macro_f1_first:
+        return table([[row[0], row[-1], *row[1:-1]] for row in rows], numbers=True)
     return table(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows], numbers=True)
 
 
@@ -108,6 +114,9 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
 def _trivial(score: dict[str, Any]) -> str:
     if "commonest" not in score or score["interval"][0] > score["commonest"]:
         return ""
+    # Finding a rare label costs accuracy. Guessing gives two labels a macro F1 of at most 50, and more labels less.
+    if score.get("skewed") and score["macro_f1"] > 50:
+        return ""
     surely = "" if score["score"] <= score["commonest"] else ", within its interval,"
     return f"is{surely} no better than always giving the commonest label ({score['commonest']:.1f})."
 
@@ -130,7 +139,9 @@ def evaluation_text(result: dict[str, Any]) -> str:
 def _score_lines(result: dict[str, Any]) -> list[str]:
     low, high = result["interval"]
     line = f"{result['metric']} {result['score']:.1f} on {result['rows']} rows (95% interval {low:.1f} to {high:.1f})"
-    if "macro_f1" in result:
+    if result.get("skewed"):
+        line = f"macro F1 {result['macro_f1']:.1f}, {line}, abstained on {result['abstained']:.1f}%"
+    elif "macro_f1" in result:
         line += f", macro F1 {result['macro_f1']:.1f}, abstained on {result['abstained']:.1f}%"
     lines = [line, *([f"That {trivial}"] if (trivial := _trivial(result)) else [])]
     if parts := result.get(result["metric"]):

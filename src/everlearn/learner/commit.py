@@ -70,6 +70,7 @@ def stage_files(predictor: Predictor, plan: Plan, fitted: FitResult) -> tuple[St
         needs_task_id=predictor.needs_task,
         keeps=keeps + [_DESCRIPTIONS[name] for name in contents if name != STATE],
         replaces={number: list(labels) for number, labels in fitted.taught[0].replaces.items()},
+        max_forget=choices.max_forget.points if choices.max_forget else 100.0,
         routing=_routing(plan.router) if plan.router else None,
         head=fitted.taught[0].rows.head if fitted.sums else None,
     )

@@ -1,28 +1,30 @@
-"""The third step of a stage: one that costs an old task too much is not committed."""
+"""The third step of a stage: one that lowers an earlier task's score too far is not committed."""
 
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
 
 from everlearn import distributed
 from everlearn.data.table import quoted
-from everlearn.data.task import TaskSpec
+from everlearn.data.task import TaskSpec, known_labels
 from everlearn.errors import ForgettingError, InputError
+from everlearn.learner.accepted import accepted_results, results_of, row_ids
 from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.history import LearnedTask, ScoredRow, scored_rows
+from everlearn.learner.losses import CONTESTED, JudgedRow, JudgedTask, judge_losses
+from everlearn.learner.losses import Limit as Limit
 from everlearn.learner.scores import Scorer
+from everlearn.metrics.paired import Result
 from everlearn.store.folder import Folder
-from everlearn.store.records import Score
+from everlearn.store.records import Score, Stage
 from everlearn.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_FEW_ROWS = 50
-_MOST_CORRECTED = 0.6  # share of a task's test rows. Rows that relabel more are another task, not a correction
+_DEFAULT_POINTS = 10
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,8 @@ class Baseline:
     spec: TaskSpec
     rows: Sequence[ScoredRow]
     score: Score
-
-
-class Limit(NamedTuple):
-    points: float
-    rows: int = 0
-    """A loss of no more than this many test rows passes, however many points it is."""
+    accepted: Sequence[Result]
+    """Each row's result at the last level that the user accepted."""
 
 
 def limit_of(given: float | None, gated: bool) -> Limit | None:
@@ -45,23 +43,27 @@ def limit_of(given: float | None, gated: bool) -> Limit | None:
     if given is not None and not (math.isfinite(given) and given >= 0):
         raise InputError(f"--max-forget takes points from 0 to 100, not {given}.")
     if given is None:
-        return Limit(10, rows=1) if gated else None  # in a small test, one row is over 10 points by chance
+        return Limit(_DEFAULT_POINTS, allows_chance=True) if gated else None
     return None if given >= 100 else Limit(given)
 
 
 def baselines(
     scorer: Scorer | HeadScorer,
     specs: Mapping[str, TaskSpec],
-    recorded: Mapping[str, Score],
+    folder: Folder,
+    stages: Sequence[Stage],
     new: Sequence[LearnedTask],
+    limit: Limit,
 ) -> list[Baseline]:
     """Before training. Where a task's loss could not be told afterwards, it refuses now."""
-    found = []
+    recorded = folder.scores(stages[-1].number)
+    accepted = accepted_results(stages, scorer.history, folder.scores, limit.points)
+    old_tasks = []
     for name, spec in specs.items():
         if not (rows := _uncorrected(scorer.history, name, new)):
             continue
         if (score := scorer.score(spec, rows, recorded.get(name))) is None:
-            sources = [one.record.test_source for one in scorer.history if one.spec.name == name]
+            sources = [task.record.test_source for task in scorer.history if task.spec.name == name]
             paths = " and ".join(dict.fromkeys(source.path for source in sources if source))
             put_back = f"Put back {paths} (from the learner's folder). " * bool(paths)
             raise ForgettingError(
@@ -69,57 +71,86 @@ def baselines(
                 f"change. Nothing was learned. {put_back}To learn unchecked, give --max-forget 100. "
                 "For later tasks, --keep-test stores their test rows."
             )
-        found.append(Baseline(spec, scorer.usable(rows), score))
-    return found
+        usable = scorer.usable(rows)
+        levels = [*map(accepted.get(name, {}).get, row_ids(usable), results_of(score))]
+        old_tasks.append(Baseline(spec, usable, score, levels))
+    return old_tasks
 
 
 def _uncorrected(history: Sequence[LearnedTask], name: str, new: Sequence[LearnedTask]) -> list[ScoredRow]:
-    """To stop giving a label that the user has corrected is no loss."""
+    """The task's test rows, less those whose label the new rows correct. To stop giving such a label is no loss."""
     rows = scored_rows(history, name)
-    for again in (one for one in new if one.spec.name == name):
-        labels, taught = again.labels, set(again.answers)
-        standing = [
-            row
-            for row in rows
-            if labels.get(row.key or "", row.label) == row.label
-            if row.label in taught or row.label not in again.replaces.get(row.stage, ())
-        ]
-        return standing if len(standing) >= (1 - _MOST_CORRECTED) * len(rows) else rows
-    return rows
+    again = next((task for task in new if task.spec.name == name), None)
+    if again is None or _asks_another_question([task for task in history if task.spec.name == name], again):
+        return rows
+    labels, taught = again.labels, set(again.answers)
+    return [
+        row
+        for row in rows
+        if labels.get(row.key or "", row.label) == row.label
+        if row.label in taught or row.label not in again.replaces.get(row.stage, ())
+    ]
+
+
+def _asks_another_question(earlier: Sequence[LearnedTask], again: LearnedTask) -> bool:
+    """Whether most of a task's rows come back with labels that it never had, and that do not just rename the old."""
+    old_labels = {key: label for task in earlier for key, label in task.labels.items()}
+    known = set(known_labels(task.spec for task in earlier))
+    moved = [
+        (old_labels[key], label)
+        for key, label in again.labels.items()
+        if key in old_labels and label != old_labels[key] and known.isdisjoint(again.spec.labels_in(label))
+    ]
+    renames = len(set(moved)) == len(dict(moved))
+    return 2 * len(moved) > len(old_labels) and not renames
 
 
 def judge(
-    scorer: Scorer | HeadScorer, before: Sequence[Baseline], limit: Limit | None, lost_labels: Collection[str]
+    scorer: Scorer | HeadScorer, before: Sequence[Baseline], limit: Limit | None
 ) -> tuple[list[Score], list[str]]:
-    """The old tasks' scores on the newly trained model, and in words each loss that is over the limit.
-
-    `lost_labels` are known without test rows, of which a small task has too few to show it.
-    """
-    if lost_labels:
-        log.warning("The typical input of these labels now gets another: %s.", quoted(sorted(lost_labels), 5))
+    """The old tasks' scores on the newly trained model, and in words each loss that rejects the stage."""
+    margins = scorer.kept_margins if isinstance(scorer, HeadScorer) else {}
+    if contested := sorted(label for label, share in margins.items() if share < CONTESTED):
+        log.warning(
+            "The typical input of these labels is now close to another label, or gets it: %s.", quoted(contested, 5)
+        )
     if limit is None:
         return [], []
-    scores, losses = list[Score](), list[str]()
+    scores, tasks, questions = list[Score](), list[JudgedTask](), _questions(scorer.history)
     for old in before:
         after = scorer.score(old.spec, old.rows, old.score if scorer.router else None)
         assert after is not None
         scores.append(after)
-        refused = len(losses)
-        if (loss := old.score.score - after.score) > limit.points + 1e-9:
-            rows = f"{len(after.row_scores)} test row{'s' * bool(after.row_scores[1:])}"
-            change = f"{old.score.score:.1f} to {after.score:.1f} on {rows}"
-            kind = ", estimated" if after.estimated else ""
-            cost = f"{old.spec.name} {loss:.1f} points ({change}{kind}{_mistakes(old, after)})"
-            if loss * len(after.row_scores) > 100 * limit.rows + 1e-6:
-                losses.append(cost)
-            else:
-                log.warning("This costs %s, which is one row and may be chance. Check with `evaluate`.", cost)
-        gone = sorted(set(old.spec.labels or ()).intersection(lost_labels if len(old.rows) < _FEW_ROWS else ()))
-        if len(losses) == refused and 100 * len(gone) > limit.points * len(old.spec.labels or ()):
-            losses.append(f"{old.spec.name} {len(gone)} of its {len(old.spec.labels or ())} labels ({quoted(gone, 3)})")
-        if lost := _lost_labels(old, after):
-            log.warning("These labels of %s lose half their test rows or more: %s.", old.spec.name, quoted(lost, 5))
-    return scores, losses
+        keys = [row.key or (row.stage, row.index) for row in old.rows]
+        task = JudgedTask(
+            name=old.spec.name,
+            metric=after.metric,
+            rows=[*map(JudgedRow, keys, old.accepted, results_of(old.score), results_of(after))],
+            question=questions[old.spec.name],
+            labels=old.spec.labels or (),
+            kept_margins=margins if questions[old.spec.name] == questions[scorer.history[-1].spec.name] else {},
+            multilabel=after.several,
+            estimated=after.estimated,
+        )
+        tasks.append(task)
+    verdict = judge_losses(tasks, limit)
+    for doubt in verdict.doubts:
+        log.warning("This costs %s, which may be chance. Check with `evaluate` on more rows.", doubt)
+    if weakened := _weakened_labels(tasks):
+        log.warning("These labels lose half their test rows or more: %s.", quoted(weakened, 5))
+    return scores, verdict.losses
+
+
+def _questions(history: Sequence[LearnedTask]) -> dict[str, Hashable]:
+    """By task, a value that it shares with the tasks of its head or, with no heads, those linked to it by labels."""
+    if any(task.ledger for task in history):
+        return {task.spec.name: task.rows.head for task in history}
+    groups: list[set[tuple[str, str]]] = []
+    for spec in (task.spec for task in history):
+        group = {("task", spec.name), *(("label", label) for label in spec.labels or ())}
+        linked = [other for other in groups if other & group]
+        groups = [*(other for other in groups if other not in linked), group.union(*linked)]
+    return {name: index for index, group in enumerate(groups) for kind, name in group if kind == "task"}
 
 
 def decide(
@@ -147,19 +178,10 @@ def decide(
     )
 
 
-def _mistakes(old: Baseline, after: Score) -> str:
-    """The commonest of the rows that were right and no longer are."""
-    if not (after.labels and after.answers):
-        return ""
-    rows = zip(after.labels, after.answers, old.score.row_scores, after.row_scores, strict=True)
-    pairs = Counter((label, answer) for label, answer, then, now in rows if now < then and answer not in ("", label))
-    named = (f"{count} of {quoted([label])} now {quoted([answer])}" for (label, answer), count in pairs.most_common(3))
-    return "; " * bool(pairs) + ", ".join(named)
-
-
-def _lost_labels(old: Baseline, after: Score) -> list[str]:
+def _weakened_labels(tasks: Sequence[JudgedTask]) -> list[str]:
     """One label of many can vanish without moving its task's score past the limit."""
     losses = defaultdict(list)
-    for row, then, now in zip(old.rows, old.score.row_scores, after.row_scores, strict=True):
-        losses[row.label].append(then - now)
-    return sorted(label for label, each in losses.items() if label and len(each) >= 3 and fmean(each) >= 50)
+    for task in tasks:
+        for row in task.rows:
+            losses[task.question, row.after.label].append(row.before.score - row.after.score)
+    return sorted({label for (_, label), each in losses.items() if label and len(each) >= 3 and fmean(each) >= 50})

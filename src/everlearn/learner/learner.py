@@ -123,8 +123,9 @@ class Learner:
 
         `data` and `test` are a path, a list of dicts, a DataFrame or a `datasets.Dataset`. Other keywords are
         training settings (`epochs`, ...) and ways to read the rows (`text_column`, ...). It raises
-        `ForgettingError` if an old task would lose more than `max_forget` points: 10 by default, on `analytic`
-        and `routed`. A call whose rows were erased since is not carried out again, unless `relearn` is true.
+        `ForgettingError` if an earlier task would fall more than `max_forget` points, in this stage or since its last
+        accepted score. By default, `analytic` and `routed` reject a loss of over 10 points that chance cannot explain.
+        A call whose rows were erased since is not carried out again, unless `relearn` is true.
         """
         settings, how = split_keywords(keywords, Settings, ReadOptions)
         sizes, reading = build(Settings, self.config.settings | settings, "setting"), build(ReadOptions, how, "setting")
@@ -196,8 +197,8 @@ class Learner:
         plan = plan_stage(tasks, choices, self.config, self.config.last + 1, past, predictor)
         before, scorer = [], recording.scorer_of(predictor, folder, stages, past)
         if choices.max_forget is not None and stages:
-            recorded = folder.scores(stages[-1].number)
-            before = gate.baselines(scorer, predictor.specs, recorded, [part.taught for part in plan.parts])
+            new = [part.taught for part in plan.parts]
+            before = gate.baselines(scorer, predictor.specs, folder, stages, new, choices.max_forget)
 
         with self._changing(), fit.leaving_no_dead_end(folder):
             checkpoint = None
@@ -214,7 +215,7 @@ class Learner:
                 fitted = fit.fit(predictor, plan, rows, steps, checkpoint, folder.path)
                 scorer = Scorer([*past, *fitted.taught], plan.router, lambda: predictor)
 
-            judged, losses = gate.judge(scorer, before, choices.max_forget, fitted.lost_labels)
+            judged, losses = gate.judge(scorer, before, choices.max_forget)
             drift = general_chat.drift(predictor, folder)
             gate.decide(folder, plan.names, losses, drift, choices.max_drift, checkpoint)
 

@@ -64,7 +64,7 @@ class Scorer:
         milliseconds = 1000 * (time.perf_counter() - started) / len(rows) if len(asked) == len(rows) else None
         for i, answer in zip(asked, answers, strict=True):
             score = round(score_answer(spec.metric, answer, rows[i].example), 4)  # type: ignore[arg-type]
-            results[i] = self._no_better_than_held_out(rows[i], (score, answer))
+            results[i] = self._no_better_than_held_out(rows[i], routes[i] if routes else None, (score, answer))
         scores, given = [results[i][0] for i in range(len(rows))], [results[i][1] for i in range(len(rows))]
         labelled = bool(spec.labels) and all(row.label for row in rows) and None not in given
         return Score(
@@ -101,13 +101,14 @@ class Scorer:
             routes += self.router.route(features, prefer=name, abstain=0, recall=recall)
         return routes
 
-    def _no_better_than_held_out(self, row: ScoredRow, result: Result) -> Result:
-        """A row that was learned after it was scored can still show damage, but no longer an improvement."""
-        taught = self._taught(row.stage) if self.router else None
-        if (
-            not (taught and taught.record.test_learned and taught.probes)
-            or result[0] <= taught.probes.scores[row.index]
-        ):
+    def _no_better_than_held_out(self, row: ScoredRow, route: Route | None, result: Result) -> Result:
+        """A row that was learned after it was scored can still show damage, but no longer an improvement.
+
+        Another task's adapter never learned the row, so its answer counts either way. Otherwise chance could only lose.
+        """
+        taught = self._taught(row.stage)
+        learned = taught.record.test_learned and route and route.stage and route.stage.task == taught.spec.name
+        if not (learned and taught.probes) or result[0] <= taught.probes.scores[row.index]:
             return result
         return taught.probes.scores[row.index], taught.probes.answers[row.index] if taught.probes.answers else None
 

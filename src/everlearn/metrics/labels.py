@@ -1,6 +1,7 @@
 """Scores of labels. Each row has a set of them, which may be of one or of none."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from statistics import fmean
@@ -28,6 +29,16 @@ def micro_f1(truth: Sets, given: Sets) -> float:
     right = sum(len(set(ours).intersection(theirs)) for ours, theirs in zip(truth, given, strict=True))
     total = sum(map(len, truth)) + sum(map(len, given))
     return 200 * right / total if total else 100.0
+
+
+def is_skewed(labels: Sequence[str]) -> bool:
+    """Whether one label has over twice the rows of another, and chance does not explain the uneven counts."""
+    counts = Counter(labels).values()
+    if len(counts) < 2 or max(counts) <= 2 * min(counts):
+        return False
+    even, freedom = len(labels) / len(counts), len(counts) - 1
+    chi_squared = sum((count - even) ** 2 for count in counts) / even
+    return chi_squared > freedom + 3 * math.sqrt(2 * freedom)  # its mean and three standard deviations, for even labels
 
 
 def by_label(truth: Sets, given: Sets) -> dict[str, dict[str, Any]]:

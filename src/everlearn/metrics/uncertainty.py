@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from everlearn.metrics.labels import as_sets, by_label, micro_f1
+from everlearn.metrics.labels import as_sets, by_label, is_skewed, micro_f1
 
 _Z = 1.96
 _GRADED = ("text_overlap", "rouge_l", "sari", "edit_similarity")
@@ -56,4 +56,5 @@ def describe(
     elif labels and answers:
         found["macro_f1"] = macro_f1(labels, answers, scores)
         found["commonest"] = 100 * max(Counter(labels).values()) / len(labels)
+        found["skewed"] = is_skewed(labels)
     return found

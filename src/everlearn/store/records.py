@@ -157,6 +157,8 @@ class Stage:
     """In words, what this stage retains of the data."""
     replaces: dict[int, list[str]] = field(default_factory=dict)
     """By earlier stage of its task, the labels whose rows it was taught again. Free text has the empty label."""
+    max_forget: float = 100.0
+    """The gate's limit for this stage. A later stage with a lower limit counts losses from this one's scores."""
     routing: Routing | None = None
     head: int | None = None
     """Under analytic, the number of the stage that began the head that it adds to."""

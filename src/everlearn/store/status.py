@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from everlearn.metrics.labels import as_sets
+from everlearn.metrics.labels import as_sets, is_skewed
 from everlearn.metrics.summary import summarise
 from everlearn.metrics.uncertainty import describe
 from everlearn.store.folder import Folder
@@ -53,7 +53,7 @@ def _status(folder: Folder) -> dict[str, Any]:
         "matrix": matrix,
         **summarise(matrix, learned_at, base),
         "estimates": [_row(found, tasks, estimated=True) for found in scores],
-        "scores": {name: _described(scores[-1][name], specs[name].labels) for name in tasks if name in scores[-1]},
+        "scores": _latest_scores(scores[-1] if scores else {}, stages),
         "shared_inputs": _shared_inputs(stages),
         "heads": [*map(list, heads.values())],
         "undone": [{"number": stage.number, "tasks": stage.names} for stage in undone],
@@ -81,6 +81,22 @@ def _status(folder: Folder) -> dict[str, Any]:
             for stage in stages
         ],
     }
+
+
+def _latest_scores(scores: dict[str, Score], stages: list[Stage]) -> dict[str, dict[str, Any]]:
+    """One small month may not show that its labels are skewed, so the other months' rows of them count too."""
+    heads = {name: stage.head for stage in stages for name in stage.names}
+    described = {}
+    for name, spec in task_specs(stages).items():
+        if name not in scores:
+            continue
+        described[name] = _described(scores[name], spec.labels)
+        if "skewed" in described[name]:
+            known, months = set(spec.labels or ()), (s for s in scores.values() if heads.get(s.task) == heads[name])
+            described[name]["skewed"] |= is_skewed(
+                [label for s in months for label in s.labels or () if label in known]
+            )
+    return described
 
 
 def _described(score: Score, labels: tuple[str, ...] | None) -> dict[str, Any]:
