@@ -69,7 +69,9 @@ class Stock:
         lora = peft.LoraConfig(
             task_type="SEQ_2_SEQ_LM" if self.seq2seq else "CAUSAL_LM", r=8, lora_alpha=32, lora_dropout=0.1 * dropout
         )
-        self.model = peft.get_peft_model(auto.from_pretrained(name, dtype=torch.float32, use_kernels=False, **off), lora)
+        self.model = peft.get_peft_model(
+            auto.from_pretrained(name, dtype=torch.float32, use_kernels=False, **off), lora
+        )
         self.model.to(choose_device("auto"))
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 

@@ -83,6 +83,11 @@ def test_only_parts_that_are_out_of_scope_are_left_out():
     assert read("Nothing here is known. Nor here.")[0] == "Nothing here is known. Nor here."
 
 
+def test_a_model_of_longer_rows_is_not_given_one_sentence_of_a_strange_paragraph():
+    paragraph = f"This is about something else entirely. {REQUEST}."
+    assert read(paragraph) == (paragraph, 1) and read(paragraph, one_sentence=True)[0] == f"{REQUEST}."
+
+
 def test_a_familiar_text_or_a_single_sentence_is_judged_once():
     for text in (f"{REQUEST}. Oh dear. {OTHER}", "what is the capital of Peru?"):
         assert read(text) == read(text, one_sentence=True) == (text, 1)

@@ -76,7 +76,8 @@ _NAME = r"(?-i:(?:[A-Z][a-z]*\.? ){0,2}[A-Z][a-z]+|[A-Z]+)"
 _NAMED_GREETING = re.compile(rf"\A({_GREETING}) {_NAME}(?= ?[,!:\n])", re.I)
 _NAMED_SIGN_OFF = re.compile(rf"\b({_SIGN_OFF}|best(?=,))[,.!\r\n]\s*{_NAME}\.?\Z", re.I)
 
-_SENTENCE_END = re.compile(rf"(?<=[.!?。！？]) | \| | (?={_SIGN_OFF}(?:,|[.!]*\Z))", re.I)
+_SIGNATURE_START = re.compile(rf" \| | (?={_SIGN_OFF}(?:,|[.!]*\Z))", re.I)
+_SENTENCE_END = re.compile(rf"(?<=[.!?。！？]) |{_SIGNATURE_START.pattern}", re.I)
 _SALUTATION = re.compile(rf"{_GREETING}((?: [^\s,!:]+){{1,3}}[,!:] |(?: [^\s,!:]+){{1,3}}[,!:]\Z)", re.I)
 _LEADING_FORMULA = re.compile(rf"(?:(?:{_GREETING}|{_SIGN_OFF})(?: ?[,.!:;]+ ?|\Z)){{1,4}}", re.I)
 _LIKE_MAIL = re.compile(rf"\n|\A{_GREETING}| {_SIGN_OFF},", re.I)
@@ -163,12 +164,12 @@ def without_quotation(text: str) -> str:
     return text if len(written) == len(lines) else "\n".join(written).strip()
 
 
-def parts_of(text: str) -> list[str]:
-    """Its lines and sentences. Formulas are split off, since a learner may have a label for greetings or thanks."""
+def parts_of(text: str, sentences: bool = True) -> list[str]:
+    """Its lines, or their `sentences`. Formulas are split off, since a learner may have a label for thanks."""
     lines = [" ".join(line.lstrip("> ").split()) for line in _WRAPPED_LINE.sub(" ", text).split("\n")]
     lines = [line for line in lines if not (_QUOTATION_HEADER.fullmatch(line) or _MAIL_HEADER.fullmatch(line))]
-    parts = []
-    for sentence in (sentence for line in lines for sentence in _SENTENCE_END.split(line)):
+    parts, boundary = [], _SENTENCE_END if sentences else _SIGNATURE_START
+    for sentence in (sentence for line in lines for sentence in boundary.split(line)):
         if formula := _LEADING_FORMULA.match(sentence):
             parts.append(sentence[formula.end() :])
         elif salutation := _SALUTATION.match(sentence):
@@ -217,7 +218,9 @@ def best_readings(texts: Sequence[str], judge: Judge, *, one_sentence: bool, quo
     def read(wholes: Sequence[str]) -> dict[str, str]:
         assess(wholes)
         doubtful = [text for text in wholes if not fits[text].in_scope or (one_sentence and _LIKE_MAIL.search(text))]
-        parts = {text: some for text in doubtful if (some := parts_of(text)) and some != [" ".join(text.split())]}
+        # A model of longer rows judges whole lines, or any paragraph would have some sentence in scope by chance.
+        parts = {text: parts_of(text, sentences=one_sentence) for text in doubtful}
+        parts = {text: some for text, some in parts.items() if some and some != [" ".join(text.split())]}
         assess(part for some in parts.values() for part in some)
         shortened = {text: in_scope_parts(text, some) for text, some in parts.items()}
         assess(shortened.values())
