@@ -27,7 +27,9 @@ class Settings:
     lr: float | None = option(None, "learning rate (default: the method's, for this model)", low=1e-12)
     lr_scale: float = option(1.0, "multiplies the learning rate", low=1e-12)
     batch_size: int = option(8, "rows in an optimizer step, over all processes", low=1)
-    max_length: int = option(512, "tokens of a prompt; a longer one loses the end of its text", low=8)
+    max_length: int = option(
+        512, "tokens of a prompt, past which it is cut. Your own rows get 4096, or 2048 on T5", low=8
+    )
     train_size: int | None = option(None, "use at most this many training rows a task", low=1)
     test_size: int | None = option(None, "use at most this many test rows a task", low=1)
     schedule: Literal["constant", "linear"] = option("linear", "of the rate, which linear takes to 0 over a task")

@@ -257,7 +257,12 @@ def test_a_task_learned_again_keeps_its_length_unless_given_one(desk):
     learner = desk(tasks=[])
     for seed, (task, given) in enumerate([("fruit", 90), ("beasts", None), ("fruit", None), ("fruit", 70)]):
         status = learner.learn(tiny.rows(task, 24, seed), task, epochs=1, **({"max_length": given} if given else {}))
-    assert [stage["settings"]["max_length"] for stage in status["stages"]] == [90, 4096, 90, 70]
+    assert [stage["settings"]["max_length"] for stage in status["stages"]] == [
+        90,
+        learner.predictor().default_length,
+        90,
+        70,
+    ]
 
 
 def test_a_bad_checkpoint_interval_is_refused(desk, monkeypatch):

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a data file, a saved data set, or hf:NAME[:CONFIG]")
     parser.add_argument("--model", help="show a row as this model will see it, with the trained part marked")
     parser.add_argument("--row", type=int, default=1, metavar="N", help="which of the usable rows (default: 1)")
-    parser.add_argument("--max-length", type=int, default=Settings.max_length, metavar="N", help="as for learn")
+    parser.add_argument("--max-length", type=int, metavar="N", help="as for learn")
     flags.add_json(parser)
     flags.add_fields(parser, ReadOptions, "reading files")
 
@@ -47,7 +47,10 @@ def _as_seen(data: Dataset, args: argparse.Namespace) -> list[list[dict[str, Any
     from everlearn.learner.preview import preview
 
     return preview(
-        data, args.row - 1, args.model, build(Settings, {"max_length": args.max_length}, "setting").max_length
+        data,
+        args.row - 1,
+        args.model,
+        args.max_length and build(Settings, {"max_length": args.max_length}, "setting").max_length,
     )
 
 

@@ -7,7 +7,7 @@ Training on the same rows with other values leaves copying as the only way to be
 import random
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from everlearn.data.task import PLAIN, Example
@@ -36,14 +36,19 @@ def copied_words(examples: Sequence[Example]) -> dict[Example, list[str]]:
     return copied if len(patterns) == 1 and "\0" in patterns.pop() else {}
 
 
+def whole_words(tokens: Iterable[str]) -> list[str]:
+    """The words in a tokenizer's vocabulary. Its tokens mark the start of a word with Ġ or ▁."""
+    return sorted(token[1:] for token in tokens if re.fullmatch("[Ġ▁][a-z]{3,12}", token)) or ["word"]
+
+
 def with_other_values(example: Example, words: Sequence[str], vocabulary: Sequence[str], rng: random.Random) -> Example:
     """The row with each of `words` replaced by a random one of the same kind, in both its input and its answer."""
 
     def other(word: str) -> str:
         if word.isdecimal():
             return str(rng.randrange(10 ** (len(word) - 1), 10 ** len(word)))
-        # Two tokens of the vocabulary make a word that the model has never seen, as many names are.
-        new = "".join(rng.choices(vocabulary, k=rng.choice([1, 1, 2])))
+        # Some are longer than one token, or end as the old value did, so that a word is copied to its end.
+        new = rng.choice(vocabulary) + rng.choice(["", "", word[-1].lower(), rng.choice(vocabulary)])
         return new.capitalize() if word.istitle() else new.upper() if word.isupper() else new
 
     values = {word: other(word) for word in words}

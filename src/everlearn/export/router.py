@@ -14,8 +14,8 @@ from everlearn.components.routing import ABSTAIN, Reader, RoutedStage, Router
 from everlearn.components.routing.features import open_encoder
 from everlearn.components.routing.router import unpack_stage
 from everlearn.config import Hardware, build
+from everlearn.data.indents import as_input
 from everlearn.data.message import as_taught
-from everlearn.data.table import as_text
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import InputError
 from everlearn.inference.predictor import Predictor
@@ -47,7 +47,7 @@ class ExportedRouter:
     def route(self, texts: str | Iterable[str], task: str | None = None) -> list[Route]:
         """With `task`, it chooses only among that task's adapters."""
         self._predictor.check_task(task)
-        examples = [Example(as_text(text)) for text in ([texts] if isinstance(texts, str) else texts)]
+        examples = [Example(as_input(text)) for text in ([texts] if isinstance(texts, str) else texts)]
         routes = []
         for example, found in zip(examples, self._predictor.route(examples, task, ABSTAIN * (not task)), strict=True):
             if (stage := found.stage) is None:

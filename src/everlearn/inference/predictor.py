@@ -50,6 +50,7 @@ class Answer:
     task: str | None
     confidence: float | None
     abstained: bool = False
+    cut_short: bool = False
 
 
 class Predictor:
@@ -117,6 +118,8 @@ class Predictor:
             log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
         others = self.other_requests(examples, requests, max_new_tokens)
         answers = self.answer([*requests, *chain(*others)])
+        if max_new_tokens is None and schema is None and (cut := sum(answer.cut_short for answer in answers)):
+            log.warning("%d answers reached their limit of tokens. Raise it with --max-new-tokens.", cut)
         rest = iter(answers[len(requests) :])
         return [
             {
@@ -268,7 +271,7 @@ class Predictor:
         if cut := sum(bool(one.decoding.grammar and found.full) for one, found in zip(requests, written, strict=True)):
             log.warning("%d answers reached --max-new-tokens before they finished the schema.", cut)
         return [
-            Answer(self.text_of(request, one), request.row.task, one.confidence, request.abstained)
+            Answer(self.text_of(request, one), request.row.task, one.confidence, request.abstained, one.full)
             for request, one in zip(requests, written, strict=True)
         ]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from everlearn import distributed
 from everlearn.components.head import Sums
 from everlearn.components.routing import Route
-from everlearn.data.copying import copied_words, with_other_values
+from everlearn.data.copying import copied_words, whole_words, with_other_values
 from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import DivergedError, OutOfMemoryError
@@ -41,6 +41,7 @@ from everlearn.training.tracking import tracking
 log = logging.getLogger(__name__)
 
 _FEWEST_REHEARSED = 48  # rows in each epoch with the held-out ones
+_UNCHANGED = 0.25  # share of the rows of a copying task that keep their values
 _TAUGHT_SAMPLE = 50  # rows
 _KEPT_ENDING = {"gsm8k": 32, "math": 64}  # tokens of a long solution, by metric: its result comes last
 
@@ -100,17 +101,16 @@ def prepare(
 def _with_other_values(
     predictor: Predictor, plan: Plan, steps: list[list[Row]], rows: Sequence[Row], examples: Sequence[Example]
 ) -> list[list[Row]]:
-    """In a task that copies values from its input, half of each step's `rows` get other values."""
+    """In a task that copies values from its input, most of each step's `rows` get other values."""
     spec = plan.parts[0].taught.spec
     if spec.labels or not plan.choices.learns_every_row or not (copied := copied_words(examples)):
         return steps
-    tokens = (token.lstrip("Ġ▁") for token in sorted(predictor.tokens.tokenizer.get_vocab()))  # these mark a space
-    vocabulary = [word for word in tokens if word.isascii() and word.isalpha() and word.islower() and 2 < len(word) < 9]
+    vocabulary = whole_words(predictor.tokens.tokenizer.get_vocab())
     rng = random.Random(seed_of(plan.settings.seed, spec.name, "values", len(rows)))
     sources = dict(zip(map(id, rows), examples, strict=True))
 
     def varied(row: Row) -> Row:
-        if not vocabulary or (example := sources.get(id(row))) is None or rng.random() < 0.5:
+        if (example := sources.get(id(row))) is None or rng.random() < _UNCHANGED:
             return row
         other = with_other_values(example, copied[example], vocabulary, rng)
         # Made-up words take more tokens, and an answer that is cut short would teach the model not to stop.

@@ -10,9 +10,10 @@ from dataclasses import replace
 import torch
 
 from everlearn import distributed
-from everlearn.components.routing import Profile, Reader, RoutedStage, Router, fit_profile
+from everlearn.components.routing import Features, Profile, Reader, RoutedStage, Router, fit_profile
 from everlearn.components.routing.features import choose_encoder
 from everlearn.components.routing.recall import MOST_ROWS
+from everlearn.data.copying import copied_words, whole_words, with_other_values
 from everlearn.data.general_prompts import prompts
 from everlearn.data.keys import key_of
 from everlearn.data.message import messages
@@ -52,7 +53,12 @@ def with_router(
     limit = predictor.prompt_limit(max_length, taught.spec.max_new_tokens or 0)
     features = reader.features([messages(row)[-1] for row in task.train], limit)
     general = reader.features(prompts("rehearsal"), limit) if reader.encoder and not taught.spec.labels else None
-    profile = fit_profile(features, classes, keys, states=reader.encoder is None, general=general)
+    described = features
+    if recall and general is not None and (varied := _with_other_values(task, predictor)):
+        more = reader.features([messages(row)[-1] for row in varied], limit)
+        described = Features(*map(torch.cat, zip(features, more, strict=True)))
+        classes, keys = classes.repeat(2), [*keys, *(row.prompt for row in varied)]
+    profile = fit_profile(described, classes, keys, states=reader.encoder is None, general=general)
     distributed.agree(list(vars(profile).values()))
     assert profile.scatter is not None
     vectors = None
@@ -79,6 +85,14 @@ def with_router(
             *(task.name, " or ".join(name for name in names if name != task.name), names[0]),
         )
     return taught, router
+
+
+def _with_other_values(task: Task, predictor: Predictor) -> list[Example]:
+    """In a task that copies values, each row with other ones, so that the router accepts new values too."""
+    if not (copied := copied_words(task.train)):
+        return []
+    vocabulary, rng = whole_words(predictor.tokens.tokenizer.get_vocab()), random.Random(0)
+    return [with_other_values(row, copied[row], vocabulary, rng) for row in task.train]
 
 
 def solve_router(
