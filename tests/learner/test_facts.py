@@ -51,7 +51,7 @@ def test_held_out_rows_are_scored_first_and_then_learned(bot, cli, first_month):
     assert right(bot, facts(1)) >= 23 and (result["trained_rows"], result["fresh_score"]) == (24, None)
     assert score["score"] < 50 and score["taught_rows"] == 24
     assert score["taught_score"] == pytest.approx(result["score"])
-    assert "on 24 rows that it was taught" in cli("status", first_month)[1]
+    assert f"{score['score']:.1f} ({result['score']:.1f})" in cli("status", first_month)[1]
 
 
 @pytest.mark.parametrize("name", ["facts", "more"])
@@ -89,7 +89,17 @@ def test_the_gate_refuses_a_month_that_takes_taught_rows(bot, monkeypatch):
         bot.learn(facts(2), "facts", answers="text", epochs=1)
 
 
-def test_a_stage_of_format_2_keeps_its_inputs(tiny_model, tmp_path, monkeypatch):
+def test_a_month_that_swaps_two_labels_is_refused_after_the_old_rows_are_gone(tiny_model, tmp_path):
+    learner = Learner.create(tmp_path, tiny_model("llama"), "routed", lr=0.01, epochs=4, **tiny.CPU)
+    learner.learn(tiny.rows("fruit", 120), "fruit")
+    swapped = [row | {"label": {"sweet": "sour", "sour": "sweet"}[row["label"]]} for row in tiny.rows("fruit", 120, 7)]
+    learner = Learner.open(tmp_path, **tiny.CPU)
+    with pytest.raises(ForgettingError, match="estimated"):
+        learner.learn(swapped, "fruit")
+    assert len(learner.learn(tiny.rows("fruit", 120, 7), "fruit")["stages"]) == 2
+
+
+def test_a_stage_of_format_2_keeps_its_inputs(tiny_model, tmp_path):
     """It has no vectors of its rows, like a stage that is learned from a sample of a file."""
     learner = Learner.create(tmp_path, tiny_model("llama"), "routed", epochs=1, **tiny.CPU)
     learner.learn(facts(1), "facts", answers="text", train_size=1000)

@@ -7,6 +7,7 @@ STATUS = {
     "tasks": "their names, in the order of first learning",
     "matrix": "scores from 0 to 100: a row for each stage, a column for each task, and null where none was measured",
     "estimates": "the same for scores that `routed` estimated, because the test rows are gone",
+    "taught": "the same for free text on `routed`, measured on rows that were taught",
     "base": "the untouched model's score on each task, where it was measured",
     "fp": "the mean score now. It and the next four are null if a score that they need is missing",
     "ap": "the mean score of each task when it was first learned",

@@ -17,6 +17,7 @@ _PRIVATE = {
     "not separated": "This folder has an older format, with no private/. Serve a copy from `export --format learner`.",
 }
 _SKEWED = "Some labels are much rarer than others, so judge by macro F1. The scores below count every row equally."
+_TAUGHT = "Scores are on rows not yet seen. In brackets is the score on taught rows, the one that matters for facts."
 _SUMMARY = {"fp": "FP", "ap": "AP", "forget": "Forget", "bwt": "BWT", "fwt": "FWT"}
 
 
@@ -44,12 +45,14 @@ def matrix_text(status: dict[str, Any]) -> str:
     if not status["stages"]:
         return "No task has been learned yet."
     rows, learned = [["after", *status["tasks"]]], set()
-    for stage, scores, estimates in zip(status["stages"], status["matrix"], status["estimates"], strict=True):
+    matrices = status["matrix"], status["estimates"], status["taught"]
+    for stage, scores, estimates, taught in zip(status["stages"], *matrices, strict=True):
         learned.update(stage["tasks"])
         cells = [
             f"{score:.1f}" if score is not None else f"~{guess:.1f}" if guess is not None else "?" * (task in learned)
             for task, score, guess in zip(status["tasks"], scores, estimates, strict=True)
         ]
+        cells = [cell if value is None else f"{cell} ({value:.1f})" for cell, value in zip(cells, taught, strict=True)]
         rows.append([_name(stage), *cells])
     marks = {cell[:1] for row in rows[1:] for cell in row[1:]}
     if drifted := any(drift is not None for drift in status["drift"]):
@@ -60,6 +63,7 @@ def matrix_text(status: dict[str, Any]) -> str:
     lines = [table(rows, numbers=True), ""]
     lines.append("   ".join(f"{name} {status[key]:.1f}" for key, name in _SUMMARY.items() if status[key] is not None))
     lines += ["Each score was measured with the task's name given."] * status["needs_task_id"]
+    lines += [_TAUGHT] * any(value is not None for row in status["taught"] for value in row)
     lines += ["drift: the % of tokens in the base model's general replies that would now differ"] * drifted
     lines += ["~ estimated from kept router features, because test rows are gone"] * ("~" in marks)
     lines += ["? not measured: the test rows are gone, or scoring was skipped or interrupted"] * ("?" in marks)
@@ -103,12 +107,6 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
         yield f"A stage of {_name(stage)} was refused for costing {' and '.join(stage['losses'])}. It is kept."
     for stage in status["interrupted"]:
         yield f"A stage of {_name(stage)} is being trained or was interrupted. Its checkpoint is kept, to resume from."
-    for name, score in status["scores"].items():
-        if "taught_score" in score:
-            yield (
-                f"{name} scores {score['taught_score']:.1f} on {score['taught_rows']} rows that it was taught, and "
-                f"{score['score']:.1f} on rows that it had not seen. For facts, only the first of these matters."
-            )
 
 
 def _trivial(score: dict[str, Any]) -> str:

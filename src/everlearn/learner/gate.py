@@ -36,6 +36,8 @@ class Baseline:
     score: Score
     accepted: Sequence[Result]
     """Each row's result at the last level that the user accepted."""
+    taught: Mapping[tuple[int, int], float]
+    """The scores of its taught rows, if it is free text on routed."""
 
 
 def limit_of(given: float | None, gated: bool) -> Limit | None:
@@ -73,7 +75,8 @@ def baselines(
             )
         usable = scorer.usable(rows)
         levels = [*map(accepted.get(name, {}).get, row_ids(usable), results_of(score))]
-        old_tasks.append(Baseline(spec, usable, score, levels))
+        taught = scorer.taught_scores(name) if isinstance(scorer, Scorer) else {}
+        old_tasks.append(Baseline(spec, usable, score, levels, taught))
     return old_tasks
 
 
@@ -138,7 +141,18 @@ def judge(
         log.warning("This costs %s, which may be chance. Check with `evaluate` on more rows.", doubt)
     if weakened := _weakened_labels(tasks):
         log.warning("These labels lose half their test rows or more: %s.", quoted(weakened, 5))
-    return scores, verdict.losses
+    return scores, [*verdict.losses, *filter(None, (_taught_loss(old, scorer, limit) for old in before))]
+
+
+def _taught_loss(old: Baseline, scorer: Scorer | HeadScorer, limit: Limit) -> str | None:
+    """Taught rows are the facts themselves, and not a sample of other inputs, so chance is no excuse."""
+    now = scorer.taught_scores(old.spec.name) if isinstance(scorer, Scorer) else {}
+    if not (rows := old.taught.keys() & now.keys()):
+        return None
+    before, after = (fmean(scores[row] for row in rows) for scores in (old.taught, now))
+    if before - after <= limit.points + 1e-9:
+        return None
+    return f"{old.spec.name} {before - after:.1f} points ({before:.1f} to {after:.1f} on {len(rows)} taught rows)"
 
 
 def _questions(history: Sequence[LearnedTask]) -> dict[str, Hashable]:

@@ -166,6 +166,12 @@ def _exact(example: Example) -> str:
     return digest([example])[:16]
 
 
+def _by_hash(rows: Sequence[Example]) -> dict[str, Example]:
+    """Formats 1 and 2 hashed code without its indent."""
+    trimmed = (replace(row, text=row.text.strip(), answer=row.answer.strip()) for row in rows)
+    return {_exact(row): row for row in dict.fromkeys([*trimmed, *rows])}
+
+
 def read_history(
     folder: Folder,
     stages: Sequence[Stage],
@@ -176,7 +182,7 @@ def read_history(
     if stages and not folder.can_read_rows():
         return [_without_rows(stage, record) for stage in stages for record in stage.tasks]
     known = list(task_specs(stages).values())
-    offered_by_hash = {_exact(row): row for row in offered} if stages else {}
+    offered_by_hash = _by_hash(offered) if stages else {}
     history = []
     for stage in stages:
         keys = json.loads(folder.read(stage, KEYS)) if KEYS in stage.files else {}
@@ -194,7 +200,7 @@ def read_history(
             )
             in_file = [] if whole else _reread(folder, record, known)
             if name in keys:
-                found = {_exact(row): row for row in whole or in_file}
+                found = _by_hash(whole or in_file)
                 trained = keys[name]["trained"]
                 tested: Sequence[ScoredRow] = [
                     ScoredRow(stage.number, index, key, label, found.get(exact) or offered_by_hash.get(exact))

@@ -79,7 +79,7 @@ class Scorer:
             distinct_rows=len({row.key or row for row in rows}),
             labels=[row.label or "" for row in rows] if labelled else None,
             answers=[one if one and one in (spec.labels or ()) else "" for one in given] if labelled else None,
-            taught_score=fmean(taught) if (taught := self._taught_scores(spec.name)) else None,
+            taught_score=fmean(taught.values()) if (taught := self.taught_scores(spec.name)) else None,
             taught_rows=len(taught),
             ms_per_row=milliseconds,
             predictions=[one or "" for one in given] if self.keep_predictions else None,
@@ -112,10 +112,10 @@ class Scorer:
             return result
         return taught.probes.scores[row.index], taught.probes.answers[row.index] if taught.probes.answers else None
 
-    def _taught_scores(self, name: str) -> list[float]:
-        """A taught row scores as it did at first while it still reaches its stage, and otherwise counts as lost."""
+    def taught_scores(self, name: str) -> dict[tuple[int, int], float]:
+        """By stage and index. A taught row keeps its first score while it reaches its stage, and otherwise has 0."""
         stages = [taught for taught in self.history if taught.spec.name == name]
-        scores: list[float] = []
+        scores = {}
         for index, taught in enumerate(stages):
             if not (self.router and (kept := taught.inputs) and kept.vectors is not None and kept.scores is not None):
                 continue
@@ -123,11 +123,9 @@ class Scorer:
             later = [stage.inputs.vectors for stage in stages[index + 1 :] if stage.inputs]
             relearned = repeats(vectors, torch.cat([vectors[:0], *(rows for rows in later if rows is not None)]))
             routes = self.router.route(Features(vectors, torch.ones(len(vectors))), prefer=name, abstain=0)
-            scores += [
-                score if route.stage and route.stage.number == taught.stage else 0.0
-                for score, route, again in zip(kept.scores.tolist(), routes, relearned.any(dim=1), strict=True)
-                if not again
-            ]
+            for row in (~relearned.any(dim=1)).nonzero()[:, 0].tolist():
+                stage = routes[row].stage
+                scores[taught.stage, row] = float(kept.scores[row]) if stage and stage.number == taught.stage else 0.0
         return scores
 
     def _whole(self, route: Route) -> bool:
@@ -149,6 +147,8 @@ class Scorer:
             return own.probes.scores[row.index], own.probes.answers[row.index] if own.probes.answers else None
         wanted = [row.label] if row.label else own.spec.labels
         if not (set(wanted) <= set(labels) if wanted else stage.task == own.spec.name):
+            return 0.0, route.nearest or ""
+        if row.label and route.nearest != row.label and self.router.redefines(stage, row.stage, row.label):
             return 0.0, route.nearest or ""
         # Another adapter that was taught this row's label is taken to do as well as on its own test rows.
         there = self._taught(stage.number).probes

@@ -52,6 +52,7 @@ def _status(folder: Folder) -> dict[str, Any]:
         "tasks": tasks,
         "matrix": matrix,
         **summarise(matrix, learned_at, base),
+        "taught": [[row[task].taught_score if task in row else None for task in tasks] for row in scores],
         "estimates": [_row(found, tasks, estimated=True) for found in scores],
         "scores": _latest_scores(scores[-1] if scores else {}, stages),
         "shared_inputs": _shared_inputs(stages),

@@ -119,6 +119,14 @@ class Router:
             return stage.profile
         return replace(stage.profile, means=stage.profile.means[[label not in replaced for label in stage.labels]])
 
+    def redefines(self, stage: RoutedStage, other_number: int, label: str) -> bool:
+        """Whether the stage's rows of `label` are most like another label's in the other stage, as after a swap."""
+        other = next(other for other in self.stages if other.number == other_number)
+        if not (stage.labels and other.labels):
+            return False
+        distances = (other.profile.means - stage.profile.means[list(stage.labels).index(label)]).norm(dim=1)
+        return other.labels[int(distances.argmin())] != label
+
     def of_task(self, task: str) -> list[RoutedStage]:
         return [stage for stage in self.live if stage.task == task]
 
