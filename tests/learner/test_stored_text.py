@@ -9,7 +9,7 @@ import tiny
 import torch
 from wrapped_rows import MERGED, ROWS, SIGNED, TEXTS
 
-from everlearn import Learner
+from everlearn import InputError, Learner
 from everlearn.data.task import Example
 from everlearn.learner.heads.solving import read_sums
 from everlearn.learner.history import scored_rows
@@ -53,13 +53,31 @@ def test_a_classifier_and_its_export_answer_as_they_did(stored, tmp_path):
     assert learner.predict(TEXTS) == released_answers("analytic") == Classifier(tmp_path / "out").predict(TEXTS)
 
 
+def test_a_routed_learner_answers_as_it_did(stored):
+    assert stored("routed").predict(TEXTS) == released_answers("routed")
+
+
 def test_old_rows_are_erased_by_their_old_vectors(stored, tmp_path):
     emoji = [row for row in SIGNED if "😍" in row["text"]]
     (learner := stored("analytic")).forget(rows=[*SIGNED[:6], *emoji, *MERGED])
     assert_same_sums(learner, from_nothing(shortened(row for row in SIGNED[6:] if row not in emoji), tmp_path / "new"))
 
 
-@pytest.mark.parametrize("method", ["routed"])
+def test_rows_that_are_learned_again_count_once_and_can_be_erased(stored, tmp_path):
+    corrected = [*SIGNED[:2], SIGNED[2] | {"label": "sour"}, *SIGNED[3:], *MERGED]
+    learner = stored("analytic")
+    for rows in (corrected[:-1], corrected):
+        learner.learn(rows, "fruit", max_forget=100)
+    assert_same_sums(learner, from_nothing(corrected, tmp_path / "all"))
+    learner.forget(rows=[*corrected[:8], MERGED[0]])
+    assert_same_sums(learner, from_nothing([*SIGNED[8:], *MERGED[1:]], tmp_path / "rest"))
+    with pytest.raises(InputError, match="already forgotten"):
+        learner.forget(rows=corrected[2:3])
+    erased = old_text.id_and_text(Example(SIGNED[2]["text"]))[0].encode()
+    assert not any(erased in path.read_bytes() for path in (tmp_path / "analytic").rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("method", ["analytic", "routed"])
 def test_no_row_that_an_old_stage_trained_on_is_held_out_or_fresh(stored, method, monkeypatch):
     learner = stored(method)
     [old] = learner._history(learner.stages())

@@ -156,7 +156,7 @@ class Predictor:
         if (
             len(stages) == 1
             and not abstain
-            and not any(one.history or stages[0].spec.one_sentence and sentences(one)[1:] for one in examples)
+            and not any(one.history or stages[0].spec.labels and sentences(one)[1:] for one in examples)
         ):
             return [Route(stages[0])] * len(examples)
         features, earlier = self.router.read(examples, self._limits(task)[1])
@@ -222,12 +222,7 @@ class Predictor:
             indents = self._indents(*self.specs.values())
             row = self.base_tokens.encode(example if indents else _trimmed(example), self._widened(limit, most))
             return Request(row, Decoding(max_new_tokens=most), route, keeps_indent=indents)
-        if (
-            route.message
-            and stage.spec.labels
-            and not stage.spec.history
-            and (stage.spec.one_sentence or example.history)
-        ):
+        if route.message and stage.spec.labels and not stage.spec.history:
             example = route.message
         row = self._as_asked(example, stage.spec, limit, most)
         decoding = Decoding(max_new_tokens=most, labels=self._tree(tuple(self.router.labels(stage))))

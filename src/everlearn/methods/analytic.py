@@ -22,7 +22,7 @@ class AnalyticOptions(Options):
     ridge: float | None = option(None, "the penalty on the head's weights (default: chosen from the data)", low=1e-3)
     balance: bool = option(True, "where the ridge is over 0.1, give rare labels the same chance as common ones")
     middle: float = option(1.0, "weight of the encoder's middle layer beside its own vector", low=0)
-    windows: int = option(8, "a long text is read in at most this many of the encoder's windows", low=1)
+    windows: int = option(256, "a long text is read in at most this many of the encoder's windows", low=1)
 
 
 class Analytic(Method):

@@ -9,8 +9,8 @@ import torch
 
 from everlearn.components.head import Head
 from everlearn.data.task import Example, TaskSpec, label_set
-from everlearn.learner.heads.solving import Solved, kept_vectors, live_rows, of_head
-from everlearn.learner.history import LearnedTask, ScoredRow, scored_rows
+from everlearn.learner.heads.solving import Solved, kept_vectors, of_head
+from everlearn.learner.history import LearnedTask, ScoredRow, live_rows, scored_rows
 from everlearn.learner.scores import sha256_of_tests
 from everlearn.methods.analytic import Analytic
 from everlearn.metrics.answers import score_answer
@@ -52,7 +52,8 @@ class HeadScorer:
         corrected = (
             old_rows[id] for id, row in taught.rows.learned.items() if old_rows.get(id, row).labels != row.labels
         )
-        means = before.among([*set(after.labels).difference(*(row.labels for row in corrected))])
+        changed = [*corrected, *(old_rows[id] for id in taught.rows.retired)]
+        means = before.among([*set(after.labels).difference(*(row.labels for row in changed))])
         features = self.method.lift(means.means)
         then, now = (head.margins(features, means.labels).tolist() for head in (before, after))
         return {label: new / old for label, old, new in zip(means.labels, then, now, strict=True) if 0 < old < math.inf}

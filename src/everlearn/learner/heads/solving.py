@@ -1,6 +1,5 @@
 """A head as some stages left it: its sums, its rows, and the head that answers."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,8 +8,7 @@ from torch import Tensor
 
 from everlearn.components.head import Head, Probe, Sums, is_probe
 from everlearn.data.keys import fraction
-from everlearn.learner.heads.ledger import LearnedRow
-from everlearn.learner.history import LearnedTask
+from everlearn.learner.history import LearnedTask, live_rows
 from everlearn.methods.analytic import Analytic
 from everlearn.store.folder import Folder
 from everlearn.store.records import STATE, SUMS, Stage
@@ -38,14 +36,6 @@ def read_solved(folder: Folder, stages: Sequence[Stage], head: int) -> Solved:
 
 def of_head(history: Sequence[LearnedTask], head: int) -> list[LearnedTask]:
     return [one for one in history if one.rows.head == head]
-
-
-def live_rows(history: Sequence[LearnedTask]) -> dict[str, dict[str, LearnedRow]]:
-    """By task and id, each row with its newest labels."""
-    rows: dict[str, dict[str, LearnedRow]] = defaultdict(dict)
-    for one in history:
-        rows[one.spec.name].update(one.rows.learned)
-    return rows
 
 
 def kept_vectors(history: Sequence[LearnedTask]) -> dict[str, Tensor]:
