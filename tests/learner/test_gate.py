@@ -167,3 +167,5 @@ def test_status_leads_with_macro_f1_only_where_labels_are_skewed(tiny_model, tmp
         status = tiny.classifier(tmp_path / name).learn(tickets(["aaa"], 120, 0) + tickets(["bbb"], rare, 0), "t")
         first_table = cli("status", tmp_path / name)[1].splitlines()[2].split()
         assert status["scores"]["t"]["skewed"] == (first_table[:3] == ["task", "macro", "F1"]) == (name == "skewed")
+        assert cli("report", tmp_path / name, "--out", page := tmp_path / f"{name}.html")[0] == 0
+        assert ("Macro F1 is 100.0 on" in page.read_text(encoding="utf-8")) == (name == "skewed")

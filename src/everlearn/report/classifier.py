@@ -68,12 +68,17 @@ def sections(folder: Folder) -> list[Section]:
         summary, labels = now.summary, {label for stage in own for label in stage.tasks[0].spec.labels or ()}
         metric = "Micro F1" if now.scores[0].several else "Accuracy"
         error = metrics.calibration_error(now.column("confidences"), now.right)
+        figures = [f"{metric} is {summary['score']:.1f}", f"Macro F1 is {summary['macro_f1']:.1f}"]
+        interval = "{:.1f} to {:.1f}".format(*summary["interval"])
+        if summary.get("skewed"):
+            headline, details = figures[1], f"{figures[0]}, with a 95% interval of {interval}"
+        else:
+            headline, details = figures[0], f"The 95% interval is {interval}. {figures[1]}"
         section = Section(
             title=f"{count(len(labels), 'label')} from {count(len(tasks), 'task')}: {', '.join(tasks[:3])}"
             + ", …" * bool(tasks[3:]),
-            headline=f"{metric} is {summary['score']:.1f} on {count(summary['rows'], 'held-out row')}.",
-            verdict="The 95% interval is {:.1f} to {:.1f}. ".format(*summary["interval"])
-            + f"Macro F1 is {summary['macro_f1']:.1f}, and confidences are off by {error:.1f} points on average.",
+            headline=f"{headline} on {count(summary['rows'], 'held-out row')}.",
+            verdict=f"{details}, and confidences are off by {error:.1f} points on average.",
             panels=[
                 _by_month(by_stage, metric, {stage.number: stage.names[0] for stage in own}),
                 _calibration(now),
