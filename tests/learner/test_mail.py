@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 from everlearn import Learner
+from everlearn.data.wrapping import Fit, best_readings
 from everlearn.models.sentences import SMALL_ENCODER
 
 TRAIN = {
@@ -150,6 +151,14 @@ def test_spam_under_a_sign_off_is_spam(taught):
         "See you on Monday.\nThanks,\nClaim your free prize now, click here to win cash!"
     )
     assert (answer["prediction"], answer["abstained"]) == ("spam", False)
+
+
+@pytest.mark.parametrize(("confidence", "read"), [(0.99, "Lunch is booked.\nBuy crypto"), (0.6, "Lunch is booked.")])
+def test_an_unfamiliar_line_is_read_if_it_decides_the_label(confidence, read):
+    def judge(texts):
+        return [Fit(0.2, False, 1, confidence) if "crypto" in text else Fit(0.9, True, 0, 1.0) for text in texts]
+
+    assert best_readings(["Lunch is booked.\nBuy crypto"], judge, one_sentence=True, quotations=False) == [read]
 
 
 def test_emoji_are_read(taught):

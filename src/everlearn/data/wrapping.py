@@ -89,6 +89,7 @@ _QUOTATION_HEADER = re.compile(
 )
 _MAIL_HEADER = re.compile(r"(?:from|to|cc|date|sent): .*", re.I)
 _LONGEST_NAME = 4  # words
+_SURE = 0.9  # confidence
 _MOST_PARTS = 40  # a message with more is read in its lines, or else whole
 
 
@@ -97,6 +98,9 @@ class Fit(NamedTuple):
 
     familiarity: float
     in_scope: bool
+    label: int | None = None
+    """The index of its likeliest label, where the judge can tell."""
+    confidence: float = 0.0
 
 
 Judge = Callable[[Sequence[str]], Sequence[Fit]]
@@ -190,7 +194,9 @@ def best_readings(texts: Sequence[str], judge: Judge, *, one_sentence: bool, quo
     """What a model should read of each `unwrapped` text. `judge` is given no text twice.
 
     A text that is out of scope as a whole is read without its parts that are out of scope by themselves. All its other
-    parts stay, so a harmless line cannot hide the next one. For a model whose rows were `one_sentence`, a mail that is
+    parts stay, and so does any that decides the label, so a harmless line cannot hide the next one.
+
+    For a model whose rows were `one_sentence`, a mail that is
     in scope loses such parts too, but only those as short as a name. Unless the model's rows had `quotations`, quoted
     mail is left out wherever the sender's own lines are in scope.
     """
@@ -209,8 +215,17 @@ def best_readings(texts: Sequence[str], judge: Judge, *, one_sentence: bool, quo
         # With none in scope the model abstains either way, and its best guess is from the likeliest sentence.
         return kept or (max(parts, key=familiarity) if one_sentence else "\n".join(parts))
 
+    def bears_on_the_answer(whole: str, shortened: str) -> bool:
+        """Whether a part that was left out is surely of another label, and turns the whole text to that label."""
+        if shortened == whole or (label := fits[whole].label) == fits[shortened].label:
+            return False
+        left_out = (fits[part] for part in parts_of(whole, sentences=one_sentence) if not fits[part].in_scope)
+        return any(fit.label == label and fit.confidence >= _SURE for fit in left_out)
+
     def better(whole: str, shortened: str) -> str:
-        """A name can make a text a little more familiar by chance, and the answer should not depend on it."""
+        if bears_on_the_answer(whole, shortened):
+            return whole
+        # A name can make a text a little more familiar by chance, and the answer should not depend on it.
         if one_sentence and lacks_only_a_name(shortened, whole):
             return shortened
         return max(whole, shortened, key=familiarity)

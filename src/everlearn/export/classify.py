@@ -57,18 +57,23 @@ class Classifier:
                 one_sentence=head["one_sentence"],
                 quotations=head["quotations"],
             )
-        start = sum(len(earlier["labels"]) for earlier in self.manifest["heads"][:index])
-        columns = slice(start, start + len(head["labels"]))
         rows = zip(texts, self._outputs(texts, outputs), self._judge(index, outputs, texts), strict=True)
         return [
-            _answer(head, probabilities[columns], fit.familiarity, abstained=not (text and fit.in_scope))
+            _answer(head, probabilities[self._columns(index)], fit.familiarity, abstained=not (text and fit.in_scope))
             for text, (probabilities, _), fit in rows
         ]
 
     def _judge(self, index: int, outputs: dict[str, Outputs], texts: Sequence[str]) -> list[Any]:
-        least = self.manifest["heads"][index]["threshold"]
-        values = [float(familiarities[index]) for _, familiarities in self._outputs(texts, outputs)]
-        return [self.wrapping["Fit"](value, least is None or value >= least) for value in values]
+        least, fits = self.manifest["heads"][index]["threshold"], []
+        for probabilities, familiarities in self._outputs(texts, outputs):
+            value, scores = float(familiarities[index]), probabilities[self._columns(index)]
+            fits.append(self.wrapping["Fit"](value, least is None or value >= least, scores.argmax(), scores.max()))
+        return fits
+
+    def _columns(self, index: int) -> slice:
+        """Where one head's labels are among the probabilities."""
+        counts = [len(head["labels"]) for head in self.manifest["heads"]]
+        return slice(sum(counts[:index]), sum(counts[: index + 1]))
 
     def _outputs(self, texts: Sequence[str], known: dict[str, Outputs]) -> list[Outputs]:
         """The graph is run only on texts that are not yet `known`."""

@@ -179,7 +179,10 @@ def _read(texts: Sequence[str], head: Head, reading: Reading, encoded: _Encoded)
     least = head.threshold(ABSTAIN)
 
     def judge(candidates: Sequence[str]) -> list[Fit]:
-        return [Fit(value, value >= least) for value in head(*encoded.of(candidates)).familiarity.tolist()]
+        probabilities, familiarities = head(*encoded.of(candidates))
+        confidences, labels = probabilities.max(dim=1)
+        columns = familiarities, familiarities >= least, labels, confidences
+        return [*map(Fit, *(column.tolist() for column in columns))]
 
     return best_readings(texts, judge, one_sentence=reading.one_sentence, quotations=reading.quotations)
 
