@@ -181,10 +181,12 @@ def split(
     test_size: int | None = None,
     *,
     learns_all: bool = False,
+    closed_form: bool = False,
 ) -> Task:
     """No test row is one that is or was trained on, or nearly so. Without given test rows, some are held out.
 
-    A method that `learns_all` is scored without those, and then learns them too.
+    A method that `learns_all` is scored without those, and then learns them too. In `closed_form` it can take a row
+    out again exactly, so a corrected row may stay a test row.
     """
     spec, name, seen = rows.spec, rows.spec.name, seen or KnownRows()
     seen, former_keys = seen.with_keys_of(rows)
@@ -198,7 +200,8 @@ def split(
         log.warning("%s: %d of %d test rows are also training rows, so are not scored.", name, left_out, len(rows.test))
     if held_out := not test:
         labels = {keys[row]: spec.label_of(row) for row in train}
-        sides = dict(seen.sides) | dict.fromkeys(_spot_fixes(name, labels, seen, learns_all), False)
+        fixes = _spot_fixes(name, labels, seen, learns_all)
+        sides = dict(seen.sides) | dict.fromkeys(() if closed_form else fixes, False)
         if spec.several:  # or no row with a rare set of labels would be scored
             labels = dict.fromkeys(labels, "")
         held = choose_held_out(labels, sides, seen.tested)
@@ -211,7 +214,7 @@ def split(
             train + [row for row in test if keys[row] in begun],
             [row for row in test if keys[row] not in begun],
         )
-        if not test and not seen.tested:
+        if not (test or seen.tested or seen.labels):
             raise too_few(name)
         then = ", and then learned too" * learns_all
         if test:
@@ -219,7 +222,7 @@ def split(
     train, test = sample(train, train_size), sample(test, test_size)
     if spec.labels:
         taught, asked = ({label for row in rows for label in spec.labels_in(row.answer)} for rows in (train, test))
-        taught |= asked if learns_all and held_out else set()
+        taught |= asked if closed_form and held_out else set()
         spec = replace(spec, labels=tuple(sorted(taught)))
         if unseen := sorted(asked.difference(taught, seen.tested)):
             log.warning("%s: no training row has these labels of the test rows: %s.", name, quoted(unseen, 5))

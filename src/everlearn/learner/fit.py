@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,8 +55,6 @@ class FitResult:
     """What answering a routed task's test rows took, which scoring will not spend again."""
     state: Mapping[str, Tensor]
     sums: Sums | None = None
-    lost_labels: Collection[str] = ()
-    """Old labels whose own mean input now gets another."""
 
 
 def prepare(

@@ -164,7 +164,7 @@ class Learner:
                 seen = history.seen_by(past, rows.spec)
                 undo.warn_of_retired(self._folder, stages, rows.spec)
                 learns_all = solves or (self._traits.routes and choices.learns_every_row)
-                task = split(rows, seen, sizes.train_size, sizes.test_size, learns_all=learns_all)
+                task = split(rows, seen, sizes.train_size, sizes.test_size, learns_all=learns_all, closed_form=solves)
                 scored = data if task.held_out else test
                 source = None if solves else history.source_of(self._folder, scored, reading, task.held_out)
                 self._add_stage([task], replace(choices, test_source=source), past)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from everlearn.components.head import CALIBRATION_ROWS, Head, is_probe
+from everlearn.components.head import CALIBRATION_ROWS, is_probe
 from everlearn.data.keys import fraction, key_of
 from everlearn.data.task import Example
 from everlearn.learner.fit import FitResult, device_name
@@ -16,7 +16,6 @@ from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.heads.solving import calibrated, of_head
 from everlearn.learner.history import LearnedTask, live_rows, with_ledger
 from everlearn.learner.plan import Plan
-from everlearn.methods.analytic import Analytic
 from everlearn.store.migrate import text as old_text
 from everlearn.store.records import Cost
 
@@ -65,14 +64,12 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
     result = calibrated(method, sums, of_head([*history, taught], head))
     if before:
         warn_of_overlap(taught, change, before, of_head(history, head))
-    if len(sums.labels) == 1 and not spec.several:
-        log.warning("There is only one label so far, so every answer is %s, with a confidence of 1.", sums.labels[0])
+    if len(result.sums.labels) == 1 and not spec.several:
+        log.warning(
+            "There is only one label so far, so every answer is %s, with a confidence of 1.", *result.sums.labels
+        )
     if result.head and len(result.head.familiarities) < 3:
         log.warning("There are too few rows to calibrate on, so confidences are rough and nothing is out of scope.")
-    corrected = {label for labels in (*old.values(), *(known[id].labels for id in retired)) for label in labels}
-    lost = (
-        _lost_labels(method, before.head, result.head) - corrected if before and before.head and result.head else set()
-    )
     cost = Cost(
         seconds=round(time.perf_counter() - started, 3),
         trainable_parameters=sums.targets.numel(),
@@ -80,7 +77,7 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
         device=device_name(method.encoder),
         precision=method.encoder.precision,
     )
-    return FitResult([taught], cost, [], None, result.state(), sums, lost), scorer.after(taught, result)
+    return FitResult([taught], cost, [], None, result.state(), sums), scorer.after(taught, result)
 
 
 def _older_entries(examples: Sequence[Example], ids: Collection[str], stages: Sequence[LearnedTask]) -> dict[str, str]:
@@ -91,11 +88,3 @@ def _older_entries(examples: Sequence[Example], ids: Collection[str], stages: Se
             older.difference_update(stage.rows.retired, stage.rows.learned)
     older.difference_update(ids)
     return {id: text for id, text in map(old_text.id_and_text, examples if older else ()) if id in older}
-
-
-def _lost_labels(method: Analytic, before: Head, after: Head) -> set[str]:
-    if after.several:  # whose labels do not compete
-        return set()
-    features = method.lift(before.means)
-    then, now = (head.choose(head(before.means, features).probabilities) for head in (before, after))
-    return {label for label, old, new in zip(before.labels, then, now, strict=True) if old[0] == [label] != new[0]}
