@@ -153,12 +153,14 @@ def test_spam_under_a_sign_off_is_spam(taught):
     assert (answer["prediction"], answer["abstained"]) == ("spam", False)
 
 
-@pytest.mark.parametrize(("confidence", "read"), [(0.99, "Lunch is booked.\nBuy crypto"), (0.6, "Lunch is booked.")])
-def test_an_unfamiliar_line_is_read_if_it_decides_the_label(confidence, read):
+@pytest.mark.parametrize(("confidence", "lines_read"), [(0.99, 2), (0.6, 1)])
+def test_an_unfamiliar_line_is_read_if_it_decides_the_label(confidence, lines_read):
     def judge(texts):
         return [Fit(0.2, False, 1, confidence) if "crypto" in text else Fit(0.9, True, 0, 1.0) for text in texts]
 
-    assert best_readings(["Lunch is booked.\nBuy crypto"], judge, one_sentence=True, quotations=False) == [read]
+    lines = ["Lunch is booked.", "Double your crypto in a week"]
+    [read] = best_readings(["\n".join(lines)], judge, one_sentence=True, quotations=False)
+    assert read.splitlines() == lines[:lines_read]
 
 
 def test_emoji_are_read(taught):

@@ -38,7 +38,11 @@ def killed(desk, command):
     """Copies of the learner, in which the command was killed at its first write, its second, and so on."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["everlearn.learner", *(f"transformers.models.{name}.modeling_{name}" for name in ("t5", "bert", "auto"))]
+        [
+            "everlearn.learner",
+            "sentence_transformers",
+            *(f"transformers.models.{name}.modeling_{name}" for name in ("t5", "bert", "auto")),
+        ]
     )
     for count in range(1, 100):
         folder = shutil.copytree(desk, desk.with_name(f"killed-{count}"))

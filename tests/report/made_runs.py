@@ -36,7 +36,7 @@ def make_run(
     planned = {"stream": stream, "tasks": list(tasks), "task_names": True, "dev": False, "sha256": "0"}
     defaults = {"model": "google/flan-t5-small", "revision": None, "fingerprint": "f", "four_bit": False}
     defaults |= {"options": {"rank": 8}, "needs_task_id": False, "keeps_examples": False, "settings": {}}
-    folder.write_config(LearnerConfig(method=method, run=stream and planned | (run or {}), **defaults | config))
+    folder.establish(LearnerConfig(method=method, run=stream and planned | (run or {}), **defaults | config))
 
     def sha(name):
         return hashlib.sha256((name + test_set).encode()).hexdigest()

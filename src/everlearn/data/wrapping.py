@@ -216,11 +216,11 @@ def best_readings(texts: Sequence[str], judge: Judge, *, one_sentence: bool, quo
         return kept or (max(parts, key=familiarity) if one_sentence else "\n".join(parts))
 
     def bears_on_the_answer(whole: str, shortened: str) -> bool:
-        """Whether a part that was left out is surely of another label, and turns the whole text to that label."""
+        """Whether a left-out part, longer than a name, is surely of another label and turns the whole text to it."""
         if shortened == whole or (label := fits[whole].label) == fits[shortened].label:
             return False
-        left_out = (fits[part] for part in parts_of(whole, sentences=one_sentence) if not fits[part].in_scope)
-        return any(fit.label == label and fit.confidence >= _SURE for fit in left_out)
+        longer = (fits[part] for part in parts_of(whole, sentences=one_sentence) if len(part.split()) > _LONGEST_NAME)
+        return any(not fit.in_scope and fit.label == label and fit.confidence >= _SURE for fit in longer)
 
     def better(whole: str, shortened: str) -> str:
         if bears_on_the_answer(whole, shortened):

@@ -92,8 +92,8 @@ def check(
         if exported.router:
             stock.choose((None, None))  # a router may read the base model
         asked = [
-            one.requests(rows, name if told else None, scoring=name)
-            + one.requests(probes, name if told else None, scoring=name, max_new_tokens=_TOKENS)
+            _requests(one, rows, name, told, whole=not exported.router)
+            + _requests(one, probes, name, told, whole=not exported.router, max_new_tokens=_TOKENS)
             for one in (learner, exported)
         ]
         ours, theirs = learner.answer(asked[0], "checking"), exported.answer(asked[1], "checking")
@@ -115,6 +115,16 @@ def check(
     difference, largest = torch.stack(gaps).amax(dim=0).tolist()
     found = {"prompts": len(same), "same_answers": sum(same), "same_routes": same_routes}
     return found | {"logit_difference": difference, "scores": scores}, largest
+
+
+def _requests(
+    predictor: Predictor, rows: Sequence[Example], name: str, told: bool, whole: bool, max_new_tokens: int | None = None
+) -> list[Request]:
+    """An export without a router reads each message `whole`, so the learner that it is compared with must too."""
+    task, routes = name if told else None, None
+    if whole and predictor.router:
+        routes = [replace(route, message=None) for route in predictor.route(rows, task)]
+    return predictor.requests(rows, task, scoring=name, routes=routes, max_new_tokens=max_new_tokens)
 
 
 @torch.no_grad()

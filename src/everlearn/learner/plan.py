@@ -229,7 +229,7 @@ def _part(
     settings = settings_of(task, config, inherited | dict(choices.settings))
     answers: dict[tuple[str, str], Ids] = {}
     routes = predictor.method.traits.routes
-    test_learned = bool(choices.learns_every_row and routes and task.held_out and task.test)
+    test_learned = bool(choices.learns_every_row and routes and task.held_out and task.test and not choices.adopt)
     learned = [*task.train, *(task.test if test_learned else ())]
     if not predictor.method.traits.solves:
         spec = reasoning_if_able(task, predictor.tokens)

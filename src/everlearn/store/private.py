@@ -35,6 +35,7 @@ class PrivateFolder:
             check_passphrase()
             salt = secrets.token_hex(16)
             secret = _passphrase_cipher(passphrase, salt).encrypt(secret, None)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         self._write_bytes(self._key_file, json.dumps({"salt": salt, "secret": secret.hex()}).encode())
 
     def restrict(self) -> None:
