@@ -29,6 +29,20 @@ def tiny_model(tmp_path_factory):
         yield functools.cache(lambda kind: tiny.save_model(kind, tmp_path_factory.mktemp(kind)))
 
 
+@pytest.fixture(scope="session")
+def small_encoder():
+    """A real sentence encoder, for tests that depend on what words mean."""
+    import transformers
+
+    from everlearn.models.sentences import SMALL_ENCODER
+
+    try:
+        transformers.utils.cached_file(SMALL_ENCODER, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"{SMALL_ENCODER} cannot be downloaded: {type(error).__name__}")
+    return SMALL_ENCODER
+
+
 @pytest.fixture(params=["t5", "llama"])
 def model(request, tiny_model):
     """An encoder-decoder, and a decoder with a chat template."""

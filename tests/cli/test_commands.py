@@ -311,7 +311,8 @@ def test_the_demo_runs_its_methods_and_writes_the_page(cli, tmp_path, tiny_model
     assert "anchored" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-def test_the_demo_leads_with_labels_and_can_be_run_again(cli, tmp_path, tiny_model):
+def test_the_demo_leads_with_labels_and_can_be_run_again(cli, tmp_path, small_encoder, monkeypatch):
+    monkeypatch.setenv("EVERLEARN_ENCODER", small_encoder)  # on a random one, the gate rightly rejects the second month
     first, again = (cli("demo", "--out", tmp_path) for _ in range(2))
     assert first[:2] == again[:2] and first[0] == 0 and "demo --forgetting" in first[1]
     assert "The weakest labels" in (tmp_path / "desk.html").read_text(encoding="utf-8")

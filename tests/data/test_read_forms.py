@@ -221,3 +221,13 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, rows, separator, encodin
     except InputError as error:  # such a cell is also what two stray quotes make of whole rows
         assert "opens a cell on line" in str(error)
         assert any(separator in cell and "\n" in cell for row in rows for cell in row)
+
+
+@pytest.mark.parametrize("rule", ["|---|---|", "| :--- | ---: |"])
+def test_the_line_under_a_markdown_header_is_no_row(tmp_path, rule):
+    (path := tmp_path / "table.md").write_text(f"| text | label |\n{rule}\n| a b | x |\n| c d | y |\n| e f | x |\n")
+    assert [(row.text, row.answer) for row in read_examples(path).examples] == [
+        ("a b", "x"),
+        ("c d", "y"),
+        ("e f", "x"),
+    ]

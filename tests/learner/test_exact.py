@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 
-from everlearn import InputError, Learner
+from everlearn import ForgettingError, InputError, Learner
 from everlearn.learner.heads.ledger import id_of
 from everlearn.learner.heads.solving import read_sums
 
@@ -214,3 +214,27 @@ def test_a_score_is_that_of_a_head_which_never_saw_the_test_rows(tiny_model, tmp
     result = learner.evaluate(test)
     assert score == pytest.approx(blind.evaluate(test)["score"]) and score < 80 < result["score"]
     assert (result["trained_rows"], result["fresh_score"]) == (len(test), None)
+
+
+def test_a_mistaken_correction_is_undone_by_relearning_the_first_file(desk, caplog):
+    before, swap = answers(desk), {"sweet": "sour", "sour": "sweet"}
+    desk.learn([row | {"label": swap[row["label"]]} for row in distinct("fruit")], "fruit")
+    assert len(desk.learn(distinct("fruit"), "fruit")["stages"]) == 4 and "--relearn" in caplog.text
+    for _ in range(2):
+        assert len(desk.learn(distinct("fruit"), "fruit", relearn=True)["stages"]) == 5
+    assert answers(desk) == [pytest.approx(answer, abs=1e-3) for answer in before]
+
+
+def test_one_label_filled_down_a_whole_file_is_no_correction(desk, caplog):
+    with pytest.raises(ForgettingError, match="fruit"):
+        desk.learn([row | {"label": "sweet"} for row in distinct("fruit")], "fruit")
+    assert "will not be given: 'sour'" in caplog.text
+
+
+def test_new_rows_that_contradict_an_old_label_are_named(desk, caplog):
+    month = tiny.rows("fruit", 14, seed=9)
+    desk.learn(month, "harmless")
+    assert "look like the old rows" not in caplog.text
+    wrong = [row | {"label": "wild"} for row in tiny.rows("fruit", 14, seed=8) if row["label"] == "sour"]
+    desk.learn(wrong, "wrong", max_forget=100)
+    assert "'wild' like 'sour'" in caplog.text

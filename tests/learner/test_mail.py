@@ -1,11 +1,9 @@
 """Mail, HTML, dashes and emoji on a real sentence encoder, with default settings. All rows are model-written."""
 
 import pytest
-import transformers
 
 from everlearn import Learner
 from everlearn.data.wrapping import Fit, best_readings
-from everlearn.models.sentences import SMALL_ENCODER
 
 TRAIN = {
     "washer": [
@@ -88,14 +86,9 @@ def rows(texts, forms=("{}",)):
 
 
 @pytest.fixture(scope="module")
-def taught(tmp_path_factory):
-    try:
-        transformers.utils.cached_file(SMALL_ENCODER, "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"{SMALL_ENCODER} cannot be downloaded: {type(error).__name__}")
-
+def taught(small_encoder, tmp_path_factory):
     def learner_of(some_rows):
-        (learner := Learner.create(tmp_path_factory.mktemp("desk"), SMALL_ENCODER)).learn(some_rows, "task")
+        (learner := Learner.create(tmp_path_factory.mktemp("desk"), small_encoder)).learn(some_rows, "task")
         return learner
 
     return learner_of

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--head", metavar="TASK", help="analytic: the task that asks the same question, or this one for a new question"
     )
     task.add_argument("--adopt", metavar="ADAPTER", help="take this PEFT LoRA as the first task, untrained")
-    task.add_argument("--relearn", action="store_true", help="repeat a `learn` whose rows were erased since")
+    task.add_argument("--relearn", action="store_true", help="repeat a `learn` whose rows were erased or changed since")
     checks = parser.add_argument_group("checking old tasks, and what is kept")
     checks.add_argument(
         "--max-forget",

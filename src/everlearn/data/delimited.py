@@ -19,6 +19,7 @@ _USUAL = "\t,;|"
 _RARE = ":^~#\x1f\x01 "
 _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n', re.IGNORECASE)
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_MARKDOWN_RULE = re.compile(r"[ :]*---[ :-]*")  # the line under a Markdown table's header
 _SAMPLE = 200_000
 
 
@@ -34,6 +35,8 @@ def read_delimited(text: str, reading: ReadOptions) -> Table:
             within(len(cells), MAX_COLUMNS, "columns")
         rows, notes = _parse(text, separator, _is_padded(text, separator, reading))
     table = with_header(rows, reading, "line")
+    if separator == "|" and table.rows and _MARKDOWN_RULE.fullmatch("".join(table.rows[0][1])):
+        del table.rows[0]
     table.how = {
         "format": "TSV" if separator == "\t" else "CSV",
         "separator": SEPARATOR_NAMES.get(separator, separator),

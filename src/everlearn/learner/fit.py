@@ -13,7 +13,6 @@ from torch import Tensor
 
 from everlearn import distributed
 from everlearn.components.head import Sums
-from everlearn.components.routing import Route
 from everlearn.data.copying import copied_words, whole_words, with_other_values
 from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
@@ -22,9 +21,8 @@ from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import LearnedTask
 from everlearn.learner.loading import add_task
 from everlearn.learner.plan import MOST_ANSWER_TOKENS, Plan, TaskPlan
-from everlearn.learner.routes import recalled_rows
+from everlearn.learner.probing import score_test_rows, with_taught_scores
 from everlearn.methods.routed import Routed
-from everlearn.metrics.answers import score_answer
 from everlearn.models import Encoder, Row
 from everlearn.models.engine import generate
 from everlearn.models.generation import Decoding
@@ -42,7 +40,6 @@ log = logging.getLogger(__name__)
 
 _FEWEST_REHEARSED = 48  # rows in each epoch with the held-out ones
 _UNCHANGED = 0.25  # share of the rows of a copying task that keep their values
-_TAUGHT_SAMPLE = 50  # rows
 _KEPT_ENDING = {"gsm8k": 32, "math": 64}  # tokens of a long solution, by metric: its result comes last
 
 
@@ -144,7 +141,7 @@ def fit(
     seconds = progress.seconds or time.perf_counter() - started
     probed = None
     if part.taught.record.test_learned:
-        probed = _probed(predictor, plan)
+        probed = score_test_rows(predictor, plan)
         final_steps = _steps_with_held_out_rows(predictor, plan, rows)
         log.info("Learning the %d held-out rows too: %d steps.", len(part.task.test), len(final_steps))
         run(final_steps, replace(checkpoint, path=checkpoint.path.with_stem("all-rows")))
@@ -163,9 +160,9 @@ def fit(
     )
     if plan.router is None:
         return FitResult([part.taught for part in plan.parts], cost, thin(progress.log), None, method.state())
-    taught, ms_per_row = probed or _probed(predictor, plan)
+    taught, ms_per_row = probed or score_test_rows(predictor, plan)
     return FitResult(
-        [_with_taught_scores(predictor, plan, taught)], cost, thin(progress.log), ms_per_row, method.state()
+        [with_taught_scores(predictor, plan, taught)], cost, thin(progress.log), ms_per_row, method.state()
     )
 
 
@@ -212,35 +209,6 @@ def leaving_no_dead_end(folder: Folder) -> Iterator[None]:
 def device_name(backbone: Encoder) -> str:
     device = torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else backbone.device.type
     return f"{distributed.size()} x {device}" if distributed.size() > 1 else device
-
-
-def _probed(predictor: Predictor, plan: Plan) -> tuple[LearnedTask, float | None]:
-    """The stage's test rows under its own adapter, and the milliseconds that each took."""
-    taught, test, started = plan.parts[0].taught, plan.parts[0].task.test, time.perf_counter()
-    assert taught.probes is not None
-    answers, scores = _answer_with_own_adapter(predictor, plan, test, "test rows")
-    ms_per_row = 1000 * (time.perf_counter() - started) / len(test) + plan.routing_ms if test else None
-    return replace(taught, probes=replace(taught.probes, scores=scores, answers=answers)), ms_per_row
-
-
-def _with_taught_scores(predictor: Predictor, plan: Plan, taught: LearnedTask) -> LearnedTask:
-    """Held-out rows cannot show whether facts were learned, so a sample of the taught rows is scored too."""
-    if taught.inputs is None or taught.inputs.vectors is None:
-        return taught
-    rows = recalled_rows(plan.parts[0].task, taught)[:_TAUGHT_SAMPLE]
-    scores = _answer_with_own_adapter(predictor, plan, rows, "taught rows")[1]
-    return replace(taught, inputs=replace(taught.inputs, scores=torch.tensor(scores, dtype=torch.double)))
-
-
-def _answer_with_own_adapter(
-    predictor: Predictor, plan: Plan, examples: Sequence[Example], what: str
-) -> tuple[list[str], list[float]]:
-    assert plan.router is not None
-    spec = plan.parts[0].taught.spec
-    requests = predictor.requests(examples, scoring=spec.name, routes=[Route(plan.router.stages[-1])] * len(examples))
-    warn_of_shortened([request.row for request in requests], f"{what} of {spec.name}")
-    answers = [answer.text for answer in predictor.answer(requests, description=f"scoring {spec.name}")]
-    return answers, [round(score_answer(spec.metric, *pair), 4) for pair in zip(answers, examples, strict=True)]
 
 
 @contextmanager

@@ -104,6 +104,9 @@ def _asks_another_question(earlier: Sequence[LearnedTask], again: LearnedTask) -
         for key, label in again.labels.items()
         if key in old_labels and label != old_labels[key] and known.isdisjoint(again.spec.labels_in(label))
     ]
+    # One label on all the rows of several is a column that was filled down by mistake.
+    if len(set(again.labels.values())) == 1 and old_labels.keys() <= again.labels.keys():
+        return len(set(old_labels.values())) > 1
     renames = len(set(moved)) == len(dict(moved))
     return 2 * len(moved) > len(old_labels) and not renames
 

@@ -125,7 +125,7 @@ class Learner:
         training settings (`epochs`, ...) and ways to read the rows (`text_column`, ...). It raises
         `ForgettingError` if an earlier task would fall more than `max_forget` points, in this stage or since its last
         accepted score. By default, `analytic` and `routed` reject a loss of over 10 points that chance cannot explain.
-        A call whose rows were erased since is not carried out again, unless `relearn` is true.
+        With `relearn`, an earlier call is carried out again if its rows were erased or changed since.
         """
         settings, how = split_keywords(keywords, Settings, ReadOptions)
         sizes, reading = build(Settings, self.config.settings | settings, "setting"), build(ReadOptions, how, "setting")
@@ -150,10 +150,11 @@ class Learner:
             past = self._history(stages, () if solves else [*rows.examples, *rows.test])
             choices = suited(choices, name, self._traits, past)
             choices = replace(choices, identity=identity_of(rows, choices, asked))
-            if done := already_learned(rows, choices, stages, past):
+            newest = [stage for stage in stages if name in stage.names][-1:]
+            if done := already_learned(rows, choices, newest if relearn else stages, past):
                 log.info("Nothing to do: stage %d has already learned %s from these rows.", done.number, name)
                 if any(name in stage.names for stage in stages[stages.index(done) + 1 :]):
-                    log.info("Later stages have added to it. To undo those, use `rollback --to %d`.", done.number)
+                    log.warning("Later stages have changed %s. To put these rows back over them, give --relearn.", name)
                 self.finish_scores(len(stages), choices, past)
             elif any(one.identity == choices.identity for one in self._folder.readable(self.config.undone[:1])):
                 log.info("The undone stage %d had learned these rows, so it is brought back.", self.config.undone[0])

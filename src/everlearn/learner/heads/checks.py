@@ -4,7 +4,9 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from everlearn.components.head import Sums
+from torch.nn.functional import normalize
+
+from everlearn.components.head import Head, Sums
 from everlearn.data.language import foreign_share
 from everlearn.data.task import Task
 from everlearn.data.user_task import free_text
@@ -12,11 +14,13 @@ from everlearn.errors import InputError
 from everlearn.inference.classifier import Classifier
 from everlearn.learner.heads.solving import Solved
 from everlearn.learner.history import LearnedTask, live_rows
+from everlearn.methods.analytic import Analytic
 from everlearn.models.sentences import ENGLISH_ENCODERS, MULTILINGUAL
 
 log = logging.getLogger(__name__)
 
 _ALIKE = 0.08  # of `Sums.distances`. Two halves of a CLINC150 label are within 0.03, and its nearest labels at 0.11
+_SURE = 0.9  # confidence
 _FEWEST, _MOST_NAMED = 5, 5  # rows of a label for its distances to mean anything, and pairs
 _UNREADABLE, _FOREIGN = 0.1, 0.3  # shares of a task's rows past which it is refused
 
@@ -48,6 +52,24 @@ def check_labelled(task: Task, classifier: Classifier) -> None:
     classifier.warn_of_long(texts)
     if task.spec.instruction:
         log.warning("analytic has no use for an instruction.")
+
+
+def warn_of_contradiction(method: Analytic, added: Sums, before: Head) -> None:
+    """Warn where the new rows of an old label are typical of another. A few test rows may not show that for months."""
+    if before.several:
+        return
+    means = normalize(added.vectors).float()
+    choices = before.choose(before(means, method.lift(means)).probabilities)
+    pairs = [
+        f"{label!r} like {given[0]!r}"
+        for label, count, (given, confidence) in zip(added.labels, added.counts.tolist(), choices, strict=True)
+        if label in before.labels and count >= _FEWEST and given != [label] and confidence >= _SURE
+    ]
+    if pairs:
+        log.warning(
+            "The new rows of a label look like the old rows of another: %s. If they are mislabelled, roll back.",
+            ", ".join(pairs[:_MOST_NAMED]),
+        )
 
 
 def warn_of_overlap(new: LearnedTask, change: Sums, before: Solved, stages: Sequence[LearnedTask]) -> None:

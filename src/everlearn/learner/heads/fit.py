@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from everlearn.components.head import CALIBRATION_ROWS, is_probe
 from everlearn.data.keys import fraction, key_of
+from everlearn.data.table import quoted
 from everlearn.data.task import Example
 from everlearn.learner.fit import FitResult, device_name
-from everlearn.learner.heads.checks import warn_of_overlap
+from everlearn.learner.heads.checks import warn_of_contradiction, warn_of_overlap
 from everlearn.learner.heads.choice import choose_head, likeliest_head
 from everlearn.learner.heads.ledger import Ledger, TestRow, distinct_rows, id_and_text
 from everlearn.learner.heads.scores import HeadScorer
@@ -64,6 +65,10 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
     result = calibrated(method, sums, of_head([*history, taught], head))
     if before:
         warn_of_overlap(taught, change, before, of_head(history, head))
+        if gone := sorted(set(before.sums.labels).difference(result.sums.labels)):
+            log.warning("No row has these labels any longer, so they will not be given: %s.", quoted(gone, 5))
+        if before.head and not (old or retired):
+            warn_of_contradiction(method, change, before.head)
     if len(result.sums.labels) == 1 and not spec.several:
         log.warning(
             "There is only one label so far, so every answer is %s, with a confidence of 1.", *result.sums.labels
