@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
+import sentence_transformers  # noqa: F401 - the first encoder would import it after the freeze below
 import torch
 import transformers
 import transformers.modeling_utils
