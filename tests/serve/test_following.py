@@ -32,14 +32,14 @@ def models(server):
     return [model.id for model in server.client.models.list()]
 
 
-def test_metrics_drop_the_name_of_a_forgotten_task(own_desk, serve):
+def test_metrics_drop_the_name_of_a_forgotten_task(own_desk, serve, wait_until):
     server = serve(own_desk)
     for task in ("fruit", "beasts"):
         ask(server, f"desk:{task}")
     url = server.url.replace("/v1", "/metrics")
     assert 'task="fruit"' in server.client.get(url, cast_to=str)
     Learner.open(own_desk, **tiny.CPU).forget("fruit")
-    server.follower.check()
+    wait_until(lambda: "desk:fruit" not in models(server))
     text = server.client.get(url, cast_to=str)
     assert "fruit" not in text and 'task="beasts"' in text
 
