@@ -16,9 +16,9 @@ from statistics import fmean
 import yaml
 
 from everlearn import Learner
-from everlearn.benchmarks.stream import load_stream, load_tasks
 from everlearn.console import table
 from everlearn.metrics.answers import score_answer
+from everlearn.streams.stream import load_stream, load_tasks
 
 QUIZ = yaml.safe_load(Path(__file__).with_name("quiz.yaml").read_text(encoding="utf-8"))
 SMALL_TALK = (("user", "What is the capital of France?"), ("assistant", "The capital of France is Paris."))

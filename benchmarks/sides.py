@@ -13,9 +13,9 @@ from everlearn import methods
 from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example, Task
-from everlearn.inference.predictor import Predictor
 from everlearn.learner.fit import encode
 from everlearn.learner.loading import add_task
+from everlearn.lm.predictor import Predictor
 from everlearn.models import Generator, Row
 from everlearn.models.loading import choose_device
 from everlearn.training.loop import plan_steps, train

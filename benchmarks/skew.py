@@ -22,12 +22,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 from sklearn.model_selection import GridSearchCV
 
-from everlearn.components.head import Probe, is_probe
+from everlearn.classifier.calibration import is_probe
+from everlearn.classifier.head import CalibrationRow
+from everlearn.classifier.model import Analytic, AnalyticOptions
 from everlearn.config import Hardware, build
 from everlearn.console import table
 from everlearn.data.keys import fraction
 from everlearn.learner.heads.ledger import id_of
-from everlearn.methods.analytic import Analytic, AnalyticOptions
 from everlearn.models.sentences import DEFAULT_ENCODER, SentenceEncoder
 
 RARE_SHARE = 0.08
@@ -74,7 +75,7 @@ def skewed(train: Split, test: Split) -> Iterator[tuple[Split, NDArray]]:
 def analytic(method: Analytic, train: Split, test: Split) -> tuple[NDArray, NDArray]:
     vectors, labels = torch.from_numpy(train.vectors), [(str(label),) for label in train.labels]
     probes = [
-        Probe(vector, [row_labels])
+        CalibrationRow(vector, [row_labels])
         for text, vector, row_labels in zip(train.texts, vectors, labels, strict=True)
         if is_probe(fraction(id_of(text)), len(labels))
     ]

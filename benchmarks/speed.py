@@ -21,10 +21,10 @@ import torch
 from sides import Ours, Stock
 from torch.utils.flop_counter import FlopCounterMode
 
-from everlearn.benchmarks.stream import load_stream, load_tasks
 from everlearn.data.task import Task
 from everlearn.learner.loading import add_task
 from everlearn.models.loading import choose_device
+from everlearn.streams.stream import load_stream, load_tasks
 
 T5, DECODER = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 Side = Callable[[Task], float]

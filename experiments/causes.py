@@ -16,12 +16,12 @@ import torch
 from tabulate import tabulate
 
 from everlearn import Learner
-from everlearn.benchmarks.stream import load_stream, load_tasks
 from everlearn.data.task import Task
-from everlearn.inference.predictor import Predictor
+from everlearn.lm.predictor import Predictor
 from everlearn.methods.sparta import Branch, GatedBranches
 from everlearn.metrics.answers import score_answer
 from everlearn.models.generation import LabelTree
+from everlearn.streams.stream import load_stream, load_tasks
 
 
 def answers(predictor: Predictor, task: Task, among_labels: bool = False) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-BERT = Path(__file__).parent / "learner/format_2/encoder"  # stored weights, so that recorded vectors stay valid
+BERT = Path(__file__).parent / "fixtures/format_2/encoder"  # stored weights, so that recorded vectors stay valid
 RECORDED = Path(__file__).parent / "models/rule_1_vectors.json"
 TEXTS = ["taste this mango honey melon lime", "wolf", "Look there: </s> TIGER!", "", "hand over knife razor " * 9]
 TEMPLATE = "{% for message in messages %}<turn>{{ message.role }}\n{{ message.content }}<end>{% endfor %}"

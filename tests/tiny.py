@@ -19,9 +19,9 @@ from everlearn.components.routing import Reader, RoutedStage, Router, fit_profil
 from everlearn.config import Hardware, Settings
 from everlearn.data.general_prompts import prompts
 from everlearn.data.task import Example, Task, TaskSpec
-from everlearn.inference.predictor import Predictor
 from everlearn.learner.loading import add_task
 from everlearn.learner.plan import StageOptions
+from everlearn.lm.predictor import Predictor
 from everlearn.models import Generator, Row
 from everlearn.training.loop import plan_steps, train
 

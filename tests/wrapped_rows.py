@@ -1,8 +1,8 @@
 """Rows that format 2 shortened before it learned them, and the script that taught them to its release, 0.2.0.
 
-    cd tests/learner/format_2 && PYTHONPATH=RELEASE/src:../.. python ../../wrapped_rows.py
+    cd tests/fixtures/format_2 && PYTHONPATH=RELEASE/src:../.. python ../../wrapped_rows.py
 
-The learners in learner/format_2/wrapped must never be written again: they stand for what users have on disk.
+The learners in fixtures/format_2/wrapped must never be written again: they stand for what users have on disk.
 """
 
 import json

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from everlearn.errors import EverlearnError, ForgettingError, InputError, ScoreError
-    from everlearn.export import load_router
     from everlearn.learner import Learner
+    from everlearn.lm.export import load_router
     from everlearn.methods.base import Method
     from everlearn.methods.lora import LoraMethod, LoraOptions
 
@@ -33,7 +33,7 @@ _HOMES = {
     "LoraOptions": "methods.lora",
     "Method": "methods.base",
     "ScoreError": "errors",
-    "load_router": "export",
+    "load_router": "lm.export",
 }
 
 

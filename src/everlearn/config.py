@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from everlearn.errors import InputError, unknown
+from everlearn.errors import InputError, UnknownNameError
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ def build(cls: type[T], values: Mapping[str, Any], kind: str = "option") -> T:
     for key, given in values.items():
         name = str(key).replace("-", "_")
         if name not in declared:
-            raise unknown(kind, str(key), declared)
+            raise UnknownNameError(kind, str(key), declared)
         value = checked[name] = _convert(f"{kind} {name}", given, hints[name])
         low, high = declared[name].metadata.get("low"), declared[name].metadata.get("high")
         if value is not None and low is not None and value < low:
@@ -94,7 +94,7 @@ def split_keywords(keywords: Mapping[str, Any], *classes: type) -> list[dict[str
     names = [[field.name for field in fields(cls)] for cls in classes]
     for key in keywords:
         if not any(key in own for own in names):
-            raise unknown("keyword", key, sum(names, []))
+            raise UnknownNameError("keyword", key, sum(names, []))
     return [{key: value for key, value in keywords.items() if key in own and value is not None} for own in names]
 
 
@@ -112,7 +112,7 @@ def _convert(what: str, given: Any, hint: Any) -> Any:
         return None
     if get_origin(wanted) is Literal:
         if text not in get_args(wanted):
-            raise unknown(f"value of the {what}:", text, get_args(wanted))
+            raise UnknownNameError(f"value of the {what}:", text, get_args(wanted))
         return text
     try:
         value = _TRUTH[text.lower()] if wanted is bool else wanted(text)

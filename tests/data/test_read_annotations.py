@@ -61,7 +61,7 @@ def test_only_accepted_rows_are_learned(tmp_path, rows, column, skipped, labels,
     frame, path = pandas.DataFrame(prodigy(rows, column)), tmp_path / f"a.{suffix}"
     path.write_text(frame.to_csv(index=False) if suffix == "csv" else frame.to_json(orient="records", lines=True))
     data = read_examples(path, ReadOptions(answer_column=column if flag else None))
-    assert (data.skipped, data.labels, data.several) == (skipped, labels, False)
+    assert (data.skipped, data.labels, data.multilabel) == (skipped, labels, False)
     assert [row.text for row in data.examples] == [text for text, _, verdict in rows if verdict == "accept"]
     assert len(read_examples(path, need_answers=False).examples) == len(rows)
 

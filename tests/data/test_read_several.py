@@ -16,9 +16,9 @@ TEXTS = [f"input {n}" for n in range(len(LISTS))]
 EXPECTED = [Example(text, label_set(labels)) for text, labels in zip(TEXTS, LISTS, strict=True)]
 
 
-def read(cells, column="label", known=(), several=False, **options):
+def read(cells, column="label", known=(), multilabel=False, **options):
     rows = [{"text": f"input {n}", column: cell} for n, cell in enumerate(cells)]
-    return read_examples(rows, ReadOptions(**options), known=known, several=several)
+    return read_examples(rows, ReadOptions(**options), known=known, multilabel=multilabel)
 
 
 def answers(data):
@@ -31,8 +31,8 @@ def test_a_label_set_has_one_spelling():
 
 
 def test_a_task_stays_one_of_several_labels():
-    one, several = TaskSpec(name="a"), TaskSpec(name="a", several=True)
-    assert merged(several, one).several and merged(one, several).several and not merged(one, one).several
+    one, multilabel = TaskSpec(name="a"), TaskSpec(name="a", multilabel=True)
+    assert merged(multilabel, one).multilabel and merged(one, multilabel).multilabel and not merged(one, one).multilabel
 
 
 def test_lists_read_alike_in_every_format(tmp_path):
@@ -53,21 +53,21 @@ def test_lists_read_alike_in_every_format(tmp_path):
     in_memory = [pandas.read_parquet(tmp_path / "a.parquet"), numbered, frame.rename(columns={"labels": "tags"})]
     for source in [*tmp_path.iterdir(), *in_memory]:
         data = read_examples(source)
-        assert (data.examples, data.several, data.skipped) == (EXPECTED, True, 0), source
+        assert (data.examples, data.multilabel, data.skipped) == (EXPECTED, True, 0), source
         assert data.labels == {"café's": 1, "card": 3, "pin": 4}
-    assert read_examples(EXPECTED, several=True).examples == EXPECTED
+    assert read_examples(EXPECTED, multilabel=True).examples == EXPECTED
 
 
 @pytest.mark.parametrize("cells", [[["a"], ["b", "b"], []], ["['a']", '["b"]', "[]"], ["a", "b", None]])
 def test_one_label_a_row_is_plain_unless_several_are_asked_for(cells):
-    plain, forced = read(cells), read(cells, several=True)
-    assert (answers(plain), plain.several, plain.skipped) == (["a", "b"], False, 1)
-    assert (answers(forced), forced.several, forced.skipped) == (['["a"]', '["b"]', "[]"], True, 0)
+    plain, forced = read(cells), read(cells, multilabel=True)
+    assert (answers(plain), plain.multilabel, plain.skipped) == (["a", "b"], False, 1)
+    assert (answers(forced), forced.multilabel, forced.skipped) == (['["a"]', '["b"]', "[]"], True, 0)
     assert plain.labels == forced.labels == {"a": 1, "b": 1}
 
 
 def test_a_test_file_may_have_no_label_at_all():
-    data = read([[], ""], several=True)
+    data = read([[], ""], multilabel=True)
     assert (answers(data), data.labels) == (["[]", "[]"], {})
 
 
@@ -77,11 +77,11 @@ def test_a_test_file_may_have_no_label_at_all():
 )
 def test_a_separator_in_doubt_is_named_and_not_used(cells, separator):
     data = read(cells)
-    assert (answers(data), data.several) == (cells, False)
+    assert (answers(data), data.multilabel) == (cells, False)
     assert any(f"--label-separator '{separator}'" in note for note in data.notes)
-    assert read(cells, label_separator=separator).several
+    assert read(cells, label_separator=separator).multilabel
     with pytest.raises(InputError, match="--label-separator"):
-        read(cells, several=True)
+        read(cells, multilabel=True)
 
 
 def test_a_separator_as_given():
@@ -97,7 +97,7 @@ def test_brackets_around_what_is_no_quoted_list():
 
 
 def test_known_labels_settle_a_separator():
-    assert answers(read(["a|b"], known=["a", "b"], several=True)) == ['["a", "b"]']
+    assert answers(read(["a|b"], known=["a", "b"], multilabel=True)) == ['["a", "b"]']
     for cells in (["a|b", "a", "b"], ["['a', 'b']", "['a']"]):
         assert answers(read(cells, known=cells, answers="labels")) == cells
 
@@ -114,7 +114,7 @@ def test_free_text_that_looks_like_lists_stays_as_written():
     assert answers(read(cells[1:], "output")) == cells[1:]
     sentences = ["['Call Anna Berg.', 'She is ill.']", "['It went to 4 Elm Road.']"]
     assert answers(read(sentences)) == sentences
-    assert read(cells[:1], "output", answers="labels").several
+    assert read(cells[:1], "output", answers="labels").multilabel
 
 
 @pytest.mark.parametrize(
@@ -147,5 +147,5 @@ def test_many_short_answers_to_questions_stay_free_text():
 
 def test_a_real_file_of_several_labels(shared_data):
     data = read_examples(shared_data / "support" / "nlupp-banking" / "train.jsonl")
-    assert (data.several, data.skipped, len(data.labels)) == (True, 0, 48)
+    assert (data.multilabel, data.skipped, len(data.labels)) == (True, 0, 48)
     assert "[]" in answers(data)

@@ -13,7 +13,7 @@ from everlearn import InputError, Learner
 from everlearn.config import Hardware
 from everlearn.evaluation import suite as suite_module
 from everlearn.evaluation.suite import Suite
-from everlearn.experiments.run import Plan, run_stream
+from everlearn.runner.run import Plan, run_stream
 
 pytest.importorskip("lm_eval")
 

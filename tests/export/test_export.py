@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from everlearn import InputError, Learner, methods
 from everlearn.components.adapters import Factors
 from everlearn.errors import EverlearnError
-from everlearn.export import check, load_router, write
-from everlearn.export.adapter import compress
+from everlearn.lm.export import check, load_router, write
+from everlearn.lm.export.adapter import compress
 from everlearn.models import loading
 
 peft = pytest.importorskip("peft")
@@ -237,9 +237,9 @@ def test_a_merge_is_checked_after_rounding_and_by_default_is_not_left_in_bf16_if
 
 
 def test_a_router_that_a_release_exported_still_routes():
-    stored = Path(__file__).parents[1] / "learner/format_1"
+    stored = Path(__file__).parents[1] / "fixtures/format_1"
     expected = json.loads((stored / "expected.json").read_text())
-    router = load_router(Path(__file__).parent / "format_1", model=stored / "model", **tiny.CPU)
+    router = load_router(Path(__file__).parents[1] / "fixtures/export_1", model=stored / "model", **tiny.CPU)
     tasks = [one["task"] for one in expected["learners"]["routed"]["answers"]]
     assert [(route.task, route.adapter) for route in router.route(expected["texts"])] == [
         (task, task) for task in tasks

@@ -9,7 +9,7 @@ import tiny
 from tokenizers import Regex, pre_tokenizers
 
 from everlearn import InputError, Learner
-from everlearn.export.gguf import _splitter
+from everlearn.lm.export.gguf import _splitter
 
 ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 32)]
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

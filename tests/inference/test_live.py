@@ -9,7 +9,7 @@ import transformers
 
 from everlearn import InputError, Learner
 from everlearn.data.task import Example
-from everlearn.inference.live import batch_tokenizer, live_model
+from everlearn.lm.live import batch_tokenizer, live_model
 
 TEXTS = [tiny.rows("fruit", 8)[0]["text"], tiny.rows("beasts", 8)[1]["text"], "what is 2 + 2? " * 3 + "Say."]
 UNLIKE_METHODS = ["routed", "sapt", "l2p"]

@@ -48,15 +48,15 @@ RELABELLINGS = {
 }
 
 
-@pytest.mark.parametrize("several", [False, True])
+@pytest.mark.parametrize("multilabel", [False, True])
 @pytest.mark.parametrize("seed", range(6))
-def test_any_changes_in_any_order(tiny_model, tmp_path, seed, several):
+def test_any_changes_in_any_order(tiny_model, tmp_path, seed, multilabel):
     chance, learner = random.Random(seed), tiny.classifier(tmp_path / "desk")
     unused, held = [row for task in tiny.TASKS for row in distinct(task)], {}  # held: by text, its task and its label
     chance.shuffle(unused)
 
     def as_rows(texts):
-        return [{"text": text, "label": [held[text][1], text[0]] if several else held[text][1]} for text in texts]
+        return [{"text": text, "label": [held[text][1], text[0]] if multilabel else held[text][1]} for text in texts]
 
     def learn(task, labels):
         held.update({text: (task, label) for text, label in labels.items()})

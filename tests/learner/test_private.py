@@ -19,7 +19,7 @@ from everlearn.store.folder import Folder
 from everlearn.store.records import KEYS, PRIVATE_FILES
 
 TEXTS = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 3, seed=5)] + ["12 + 30 = ?"]
-STORED = Path(__file__).parent
+STORED = Path(__file__).parents[1] / "fixtures"
 
 
 def create(path, method, tiny_model):

@@ -13,7 +13,8 @@ from everlearn.components.routing import Reader
 from everlearn.data.splits import held_out_count
 from everlearn.data.task import Example, hold_out
 
-STORED = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("format_*/**/expected.json")}
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+STORED = {path.parent: json.loads(path.read_text()) for path in FIXTURES.glob("format_*/**/expected.json")}
 CASES = [pytest.param(root, name, id=f"{root.name}-{name}") for root in STORED for name in STORED[root]["learners"]]
 
 
@@ -36,7 +37,7 @@ def test_a_stored_learner_opens_whole(root, name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["routed", "seq-lora"])
 def test_format_1_knows_its_rows_again_in_the_same_file_and_in_a_grown_one(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(root := Path(__file__).parent / "format_1")
+    monkeypatch.chdir(root := FIXTURES / "format_1")
     learner = Learner.open(shutil.copytree(root / name, tmp_path / name), **tiny.CPU)
     assert len(learner.learn(tiny.rows("beasts", 12), "beasts")["stages"]) == 2
     trained = {row.text for row in hold_out([Example(*row.values()) for row in tiny.rows("beasts", 12)], 2)[0]}
@@ -48,7 +49,7 @@ def test_format_1_knows_its_rows_again_in_the_same_file_and_in_a_grown_one(name,
 
 
 def test_one_lost_row_passes_only_the_default_gate_and_with_a_warning(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(root := Path(__file__).parent / "format_1")
+    monkeypatch.chdir(root := FIXTURES / "format_1")
     learner = Learner.open(shutil.copytree(root / "routed", tmp_path / "desk"), **tiny.CPU)
     with pytest.raises(ForgettingError, match="beasts 50.0 points"):
         learner.learn(tiny.rows("tools", 12), "tools", epochs=1, max_forget=10)
@@ -57,7 +58,7 @@ def test_one_lost_row_passes_only_the_default_gate_and_with_a_warning(tmp_path, 
 
 
 def test_a_classifier_of_format_2_goes_on_with_its_fixed_ridge_and_no_balancing(tmp_path, monkeypatch):
-    monkeypatch.chdir(root := Path(__file__).parent / "format_2")
+    monkeypatch.chdir(root := FIXTURES / "format_2")
     learner = Learner.open(shutil.copytree(root / "analytic", tmp_path / "desk"), **tiny.CPU)
     learner.learn(tiny.rows("tools", 12), "tools")
     [head] = Learner.open(tmp_path / "desk", **tiny.CPU).trained().heads.values()
@@ -65,7 +66,7 @@ def test_a_classifier_of_format_2_goes_on_with_its_fixed_ridge_and_no_balancing(
 
 
 def test_format_2_keeps_its_undone_stage_and_its_deleted_weights(tmp_path):
-    stored = Path(__file__).parent / "format_2"
+    stored = FIXTURES / "format_2"
     routed, lwf = (Learner.open(shutil.copytree(stored / name, tmp_path / name)) for name in ("routed", "lwf"))
     assert [stage["tasks"] for stage in routed.rollback(3)["stages"]] == [["fruit"], ["beasts"], ["fruit"]]
     with pytest.raises(InputError, match="--keep-weights deleted"):
@@ -73,7 +74,7 @@ def test_format_2_keeps_its_undone_stage_and_its_deleted_weights(tmp_path):
 
 
 def test_format_1_names_a_missing_last_stage(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "format_1/routed", tmp_path / "desk")
+    folder = shutil.copytree(FIXTURES / "format_1/routed", tmp_path / "desk")
     shutil.rmtree(folder / "stages/002-beasts")
     with pytest.raises(InputError, match="stage 002 is missing"):
         Learner.open(folder).status()

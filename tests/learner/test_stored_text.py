@@ -15,7 +15,7 @@ from everlearn.learner.heads.solving import read_sums
 from everlearn.learner.history import scored_rows
 from everlearn.store.migrate import text as old_text
 
-STORED = Path(__file__).parent / "format_2"
+STORED = Path(__file__).parents[1] / "fixtures/format_2"
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def released_answers(method):
 
 
 def test_a_classifier_and_its_export_answer_as_they_did(stored, tmp_path):
-    from everlearn.export.classify import Classifier
+    from everlearn.classifier.classify import Classifier
 
     (learner := stored("analytic")).export(tmp_path / "out")
     assert learner.predict(TEXTS) == released_answers("analytic") == Classifier(tmp_path / "out").predict(TEXTS)

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from everlearn import Learner, methods
-from everlearn.components.head import solve
-from everlearn.inference.batched import engine_of, write_all
-from everlearn.methods import analytic
+from everlearn.classifier import model as analytic
+from everlearn.classifier.head import solve
+from everlearn.lm.batched import engine_of, write_all
 from everlearn.models.generation import Decoding, Writer
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient

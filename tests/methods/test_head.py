@@ -6,10 +6,13 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from everlearn.components.head import Head, Lift, Probe, Sums, calibration, choose_ridge, solve
-from everlearn.components.head.ridge import log_marginal_likelihood
+from everlearn.classifier import calibration
+from everlearn.classifier.head import CalibrationRow, Head, solve
+from everlearn.classifier.ridge import choose_ridge, log_marginal_likelihood
+from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.components.random_features import RandomFourierFeatures
 
-LIFT, RIDGE = Lift(8, 48, 1.0), 0.1
+LIFT, RIDGE = RandomFourierFeatures(8, 48, 1.0), 0.1
 
 
 def rows(count, seed=0, noise=0.8):
@@ -31,7 +34,7 @@ def boost(labels):
 
 
 def test_the_features_approximate_a_gaussian_kernel_and_never_change():
-    vectors, lift = rows(20)[0], Lift(8, 8192, 1.5)
+    vectors, lift = rows(20)[0], RandomFourierFeatures(8, 8192, 1.5)
     expected = torch.exp(-(1.5**2) * torch.cdist(vectors, vectors).square() / 2)
     torch.testing.assert_close(lift(vectors) @ lift(vectors).T, expected, atol=0.13, rtol=0)
     first = torch.tensor([1.7641, 0.4002, 0.9787, 2.2409, 1.8676, -0.9773, 0.9501, -0.1514])  # of RandomState(0)
@@ -40,10 +43,10 @@ def test_the_features_approximate_a_gaussian_kernel_and_never_change():
 
 def test_sums_that_were_added_stored_and_subtracted_solve_the_ridge_problem():
     (vectors, labels), (other, _) = rows(60), rows(9, 1)
-    extra = Sums.of(LIFT, other, [("z",)] * 9)
-    stored = Sums.unpacked((Sums.of(LIFT, vectors[:25], labels[:25]) + extra).packed())
-    total = (stored + Sums.of(LIFT, vectors[25:], labels[25:]) - extra).without_empty_labels()
-    head = solve(total, LIFT, RIDGE, several=False)
+    extra = RidgeStatistics.of(LIFT, other, [("z",)] * 9)
+    stored = RidgeStatistics.unpacked((RidgeStatistics.of(LIFT, vectors[:25], labels[:25]) + extra).packed())
+    total = (stored + RidgeStatistics.of(LIFT, vectors[25:], labels[25:]) - extra).without_empty_labels()
+    head = solve(total, LIFT, RIDGE, multilabel=False)
     assert head.labels == ("a", "b", "c")
     expected = boost(labels) * literal_scores(vectors, labels, other)
     torch.testing.assert_close((LIFT(other) @ head.weights.T).double(), expected, atol=1e-4, rtol=0)
@@ -52,24 +55,27 @@ def test_sums_that_were_added_stored_and_subtracted_solve_the_ridge_problem():
 def test_a_probe_is_scored_as_by_a_head_that_lacks_every_copy_of_it():
     vectors, labels = rows(40)
     vectors, labels = torch.cat([vectors, vectors[:1]]), [*labels, ("b",)]
-    probes = [Probe(vectors[0], [("a",), ("b",)]), *(Probe(vectors[i], [labels[i]]) for i in range(1, 6))]
+    probes = [
+        CalibrationRow(vectors[0], [("a",), ("b",)]),
+        *(CalibrationRow(vectors[i], [labels[i]]) for i in range(1, 6)),
+    ]
     expected = []
     for probe in probes:
         rest = [i for i in range(41) if not torch.equal(vectors[i], probe.vector)]
         scores = boost(labels) * literal_scores(vectors[rest], [labels[i] for i in rest], probe.vector[None])
         means = torch.stack([vectors[[i for i in rest if label in labels[i]]].mean(dim=0) for label in "abc"])
         expected.append(float((normalize(means) @ probe.vector).max() + 0.25 * scores.max()))
-    head = solve(Sums.of(LIFT, vectors, labels), LIFT, RIDGE, False, probes)
+    head = solve(RidgeStatistics.of(LIFT, vectors, labels), LIFT, RIDGE, False, probes)
     assert head.familiarities.tolist() == pytest.approx(sorted(expected), abs=1e-4)
 
 
-@pytest.mark.parametrize(("several", "true"), [(False, [4.0, 0.0]), (True, [6.0, -2.0])])
-def test_the_scaling_that_made_the_labels_is_found(several, true):
+@pytest.mark.parametrize(("multilabel", "true"), [(False, [4.0, 0.0]), (True, [6.0, -2.0])])
+def test_the_scaling_that_made_the_labels_is_found(multilabel, true):
     torch.manual_seed(0)
     scores = torch.rand(6000, 4).double()
-    chances = calibration.probabilities(scores, torch.tensor(true), several)
-    truth = chances.bernoulli() if several else torch.eye(4).double()[chances.multinomial(1)[:, 0]]
-    assert calibration.fit_scaling(scores, truth, several).tolist() == pytest.approx(true, abs=0.25)
+    chances = calibration.probabilities(scores, torch.tensor(true), multilabel)
+    truth = chances.bernoulli() if multilabel else torch.eye(4).double()[chances.multinomial(1)[:, 0]]
+    assert calibration.fit_scaling(scores, truth, multilabel).tolist() == pytest.approx(true, abs=0.25)
 
 
 @pytest.mark.parametrize(("count", "least"), [(5, 0.01), (30, 0.01), (800, 0.035)])
@@ -82,7 +88,7 @@ def test_no_more_than_the_share_falls_below_the_threshold(count, least):
 def test_a_rare_label_is_not_drowned():
     vectors, labels = rows(500, noise=0.5)
     some = [i for i in range(500) if labels[i] != ("c",)] + [2, 7, 12]
-    head = solve(Sums.of(LIFT, vectors[some], [labels[i] for i in some]), LIFT, RIDGE, several=False)
+    head = solve(RidgeStatistics.of(LIFT, vectors[some], [labels[i] for i in some]), LIFT, RIDGE, multilabel=False)
     rare = vectors[17::5]
     plain = literal_scores(vectors[some], [labels[i] for i in some], rare).argmax(dim=1) == 2
     assert (head(rare, LIFT(rare)).probabilities.argmax(dim=1) == 2).float().mean() > plain.float().mean() + 0.2
@@ -91,7 +97,7 @@ def test_a_rare_label_is_not_drowned():
 def test_the_marginal_likelihood_from_the_sums_is_that_of_the_rows():
     vectors, labels = rows(60)
     labels[:5] = [(), (), ("a", "b"), ("b", "c"), ()]
-    features, sums = LIFT(vectors).double(), Sums.of(LIFT, vectors, labels)
+    features, sums = LIFT(vectors).double(), RidgeStatistics.of(LIFT, vectors, labels)
     targets = torch.tensor([[label in row for label in "abc"] for row in labels]).double()
 
     def literal(ridge):
@@ -105,7 +111,7 @@ def test_the_marginal_likelihood_from_the_sums_is_that_of_the_rows():
 
 
 def test_noisier_labels_get_a_larger_ridge():
-    clean, noisy = (choose_ridge(Sums.of(LIFT, *rows(300, noise=noise))) for noise in (0.2, 3))
+    clean, noisy = (choose_ridge(RidgeStatistics.of(LIFT, *rows(300, noise=noise))) for noise in (0.2, 3))
     assert clean == 0.1 and noisy >= 3
 
 
@@ -113,7 +119,7 @@ def test_noisier_labels_get_a_larger_ridge():
 def test_balancing_finds_a_rare_label_at_any_ridge(ridge):
     vectors, labels = rows(3000, noise=1.3)
     some = [i for i in range(3000) if labels[i] == ("a",) or labels[i] == ("b",) and i < 260]
-    sums, (asked, truth) = Sums.of(LIFT, vectors[some], [labels[i] for i in some]), rows(1000, 1, noise=1.3)
+    sums, (asked, truth) = RidgeStatistics.of(LIFT, vectors[some], [labels[i] for i in some]), rows(1000, 1, noise=1.3)
 
     def recall(head, label):
         answers = head.choose(head(asked, LIFT(asked)).probabilities)
@@ -127,7 +133,7 @@ def test_a_label_between_two_others_is_not_masked():
     torch.manual_seed(0)
     stars = torch.arange(1500) % 3
     vectors = normalize(4 * torch.eye(8)[0] + (stars[:, None] - 1) * torch.eye(8)[1] + 0.4 * torch.randn(1500, 8))
-    sums = Sums.of(LIFT, vectors[:300], [("abc"[index],) for index in stars[:300]])
+    sums = RidgeStatistics.of(LIFT, vectors[:300], [("abc"[index],) for index in stars[:300]])
     middle = vectors[301::3]
     plain, balanced = (
         (solve(sums, LIFT, 3, False, (), on)(middle, LIFT(middle)).probabilities.argmax(dim=1) == 1).float().mean()

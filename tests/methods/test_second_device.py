@@ -9,8 +9,8 @@ import torch
 
 from everlearn import Learner, methods
 from everlearn.config import Settings
-from everlearn.inference.batched import engine_of
 from everlearn.learner.loading import add_task
+from everlearn.lm.batched import engine_of
 from everlearn.models.generation import Decoding, LabelTree, Writer
 from everlearn.training.loop import train
 

@@ -40,5 +40,5 @@ def test_calibration_error_weighs_each_tenth_by_its_rows():
 
 
 def test_the_score_of_sets_is_over_labels_and_not_the_mean_of_rows():
-    found = describe("f1", [100, 0], ['["a", "b", "c"]', '["a"]'], ['["a", "b", "c"]', "[]"], several=True)
+    found = describe("f1", [100, 0], ['["a", "b", "c"]', '["a"]'], ['["a", "b", "c"]', "[]"], multilabel=True)
     assert found["score"] == pytest.approx(100 * 6 / 7) and found["interval"][0] < found["score"] < found["interval"][1]

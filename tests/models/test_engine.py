@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from everlearn.data.task import Example
-from everlearn.inference.batched import engine_of, write_all
+from everlearn.lm.batched import engine_of, write_all
 from everlearn.models import engine
 from everlearn.models.cache import Slots
 from everlearn.models.generation import Decoding, Writer

@@ -32,8 +32,8 @@ def taught(folder, base, method="seq-lora", **keywords):
 
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
-    monkeypatch.setattr("everlearn.export.check.PROBES", ("Hello",))
-    monkeypatch.setattr("everlearn.export.check._TOKENS", 2)
+    monkeypatch.setattr("everlearn.lm.export.check.PROBES", ("Hello",))
+    monkeypatch.setattr("everlearn.lm.export.check._TOKENS", 2)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

@@ -142,7 +142,7 @@ def test_shortened_rows_are_counted(model, tmp_path, caplog):
 
 
 def test_shortened_answers_are_counted(model, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("everlearn.inference.predictor.Predictor.default_length", 40)
+    monkeypatch.setattr("everlearn.lm.predictor.Predictor.default_length", 40)
     rows = [{"prompt": row["text"], "answer": row["text"]} for row in tiny.rows("fruit", 8)]
     rows[0]["answer"] *= 40
     test = [{"prompt": "look there", "answer": "a wolf"}]
@@ -174,7 +174,7 @@ def test_a_recipe_and_a_user_keep_their_limits(tiny_model, tmp_path, made, expec
 
 
 def test_a_task_of_format_2_gets_the_wider_limit_when_it_is_learned_again(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.chdir(stored := Path(__file__).parents[1] / "learner/format_2")  # its models' paths are relative
+    monkeypatch.chdir(stored := Path(__file__).parents[1] / "fixtures/format_2")  # its models' paths are relative
     learner = Learner.open(shutil.copytree(stored / "wrapped/routed", tmp_path / "desk"), **tiny.CPU)
     status = learner.learn(tiny.rows("fruit", 16, seed=5), "fruit", epochs=1, max_forget=100)
     assert [stage["settings"]["max_length"] for stage in status["stages"]] == [512, learner.predictor().default_length]

@@ -257,7 +257,7 @@ def test_the_default_encoder_follows_the_language(monkeypatch):
 
 
 def test_an_english_encoder_refuses_other_languages(folder, tmp_path, monkeypatch):
-    for module in ("inference.classifier", "learner.heads.checks"):
+    for module in ("classifier.predictor", "learner.heads.checks"):
         monkeypatch.setattr(f"everlearn.{module}.ENGLISH_ENCODERS", [os.environ["EVERLEARN_ENCODER"]])
     (learner := tiny.classifier(tmp_path / "desk")).learn(tiny.rows("fruit"), "fruit")
     for texts in (FOREIGN[:2], FOREIGN[2:4]):

@@ -8,8 +8,8 @@ import tiny
 from everlearn import Learner
 from everlearn.data.reading import read_examples
 from everlearn.data.task import Example
-from everlearn.inference.predictor import Request
 from everlearn.learner.preview import preview
+from everlearn.lm.predictor import Request
 
 PROMPT, BODY = "def mango(a):\n", "    a = 1\n    return a"
 ROWS = [{"prompt": PROMPT.replace("mango", name), "completion": BODY + "\n"} for name in ("mango", "lime", "wolf")]

@@ -11,8 +11,8 @@ from everlearn.analysis import branches
 from everlearn.analysis.inputs import Inputs, advice, from_files, of_tasks
 from everlearn.analysis.routes import confusion
 from everlearn.analysis.updates import Replay, analyze_updates, stage_names
-from everlearn.errors import InputError, require, unknown
-from everlearn.inference.predictor import Predictor
+from everlearn.errors import InputError, UnknownNameError, require
+from everlearn.lm.predictor import Predictor
 from everlearn.methods.sparta import Sparta
 from everlearn.store import files
 from everlearn.store.folder import Folder
@@ -38,7 +38,7 @@ def analyze(
     if data is not None and inputs:
         raise InputError("Give --data or --inputs, not both.")
     if format not in FORMATS:
-        raise unknown("format", format, FORMATS)
+        raise UnknownNameError("format", format, FORMATS)
     if out is not None:
         _check_out(Path(out), folder)
     kind, _ = methods.resolve(config.method, config.options)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from everlearn.analysis.divergence import FOLDS
-from everlearn.benchmarks.catalog import BENCHMARKS
-from everlearn.benchmarks.stream import BUILT_IN, Entry, Stream, load_stream, load_tasks
 from everlearn.data.reading import read_examples
 from everlearn.data.task import Example, sample
 from everlearn.errors import InputError
 from everlearn.store.records import LearnerConfig
+from everlearn.streams.catalog import BENCHMARKS
+from everlearn.streams.stream import BUILT_IN, Entry, Stream, load_stream, load_tasks
 
 log = logging.getLogger(__name__)
 

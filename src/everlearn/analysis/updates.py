@@ -11,7 +11,7 @@ from everlearn.analysis.subspaces import Spectrum, effective_rank, similarity, s
 from everlearn.components.adapters import Factors
 from everlearn.console import progress
 from everlearn.errors import InputError
-from everlearn.inference.predictor import Predictor
+from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method
 from everlearn.methods.cp_rank import CpRank
 from everlearn.methods.selected import TaskLoras

@@ -14,11 +14,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
-from everlearn import __version__
+from everlearn import __version__, caller
 from everlearn.cli.flags import refuse_repeats
 from everlearn.cli.keys import KEYS
 from everlearn.console import printable
-from everlearn.errors import EverlearnError, ForgettingError, InputError, unknown
+from everlearn.errors import EverlearnError, ForgettingError, InputError, UnknownNameError
 
 GROUPS = {
     "to begin": {
@@ -73,6 +73,7 @@ class _Formatter(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
 
 
+@caller.command_line()
 def main(argv: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("everlearn"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
@@ -123,7 +124,7 @@ def parsers(filled: Collection[str]) -> tuple[argparse.ArgumentParser, Mapping[s
 def _parse(argv: list[str]) -> argparse.Namespace:
     completing = "_ARGCOMPLETE" in os.environ
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
-        raise unknown("command", argv[0], COMMANDS)
+        raise UnknownNameError("command", argv[0], COMMANDS)
     parser, commands = parsers(COMMANDS if completing else argv[:1])
     if completing:
         import_module("argcomplete").autocomplete(parser)
@@ -141,7 +142,7 @@ def _parse_command(parser: argparse.ArgumentParser, argv: list[str]) -> argparse
     args, extra = parser.parse_known_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
     if extra and extra[0].startswith("--"):
         flags = [flag for action in parser._actions for flag in action.option_strings]
-        raise unknown("flag", extra[0].split("=")[0], flags)
+        raise UnknownNameError("flag", extra[0].split("=")[0], flags)
     if extra:
         parser.error(f"unexpected argument {extra[0]!r}; put quotes around a text that has spaces")
     refuse_repeats(parser, argv[1:], args)

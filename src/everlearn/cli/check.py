@@ -61,13 +61,13 @@ def _marked(passes: list[list[dict[str, Any]]]) -> str:
 
 
 def _facts(data: Dataset) -> str:
-    kind = "any number of labels a row" if data.several else "labels"
+    kind = "any number of labels a row" if data.multilabel else "labels"
     facts = data.how | {
         "rows": f"{len(data.examples):,}",
         **({"replies": f"{data.replies:,}"} if data.replies != len(data.examples) else {}),
         "skipped": f"{data.skipped:,}",
         "answers": f"{kind} ({len(data.labels):,})" if data.labels else "free text",
-        "metric": default_metric(data.examples, data.labels, data.several),
+        "metric": default_metric(data.examples, data.labels, data.multilabel),
         "longest input": f"{max(len(example.prompt) for example in data.examples):,} characters",
         "sha256": digest(data.examples),
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 from everlearn.cli import flags
 from everlearn.cli.run import add_stream_arguments, plan_fields
-from everlearn.errors import EverlearnError, InputError, unknown
+from everlearn.errors import EverlearnError, InputError, UnknownNameError
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ def main(args: argparse.Namespace) -> None:
     part, hardware = _part(args.part), flags.hardware(args)
     given, labels = _given(args)
 
-    from everlearn.experiments.compare import compare
-    from everlearn.experiments.grid import make_grid
     from everlearn.report import summary_table
+    from everlearn.runner.compare import compare
+    from everlearn.runner.grid import make_grid
 
     grid = make_grid(given)
     outcome = compare(grid.only(labels) if labels else grid, Path(args.out), hardware, part=part, track=args.track)
@@ -54,8 +54,8 @@ def main(args: argparse.Namespace) -> None:
 
 def _given(args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     """The grid's keys with the flags laid over them, and the labels to keep of a grid file's methods."""
-    from everlearn.benchmarks.stream import BUILT_IN as STREAMS
-    from everlearn.experiments import grid_file
+    from everlearn.runner import grid_file
+    from everlearn.streams.stream import BUILT_IN as STREAMS
 
     grids = [name for name in args.streams if grid_file.is_grid(name)]
     streams = [name for name in args.streams if name not in grids]
@@ -63,7 +63,7 @@ def _given(args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
         raise InputError(f"Give one grid, not {' and '.join(grids)}.")
     for name in streams:
         if name not in STREAMS and re.fullmatch(r"[\w-]+", name) and not Path(name).is_file():
-            raise unknown("stream or grid", name, [*STREAMS, *grid_file.BUILT_IN])
+            raise UnknownNameError("stream or grid", name, [*STREAMS, *grid_file.BUILT_IN])
     given = grid_file.read_grid(grids[0]) if grids else {}
 
     typed = plan_fields(args)

@@ -53,9 +53,9 @@ def _files(args: argparse.Namespace) -> None:
 
 
 def _labels(args: argparse.Namespace) -> None:
-    from everlearn.benchmarks.stream import load_stream
     from everlearn.learner import Learner
     from everlearn.report import write_report
+    from everlearn.streams.stream import load_stream
 
     print("A support desk learns four labels a month, and never sees a month's rows again. The rows are model-written.")
     path, hardware = args.out / "desk", flags.given(args, Hardware)
@@ -75,8 +75,8 @@ def _labels(args: argparse.Namespace) -> None:
 
 
 def _forgetting(args: argparse.Namespace) -> None:
-    from everlearn.experiments.run import Plan, run_stream
     from everlearn.report import write_report
+    from everlearn.runner.run import Plan, run_stream
 
     print("A support desk learns three tasks in turn, and never sees a task's rows again. The rows are model-written.")
     for method, summary in _METHODS.items():

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     Folder(args.folder).config()
-    from everlearn.export.card import findings, score_rows
     from everlearn.learner import Learner
+    from everlearn.lm.export.card import findings, score_rows
 
     learner = Learner.open(args.folder, **flags.given(args, Hardware))
     result = learner.export(args.out, format=args.format, task=args.task, rank=args.rank)

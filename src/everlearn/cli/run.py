@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     if args.model is None:
         raise InputError("A run needs --model, such as google-t5/t5-small.")
-    from everlearn.experiments.run import Plan, run_stream
+    from everlearn.runner.run import Plan, run_stream
 
     method = args.method or (args.recipe if args.recipe in RECIPES else "routed")  # each is named for its method
     plan = Plan(stream=args.stream, method=method, task_names=args.task_names is not False, **plan_fields(args))

@@ -9,7 +9,7 @@ from everlearn.cli.flags import add_json
 from everlearn.console import table
 
 if TYPE_CHECKING:
-    from everlearn.benchmarks.stream import Stream
+    from everlearn.streams.stream import Stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from everlearn.benchmarks.stream import BUILT_IN, load_stream
+    from everlearn.streams.stream import BUILT_IN, load_stream
 
     if args.stream is None:
         streams = [_describe(load_stream(name)) for name in BUILT_IN]

@@ -16,12 +16,12 @@ Lists = dict[str, list[str]]
 
 
 def find_lists(
-    table: Table, examples: Mapping[int, Example], reading: ReadOptions, known: Collection[str], several: bool
+    table: Table, examples: Mapping[int, Example], reading: ReadOptions, known: Collection[str], multilabel: bool
 ) -> Lists | None:
     """None where each answer is to be taken whole."""
     given = reading.label_separator
     separator = None if given == "none" else given
-    certain = several or table.has_lists or bool(separator)
+    certain = multilabel or table.has_lists or bool(separator)
     if not certain and (given or reading.answers == "text"):
         return None
     answers = {example.answer for example in examples.values()}.difference(known, [""])
@@ -32,7 +32,7 @@ def find_lists(
         return None
     guess, sure = (None, False) if given or written else likely_separator(answers, known)
     if guess and not sure:
-        if several:
+        if multilabel:
             raise InputError(separator_hint(guess))
         if all(len(part.split()) <= 3 for answer in answers for part in answer.split(guess)):  # not the commas of prose
             table.notes.append(separator_hint(guess))
@@ -104,7 +104,7 @@ def settle_labels(
     lists: Lists,
     reading: ReadOptions,
     known: Collection[str],
-    several: bool,
+    multilabel: bool,
 ) -> dict[str, int]:
     """The rows of each label. `examples` is changed to use its spellings."""
     written = Counter(label for example in examples.values() for label in lists[example.answer])
@@ -113,10 +113,10 @@ def settle_labels(
     counts = Counter(label for example in examples.values() for label in lists[example.answer])
     rare = {label for label, count in counts.items() if count == 1}.difference(known)
     if lone := [number for number, example in examples.items() if not rare.isdisjoint(lists[example.answer])]:
-        table.notes.append(f"No other row shares {'a' if several else 'the'} label of {numbered(table.unit, lone)}.")
+        table.notes.append(f"No other row shares {'a' if multilabel else 'the'} label of {numbered(table.unit, lone)}.")
     if bare := [number for number, example in examples.items() if not lists[example.answer]]:
         table.notes.append(f"Kept {numbered(table.unit, bare)} as having no label.")
-    settled = {answer: label_set(labels) if several else "".join(labels) for answer, labels in lists.items()}
+    settled = {answer: label_set(labels) if multilabel else "".join(labels) for answer, labels in lists.items()}
     for number, example in examples.items():
         if settled[example.answer] != example.answer:
             examples[number] = replace(example, answer=settled[example.answer])

@@ -41,7 +41,7 @@ class Dataset:
     """Rows left out for lack of an input or an answer. Blank rows do not count."""
     labels: dict[str, int] | None
     """The rows of each label, sorted by label. None where the answers are free text."""
-    several: bool = False
+    multilabel: bool = False
     """Whether each answer is a `label_set`. Rows with no label are then kept, and `labels` counts single labels."""
     notes: list[str]
     """Each guess made and each row left out, for the caller to show. They quote no row."""
@@ -67,14 +67,14 @@ def read_examples(
     *,
     need_answers: bool = True,
     known: Collection[str] = (),
-    several: bool = False,
+    multilabel: bool = False,
     joined: Sequence[Sequence[str]] = (),
 ) -> Dataset:
     """Read a path, `hf:NAME[:CONFIG]`, a list of dicts or Examples, a DataFrame or a `datasets.Dataset`.
 
     Without `need_answers` no row is left out, so that predictions line up with the rows.
     `known` are the labels that a learner already has: an answer that looks like one is given its spelling.
-    With `several` each answer is a `label_set`, even if no row has two labels.
+    With `multilabel` each answer is a `label_set`, even if no row has two labels.
     `joined` are lists of columns. The first that the file has is its input, unless `reading` names one.
     """
     with _naming(source):
@@ -82,7 +82,7 @@ def read_examples(
             source = list(islice(source, MAX_ROWS + 1))
         if isinstance(source, list | tuple) and source and all(isinstance(one, Example) for one in source):
             table = Table(columns=[], rows=[], unit="example", how={"format": "examples"})
-            return _dataset(table, dict(enumerate(source, 1)), reading, need_answers, known, several)
+            return _dataset(table, dict(enumerate(source, 1)), reading, need_answers, known, multilabel)
         table = read_table(source, reading, need_answers)
         if holds_tasks(table):
             table = from_tasks(table, reading)
@@ -103,7 +103,9 @@ def read_examples(
             prodigy.apply_verdicts(table, verdict, columns.text, columns.answer, known)
             columns = replace(columns, verdict=verdict)
         _describe(table, columns, beside := chat_columns.find(table, columns), reading)
-        return _dataset(table, _examples(table, columns, beside, need_answers), reading, need_answers, known, several)
+        return _dataset(
+            table, _examples(table, columns, beside, need_answers), reading, need_answers, known, multilabel
+        )
 
 
 def read_records(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -238,11 +240,11 @@ def _dataset(
     reading: ReadOptions,
     need_answers: bool,
     known: Collection[str],
-    several: bool,
+    multilabel: bool,
 ) -> Dataset:
     asked = {number: example for number, example in examples.items() if example.prompt and number not in table.unusable}
-    lists = find_lists(table, asked, reading, known, several) if need_answers else None
-    several = lists is not None and (several or any(len(set(labels)) > 1 for labels in lists.values()))
+    lists = find_lists(table, asked, reading, known, multilabel) if need_answers else None
+    multilabel = lists is not None and (multilabel or any(len(set(labels)) > 1 for labels in lists.values()))
     lacking = defaultdict(list)
     for number, example in examples.items():
         if number in table.unusable:
@@ -250,7 +252,7 @@ def _dataset(
         elif not example.prompt:
             lacking["no input"].append(number)
         elif need_answers and (
-            number in table.unanswered or not (several or (lists[example.answer] if lists else example.answer))
+            number in table.unanswered or not (multilabel or (lists[example.answer] if lists else example.answer))
         ):
             lacking["no answer"].append(number)
     skipped, labels = 0, None
@@ -269,7 +271,7 @@ def _dataset(
             one.chat.tools or one.chat.later or one.chat.reasoning for one in examples.values()
         )
         if lists := lists or (whole_labels(table, examples, reading, known) if labelled else None):
-            labels = settle_labels(table, examples, lists, reading, known, several)
+            labels = settle_labels(table, examples, lists, reading, known, multilabel)
     if labels is None:
         for number in table.indents.keys() & examples.keys():
             examples[number] = replace(examples[number], answer=table.indents[number] + examples[number].answer)
@@ -278,7 +280,7 @@ def _dataset(
         examples=rows,
         skipped=skipped,
         labels=labels,
-        several=several,
+        multilabel=multilabel,
         notes=table.notes,
         how=table.how,
         joined=table.joined,

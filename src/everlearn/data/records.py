@@ -20,7 +20,7 @@ from everlearn.data.table import (
     too_long,
     within,
 )
-from everlearn.errors import InputError, unknown
+from everlearn.errors import InputError, UnknownNameError
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1e,]*")
 
@@ -151,7 +151,7 @@ def _holds_turns(records: list[Mapping[str, Any]]) -> bool:
 def choose_split(names: list[str], wanted: str | None, notes: list[str]) -> str:
     if wanted is not None:
         if wanted not in names:
-            raise unknown("split", wanted, names)
+            raise UnknownNameError("split", wanted, names)
         return wanted
     if len(names) == 1:
         return names[0]

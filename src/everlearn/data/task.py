@@ -85,7 +85,7 @@ class TaskSpec:
     metric: str = "exact_match"
     labels: tuple[str, ...] | None = None
     """The set that answers are chosen from. None leaves them free, as the benchmarks do."""
-    several: bool = False
+    multilabel: bool = False
     """Whether a row has any number of labels. Each answer is then a `label_set`."""
     instruction: str | None = None
     """Put before every input by the learner, once it knows the input's task."""
@@ -121,7 +121,7 @@ class TaskSpec:
         return [example] if self.labels else example.replies()
 
     def labels_in(self, answer: str) -> tuple[str, ...]:
-        return tuple(labels_in(answer)) if self.several else (answer,)
+        return tuple(labels_in(answer)) if self.multilabel else (answer,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +177,7 @@ def merged(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
         labels=labels,
         history=before.history or spec.history,
         capitals=before.capitals or spec.capitals,
-        several=before.several or spec.several,
+        multilabel=before.multilabel or spec.multilabel,
         one_sentence=before.one_sentence and spec.one_sentence,
         quotations=before.quotations or spec.quotations,
     )

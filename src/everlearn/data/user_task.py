@@ -72,9 +72,9 @@ def check_name(name: str) -> None:
         raise InputError(f"A task's name must be printable text on one line, such as billing, not {name!r}.")
 
 
-def default_metric(examples: Sequence[Example], labels: object, several: bool = False) -> str:
-    if several or labels:
-        return "f1" if several else "accuracy"
+def default_metric(examples: Sequence[Example], labels: object, multilabel: bool = False) -> str:
+    if multilabel or labels:
+        return "f1" if multilabel else "accuracy"
     return metric_for([row.answer for row in examples]) or "text_overlap"
 
 
@@ -89,16 +89,16 @@ def free_text(name: str) -> InputError:
     )
 
 
-def read_answered(source: Any, reading: ReadOptions, specs: Collection[TaskSpec], several: bool | None) -> Dataset:
-    """`several` is whether rows are known to have sets of labels, and None for a method that gives just one answer."""
+def read_answered(source: Any, reading: ReadOptions, specs: Collection[TaskSpec], multilabel: bool | None) -> Dataset:
+    """`multilabel` is whether rows are known to have sets of labels, and None if the method gives one answer."""
     if isinstance(source, Dataset):
         return source
-    if several is None and reading.label_separator is None:
+    if multilabel is None and reading.label_separator is None:
         reading = replace(reading, label_separator="none")
     dataset = read_examples(
-        source, reading, known=known_labels(specs), several=bool(several), joined=joined_columns(specs)
+        source, reading, known=known_labels(specs), multilabel=bool(multilabel), joined=joined_columns(specs)
     )
-    if dataset.several and several is None:
+    if dataset.multilabel and multilabel is None:
         raise InputError(
             "These rows have several labels, which only the method analytic can give. "
             "Learn them in a new folder, with no --model and no --method."
@@ -129,9 +129,9 @@ def read_rows(
     before = (earlier or {}).get(name)
     if before and before.labels is None:
         reading = replace(reading, answers="text")
-    dataset = _read(name, train, reading, known, bool(before and before.several) if sets else None)
-    examples, labels, several = dataset.examples, tuple(dataset.labels or ()), dataset.several
-    if before and before.labels and not (labels or several):
+    dataset = _read(name, train, reading, known, bool(before and before.multilabel) if sets else None)
+    examples, labels, multilabel = dataset.examples, tuple(dataset.labels or ()), dataset.multilabel
+    if before and before.labels and not (labels or multilabel):
         if not {row.answer for row in examples} <= set(before.labels):
             raise InputError(
                 f"{name} is a task of labels, and the new answers were read as free text. "
@@ -148,19 +148,23 @@ def read_rows(
             test,
             reading,
             [*known, TaskSpec(name=name, labels=labels, joined=dataset.joined)],
-            several if sets else None,
+            multilabel if sets else None,
         )
     )
-    if given and given.several and not several:
-        examples, several = [replace(row, answer=label_set([row.answer])) for row in examples], True
+    if given and given.multilabel and not multilabel:
+        examples, multilabel = [replace(row, answer=label_set([row.answer])) for row in examples], True
     shouted = sum(row.text.isupper() for row in examples) / len(examples)
     texts = [alone(row) for row in examples]
     spec = TaskSpec(
         name=name,
         metric=metric
-        or (before.metric if before and before.several == several else default_metric(examples, labels, several)),
-        labels=labels if labels or several else None,
-        several=several,
+        or (
+            before.metric
+            if before and before.multilabel == multilabel
+            else default_metric(examples, labels, multilabel)
+        ),
+        labels=labels if labels or multilabel else None,
+        multilabel=multilabel,
         instruction=instruction or (before.instruction if before else None),
         history=len({row.history for row in examples}) > 1 or bool(sets and before and before.history),
         capitals=0.1 <= shouted <= 0.9,
@@ -202,7 +206,7 @@ def split(
         labels = {keys[row]: spec.label_of(row) for row in train}
         fixes = _spot_fixes(name, labels, seen, learns_all)
         sides = dict(seen.sides) | dict.fromkeys(() if closed_form else fixes, False)
-        if spec.several:  # or no row with a rare set of labels would be scored
+        if spec.multilabel:  # or no row with a rare set of labels would be scored
             labels = dict.fromkeys(labels, "")
         held = choose_held_out(labels, sides, seen.tested)
         if spec.numbers != "counted":  # there, one sign or digit makes another row
@@ -252,8 +256,10 @@ def for_development(spec: TaskSpec, rows: Sequence[Example], train_size: int | N
     return Task(spec=spec, train=train, test=test)
 
 
-def _read(name: str, source: Any, reading: ReadOptions, known: Collection[TaskSpec], several: bool | None) -> Dataset:
-    dataset = read_answered(source, reading, known, several)
+def _read(
+    name: str, source: Any, reading: ReadOptions, known: Collection[TaskSpec], multilabel: bool | None
+) -> Dataset:
+    dataset = read_answered(source, reading, known, multilabel)
     for note in dataset.notes:
         log.warning("%s: %s", name, note)
     return dataset

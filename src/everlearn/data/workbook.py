@@ -8,7 +8,7 @@ from typing import Any
 from everlearn.data.columns import HEADER_SEARCH, filled_width, find_header, with_header
 from everlearn.data.table import ReadOptions, Row, Table, quoted
 from everlearn.data.workbook_limits import check_size
-from everlearn.errors import InputError, require, unknown
+from everlearn.errors import InputError, UnknownNameError, require
 
 
 def read_workbook(data: bytes, reading: ReadOptions) -> Table:
@@ -48,7 +48,7 @@ def _given(names: list[str], wanted: str | None) -> str | None:
             return name
     if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
         return names[int(wanted) - 1]
-    raise unknown("sheet", wanted, names)
+    raise UnknownNameError("sheet", wanted, names)
 
 
 def _sheet_with_data(book: Any, names: list[str], reading: ReadOptions, notes: list[str]) -> str:

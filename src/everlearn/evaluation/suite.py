@@ -14,9 +14,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from everlearn.errors import InputError, require, unknown
+from everlearn.errors import InputError, UnknownNameError, require
 from everlearn.evaluation.suite_files import STANDARD, Splits, read_standard
-from everlearn.inference.predictor import Predictor
+from everlearn.lm.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ def _manager_of(name: str, data: Path | None) -> Any:
     if name in _manager(None).all_tasks:
         return _manager(None)
     choices = f"Choose {', '.join(STANDARD)}, a task that `lm-eval ls tasks` lists, or a task's YAML file."
-    raise unknown("suite", name, [*STANDARD, *own.all_tasks, *_manager(None).all_tasks], choices)
+    raise UnknownNameError("suite", name, [*STANDARD, *own.all_tasks, *_manager(None).all_tasks], choices)
 
 
 @functools.cache

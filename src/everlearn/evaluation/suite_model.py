@@ -19,8 +19,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from everlearn.data.task import Example
-from everlearn.inference.batched import in_batches, write_all
-from everlearn.inference.predictor import Predictor
+from everlearn.lm.batched import in_batches, write_all
+from everlearn.lm.predictor import Predictor
 from everlearn.models import Row
 from everlearn.models.generation import Decoding, Generated, Writer
 from everlearn.models.tokens import Ids

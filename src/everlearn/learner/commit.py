@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from everlearn.components.head import Sums
+from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.components.routing import Router
 from everlearn.data.task import Example
-from everlearn.inference.predictor import Predictor
 from everlearn.learner.fit import FitResult
 from everlearn.learner.history import LearnedTask, keys_record
 from everlearn.learner.plan import Plan
+from everlearn.lm.predictor import Predictor
 from everlearn.store.folder import Content
 from everlearn.store.records import (
     FORMAT,
@@ -77,7 +77,7 @@ def stage_files(predictor: Predictor, plan: Plan, fitted: FitResult) -> tuple[St
     return stage, contents
 
 
-def head_files(taught: LearnedTask, state: Mapping[str, Tensor], sums: Sums) -> dict[str, bytes]:
+def head_files(taught: LearnedTask, state: Mapping[str, Tensor], sums: RidgeStatistics) -> dict[str, bytes]:
     tensors = {STATE: state, SUMS: sums.packed(), PROBES: taught.rows.tensors()}
     return {KEYS: _json({taught.spec.name: taught.rows.record()})} | {
         name: tensor_bytes(some) for name, some in tensors.items()

@@ -11,10 +11,10 @@ from everlearn.data.keys import key_of
 from everlearn.data.reading import Dataset, ReadOptions
 from everlearn.data.task import Example, TaskSpec, known_labels, label_set, labels_in
 from everlearn.data.user_task import default_metric, read_answered
-from everlearn.errors import InputError, ScoreError, unknown
-from everlearn.inference.predictor import Predictor
+from everlearn.errors import InputError, ScoreError, UnknownNameError
 from everlearn.learner import errors_file
 from everlearn.learner.history import LearnedTask
+from everlearn.lm.predictor import Predictor
 from everlearn.metrics import labels as label_metrics
 from everlearn.metrics.answers import check_metric, score_answer
 from everlearn.metrics.structured import details
@@ -49,7 +49,9 @@ class Question:
         if self.by_label and dataset.labels is None:
             raise InputError("--by-label needs labels, and the answers were read as free text. Give --answers labels.")
         if self.out_of_scope is not None and self.out_of_scope not in (dataset.labels or ()):
-            raise unknown("label for --out-of-scope:", self.out_of_scope, dataset.labels or (), "No row has it.")
+            raise UnknownNameError(
+                "label for --out-of-scope:", self.out_of_scope, dataset.labels or (), "No row has it."
+            )
         if self.errors is not None:
             path = Path(self.errors).resolve()
             if path.suffix.lower() not in (".csv", ".jsonl") or path.is_dir():
@@ -63,31 +65,34 @@ class Question:
 
 def read(source: Any, reading: ReadOptions, stages: Sequence[Stage], task: str | None, has_heads: bool) -> Dataset:
     specs = task_specs(stages)
-    several = all(spec.several for name, spec in specs.items() if task in (None, name)) if has_heads else None
+    multilabel = all(spec.multilabel for name, spec in specs.items() if task in (None, name)) if has_heads else None
     if has_heads and reading.answers == "auto":
         reading = replace(reading, answers="labels")
-    dataset = read_answered(source, reading, specs.values(), several)
+    dataset = read_answered(source, reading, specs.values(), multilabel)
     dataset.warn()
     return dataset
 
 
 def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: Sequence[LearnedTask]) -> dict[str, Any]:
     found = _of_the_files_head(predictor.predict(dataset.examples, asked.task, abstain=asked.abstain), dataset, history)
-    several = dataset.several or isinstance(found[0]["prediction"], list)
+    multilabel = dataset.multilabel or isinstance(found[0]["prediction"], list)
     rows = [
-        row if dataset.several == several else replace(row, answer=label_set([row.answer])) for row in dataset.examples
+        row if dataset.multilabel == multilabel else replace(row, answer=label_set([row.answer]))
+        for row in dataset.examples
     ]
-    answers = [_answer_to(row, one, predictor, several) for row, one in zip(rows, found, strict=True)]
-    outside = [asked.out_of_scope in (labels_in(row.answer) if several else [row.answer]) for row in rows]
-    specs = [spec for name, spec in predictor.specs.items() if asked.task in (None, name) and spec.several == several]
+    answers = [_answer_to(row, one, predictor, multilabel) for row, one in zip(rows, found, strict=True)]
+    outside = [asked.out_of_scope in (labels_in(row.answer) if multilabel else [row.answer]) for row in rows]
+    specs = [
+        spec for name, spec in predictor.specs.items() if asked.task in (None, name) and spec.multilabel == multilabel
+    ]
     used = {spec.metric for spec in specs}
-    metric = asked.metric or (used.pop() if len(used) == 1 else default_metric(rows, dataset.labels, several))
+    metric = asked.metric or (used.pop() if len(used) == 1 else default_metric(rows, dataset.labels, multilabel))
     scores = [score_answer(metric, answer, row) for answer, row in zip(answers, rows, strict=True)]
 
     def summary(places: Sequence[int]) -> dict[str, Any]:
         labels = [rows[place].answer for place in places] if dataset.labels is not None else None
         distinct = max(len({keys[place] for place in places}) for keys in by_numbers.values())
-        return describe(metric, [scores[i] for i in places], labels, [answers[i] for i in places], distinct, several)
+        return describe(metric, [scores[i] for i in places], labels, [answers[i] for i in places], distinct, multilabel)
 
     by_numbers = {kind: [key_of(row, kind) for row in rows] for kind in {one.spec.numbers for one in history}}
     inside = [place for place, out in enumerate(outside) if not out]
@@ -105,12 +110,14 @@ def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: S
     if inside and "familiarity" in found[0]:
         right = [answers[place] == rows[place].answer for place in inside]
         result["calibration_error"] = label_metrics.calibration_error([found[i]["confidence"] for i in inside], right)
-    if seen := _trained_on(rows, several, by_numbers, [one for one in history if asked.task in (None, one.spec.name)]):
+    if seen := _trained_on(
+        rows, multilabel, by_numbers, [one for one in history if asked.task in (None, one.spec.name)]
+    ):
         fresh = [place for place in inside if place not in seen]
         result |= {"trained_rows": len(seen), "fresh_score": summary(fresh)["score"] if fresh else None}
     if asked.by_label:
         sides = [rows[place].answer for place in inside], [answers[place] for place in inside]
-        result["labels"] = label_metrics.by_label(*(label_metrics.as_sets(side, several) for side in sides))
+        result["labels"] = label_metrics.by_label(*(label_metrics.as_sets(side, multilabel) for side in sides))
     if asked.out_of_scope is not None:
         result["out_of_scope"] = _out_of_scope(found, outside)
     if asked.errors is not None:
@@ -134,23 +141,23 @@ def _of_the_files_head(found: list[Any], dataset: Dataset, history: Sequence[Lea
     return [one["heads"][best] for one in found]
 
 
-def _answer_to(row: Example, found: Answer, predictor: Predictor, several: bool) -> str:
+def _answer_to(row: Example, found: Answer, predictor: Predictor, multilabel: bool) -> str:
     """Where several tasks answered, a row is scored by the one that has its label."""
     each = found.get("answers", {})
     owners = [task for task in each if row.answer in (predictor.specs[task].labels or ())]
     answer = each[owners[0]] if owners else found["prediction"]
-    return label_set(answer if isinstance(answer, list) else [answer]) if several else answer
+    return label_set(answer if isinstance(answer, list) else [answer]) if multilabel else answer
 
 
 def _trained_on(
-    rows: Sequence[Example], several: bool, keys: Mapping[Any, Sequence[str]], history: Sequence[LearnedTask]
+    rows: Sequence[Example], multilabel: bool, keys: Mapping[Any, Sequence[str]], history: Sequence[LearnedTask]
 ) -> set[int]:
     """The places of the rows that a stage learned. A row with another question's labels is new to that question."""
     seen, older = set(), {taught.spec.numbers for taught in history if old_text.applies_to(taught.spec)}
     older_keys = {numbers: [old_text.key_of(row, numbers) for row in rows] for numbers in older}
     for taught in history:
         spec, learned = taught.spec, taught.all_learned
-        asked = replace(spec, several=several)
+        asked = replace(spec, multilabel=multilabel)
         # Format 1 stored no keys, so those of its stages were computed just now, by the current rule.
         for some in [keys[spec.numbers], *[older_keys.get(spec.numbers, [])] * old_text.applies_to(spec)]:
             for place in (place for place, key in enumerate(some) if key in learned):

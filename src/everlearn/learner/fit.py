@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from everlearn import distributed
-from everlearn.components.head import Sums
+from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.copying import copied_words, whole_words, with_other_values
 from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import DivergedError, OutOfMemoryError
-from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import LearnedTask
 from everlearn.learner.loading import add_task
 from everlearn.learner.plan import MOST_ANSWER_TOKENS, Plan, TaskPlan
 from everlearn.learner.probing import score_test_rows, with_taught_scores
+from everlearn.lm.predictor import Predictor, warn_of_shortened
 from everlearn.methods.routed import Routed
 from everlearn.models import Encoder, Row
 from everlearn.models.engine import generate
@@ -51,7 +51,7 @@ class FitResult:
     ms_per_row: float | None
     """What answering a routed task's test rows took, which scoring will not spend again."""
     state: Mapping[str, Tensor]
-    sums: Sums | None = None
+    sums: RidgeStatistics | None = None
 
 
 def prepare(

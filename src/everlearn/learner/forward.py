@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 from everlearn.data.task import Task, digest
-from everlearn.inference.predictor import Predictor
 from everlearn.learner.recording import write_score
+from everlearn.lm.predictor import Predictor
 from everlearn.metrics.answers import score_answer
 from everlearn.store import files
 from everlearn.store.folder import Folder

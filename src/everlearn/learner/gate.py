@@ -135,7 +135,7 @@ def judge(
             question=questions[old.spec.name],
             labels=old.spec.labels or (),
             kept_margins=margins if questions[old.spec.name] == questions[scorer.history[-1].spec.name] else {},
-            multilabel=after.several,
+            multilabel=after.multilabel,
             estimated=after.estimated,
         )
         tasks.append(task)

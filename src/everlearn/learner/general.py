@@ -8,7 +8,7 @@ from typing import Any
 
 from everlearn import distributed
 from everlearn.evaluation.suite import Suite
-from everlearn.inference.predictor import Predictor
+from everlearn.lm.predictor import Predictor
 from everlearn.store import files
 from everlearn.store.folder import Folder
 

@@ -11,9 +11,9 @@ import torch
 from everlearn import distributed
 from everlearn.data.general_prompts import prompts
 from everlearn.errors import InputError
-from everlearn.inference.batched import in_batches
-from everlearn.inference.predictor import Predictor
 from everlearn.learner.plan import Plan
+from everlearn.lm.batched import in_batches
+from everlearn.lm.predictor import Predictor
 from everlearn.models import Generator, Row
 from everlearn.models.engine import generate
 from everlearn.models.generation import Decoding

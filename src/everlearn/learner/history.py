@@ -102,7 +102,7 @@ class LearnedTask:
     @property
     def answers(self) -> Collection[str]:
         """That its rows have: labels, sets of them, or the empty one of free text."""
-        return set(self.labels.values()) if self.spec.several else self.spec.labels or [""]
+        return set(self.labels.values()) if self.spec.multilabel else self.spec.labels or [""]
 
     @property
     def labels(self) -> dict[str, str]:
@@ -151,7 +151,7 @@ def with_ledger(taught: LearnedTask, ledger: Ledger) -> LearnedTask:
 
 
 def _answer(spec: TaskSpec, labels: Sequence[str]) -> str:
-    return label_set(labels) if spec.several else min(labels, default="")
+    return label_set(labels) if spec.multilabel else min(labels, default="")
 
 
 def keys_record(taught: LearnedTask) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from typing import Any, cast
 
 from everlearn import distributed
 from everlearn.analysis import analyze
+from everlearn.classifier.model import Analytic
+from everlearn.classifier.onnx import export_onnx
+from everlearn.classifier.predictor import Classifier
 from everlearn.config import Hardware, Settings, build, split_keywords
 from everlearn.data.inputs import as_examples
 from everlearn.data.reading import ReadOptions
@@ -16,11 +19,6 @@ from everlearn.data.task import Example, Task, digest
 from everlearn.data.user_task import read_rows, split
 from everlearn.errors import InputError, RoundingError
 from everlearn.evaluation.suite import Suite, check_suites, suite_names
-from everlearn.export.onnx import export_onnx
-from everlearn.export.write import check_request, export
-from everlearn.inference.classifier import Classifier
-from everlearn.inference.live import batch_tokenizer, live_model
-from everlearn.inference.predictor import Predictor
 from everlearn.learner import evaluation, fit, forward, gate, general, general_chat, history, loading, recording, undo
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.commit import stage_files
@@ -32,7 +30,9 @@ from everlearn.learner.plan import StageOptions, already_learned, identity_of, p
 from everlearn.learner.scores import Scorer
 from everlearn.learner.serving_copy import export_learner
 from everlearn.learner.upgrade import upgrade
-from everlearn.methods.analytic import Analytic
+from everlearn.lm.export.write import check_request, export
+from everlearn.lm.live import batch_tokenizer, live_model
+from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Traits
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Stage, task_specs

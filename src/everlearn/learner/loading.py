@@ -12,16 +12,16 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from everlearn import methods
-from everlearn.components.head import Head
+from everlearn.classifier.head import Head
+from everlearn.classifier.model import Analytic
+from everlearn.classifier.predictor import Classifier
 from everlearn.components.routing import Profile, Reader, RoutedStage, Router
 from everlearn.components.routing.features import open_encoder
 from everlearn.components.routing.router import unpack_stage
 from everlearn.config import RECIPES, Hardware, Settings, build
-from everlearn.errors import InputError, unknown
-from everlearn.inference.classifier import Classifier
-from everlearn.inference.predictor import Predictor
+from everlearn.errors import InputError, UnknownNameError
 from everlearn.learner.history import read_probes
-from everlearn.methods.analytic import Analytic
+from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method, Options, Traits
 from everlearn.models import Generator, hub
 from everlearn.models.layers import LAYER_RULE
@@ -38,7 +38,7 @@ PROFILE = "profile."  # format 1 keeps a router's statistics among the method's 
 
 def resolve(method: str, options: Mapping[str, Any], recipe: str | None = None) -> tuple[type[Method], Any]:
     if recipe is not None and recipe not in RECIPES:
-        raise unknown("recipe", recipe, RECIPES)
+        raise UnknownNameError("recipe", recipe, RECIPES)
     return methods.resolve(method, options, RECIPES[recipe].options if recipe else None)
 
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from everlearn import methods
+from everlearn.classifier.predictor import Classifier
 from everlearn.components.routing import Router
 from everlearn.config import RECIPES, Settings, build
 from everlearn.data.keys import key_of
@@ -16,14 +17,13 @@ from everlearn.data.reading import read_examples
 from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, digest, sample
 from everlearn.data.user_task import TaskRows
-from everlearn.errors import InputError, unknown
-from everlearn.inference.classifier import Classifier
-from everlearn.inference.predictor import Predictor
+from everlearn.errors import InputError, UnknownNameError
 from everlearn.learner.adopt import PeftAdapter
 from everlearn.learner.gate import Limit
 from everlearn.learner.heads.checks import check_labelled, labelled
 from everlearn.learner.history import LearnedTask, replaced_labels, taught_now
 from everlearn.learner.routes import with_router
+from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Traits
 from everlearn.models.generation import LabelTree
 from everlearn.models.tokens import Ids, Tokens
@@ -161,7 +161,7 @@ def suited(choices: StageOptions, name: str, traits: Traits, history: Sequence[L
         raise InputError("analytic trains no adapter. Leave out --adopt and --anchor, or give --model and --method.")
     heads = {one.spec.name: one.rows.head for one in history}
     if choices.head not in (None, name, *heads):
-        raise unknown("task for --head:", choices.head or "", [*heads, name])
+        raise UnknownNameError("task for --head:", choices.head or "", [*heads, name])
     if name in heads and heads[name] != heads[choices.head or name]:
         raise InputError(f"{name} has its head already. To move it, forget it and learn its rows again.")
     settings = {key: value for key, value in choices.settings.items() if key in ("train_size", "test_size")}

@@ -8,10 +8,10 @@ import torch
 
 from everlearn.components.routing import Route
 from everlearn.data.task import Example
-from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import LearnedTask
 from everlearn.learner.plan import Plan
 from everlearn.learner.routes import recalled_rows
+from everlearn.lm.predictor import Predictor, warn_of_shortened
 from everlearn.metrics.answers import score_answer
 
 _TAUGHT_SAMPLE = 50  # rows

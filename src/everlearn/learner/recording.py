@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from everlearn import distributed
-from everlearn.inference.classifier import Classifier
-from everlearn.inference.predictor import Predictor
+from everlearn.classifier.predictor import Classifier
 from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.heads.solving import read_solved
 from everlearn.learner.history import LearnedTask, scored_rows
 from everlearn.learner.scores import Scorer, warn_of_confusion
+from everlearn.lm.predictor import Predictor
 from everlearn.store.folder import Folder
 from everlearn.store.records import Score, Stage, task_specs
 

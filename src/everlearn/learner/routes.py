@@ -19,8 +19,8 @@ from everlearn.data.keys import key_of
 from everlearn.data.message import messages
 from everlearn.data.task import Example, Task
 from everlearn.errors import InputError
-from everlearn.inference.predictor import Predictor
 from everlearn.learner.history import Inputs, LearnedTask, Probes
+from everlearn.lm.predictor import Predictor
 from everlearn.models.sentences import MULTILINGUAL
 
 log = logging.getLogger(__name__)

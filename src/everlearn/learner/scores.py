@@ -12,8 +12,8 @@ import torch
 from everlearn.components.routing import Features, Route, Router
 from everlearn.components.routing.recall import repeats
 from everlearn.data.task import TaskSpec
-from everlearn.inference.predictor import Predictor, warn_of_shortened
 from everlearn.learner.history import LearnedTask, ScoredRow
+from everlearn.lm.predictor import Predictor, warn_of_shortened
 from everlearn.metrics.answers import score_answer
 from everlearn.store.files import sha256_of_json
 from everlearn.store.records import Score

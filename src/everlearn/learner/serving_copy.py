@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from everlearn.export.write import drafting
 from everlearn.learner.upgrade import upgraded_contents
+from everlearn.lm.export.write import drafting
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import PRIVATE_FILES

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from everlearn.components.routing import Router
 from everlearn.data.table import quoted
 from everlearn.data.task import TaskSpec, known_labels
-from everlearn.errors import InputError, unknown
-from everlearn.inference.predictor import Predictor
+from everlearn.errors import InputError, UnknownNameError
 from everlearn.learner.history import LearnedTask, scored_rows
 from everlearn.learner.loading import routed_stages
 from everlearn.learner.routes import solve_router
 from everlearn.learner.scores import Scorer, destinations
+from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Traits
 from everlearn.store import files
 from everlearn.store.folder import Folder
@@ -33,7 +33,7 @@ def rolled_back(folder: Folder, to: str | int, erase: bool) -> LearnerConfig:
     if not (found := [number for number in named if number not in config.undone] or named or numbered):
         folder.stages()  # it may be a damaged one that was asked for
         choices = [*task_specs(stages), *(str(stage.number) for stage in stages)]
-        raise unknown("task or stage", str(to), choices)
+        raise UnknownNameError("task or stage", str(to), choices)
     folder.check_has_weights(found[-1])
     later = [number for number in numbers if number > found[-1]]
     for stage in (stage for stage in stages if stage.number <= found[-1]):
@@ -117,7 +117,7 @@ def stages_of_task(folder: Folder, stages: Sequence[Stage], task: str, independe
     """Those of `stages` that must go with the task. Unless they are `independent`, each builds on the one before."""
     config = folder.config()
     if not (removed := [stage for stage in stages if task in stage.names]):
-        raise unknown("task", task, task_specs(stages))
+        raise UnknownNameError("task", task, task_specs(stages))
     if independent:
         return removed
     if removed[0].number in config.undone:

@@ -6,7 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from everlearn.config import build
-from everlearn.errors import InputError, unknown
+from everlearn.errors import InputError, UnknownNameError
 from everlearn.methods.base import Method
 
 ENTRY_POINTS = "everlearn.methods"
@@ -57,7 +57,7 @@ def resolve(
 ) -> tuple[type[Method], Any]:
     """A method's class and its checked options. Those of a `recipe` apply only where the method has them."""
     if name not in BUILT_IN | PRESETS and name not in names():  # looking for plugins reads every installed package
-        raise unknown("method", name, names())
+        raise UnknownNameError("method", name, names())
     base, preset = PRESETS.get(name, (name, {}))
     cls = _load(base)
     own = {field.name for field in fields(cls.Options)}
@@ -82,7 +82,8 @@ def refusal(name: str, cls: type[Method], key: str) -> str | None:
 
 def _load(name: str) -> type[Method]:
     if name in BUILT_IN:
-        return EntryPoint(name, f"{__name__}.{BUILT_IN[name]}", ENTRY_POINTS).load()
+        path = "everlearn.classifier.model:Analytic" if name == "analytic" else f"{__name__}.{BUILT_IN[name]}"
+        return EntryPoint(name, path, ENTRY_POINTS).load()
     entry = entry_points(group=ENTRY_POINTS)[name]
     try:
         cls = entry.load()

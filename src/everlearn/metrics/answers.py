@@ -4,7 +4,7 @@ import string
 from collections.abc import Callable
 from typing import Protocol
 
-from everlearn.errors import require, unknown
+from everlearn.errors import UnknownNameError, require
 from everlearn.metrics import labels, maths, overlap, structured
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -46,7 +46,7 @@ _NEEDS = {"rouge_l": "nltk", "sari": "sacrebleu"}
 def check_metric(name: str) -> None:
     """Refuse a metric that does not exist or is not installed, so that no training is spent on it."""
     if name not in METRICS:
-        raise unknown("metric", name, METRICS)
+        raise UnknownNameError("metric", name, METRICS)
     if name in _NEEDS:
         require(_NEEDS[name], "metrics", f"The metric {name}")
 

@@ -20,8 +20,8 @@ def as_set(answer: str) -> list[str]:
     return found if found is not None and all(isinstance(label, str) for label in found) else [answer.strip()]
 
 
-def as_sets(answers: Sequence[str], several: bool) -> list[list[str]]:
-    return [as_set(answer) if several else [answer] for answer in answers]
+def as_sets(answers: Sequence[str], multilabel: bool) -> list[list[str]]:
+    return [as_set(answer) if multilabel else [answer] for answer in answers]
 
 
 def micro_f1(truth: Sets, given: Sets) -> float:

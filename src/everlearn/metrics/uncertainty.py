@@ -42,12 +42,12 @@ def describe(
     labels: Sequence[str] | None = None,
     answers: Sequence[str] | None = None,
     distinct_rows: int | None = None,
-    several: bool = False,
+    multilabel: bool = False,
 ) -> dict[str, Any]:
-    """`commonest` is the score of always giving the commonest label. With `several`, each label and answer is a set."""
+    """`commonest` is the score of always giving the commonest label. If `multilabel`, these are sets."""
     found: dict[str, Any] = {"score": fmean(scores), "metric": metric, "rows": len(scores)}
     found["interval"] = interval(metric, scores, distinct_rows or len(scores))
-    if labels and answers and several:
+    if labels and answers and multilabel:
         truth, given = as_sets(labels, True), as_sets(answers, True)
         found["macro_f1"] = fmean([one["f1"] for one in by_label(truth, given).values() if one["rows"]] or [100.0])
         if metric == "f1":  # over all labels of all rows. Its interval takes a row's labels to stand or fall together

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from everlearn.config import Hardware
-from everlearn.errors import InputError, unknown
+from everlearn.errors import InputError, UnknownNameError
 from everlearn.models import hub, quantising
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def choose_device(name: str) -> torch.device:
         present += [f"cuda:{index}" for index in range(torch.cuda.device_count())] + ["cuda"]
     name = present[-1] if name == "auto" else name
     if name not in present:
-        raise unknown("device on this machine:", name, ["auto", *present])
+        raise UnknownNameError("device on this machine:", name, ["auto", *present])
     if name == "cuda":
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     return torch.device(name)

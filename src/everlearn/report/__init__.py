@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from everlearn.errors import InputError, unknown
+from everlearn.errors import InputError, UnknownNameError
 from everlearn.report import results, text
 from everlearn.report.groups import make_groups
 from everlearn.report.runs import Run
@@ -73,7 +73,7 @@ def _check_target(out: Path, figure: str | None) -> None:
     if out.is_dir() or suffix not in known:
         raise InputError(f"Cannot write a report to {out}. Name a file that ends in one of: {', '.join(known)}.")
     if figure is not None and figure not in FIGURES:
-        raise unknown("figure", figure, FIGURES)
+        raise UnknownNameError("figure", figure, FIGURES)
     if figure is not None and suffix not in _PICTURES:
         raise InputError(f"A figure is written as {' or '.join(_PICTURES)}, so {out} cannot hold one.")
     if suffix == ".json" and out.exists() and not results.is_results_file(out):

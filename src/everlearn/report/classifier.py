@@ -38,7 +38,7 @@ class _Rows:
         return [value for score in self.scores for value in getattr(score, name) or ()]
 
     def sets(self, name: str) -> list[list[str]]:
-        return metrics.as_sets(self.column(name), self.scores[0].several)
+        return metrics.as_sets(self.column(name), self.scores[0].multilabel)
 
     @property
     def right(self) -> list[bool]:
@@ -46,9 +46,9 @@ class _Rows:
 
     @property
     def summary(self) -> dict[str, Any]:
-        several, (labels, answers) = self.scores[0].several, map(self.column, ("labels", "answers"))
+        multilabel, (labels, answers) = self.scores[0].multilabel, map(self.column, ("labels", "answers"))
         scores, distinct = [100.0 * one for one in self.right], sum(one.distinct_rows or 0 for one in self.scores)
-        return describe("f1" if several else "accuracy", scores, labels, answers, distinct, several)
+        return describe("f1" if multilabel else "accuracy", scores, labels, answers, distinct, multilabel)
 
 
 def sections(folder: Folder) -> list[Section]:
@@ -66,7 +66,7 @@ def sections(folder: Folder) -> list[Section]:
             continue
         now = by_stage[own[-1].number]
         summary, labels = now.summary, {label for stage in own for label in stage.tasks[0].spec.labels or ()}
-        metric = "Micro F1" if now.scores[0].several else "Accuracy"
+        metric = "Micro F1" if now.scores[0].multilabel else "Accuracy"
         error = metrics.calibration_error(now.column("confidences"), now.right)
         figures = [f"{metric} is {summary['score']:.1f}", f"Macro F1 is {summary['macro_f1']:.1f}"]
         interval = "{:.1f} to {:.1f}".format(*summary["interval"])

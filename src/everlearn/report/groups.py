@@ -9,7 +9,7 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any
 
-from everlearn.errors import unknown
+from everlearn.errors import UnknownNameError
 from everlearn.report.bootstrap import Difference, difference
 from everlearn.report.runs import Run
 
@@ -124,7 +124,7 @@ def make_groups(runs: Sequence[Run], baseline: str | None = None) -> list[Group]
     grouped = [_entries(alike) for alike in _split(runs, _comparable)]
     labels = [entry.label for entries in grouped for entry in entries]
     if baseline is not None and baseline not in labels:
-        raise unknown("baseline", baseline, labels)
+        raise UnknownNameError("baseline", baseline, labels)
     groups = [Group(entries, _baseline(entries, baseline)) for entries in grouped]
     return sorted(groups, key=lambda group: (group.first.dev, group.first.model, -len(group.entries)))
 

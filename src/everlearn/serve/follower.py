@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from everlearn.config import Hardware
-from everlearn.errors import unknown
-from everlearn.inference.predictor import Predictor
+from everlearn.errors import UnknownNameError
 from everlearn.learner import Learner
+from everlearn.lm.predictor import Predictor
 from everlearn.serve.protocol import Refusal
 from everlearn.store.records import LearnerConfig, Stage
 
@@ -53,7 +53,7 @@ class Served:
         if model == self.name:
             message = f"This method must be told the task. Set model to one of: {', '.join(models)}."
             raise Refusal(400, "task_required", message, "model")
-        raise Refusal(404, "model_not_found", str(unknown("model", model[:200], models)), "model")
+        raise Refusal(404, "model_not_found", str(UnknownNameError("model", model[:200], models)), "model")
 
 
 class Follower:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from everlearn.data.task import Example
-from everlearn.inference.predictor import Request, held_to
+from everlearn.lm.predictor import Request, held_to
 from everlearn.models.generation import Generated, Writer
 from everlearn.models.tokens import Tokens
 from everlearn.serve import shapes

@@ -15,7 +15,7 @@ import uvicorn
 from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.inference import predictor
+from everlearn.lm import predictor
 from everlearn.serve.app import make_app
 from everlearn.serve.follower import Follower
 from everlearn.serve.limits import Limits

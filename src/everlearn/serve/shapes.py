@@ -6,7 +6,7 @@ from typing import Any
 
 from everlearn.data.task import label_set
 from everlearn.errors import InputError
-from everlearn.inference.predictor import Request
+from everlearn.lm.predictor import Request
 from everlearn.metrics.structured import Call, calls_in
 from everlearn.models.schema import Grammar, Schema, follows
 from everlearn.models.tokens import Tokens

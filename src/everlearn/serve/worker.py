@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from everlearn.components.adapters import grouped
-from everlearn.inference.batched import engine_of, prompt_batches
+from everlearn.lm.batched import engine_of, prompt_batches
 from everlearn.models.engine import Engine
 from everlearn.models.generation import Writer
 from everlearn.serve.follower import Follower, Served

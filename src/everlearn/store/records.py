@@ -193,7 +193,7 @@ class Score:
     labels: list[str] | None = None
     answers: list[str] | None = None
     """In a task of labels, each row's label and the one that it was given. An answer that is no label is empty."""
-    several: bool = False
+    multilabel: bool = False
     """Whether each of those is a JSON list of labels."""
     confidences: list[float] | None = None
     familiarities: list[float] | None = None

@@ -101,8 +101,8 @@ def _latest_scores(scores: dict[str, Score], stages: list[Stage]) -> dict[str, d
 
 
 def _described(score: Score, labels: tuple[str, ...] | None) -> dict[str, Any]:
-    found = describe(score.metric, score.row_scores, score.labels, score.answers, score.distinct_rows, score.several)
-    scored = {label for row in as_sets(score.labels or (), score.several) for label in row}
+    found = describe(score.metric, score.row_scores, score.labels, score.answers, score.distinct_rows, score.multilabel)
+    scored = {label for row in as_sets(score.labels or (), score.multilabel) for label in row}
     unscored = sorted(set(labels or ()) - scored) if score.labels else []
     if score.taught_score is not None:
         found |= {"taught_score": score.taught_score, "taught_rows": score.taught_rows}

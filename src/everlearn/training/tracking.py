@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from everlearn import distributed
-from everlearn.errors import InputError, unknown
+from everlearn.errors import InputError, UnknownNameError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 Track = Callable[[dict[str, float], int], None]
@@ -14,7 +14,7 @@ Track = Callable[[dict[str, float], int], None]
 
 def check_tracker(name: str | None) -> None:
     if name is not None and name not in TRACKERS:
-        raise unknown("tracker", name, TRACKERS)
+        raise UnknownNameError("tracker", name, TRACKERS)
     if name is not None and find_spec(name) is None:
         raise InputError(f"--track {name} needs the {name} package. Run: pip install {name}")
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from everlearn.components.head import Lift
+from everlearn.components.random_features import RandomFourierFeatures
 
 MOST_ROWS = 8192  # over all stages. With more, the features could no longer fit each row
 _FEATURES, _GAMMA = 16384, 2.0  # they are applied on loading, so are part of the format
@@ -21,8 +21,8 @@ _CHUNK = 1024  # rows
 
 
 @functools.cache
-def _random_features(width: int) -> Lift:
-    return Lift(width, _FEATURES, _GAMMA)
+def _random_features(width: int) -> RandomFourierFeatures:
+    return RandomFourierFeatures(width, _FEATURES, _GAMMA)
 
 
 def fit_recall(vectors: Sequence[Tensor], tasks: Sequence[str]) -> Tensor:

@@ -6,15 +6,16 @@ from dataclasses import replace
 
 from torch.nn.functional import normalize
 
-from everlearn.components.head import Head, Sums
+from everlearn.classifier.head import Head
+from everlearn.classifier.model import Analytic
+from everlearn.classifier.predictor import Classifier
+from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.language import foreign_share
 from everlearn.data.task import Task
 from everlearn.data.user_task import free_text
 from everlearn.errors import InputError
-from everlearn.inference.classifier import Classifier
 from everlearn.learner.heads.solving import Solved
 from everlearn.learner.history import LearnedTask, live_rows
-from everlearn.methods.analytic import Analytic
 from everlearn.models.sentences import ENGLISH_ENCODERS, MULTILINGUAL
 
 log = logging.getLogger(__name__)
@@ -54,9 +55,9 @@ def check_labelled(task: Task, classifier: Classifier) -> None:
         log.warning("analytic has no use for an instruction.")
 
 
-def warn_of_contradiction(method: Analytic, added: Sums, before: Head) -> None:
+def warn_of_contradiction(method: Analytic, added: RidgeStatistics, before: Head) -> None:
     """Warn where the new rows of an old label are typical of another. A few test rows may not show that for months."""
-    if before.several:
+    if before.multilabel:
         return
     means = normalize(added.vectors).float()
     choices = before.choose(before(means, method.lift(means)).probabilities)
@@ -72,9 +73,9 @@ def warn_of_contradiction(method: Analytic, added: Sums, before: Head) -> None:
         )
 
 
-def warn_of_overlap(new: LearnedTask, change: Sums, before: Solved, stages: Sequence[LearnedTask]) -> None:
+def warn_of_overlap(new: LearnedTask, change: RidgeStatistics, before: Solved, stages: Sequence[LearnedTask]) -> None:
     """Of what the head's earlier `stages` hold that the new one goes against, or doubles."""
-    if new.spec.several and before.head and not before.head.several:
+    if new.spec.multilabel and before.head and not before.head.multilabel:
         log.warning(
             "%s has several labels a row, so from now on every prediction of its head is a list.", new.spec.name
         )

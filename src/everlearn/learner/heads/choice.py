@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from everlearn.components.head import Sums
+from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.columns import ANSWER_NAMES, PLURAL_NAMES
 from everlearn.data.task import TaskSpec, known_labels
 from everlearn.data.user_task import column_hash
@@ -38,7 +38,7 @@ def likeliest_head(spec: TaskSpec, rows: Mapping[str, LearnedRow], history: Sequ
     def other_question(head: int) -> bool:
         same_column, common = evidence(head)
         specs = [one.spec for one in stages[head]]
-        needs_lists = spec.several and not common and not any(one.several for one in specs)
+        needs_lists = spec.multilabel and not common and not any(one.multilabel for one in specs)
         other_column = not same_column and any(_other_column(spec, one, len(labels[head])) for one in specs)
         return needs_lists or other_column or _contradicts(rows, stages[head])
 
@@ -64,7 +64,7 @@ def likeliest_head(spec: TaskSpec, rows: Mapping[str, LearnedRow], history: Sequ
 def choose_head(
     new: LearnedTask,
     likeliest: int | None,
-    change: Sums,
+    change: RidgeStatistics,
     history: Sequence[LearnedTask],
     solved: Callable[[int], Solved],
 ) -> int:
@@ -103,7 +103,9 @@ def _contradicts(ours: Mapping[str, LearnedRow], stages: Sequence[LearnedTask]) 
     return False
 
 
-def _takes_the_same_inputs(new: LearnedTask, change: Sums, stages: Sequence[LearnedTask], before: Sums) -> bool:
+def _takes_the_same_inputs(
+    new: LearnedTask, change: RidgeStatistics, stages: Sequence[LearnedTask], before: RidgeStatistics
+) -> bool:
     """As the whole head does, or one of its stages. Many labels a side make any two means close, so more is asked."""
     for some in (stages, *([one] for one in stages)):
         old = before.without(set(before.labels).difference(known_labels(one.spec for one in some)))
@@ -122,11 +124,11 @@ def _takes_the_same_inputs(new: LearnedTask, change: Sums, stages: Sequence[Lear
     return False
 
 
-def _spread(sums: Sums, mean: Tensor) -> float:
+def _spread(sums: RidgeStatistics, mean: Tensor) -> float:
     """How far, squared, the `mean` of so few labels would be from that of all labels, were they drawn by chance."""
     return float(((sums.vectors - sums.counts[:, None] * mean) / sums.counts.sum()).square().sum())
 
 
-def _strays(vectors: Tensor, own: Sums, other: Sums) -> float:
+def _strays(vectors: Tensor, own: RidgeStatistics, other: RidgeStatistics) -> float:
     ours, theirs = ((vectors.double() @ normalize(sums.vectors).T).amax(dim=1) for sums in (own, other))
     return float((theirs > ours).double().mean())

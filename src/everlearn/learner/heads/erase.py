@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from everlearn import distributed
-from everlearn.components.head import Sums
+from everlearn.classifier.model import Analytic
+from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.learner.commit import head_files
 from everlearn.learner.heads.erasures import Erasure
 from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.heads.solving import calibrated, of_head, read_sums
 from everlearn.learner.history import LearnedTask, live_rows, scored_rows
 from everlearn.learner.undo import with_erased_calls, without_stages
-from everlearn.methods.analytic import Analytic
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Stage
 
@@ -69,7 +69,7 @@ def _rewrite(
         places = [place for place, stage in enumerate(stages) if stage.head == head]
         first = next(index for index, place in enumerate(places) if after[place] is not history[place])
         sums_at = partial(_sums_at, method, folder, [stages[place] for place in places])
-        gone = Sums.empty(method.lift)
+        gone = RidgeStatistics.empty(method.lift)
         for index, place in list(enumerate(places))[first:]:
             if erasure.whole and after[place] is None:
                 gone += sums_at(index) - sums_at(index - 1)
@@ -93,13 +93,13 @@ def _listed(replaces: Mapping[int, Sequence[str]]) -> dict[int, list[str]]:
     return {number: list(labels) for number, labels in replaces.items()}
 
 
-def _sums_at(method: Analytic, folder: Folder, stages: Sequence[Stage], index: int) -> Sums:
-    return read_sums(folder, stages[index]) if index >= 0 else Sums.empty(method.lift)
+def _sums_at(method: Analytic, folder: Folder, stages: Sequence[Stage], index: int) -> RidgeStatistics:
+    return read_sums(folder, stages[index]) if index >= 0 else RidgeStatistics.empty(method.lift)
 
 
 def _sums_of(
     method: Analytic, vectors: Mapping[str, Tensor], before: Sequence[LearnedTask], after: Sequence[LearnedTask]
-) -> Sums:
+) -> RidgeStatistics:
     """What the rows with these vectors add to a head's sums in the stages `before`, and not in those `after`."""
     staying = live_rows(after)
     rows = [
@@ -109,7 +109,7 @@ def _sums_of(
         if id in some and id not in staying[name]
     ]
     if not rows:
-        return Sums.empty(method.lift)
+        return RidgeStatistics.empty(method.lift)
     return method.sums(torch.stack([vectors[id] for id, _ in rows]), [row.labels for _, row in rows])
 
 

@@ -11,7 +11,7 @@ from everlearn.data.inputs import as_examples
 from everlearn.data.reading import ReadOptions, read_examples
 from everlearn.data.table import numbered, quoted
 from everlearn.data.task import Example, TaskSpec, joined_columns, known_labels, labels_in
-from everlearn.errors import InputError, unknown
+from everlearn.errors import InputError, UnknownNameError
 from everlearn.learner.heads.ledger import Ledger, id_and_text
 from everlearn.learner.heads.solving import of_head
 from everlearn.learner.history import LearnedTask, with_ledger
@@ -39,14 +39,14 @@ class Erasure:
         """None if nothing is left of the stage. It is the same object if nothing changes."""
         if one.spec.name not in self.tasks:
             return one
-        old, several, erased = one.rows, one.spec.several, self.ids.get(one.stage, ())
+        old, multilabel, erased = one.rows, one.spec.multilabel, self.ids.get(one.stage, ())
 
         def rest(labels: Sequence[str]) -> tuple[str, ...]:
             return tuple(label for label in labels if label != self.label)
 
         learned = {id: row._replace(labels=rest(row.labels)) for id, row in old.learned.items() if id not in erased}
         tested = [row._replace(labels=rest(row.labels)) for row in old.tested if row.id not in erased]
-        tested = [row for row in tested if row.labels or several]
+        tested = [row for row in tested if row.labels or multilabel]
         if self.whole or not learned:
             return None
         retired = [id for id in old.retired if id not in self.texts]
@@ -69,7 +69,7 @@ def asked_for(
 ) -> Erasure:
     names = dict.fromkeys(one.spec.name for one in history)
     if task is not None and task not in names:
-        raise unknown("task", task, names)
+        raise UnknownNameError("task", task, names)
     if rows is not None:
         return _of_rows(history, task, _read(rows, reading, [one.spec for one in history]))
     if label is None:
@@ -89,7 +89,7 @@ def _of_label(history: Sequence[LearnedTask], task: str | None, label: str) -> E
     labels = {head: set(known_labels(one.spec for one in of_head(history, head))) for head in heads}
     if not (having := [head for head in sorted(heads) if label in labels[head]]):
         every = sorted(set().union(*labels.values()))
-        raise unknown("label", label, every, f"Choose from: {quoted(every, 10)}.")
+        raise UnknownNameError("label", label, every, f"Choose from: {quoted(every, 10)}.")
     owners = list(dict.fromkeys(one.spec.name for one in history if label in (one.spec.labels or ())))
     if task and task not in owners:
         raise InputError(f"{task} has no label {label!r}. Name {owners[0]}, which has it, or no task.")
@@ -167,6 +167,6 @@ def _read(source: Any, reading: ReadOptions, specs: Sequence[TaskSpec]) -> list[
         return as_examples(source)
     rows = read_examples(source, reading, need_answers=False, joined=joined_columns(specs)).examples
     if any(row.answer for row in rows):
-        how: dict[str, Any] = {"known": known_labels(specs), "several": True, "joined": joined_columns(specs)}
+        how: dict[str, Any] = {"known": known_labels(specs), "multilabel": True, "joined": joined_columns(specs)}
         return read_examples(source, replace(reading, answers="labels"), **how).examples
     return [row for row in rows if row.prompt]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from everlearn.components.head import CALIBRATION_ROWS, is_probe
+from everlearn.classifier.calibration import CALIBRATION_ROWS, is_probe
 from everlearn.data.keys import fraction, key_of
 from everlearn.data.table import quoted
 from everlearn.data.task import Example
@@ -69,7 +69,7 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
             log.warning("No row has these labels any longer, so they will not be given: %s.", quoted(gone, 5))
         if before.head and not (old or retired):
             warn_of_contradiction(method, change, before.head)
-    if len(result.sums.labels) == 1 and not spec.several:
+    if len(result.sums.labels) == 1 and not spec.multilabel:
         log.warning(
             "There is only one label so far, so every answer is %s, with a confidence of 1.", *result.sums.labels
         )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from everlearn.components.head import Labels
+from everlearn.classifier.statistics import Labels
 from everlearn.data.keys import key_of
 from everlearn.data.message import with_context
 from everlearn.data.task import Example, TaskSpec

@@ -7,12 +7,12 @@ from statistics import fmean
 
 import torch
 
-from everlearn.components.head import Head
+from everlearn.classifier.head import Head
+from everlearn.classifier.model import Analytic
 from everlearn.data.task import Example, TaskSpec, label_set
 from everlearn.learner.heads.solving import Solved, kept_vectors, of_head
 from everlearn.learner.history import LearnedTask, ScoredRow, live_rows, scored_rows
 from everlearn.learner.scores import sha256_of_tests
-from everlearn.methods.analytic import Analytic
 from everlearn.metrics.answers import score_answer
 from everlearn.metrics.labels import micro_f1
 from everlearn.store.records import Score
@@ -44,10 +44,12 @@ class HeadScorer:
         """Labels with corrected rows are left out, since their mean input is of the wrong rows."""
         stages = of_head(self.history, taught.rows.head)
         before = self.solved(taught.rows.head).head if stages else None
-        if not (before and after) or after.several:  # multilabel: the labels do not compete
+        if not (before and after) or after.multilabel:  # multilabel: the labels do not compete
             return {}
         if before.ridge not in (None, after.ridge):  # a larger ridge narrows every margin, and that is no damage
-            before = self.method.solve(self.solved(taught.rows.head).sums, before.several, ridge=after.ridge) or before
+            before = (
+                self.method.solve(self.solved(taught.rows.head).sums, before.multilabel, ridge=after.ridge) or before
+            )
         old_rows = live_rows(stages)[taught.spec.name]
         corrected = (
             old_rows[id] for id, row in taught.rows.learned.items() if old_rows.get(id, row).labels != row.labels
@@ -76,8 +78,8 @@ class HeadScorer:
         found = head(vectors, self.method.lift(vectors))
         given, confidences = zip(*head.choose(found.probabilities), strict=True)
         truth = [test.labels for test in tests]
-        labels, answers = ([label_set(one) if head.several else one[0] for one in side] for side in (truth, given))
-        metric = "f1" if head.several and not spec.several else spec.metric
+        labels, answers = ([label_set(one) if head.multilabel else one[0] for one in side] for side in (truth, given))
+        metric = "f1" if head.multilabel and not spec.multilabel else spec.metric
         scores = [
             round(score_answer(metric, one, Example("", label)), 4) for one, label in zip(answers, labels, strict=True)
         ]
@@ -90,7 +92,7 @@ class HeadScorer:
             distinct_rows=len({row.key for row in rows}),
             labels=labels,
             answers=answers,
-            several=head.several,
+            multilabel=head.multilabel,
             confidences=[round(one, 4) for one in confidences],
             familiarities=[round(one, 4) for one in found.familiarity.tolist()],
             predictions=answers if self.keep_predictions else None,
@@ -108,6 +110,6 @@ class HeadScorer:
             sums = whole.sums
             if out:
                 sums -= self.method.sums(torch.stack([vectors[id] for id, _ in out]), [row.labels for _, row in out])
-            head = whole.head and self.method.solve(sums, whole.head.several, ridge=whole.head.ridge)
+            head = whole.head and self.method.solve(sums, whole.head.multilabel, ridge=whole.head.ridge)
             self._heads[number] = head and whole.head and replace(head, scaling=whole.head.scaling)
         return self._heads[number]

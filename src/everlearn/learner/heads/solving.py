@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from safetensors.torch import load, load_file
 from torch import Tensor
 
-from everlearn.components.head import Head, Probe, Sums, is_probe
+from everlearn.classifier.calibration import is_probe
+from everlearn.classifier.head import CalibrationRow, Head
+from everlearn.classifier.model import Analytic
+from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.keys import fraction
 from everlearn.learner.history import LearnedTask, live_rows
-from everlearn.methods.analytic import Analytic
 from everlearn.store.folder import Folder
 from everlearn.store.records import STATE, SUMS, Stage
 
 
 @dataclass(frozen=True)
 class Solved:
-    sums: Sums
+    sums: RidgeStatistics
     head: Head | None
     """None once no label is left."""
 
@@ -24,8 +26,8 @@ class Solved:
         return self.head.packed() if self.head else {}
 
 
-def read_sums(folder: Folder, stage: Stage) -> Sums:
-    return Sums.unpacked(load(folder.read(stage, SUMS)))
+def read_sums(folder: Folder, stage: Stage) -> RidgeStatistics:
+    return RidgeStatistics.unpacked(load(folder.read(stage, SUMS)))
 
 
 def read_solved(folder: Folder, stages: Sequence[Stage], head: int) -> Solved:
@@ -42,13 +44,13 @@ def kept_vectors(history: Sequence[LearnedTask]) -> dict[str, Tensor]:
     return {id: vector for one in history for id, vector in one.rows.vectors.items()}
 
 
-def calibrated(method: Analytic, sums: Sums, history: Sequence[LearnedTask]) -> Solved:
+def calibrated(method: Analytic, sums: RidgeStatistics, history: Sequence[LearnedTask]) -> Solved:
     """`history` is the stages whose rows are in the `sums`."""
     tasks, vectors = live_rows(history).values(), kept_vectors(history)
     count = sum(map(len, tasks))
     probes = [
-        Probe(vectors[id], copies)
+        CalibrationRow(vectors[id], copies)
         for id in sorted(vectors)
         if (copies := [rows[id].labels for rows in tasks if id in rows]) and is_probe(fraction(id), count)
     ]
-    return Solved(sums.without_empty_labels(), method.solve(sums, any(one.spec.several for one in history), probes))
+    return Solved(sums.without_empty_labels(), method.solve(sums, any(one.spec.multilabel for one in history), probes))

@@ -1,5 +1,0 @@
-"""Handing a learner to other tools: as PEFT adapters, or as a merged model."""
-
-from everlearn.export.router import Route, load_router
-
-__all__ = ["Route", "load_router"]

@@ -1,0 +1,312 @@
+"""A method with its tasks, ready to answer. Scoring, `predict` and the server all go through it."""
+
+import functools
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+from everlearn.components.routing import ABSTAIN, Route, Router
+from everlearn.data.message import as_taught, sentences
+from everlearn.data.task import Example, TaskSpec, merged
+from everlearn.errors import InputError, UnknownNameError
+from everlearn.lm.batched import write_all
+from everlearn.methods.base import Method
+from everlearn.models import Row
+from everlearn.models.generation import Decoding, Generated, LabelTree, Writer
+from everlearn.models.schema import Grammar, read_schema
+from everlearn.store.migrate import text as old_text
+
+log = logging.getLogger(__name__)
+
+DEFAULT_NEW_TOKENS = 128
+_SCHEMA_TOKENS = 512
+_INDENT = re.compile(r"\n?(?:\t| [ \t])[ \t]*\Z")  # as the reader keeps it: one space is no indent
+_DECODER_LENGTH = 4096
+_ENCODER_DECODER_LENGTH = 2048  # T5 holds every attention weight, so its memory grows with the square of the length
+
+
+@dataclass(frozen=True)
+class Request:
+    row: Row
+    decoding: Decoding
+    route: Route | None = None
+    abstained: bool = False
+    keeps_indent: bool = False
+
+    def from_start(self, text: str) -> str:
+        """A generated text without the white space that opens it, except for the indent of its first line."""
+        words = text.lstrip()
+        indent = _INDENT.search(text, 0, len(text) - len(words)) if words and self.keeps_indent else None
+        return indent[0] + words if indent else words
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    task: str | None
+    confidence: float | None
+    abstained: bool = False
+    cut_short: bool = False
+
+
+class Predictor:
+    def __init__(self, method: Method, router: Router | None = None) -> None:
+        self.router = router
+        self.method, self.backbone, self.tokens = method, method.backbone, method.backbone.tokens
+        self.base_tokens = self.tokens.undated()  # the base model was taught on no day of ours
+        self.specs: dict[str, TaskSpec] = {}
+        self.max_lengths: dict[str, int] = {}
+        self._trees: dict[tuple[str, ...], LabelTree] = {}
+
+    def know(self, spec: TaskSpec, max_length: int) -> None:
+        self.specs[spec.name], self.max_lengths[spec.name] = merged(self.specs.get(spec.name), spec), max_length
+
+    @property
+    def needs_task(self) -> bool:
+        """Without a router, only the task's name can say which instruction an input gets, or if it gets a label."""
+        unlike = len({(spec.instruction, bool(spec.labels), spec.thinks) for spec in self.specs.values()}) > 1
+        return self.method.needs_task_id or (unlike and not (self.method.traits.routes or self.router))
+
+    def check_task(self, task: str | None) -> None:
+        if task is not None and task not in self.specs:
+            raise UnknownNameError("task", task, self.specs)
+        if task is None and self.needs_task:
+            differ = (
+                "instructions" if len({spec.instruction for spec in self.specs.values()}) > 1 else "kinds of answer"
+            )
+            who = "This method" if self.method.needs_task_id else f"The tasks' {differ} differ, so this learner"
+            raise InputError(f"{who} must be told the task. Give --task with one of: {', '.join(self.specs)}.")
+
+    def check_abstain(self, share: float | None) -> None:
+        if share is not None and not 0 <= share < 1:
+            raise InputError(f"--abstain takes a share from 0 to below 1, such as 0.05, not {share}.")
+        if share and not self.method.traits.gated:
+            raise InputError("Only the methods analytic and routed can abstain. Leave out --abstain.")
+
+    def predict(
+        self,
+        examples: Sequence[Example],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        abstain: float | None = None,
+        base: bool = False,
+        top: int | None = None,
+        schema: Any = None,
+    ) -> list[dict[str, Any]]:
+        """What `Learner.predict` gives."""
+        if top:
+            raise InputError("Only the method analytic gives a confidence for every label. Leave out --top.")
+        self.check_abstain(abstain)
+        if base:
+            requests = self.base_requests(examples, max_new_tokens)
+        else:
+            requests = self.requests(examples, task, max_new_tokens=max_new_tokens, abstain=abstain)
+        if schema is not None:
+            if any(request.decoding.labels or request.row.thinks for request in requests):
+                raise InputError(
+                    "--schema cannot shape a label or reasoning. Give --task with another task, or --base."
+                )
+            grammar = Grammar(self.tokens, read_schema(schema))
+            requests = [held_to(grammar, one, max_new_tokens) for one in requests]
+        warn_of_shortened([request.row for request in requests], "inputs")
+        if unreadable := sum(self.tokens.cannot_read(example.text) for example in examples):
+            log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
+        others = self.other_requests(examples, requests, max_new_tokens)
+        answers = self.answer([*requests, *chain(*others)])
+        if max_new_tokens is None and schema is None and (cut := sum(answer.cut_short for answer in answers)):
+            log.warning("%d answers reached their limit of tokens. Raise it with --max-new-tokens.", cut)
+        rest = iter(answers[len(requests) :])
+        return [
+            {
+                "prediction": answer.text,
+                "task": None if answer.abstained else answer.task,
+                "confidence": answer.confidence,
+                "abstained": answer.abstained,
+            }
+            | ({"answers": {one.task: one.text for one in (answer, *islice(rest, len(more)))}} if more else {})
+            for answer, more in zip(answers, others, strict=False)
+        ]
+
+    @property
+    def default_length(self) -> int:
+        """The most tokens of a prompt, and of an answer, where no user, recipe or benchmark sets a limit."""
+        return _ENCODER_DECODER_LENGTH if self.backbone.encoder_decoder else _DECODER_LENGTH
+
+    def answer_limit(self, prompt_tokens: int) -> int:
+        """The most tokens of an answer that the model's positions hold after such a prompt."""
+        used = 0 if self.backbone.encoder_decoder else prompt_tokens + self.method.added_tokens
+        return (self.backbone.positions or sys.maxsize) - used
+
+    def prompt_limit(self, max_length: int, new_tokens: int) -> int:
+        """`max_length`, or less where the model's positions would not also hold the answer."""
+        if (positions := self.backbone.positions) is None:
+            return max_length
+        answer = 0 if self.backbone.encoder_decoder else min(new_tokens, positions // 2)
+        return min(max_length, positions - answer - self.method.added_tokens)
+
+    def route(self, examples: Sequence[Example], task: str | None = None, abstain: float = 0.0) -> list[Route]:
+        """Of a learner that has a router. `task` leaves it to choose only among that task's stages."""
+        assert self.router is not None
+        stages = self.router.of_task(task) if task else []
+        if (
+            len(stages) == 1
+            and not abstain
+            and not any(one.history or stages[0].spec.labels and sentences(one)[1:] for one in examples)
+        ):
+            return [Route(stages[0])] * len(examples)
+        features, earlier = self.router.read(examples, self._limits(task)[1])
+        routes = self.router.route(features, task=task, abstain=abstain)
+        return [replace(route, message=message) for route, message in zip(routes, earlier, strict=True)]
+
+    def requests(
+        self,
+        examples: Sequence[Example],
+        task: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        scoring: str | None = None,
+        routes: Sequence[Route] | None = None,
+        abstain: float | None = None,
+    ) -> list[Request]:
+        """Encode and route. `task` tells the learner whose inputs these are, and then it abstains only if asked to.
+
+        `scoring` only sets the limits on length, unless the learner cannot answer without being told.
+        `routes` spares the router's work where its result is already known.
+        """
+        task = task or (scoring if self.needs_task else None)
+        self.check_task(task)
+        most, limit = self._limits(task or scoring, max_new_tokens)
+        if task:
+            examples = [framed(example, self.specs[task]) for example in examples]
+        if self.router is None:
+            specs = [self.specs[task]] if task else list(self.specs.values())
+            spec = functools.reduce(merged, specs) if specs else TaskSpec(name="")
+            decoding = Decoding(max_new_tokens=most, labels=self._tree(spec.labels))
+            told = task if self.method.needs_task_id else None
+            rows = [self._as_asked(example, spec, limit, most) for example in examples]
+            requests = [Request(replace(row, task=told), decoding, keeps_indent=self._indents(spec)) for row in rows]
+        else:
+            share = ABSTAIN * (not task) if abstain is None else abstain
+            base_most = most if scoring or max_new_tokens else max(most, DEFAULT_NEW_TOKENS)
+            requests = [
+                self._routed(example, route, limit, most if route.stage else base_most)
+                for example, route in zip(
+                    examples, self.route(examples, task, share) if routes is None else routes, strict=True
+                )
+            ]
+        return [
+            replace(request, abstained=True) if abstain != 0 and self.tokens.cannot_read(example.text) else request
+            for example, request in zip(examples, requests, strict=True)
+        ]
+
+    def base_requests(self, examples: Sequence[Example], max_new_tokens: int | None = None) -> list[Request]:
+        """For the untouched model: with no instruction, label set or route."""
+        most, limit = self._limits(None, max_new_tokens)
+        most = max_new_tokens or max(most, DEFAULT_NEW_TOKENS)
+        return [self._routed(example, Route(None), limit, most) for example in examples]
+
+    def _limits(self, task: str | None, max_new_tokens: int | None = None) -> tuple[int, int]:
+        """The most tokens of an answer, and of a prompt."""
+        specs = [self.specs[task]] if task else list(self.specs.values())
+        most = max_new_tokens or max((spec.max_new_tokens or 0 for spec in specs), default=0) or DEFAULT_NEW_TOKENS
+        longest = max((self.max_lengths[spec.name] for spec in specs), default=self.default_length)
+        return most, self.prompt_limit(longest, most)
+
+    def _routed(self, example: Example, route: Route, limit: int, most: int) -> Request:
+        if (stage := route.stage) is None or self.router is None:
+            indents = self._indents(*self.specs.values())
+            row = self.base_tokens.encode(example if indents else _trimmed(example), self._widened(limit, most))
+            return Request(row, Decoding(max_new_tokens=most), route, keeps_indent=indents)
+        if route.message and stage.spec.labels and not stage.spec.history:
+            example = route.message
+        row = self._as_asked(example, stage.spec, limit, most)
+        decoding = Decoding(max_new_tokens=most, labels=self._tree(tuple(self.router.labels(stage))))
+        row = replace(row, task=stage.task, version=stage.version)
+        return Request(row, decoding, route, route.abstained, self._indents(stage.spec))
+
+    def _indents(self, *specs: TaskSpec) -> bool:
+        """Stages of formats 1 and 2 were taught trimmed text, so they read and write it so."""
+        return not (specs and old_text.applies_to(*specs))
+
+    def _as_asked(self, example: Example, spec: TaskSpec, limit: int, most: int) -> Row:
+        example = as_taught(example if self._indents(spec) else _trimmed(example), spec, old_text.unwrapper([spec]))
+        return self.tokens.encode(
+            example, self._widened(limit, most) if example.chat.tools else limit, spec.instruction
+        )
+
+    def _widened(self, limit: int, most: int) -> int:
+        """A task's limit is no reason to cut a chat for the base model, nor to refuse a client's list of tools."""
+        return max(limit, self.prompt_limit(self.default_length, most)) if self.tokens.chat else limit
+
+    def _tree(self, labels: tuple[str, ...] | None) -> LabelTree | None:
+        if labels and labels not in self._trees:
+            self._trees[labels] = LabelTree.of(labels, self.tokens)
+        return self._trees[labels] if labels else None
+
+    def other_requests(
+        self, examples: Sequence[Example], requests: Sequence[Request], max_new_tokens: int | None = None
+    ) -> list[list[Request]]:
+        """For each input, those of the other tasks that take the same inputs as its own."""
+        routes = [
+            [replace(one.route, stage=stage) for stage in one.route.others] if one.route else [] for one in requests
+        ]
+        return [
+            self.requests([example] * len(own), max_new_tokens=max_new_tokens, routes=own) if own else []
+            for example, own in zip(examples, routes, strict=True)
+        ]
+
+    def answer(self, requests: Sequence[Request], description: str = "answering") -> list[Answer]:
+        """In the order of the requests. All processes call this together, and each gets every answer."""
+        written = write_all(self.method, [Writer(one.row, one.decoding) for one in requests], description)
+        if cut := sum(bool(one.decoding.grammar and found.full) for one, found in zip(requests, written, strict=True)):
+            log.warning("%d answers reached --max-new-tokens before they finished the schema.", cut)
+        return [
+            Answer(self.text_of(request, one), request.row.task, one.confidence, request.abstained, one.full)
+            for request, one in zip(requests, written, strict=True)
+        ]
+
+    def text_of(self, request: Request, generated: Generated) -> str:
+        generated.check()
+        if generated.label is not None:
+            return generated.label
+        return request.from_start(self.tokens.said(request.row, generated.tokens)).rstrip()
+
+
+def _trimmed(example: Example) -> Example:
+    """Without the white space that the reader keeps around code. A benchmark's prompt stays as it was published."""
+    if example.prefix or example.suffix or example.keep_end:
+        return example
+    return replace(
+        example, text=example.text.strip(), history=tuple((role, text.strip()) for role, text in example.history)
+    )
+
+
+def held_to(grammar: Grammar, request: Request, max_new_tokens: int | None) -> Request:
+    """The length of a task's own answers says nothing of what the schema needs."""
+    most = max_new_tokens or max(request.decoding.max_new_tokens, _SCHEMA_TOKENS)
+    return replace(request, decoding=replace(request.decoding, grammar=grammar, max_new_tokens=most))
+
+
+def warn_of_shortened(rows: Sequence[Row], what: str) -> None:
+    if count := sum(row.shortened for row in rows):
+        log.warning(
+            "%d of %d %s were too long, and their text was shortened to at most %d tokens. "
+            "If the model has room for more, learn the task with a higher --max-length.",
+            *(count, len(rows), what, max(len(row.prompt) for row in rows)),
+        )
+
+
+def framed(example: Example, spec: TaskSpec) -> Example:
+    """A bare text in its benchmark's prompt. A text that is already such a prompt stays as it is."""
+    if (
+        example.prefix
+        or example.suffix
+        or (example.text.startswith(spec.prefix) and example.text.endswith(spec.suffix))
+    ):
+        return example
+    return replace(example, prefix=spec.prefix, suffix=spec.suffix)

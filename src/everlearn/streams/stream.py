@@ -1,0 +1,93 @@
+"""A stream's tasks, all read and checked before any training."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from everlearn.data.splits import development_split, warn_of_overlap
+from everlearn.data.task import Task, TaskSpec, hold_out, sample
+from everlearn.data.user_task import for_development, read_rows, split
+from everlearn.errors import InputError
+from everlearn.metrics.answers import check_metric
+from everlearn.streams.catalog import Benchmark
+from everlearn.streams.download import locate
+from everlearn.streams.layouts import frame, read_split
+from everlearn.streams.stream_file import BUILT_IN, Entry, Limits, Stream, load_stream
+
+__all__ = ["BUILT_IN", "Entry", "Stream", "load_stream", "load_tasks"]
+
+
+def load_tasks(
+    stream: Stream,
+    *,
+    data: Path | None = None,
+    task_names: bool = True,
+    train_size: int | None = None,
+    test_size: int | None = None,
+    dev: bool = False,
+) -> list[Task]:
+    """The same rows for every seed and method. Without `data`, benchmarks are downloaded.
+
+    With `dev`, each task's test rows are a development split of its training file.
+    """
+    tasks: dict[str, Task] = {}
+    for entry in stream.entries:  # the user's part comes first, so that a mistake in it costs no download
+        if entry.benchmark:
+            check_metric(entry.metric or entry.benchmark.metric)
+        else:
+            rows = read_rows(
+                entry.name,
+                entry.train,
+                None if dev else entry.test,
+                reading=entry.reading,
+                instruction=entry.instruction,
+                metric=entry.metric,
+                earlier={name: task.spec for name, task in tasks.items()},
+            )
+            if dev:
+                train = rows.examples if entry.test else split(rows).train
+                tasks[entry.name] = for_development(rows.spec, train, train_size, test_size)
+            else:
+                tasks[entry.name] = split(rows, None, train_size, test_size)
+    benchmarks = {entry.name: entry.benchmark for entry in stream.entries if entry.benchmark}
+    if benchmarks:
+        root = locate(list(benchmarks.values()), ["train"] if dev else ["train", "test"], data)
+        for name, benchmark in benchmarks.items():
+            tasks[name] = _benchmark_task(name, benchmark, root, task_names, train_size, test_size, dev)
+    return [_overridden(tasks[entry.name], entry.metric, entry.limits) for entry in stream.entries]
+
+
+def _benchmark_task(
+    name: str,
+    benchmark: Benchmark,
+    root: Path,
+    task_names: bool,
+    train_size: int | None,
+    test_size: int | None,
+    dev: bool,
+) -> Task:
+    rows = read_split(benchmark, root, "train", task_names=task_names)
+    prefix, suffix = frame(benchmark, rows)
+    if benchmark.half is not None:
+        rows = hold_out(rows, len(rows) // 2)[benchmark.half]
+        if not rows:
+            raise InputError(f"{root / benchmark.folder} has too few training rows to halve.")
+    if dev:
+        train, test = development_split(name, rows, train_size, test_size)
+    else:
+        train = sample(rows, train_size)
+        test = sample(read_split(benchmark, root, "test", task_names=task_names), test_size)
+    warn_of_overlap(name, train, test)
+    spec = TaskSpec(
+        name=name, metric=benchmark.metric, prefix=prefix, suffix=suffix, max_new_tokens=benchmark.max_new_tokens
+    )
+    settings: dict[str, object] = {"epochs": benchmark.epochs, "max_length": benchmark.max_length}
+    return Task(spec=spec, train=train, test=test, settings=settings, published=benchmark.published)
+
+
+def _overridden(task: Task, metric: str | None, limits: Limits) -> Task:
+    """The task with what its entry in the stream's file says."""
+    spec = replace(
+        task.spec, metric=metric or task.spec.metric, max_new_tokens=limits.max_new_tokens or task.spec.max_new_tokens
+    )
+    given = {"epochs": limits.epochs, "max_length": limits.max_length}
+    return replace(task, spec=spec, settings=task.settings | {key: n for key, n in given.items() if n})
