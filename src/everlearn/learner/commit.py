@@ -32,7 +32,7 @@ from everlearn.store.records import (
     Routing,
     Stage,
 )
-from everlearn.training.checkpoint import save_tensors, tensor_bytes
+from everlearn.store.tensors import save_tensors, tensor_bytes
 from everlearn.training.seeds import seed_of
 
 _DESCRIPTIONS = PRIVATE_FILES | {ROUTER: "the router's weights, and the mean of each label's or task's inputs"}

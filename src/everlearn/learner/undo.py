@@ -18,7 +18,7 @@ from everlearn.methods.base import Traits
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import ROUTER, STATE, LearnerConfig, Score, Stage, task_specs
-from everlearn.training.checkpoint import tensor_bytes
+from everlearn.store.tensors import tensor_bytes
 
 log = logging.getLogger(__name__)
 

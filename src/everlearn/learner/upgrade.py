@@ -16,8 +16,8 @@ from everlearn.store import files
 from everlearn.store.folder import Content, Folder
 from everlearn.store.migrate import layout
 from everlearn.store.records import INPUTS, PRIVATE_FILES, PROBES, ROUTER, STATE, Stage
+from everlearn.store.tensors import metadata_of, tensor_bytes
 from everlearn.store.unfinished import CHECKPOINT
-from everlearn.training.checkpoint import metadata_of, tensor_bytes
 
 log = logging.getLogger(__name__)
 

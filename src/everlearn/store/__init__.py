@@ -1,1 +1,1 @@
-"""A learner's folder: its records, and reading and writing them safely. Nothing here imports torch."""
+"""A learner's folder: its records, and reading and writing them safely. Only `tensors` imports torch."""

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load, save, save_file
+from safetensors.torch import load
 from torch import Tensor
 
 from everlearn.errors import InputError
 from everlearn.methods.base import Method
 from everlearn.store.private import PrivateFolder
+from everlearn.store.tensors import metadata_of, tensor_bytes
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +26,6 @@ class Progress:
     step: int = 0
     seconds: float = 0.0
     log: list[dict[str, float]] = field(default_factory=list)
-
-
-def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-
-
-def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    return save(_on_cpu(tensors), metadata)
-
-
-def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    try:
-        save_file(_on_cpu(tensors), path)
-    except SafetensorError as error:  # such as a full disk
-        raise OSError(f"Could not write {path}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -83,11 +69,6 @@ class Checkpoint:
         progress = Progress(**json.loads(metadata["progress"]))
         log.info("Resuming after step %d.", progress.step)
         return progress
-
-
-def metadata_of(content: bytes) -> dict[str, str]:
-    """A safetensors file begins with the length of its JSON header."""
-    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
 
 
 def _digest(tensors: Mapping[str, Tensor], record: str) -> str:
