@@ -18,7 +18,7 @@ import yaml
 from everlearn import Learner
 from everlearn.console import table
 from everlearn.metrics.answers import score_answer
-from everlearn.streams.stream import load_stream, load_tasks
+from everlearn.streams import load_stream, load_tasks
 
 QUIZ = yaml.safe_load(Path(__file__).with_name("quiz.yaml").read_text(encoding="utf-8"))
 SMALL_TALK = (("user", "What is the capital of France?"), ("assistant", "The capital of France is Paris."))

@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from everlearn.data.task import Task
 from everlearn.learner.loading import add_task
 from everlearn.models.loading import choose_device
-from everlearn.streams.stream import load_stream, load_tasks
+from everlearn.streams import load_stream, load_tasks
 
 T5, DECODER = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 Side = Callable[[Task], float]

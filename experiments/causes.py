@@ -21,7 +21,7 @@ from everlearn.lm.predictor import Predictor
 from everlearn.methods.sparta import Branch, GatedBranches
 from everlearn.metrics.answers import score_answer
 from everlearn.models.generation import LabelTree
-from everlearn.streams.stream import load_stream, load_tasks
+from everlearn.streams import load_stream, load_tasks
 
 
 def answers(predictor: Predictor, task: Task, among_labels: bool = False) -> list[str]:

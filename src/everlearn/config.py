@@ -98,7 +98,7 @@ def split_keywords(keywords: Mapping[str, Any], *classes: type) -> list[dict[str
     return [{key: value for key, value in keywords.items() if key in own and value is not None} for own in names]
 
 
-def value_type(hint: Any) -> Any:
+def unwrap_optional(hint: Any) -> Any:
     """`X` of `X | None`."""
     optional = get_origin(hint) in (Union, types.UnionType)
     return next(arg for arg in get_args(hint) if arg is not type(None)) if optional else hint
@@ -107,7 +107,7 @@ def value_type(hint: Any) -> Any:
 def _convert(what: str, given: Any, hint: Any) -> Any:
     if isinstance(given, list | tuple) and list[str] in get_args(hint):
         return [str(one).strip() for one in given]
-    wanted, text = value_type(hint), str(given).strip()
+    wanted, text = unwrap_optional(hint), str(given).strip()
     if wanted is not hint and (given is None or (wanted is not str and text.lower() in ("none", "null"))):
         return None
     if get_origin(wanted) is Literal:

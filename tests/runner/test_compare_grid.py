@@ -7,7 +7,7 @@ import tiny
 from everlearn.cli import main
 from everlearn.runner import compare as comparing
 from everlearn.runner.grid import make_grid
-from everlearn.runner.grid_file import BUILT_IN, read_grid
+from everlearn.runner.grid_file import BUILT_IN_GRIDS, read_grid
 from everlearn.runner.tuning import candidates, search_space
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "compare.md").read_text(encoding="utf-8")
@@ -91,7 +91,7 @@ def test_paths_start_from_the_grids_folder(tmp_path):
     }
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", BUILT_IN_GRIDS)
 def test_a_built_in_grid_has_the_cells_that_the_manual_says(name):
     grid = make_grid(read_grid(name) | {"model": "m"})
     assert re.search(rf"\| `{name}` \|.*\| {len(grid.variants) * len(grid.orders)} \|", MANUAL)

@@ -5,8 +5,8 @@ import pytest
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 from everlearn.metrics.answers import score_answer
+from everlearn.streams import BUILT_IN_STREAMS, load_stream, load_tasks
 from everlearn.streams.catalog import BENCHMARKS
-from everlearn.streams.stream import BUILT_IN, load_stream, load_tasks
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def test_a_damaged_file_is_refused(put, load, tmp_path, content, message):
         load("fomc", dev=True)
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("long-5", "long-6")])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN_STREAMS if name not in ("long-5", "long-6")])
 def test_streams_load_from_real_data_and_their_answers_score_100(shared_data, name):
     for task in load_tasks(load_stream(name), data=shared_data, train_size=50, test_size=20):
         assert (len(task.train), len(task.test)) == (50, 20)

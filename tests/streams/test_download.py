@@ -10,10 +10,9 @@ import pandas as pd
 import pytest
 
 from everlearn.errors import EverlearnError, InputError
-from everlearn.streams import download, hub_math
+from everlearn.streams import download, hub_math, load_stream, load_tasks
 from everlearn.streams.catalog import BENCHMARKS
 from everlearn.streams.layouts import files_of
-from everlearn.streams.stream import load_stream, load_tasks
 
 ADDRESSES, BLOB_IDS = download.ADDRESSES, download.BLOB_IDS
 TRAIN = "math/gsm8k/train.jsonl"

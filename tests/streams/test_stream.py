@@ -9,7 +9,7 @@ import pytest
 from everlearn.cli import main
 from everlearn.data.splits import held_out_count
 from everlearn.errors import InputError
-from everlearn.streams.stream import BUILT_IN, load_stream, load_tasks
+from everlearn.streams import BUILT_IN_STREAMS, load_stream, load_tasks
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,7 +32,7 @@ def names(stream):
 
 
 def test_every_shipped_stream_is_listed_and_orders_hold_the_same_tasks():
-    assert {path.stem for path in (ROOT / "src/everlearn/streams/built_in").iterdir()} == set(BUILT_IN)
+    assert {path.stem for path in (ROOT / "src/everlearn/streams/built_in").iterdir()} == set(BUILT_IN_STREAMS)
     published = {
         "standard-1": "dbpedia amazon yahoo agnews",
         "standard-2": "dbpedia amazon agnews yahoo",
@@ -46,7 +46,7 @@ def test_every_shipped_stream_is_listed_and_orders_hold_the_same_tasks():
     }
     assert {name: " ".join(names(name)) for name in published} == published
     for family, size in [("standard", 4), ("long", 15), ("math", 4)]:
-        orders = [tuple(names(name)) for name in BUILT_IN if name.startswith(family)]
+        orders = [tuple(names(name)) for name in BUILT_IN_STREAMS if name.startswith(family)]
         assert len(set(orders)) == len(orders) > 1
         assert {len(order) for order in orders} == {len(set().union(*orders))} == {size}
 
@@ -154,14 +154,14 @@ def test_development_rows_are_neither_test_rows_nor_training_rows(stream_file, t
 
 def test_the_command_lists_streams_and_licences(capsys):
     assert main(["streams", "--json"]) == 0
-    assert tuple(stream["name"] for stream in json.loads(capsys.readouterr().out)) == BUILT_IN
+    assert tuple(stream["name"] for stream in json.loads(capsys.readouterr().out)) == BUILT_IN_STREAMS
     assert main(["streams", "trace"]) == 0
     assert capsys.readouterr().out.splitlines()[2].split()[:6] == ["fomc", "accuracy", "3", "CC", "BY-NC", "4.0"]
     assert main(["streams", "trac"]) == 2
 
 
 def test_streams_load_without_torch():
-    code = "import sys, everlearn.streams.stream as s; s.load_tasks(s.load_stream('demo')); print(*sys.modules)"
+    code = "import sys, everlearn.streams as s; s.load_tasks(s.load_stream('demo')); print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 

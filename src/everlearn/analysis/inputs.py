@@ -9,8 +9,8 @@ from everlearn.data.reading import read_examples
 from everlearn.data.task import Example, sample
 from everlearn.errors import InputError
 from everlearn.store.records import LearnerConfig
+from everlearn.streams import BUILT_IN_STREAMS, Stream, TaskEntry, load_stream, load_tasks
 from everlearn.streams.catalog import BENCHMARKS
-from everlearn.streams.stream import BUILT_IN, Entry, Stream, load_stream, load_tasks
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +64,12 @@ def _of_run(config: LearnerConfig, data: Path | None) -> Inputs:
     return {task.name: task.test for task in tasks}
 
 
-def _entries(config: LearnerConfig) -> list[Entry]:
+def _entries(config: LearnerConfig) -> list[TaskEntry]:
     """A run records its stream's name and not its file, so of a user's stream only benchmarks are known."""
     if config.run is None:
         return []
-    if config.run["stream"] in BUILT_IN:
+    if config.run["stream"] in BUILT_IN_STREAMS:
         entries = load_stream(config.run["stream"]).entries
         if [entry.name for entry in entries] == config.run["tasks"]:
             return list(entries)
-    return [Entry(name=name, benchmark=BENCHMARKS[name]) for name in config.run["tasks"] if name in BENCHMARKS]
+    return [TaskEntry(name=name, benchmark=BENCHMARKS[name]) for name in config.run["tasks"] if name in BENCHMARKS]

@@ -40,8 +40,8 @@ def main(args: argparse.Namespace) -> None:
 
     grid = make_grid(given)
     outcome = compare(grid.only(labels) if labels else grid, Path(args.out), hardware, part=part, track=args.track)
-    if outcome.elsewhere:
-        log.info("Cells left to other processes or parts: %d.", outcome.elsewhere)
+    if outcome.pending:
+        log.info("Cells left to other processes or parts: %d.", outcome.pending)
     elif outcome.finished:
         print(summary_table(args.out), end="")
     if outcome.failures:
@@ -55,15 +55,15 @@ def main(args: argparse.Namespace) -> None:
 def _given(args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     """The grid's keys with the flags laid over them, and the labels to keep of a grid file's methods."""
     from everlearn.runner import grid_file
-    from everlearn.streams.stream import BUILT_IN as STREAMS
+    from everlearn.streams import BUILT_IN_STREAMS
 
     grids = [name for name in args.streams if grid_file.is_grid(name)]
     streams = [name for name in args.streams if name not in grids]
     if len(grids) > 1:
         raise InputError(f"Give one grid, not {' and '.join(grids)}.")
     for name in streams:
-        if name not in STREAMS and re.fullmatch(r"[\w-]+", name) and not Path(name).is_file():
-            raise UnknownNameError("stream or grid", name, [*STREAMS, *grid_file.BUILT_IN])
+        if name not in BUILT_IN_STREAMS and re.fullmatch(r"[\w-]+", name) and not Path(name).is_file():
+            raise UnknownNameError("stream or grid", name, [*BUILT_IN_STREAMS, *grid_file.BUILT_IN_GRIDS])
     given = grid_file.read_grid(grids[0]) if grids else {}
 
     typed = plan_fields(args)

@@ -55,7 +55,7 @@ def _files(args: argparse.Namespace) -> None:
 def _labels(args: argparse.Namespace) -> None:
     from everlearn.learner import Learner
     from everlearn.report import write_report
-    from everlearn.streams.stream import load_stream
+    from everlearn.streams import load_stream
 
     print("A support desk learns four labels a month, and never sees a month's rows again. The rows are model-written.")
     path, hardware = args.out / "desk", flags.given(args, Hardware)

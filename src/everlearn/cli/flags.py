@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from everlearn.config import RECIPES, Hardware, Settings, build, value_type
+from everlearn.config import RECIPES, Hardware, Settings, build, unwrap_optional
 from everlearn.errors import InputError
 
 
@@ -16,7 +16,7 @@ def add_fields(parser: argparse.ArgumentParser, cls: type, title: str, without: 
     """A group with a flag for each field of a dataclass made with `config.option`."""
     group, hints = parser.add_argument_group(title), get_type_hints(cls)
     for field in (field for field in fields(cls) if field.name not in without):
-        flag, kind = f"--{field.name.replace('_', '-')}", value_type(hints[field.name])
+        flag, kind = f"--{field.name.replace('_', '-')}", unwrap_optional(hints[field.name])
         text = field.metadata["help"]
         if kind is bool:
             group.add_argument(flag, action="store_true", default=None, help=text)

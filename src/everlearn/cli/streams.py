@@ -9,7 +9,7 @@ from everlearn.cli.flags import add_json
 from everlearn.console import table
 
 if TYPE_CHECKING:
-    from everlearn.streams.stream import Stream
+    from everlearn.streams import Stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from everlearn.streams.stream import BUILT_IN, load_stream
+    from everlearn.streams import BUILT_IN_STREAMS, load_stream
 
     if args.stream is None:
-        streams = [_describe(load_stream(name)) for name in BUILT_IN]
+        streams = [_describe(load_stream(name)) for name in BUILT_IN_STREAMS]
         rows = [[each["name"], str(len(each["tasks"])), each["description"]] for each in streams]
         print(json.dumps(streams) if args.json else table([["stream", "tasks", "description"], *rows]))
         return
@@ -37,9 +37,9 @@ def _describe(stream: "Stream") -> dict[str, Any]:
         {
             "name": entry.name,
             "metric": entry.metric or getattr(entry.benchmark, "metric", None),
-            "epochs": entry.limits.epochs or getattr(entry.benchmark, "epochs", None),
+            "epochs": entry.overrides.epochs or getattr(entry.benchmark, "epochs", None),
             "licence": getattr(entry.benchmark, "licence", None),
-            "source": entry.benchmark.makers if entry.benchmark else normpath(str(entry.train)),
+            "source": entry.benchmark.authors if entry.benchmark else normpath(str(entry.train)),
         }
         for entry in stream.entries
     ]

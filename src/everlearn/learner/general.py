@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from everlearn import distributed
-from everlearn.evaluation.suite import Suite
 from everlearn.lm.predictor import Predictor
 from everlearn.store import files
 from everlearn.store.folder import Folder
+from everlearn.suites.suite import Suite
 
 log = logging.getLogger(__name__)
 

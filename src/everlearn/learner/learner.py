@@ -18,7 +18,6 @@ from everlearn.data.reading import ReadOptions
 from everlearn.data.task import Example, Task, digest
 from everlearn.data.user_task import read_rows, split
 from everlearn.errors import InputError, RoundingError
-from everlearn.evaluation.suite import Suite, check_suites, suite_names
 from everlearn.learner import evaluation, fit, forward, gate, general, general_chat, history, loading, recording, undo
 from everlearn.learner.adopt import read_peft
 from everlearn.learner.commit import stage_files
@@ -37,6 +36,7 @@ from everlearn.methods.base import Traits
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Stage, task_specs
 from everlearn.store.status import status
+from everlearn.suites.suite import Suite, check_suites, parse_suite_names
 from everlearn.training.checkpoint import checkpoint_seconds
 from everlearn.training.tracking import check_tracker
 
@@ -313,7 +313,7 @@ class Learner:
         `data` is a folder of the suites' files. Results are kept in the learner, and not measured twice.
         """
         self._needs_a_generator()
-        names, place = suite_names(suites), None if data is None else Path(data)
+        names, place = parse_suite_names(suites), None if data is None else Path(data)
         check_suites(names, place, size)
         count, loaded = len(self._some_stages()), [Suite(name, place, size) for name in names]
         base, own = self.score_general(loaded, 0), self.score_general(loaded, count)

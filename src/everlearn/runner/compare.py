@@ -51,7 +51,7 @@ class Outcome:
 
     finished: int
     """Final runs, whichever process made them."""
-    elsewhere: int
+    pending: int
     """Cells left to other processes or parts."""
     failures: list[str]
 
@@ -72,7 +72,7 @@ def compare(
     unfinished = [cell for cell in cells if folder.result(cell.path) is None]
     return Outcome(
         finished=sum(cell.values is None and cell not in unfinished for cell in cells),
-        elsewhere=sum(not worker.hopeless(cell) for cell in unfinished),
+        pending=sum(not worker.hopeless(cell) for cell in unfinished),
         failures=[worker.complaint(cell) for cell in own if cell in unfinished and worker.hopeless(cell)],
     )
 

@@ -13,7 +13,7 @@ from everlearn.methods.base import Method
 from everlearn.report.groups import shown
 from everlearn.report.runs import benchmark_of
 from everlearn.runner.tuning import candidates, search_space
-from everlearn.streams.stream import load_stream
+from everlearn.streams import load_stream
 
 _SETTINGS = [field.name for field in fields(Settings)]
 

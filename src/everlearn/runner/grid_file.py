@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.errors import InputError, UnknownNameError
-from everlearn.streams.stream import BUILT_IN as BUILT_IN_STREAMS
+from everlearn.streams import BUILT_IN_STREAMS
 from everlearn.streams.yaml_file import read_yaml
 
 _FOLDER = Path(__file__).with_name("grids")
-BUILT_IN = tuple(sorted(path.stem for path in _FOLDER.glob("*.yaml")))
+BUILT_IN_GRIDS = tuple(sorted(path.stem for path in _FOLDER.glob("*.yaml")))
 
 _SINGLE = (
     *("description", "model", "recipe", "four_bit", "data", "task_names", "dev", "forward_transfer"),
@@ -24,14 +24,14 @@ def is_grid(name_or_path: str) -> bool:
     """Whether this is a grid rather than a stream, whose file has `tasks`."""
     path = Path(name_or_path).expanduser()
     if name_or_path in BUILT_IN_STREAMS or not path.is_file():
-        return name_or_path in BUILT_IN
+        return name_or_path in BUILT_IN_GRIDS
     document = read_yaml(path, "grid")
     return isinstance(document, dict) and "tasks" not in document
 
 
 def read_grid(name_or_path: str) -> dict[str, Any]:
     """The keys that the file gives. Its paths are taken from the file's own folder."""
-    path = _FOLDER / f"{name_or_path}.yaml" if name_or_path in BUILT_IN else Path(name_or_path).expanduser()
+    path = _FOLDER / f"{name_or_path}.yaml" if name_or_path in BUILT_IN_GRIDS else Path(name_or_path).expanduser()
     document = read_yaml(path, "grid")
     try:
         return _checked(document, path.parent)

@@ -7,14 +7,14 @@ from typing import Any, Literal
 from everlearn.config import Hardware, Settings, build
 from everlearn.data.task import Task, digest
 from everlearn.errors import InputError
-from everlearn.evaluation.suite import Suite, check_suites, holds
 from everlearn.learner import Learner
 from everlearn.learner.loading import resolve
 from everlearn.learner.plan import StageOptions, check_task, read_anchor, settings_of
 from everlearn.models.loading import model_name
 from everlearn.store import files
 from everlearn.store.folder import Folder
-from everlearn.streams.stream import load_stream, load_tasks
+from everlearn.streams import load_stream, load_tasks
+from everlearn.suites.suite import Suite, check_suites, has_local_files
 from everlearn.training.tracking import check_tracker
 
 
@@ -140,4 +140,4 @@ def _open_or_create(plan: Plan, out: Path, hardware: Hardware, run: dict[str, An
 
 def _suite_data(plan: Plan, name: str) -> Path | None:
     """A suite that lies beside the benchmarks' files is read from there."""
-    return plan.suite_data or (plan.data if holds(plan.data, name) else None)
+    return plan.suite_data or (plan.data if has_local_files(plan.data, name) else None)

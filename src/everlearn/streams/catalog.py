@@ -11,7 +11,7 @@ class Benchmark:
     layout: Literal["classification", "trace", "gsm8k", "math", "nlupp", "clinc", "generated"]
     folder: str
     """Of generated rows, their skill."""
-    makers: str
+    authors: str
     licence: str
     metric: str
     epochs: int = 1
@@ -40,11 +40,11 @@ _QUESTIONS = {
 }
 
 
-def _classification(folder: str, makers: str, licence: str = NO_LICENCE) -> Benchmark:
+def _classification(folder: str, authors: str, licence: str = NO_LICENCE) -> Benchmark:
     return Benchmark(
         layout="classification",
         folder=f"CL_Benchmark/{folder}",
-        makers=makers,
+        authors=authors,
         licence=licence,
         metric="exact_match",
         question=_QUESTIONS[folder.partition("/")[0]],
@@ -52,12 +52,12 @@ def _classification(folder: str, makers: str, licence: str = NO_LICENCE) -> Benc
 
 
 def _trace(
-    folder: str, makers: str, licence: str, metric: str, epochs: int, opening: str = "", closing: str = ""
+    folder: str, authors: str, licence: str, metric: str, epochs: int, opening: str = "", closing: str = ""
 ) -> Benchmark:
     return Benchmark(
         layout="trace",
         folder=f"TRACE/{folder}",
-        makers=makers,
+        authors=authors,
         licence=licence,
         metric=metric,
         epochs=epochs,
@@ -69,15 +69,15 @@ def _trace(
     )
 
 
-def _with_halves(name: Literal["gsm8k", "math"], folder: str, makers: str) -> dict[str, Benchmark]:
-    whole = Benchmark(layout=name, folder=folder, makers=makers, licence="MIT", metric=name, max_new_tokens=512)
+def _with_halves(name: Literal["gsm8k", "math"], folder: str, authors: str) -> dict[str, Benchmark]:
+    whole = Benchmark(layout=name, folder=folder, authors=authors, licence="MIT", metric=name, max_new_tokens=512)
     return {name: whole, f"{name}-a": replace(whole, half=0), f"{name}-b": replace(whole, half=1)}
 
 
 def _skill(
-    layout: Literal["nlupp", "clinc", "generated"], folder: str, makers: str, licence: str, metric: str
+    layout: Literal["nlupp", "clinc", "generated"], folder: str, authors: str, licence: str, metric: str
 ) -> Benchmark:
-    return Benchmark(layout=layout, folder=folder, makers=makers, licence=licence, metric=metric, published=False)
+    return Benchmark(layout=layout, folder=folder, authors=authors, licence=licence, metric=metric, published=False)
 
 
 _GENERATED = ("generated from model-written patterns", "everlearn's")

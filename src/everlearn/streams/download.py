@@ -70,7 +70,7 @@ def locate(benchmarks: Sequence[Benchmark], splits: Sequence[str], data: Path | 
         benchmark = wanted[name]
         if benchmark.folder not in announced:
             announced.add(benchmark.folder)
-            log.info("Downloading %s (%s). Licence: %s.", benchmark.folder, benchmark.makers, benchmark.licence)
+            log.info("Downloading %s (%s). Licence: %s.", benchmark.folder, benchmark.authors, benchmark.licence)
         if name in BLOB_IDS:
             _fetch(name, root / name)
         else:

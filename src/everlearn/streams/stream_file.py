@@ -14,21 +14,21 @@ from everlearn.streams.catalog import BENCHMARKS, Benchmark
 from everlearn.streams.yaml_file import read_yaml
 
 _FOLDER = Path(__file__).with_name("built_in")
-BUILT_IN = (
+BUILT_IN_STREAMS = (
     *("standard-1", "standard-2", "standard-3", "long-4", "long-5", "long-6"),
     *("trace", "math-1", "math-2", "assistant", "demo"),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class TaskOverrides:
     epochs: int | None = option(None, "passes over the task", low=1)
     max_length: int | None = option(None, "tokens of a prompt", low=8)
     max_new_tokens: int | None = option(None, "tokens of a generated answer", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class TaskEntry:
     """One task of a stream: either a benchmark, or the user's files."""
 
     name: str
@@ -38,17 +38,17 @@ class Entry:
     instruction: str | None = None
     metric: str | None = None
     reading: ReadOptions = field(default_factory=ReadOptions)
-    limits: Limits = Limits()
+    overrides: TaskOverrides = TaskOverrides()
 
 
 @dataclass(frozen=True)
 class Stream:
     name: str
     description: str
-    entries: tuple[Entry, ...]
+    entries: tuple[TaskEntry, ...]
 
 
-_LIMIT_KEYS = [limit.name for limit in fields(Limits)]
+_LIMIT_KEYS = [limit.name for limit in fields(TaskOverrides)]
 _READING_KEYS = [choice.name for choice in fields(ReadOptions)]
 _FILE_KEYS = ["train", "test", "instruction", *_READING_KEYS]
 
@@ -56,11 +56,11 @@ _FILE_KEYS = ["train", "test", "instruction", *_READING_KEYS]
 def load_stream(name_or_path: str | os.PathLike[str]) -> Stream:
     """A built-in stream by its name, or the one in a YAML file. No data is read yet."""
     given = os.fspath(name_or_path)
-    path = _FOLDER / f"{given}.yaml" if given in BUILT_IN else Path(given)
+    path = _FOLDER / f"{given}.yaml" if given in BUILT_IN_STREAMS else Path(given)
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise InputError(f"There is no stream file {path}. `everlearn streams` lists the built-in ones.")
-        raise InputError(f"{UnknownNameError('stream', given, BUILT_IN)} Or give the path of a YAML file.")
+        raise InputError(f"{UnknownNameError('stream', given, BUILT_IN_STREAMS)} Or give the path of a YAML file.")
     document = read_yaml(path, "stream")
     try:
         return _stream(document, path)
@@ -73,7 +73,7 @@ def _stream(document: Any, path: Path) -> Stream:
         _check_keys(document, ["name", "description", "tasks"])
     if not isinstance(document, dict) or not isinstance(document.get("tasks"), list) or not document["tasks"]:
         raise InputError("A stream is a YAML file with a list under `tasks`, such as `- train: billing.csv`.")
-    entries: dict[str, Entry] = {}
+    entries: dict[str, TaskEntry] = {}
     for number, values in enumerate(document["tasks"], 1):
         try:
             entry = _entry(values, path.parent)
@@ -85,7 +85,7 @@ def _stream(document: Any, path: Path) -> Stream:
     return Stream(document.get("name", path.stem), document.get("description", ""), tuple(entries.values()))
 
 
-def _entry(values: Any, folder: Path) -> Entry:
+def _entry(values: Any, folder: Path) -> TaskEntry:
     if not isinstance(values, dict):
         raise InputError(f"Write `- benchmark: NAME` or `- train: FILE`, not {values!r}.")
     _check_keys(values, ["name", "benchmark", "metric", *_LIMIT_KEYS, *_FILE_KEYS])
@@ -101,7 +101,7 @@ def _entry(values: Any, folder: Path) -> Entry:
     name = values.get("name") or benchmark or Path(values["train"]).stem
     check_name(name)
     files = {key: _source(values[key], folder) for key in ("train", "test") if key in values}
-    return Entry(
+    return TaskEntry(
         name=name,
         benchmark=BENCHMARKS[benchmark] if benchmark else None,
         train=files.get("train"),
@@ -109,7 +109,7 @@ def _entry(values: Any, folder: Path) -> Entry:
         instruction=values.get("instruction"),
         metric=metric,
         reading=build(ReadOptions, {key: values[key] for key in _READING_KEYS if key in values}, "key"),
-        limits=build(Limits, {key: values[key] for key in _LIMIT_KEYS if key in values}, "key"),
+        overrides=build(TaskOverrides, {key: values[key] for key in _LIMIT_KEYS if key in values}, "key"),
     )
 
 

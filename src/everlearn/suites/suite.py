@@ -15,8 +15,8 @@ from statistics import fmean
 from typing import Any
 
 from everlearn.errors import InputError, UnknownNameError, require
-from everlearn.evaluation.suite_files import STANDARD, Splits, read_standard
 from everlearn.lm.predictor import Predictor
+from everlearn.suites.standard import STANDARD, Splits, read_standard
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _SHOTS_SEED = 1234  # the harness's own
 _FRACTIONS = {"acc", "exact", "em", "f1", "mcc", "contains"}  # words in the names of metrics from 0 to 1
 
 
-def suite_names(given: str | Sequence[str]) -> tuple[str, ...]:
+def parse_suite_names(given: str | Sequence[str]) -> tuple[str, ...]:
     parts = given.split(",") if isinstance(given, str) else map(str, given)
     if not (names := tuple(dict.fromkeys(filter(None, map(str.strip, parts))))):
         raise InputError(f"Name at least one suite, such as {', '.join(STANDARD)}.")
@@ -41,7 +41,7 @@ def check_suites(names: Sequence[str], data: Path | None, size: int | None) -> N
         _harness()
         if name not in STANDARD:
             _manager_of(name, data)
-        elif data is not None and not holds(data, name):
+        elif data is not None and not has_local_files(data, name):
             places = " or ".join(f"{place}/{STANDARD[name].pattern}" for place in STANDARD[name].places)
             raise InputError(
                 f"{data} does not hold {name}: it has no {places}. "
@@ -49,7 +49,7 @@ def check_suites(names: Sequence[str], data: Path | None, size: int | None) -> N
             )
 
 
-def holds(data: Path | None, name: str) -> bool:
+def has_local_files(data: Path | None, name: str) -> bool:
     return data is not None and name in STANDARD and bool(STANDARD[name].files(data))
 
 
@@ -71,7 +71,7 @@ class Suite:
         """All processes call this together."""
         from lm_eval.evaluator import evaluate
 
-        from everlearn.evaluation.suite_model import HarnessModel
+        from everlearn.suites.harness_model import HarnessModel
 
         model = HarnessModel(predictor, f"{self.name}, {whose}")
         for task in self.tasks.values():

@@ -11,9 +11,7 @@ from everlearn.metrics.answers import check_metric
 from everlearn.streams.catalog import Benchmark
 from everlearn.streams.download import locate
 from everlearn.streams.layouts import frame, read_split
-from everlearn.streams.stream_file import BUILT_IN, Entry, Limits, Stream, load_stream
-
-__all__ = ["BUILT_IN", "Entry", "Stream", "load_stream", "load_tasks"]
+from everlearn.streams.stream_file import Stream, TaskOverrides
 
 
 def load_tasks(
@@ -53,7 +51,7 @@ def load_tasks(
         root = locate(list(benchmarks.values()), ["train"] if dev else ["train", "test"], data)
         for name, benchmark in benchmarks.items():
             tasks[name] = _benchmark_task(name, benchmark, root, task_names, train_size, test_size, dev)
-    return [_overridden(tasks[entry.name], entry.metric, entry.limits) for entry in stream.entries]
+    return [_overridden(tasks[entry.name], entry.metric, entry.overrides) for entry in stream.entries]
 
 
 def _benchmark_task(
@@ -84,10 +82,12 @@ def _benchmark_task(
     return Task(spec=spec, train=train, test=test, settings=settings, published=benchmark.published)
 
 
-def _overridden(task: Task, metric: str | None, limits: Limits) -> Task:
+def _overridden(task: Task, metric: str | None, overrides: TaskOverrides) -> Task:
     """The task with what its entry in the stream's file says."""
     spec = replace(
-        task.spec, metric=metric or task.spec.metric, max_new_tokens=limits.max_new_tokens or task.spec.max_new_tokens
+        task.spec,
+        metric=metric or task.spec.metric,
+        max_new_tokens=overrides.max_new_tokens or task.spec.max_new_tokens,
     )
-    given = {"epochs": limits.epochs, "max_length": limits.max_length}
+    given = {"epochs": overrides.epochs, "max_length": overrides.max_length}
     return replace(task, spec=spec, settings=task.settings | {key: n for key, n in given.items() if n})
