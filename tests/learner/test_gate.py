@@ -7,9 +7,8 @@ import tiny
 
 from everlearn import ForgettingError
 from everlearn.learner.losses import JudgedRow, JudgedTask, Limit, judge_losses
-from everlearn.metrics.labels import is_skewed, micro_f1
-from everlearn.metrics.paired import Result, compare
-from everlearn.metrics.uncertainty import macro_f1
+from everlearn.metrics.labels import is_skewed, macro_f1, micro_f1
+from everlearn.metrics.paired import RowResult, compare
 
 DEFAULT = Limit(10, allows_chance=True)
 
@@ -19,7 +18,7 @@ def task(name, *moments, labels=None, question=0, **more):
     labels = labels or ("ab" * len(moments[0]))[: len(moments[0])]
     results = [
         [
-            Result(100.0 * int(right), label, label if int(right) else {"a": "b", "b": "a"}[label])
+            RowResult(100.0 * int(right), label, label if int(right) else {"a": "b", "b": "a"}[label])
             for right, label in zip(moment, labels, strict=True)
         ]
         for moment in (moments[0], *moments[-2:])
@@ -89,7 +88,7 @@ def test_a_contested_label_counts_only_if_the_test_rows_agree():
 def test_the_comparison_gives_the_usual_metrics_and_the_paired_standard_error():
     chance = random.Random(0)
     labels, *sides = (chance.choices("abc", [6, 3, 1], k=60) for _ in range(3))
-    before, after = ([Result(100.0 * (x == y), x, y) for x, y in zip(labels, side, strict=True)] for side in sides)
+    before, after = ([RowResult(100.0 * (x == y), x, y) for x, y in zip(labels, side, strict=True)] for side in sides)
     assert compare("macro_f1", before, after, range(60)).after == pytest.approx(
         macro_f1(labels, sides[1], [row.score for row in after])
     )
@@ -98,7 +97,7 @@ def test_the_comparison_gives_the_usual_metrics_and_the_paired_standard_error():
     expected = (sum((difference - mean) ** 2 for difference in differences) / 59 / 60) ** 0.5
     assert compare("accuracy", before, after, range(60)).standard_error == pytest.approx(expected)
     assert compare("accuracy", before * 3, after * 3, [*range(60)] * 3).standard_error == pytest.approx(expected)
-    sets = [Result(200 / 3, '["a", "b"]', '["a"]'), Result(0, '["a"]', '["c"]'), Result(100, "[]", "[]")]
+    sets = [RowResult(200 / 3, '["a", "b"]', '["a"]'), RowResult(0, '["a"]', '["c"]'), RowResult(100, "[]", "[]")]
     assert compare("micro_f1", sets, sets, range(3)).after == pytest.approx(micro_f1(["ab", "a", ""], ["a", "c", ""]))
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from everlearn.data.task import Example
-from everlearn.errors import InputError
+from everlearn.errors import MissingExtraError, UnknownNameError
 from everlearn.metrics.answers import METRICS, check_metric, score_answer
 from everlearn.metrics.maths import last_boxed
 
@@ -168,13 +168,15 @@ def test_any_prediction_scores_within_range_and_the_answer_scores_100(metric, pr
 
 
 def test_an_unknown_metric_gets_the_nearest_name():
-    with pytest.raises(InputError, match="Did you mean 'rouge_l'"):
+    with pytest.raises(UnknownNameError) as error:
         check_metric("rougeL")
+    assert error.value.suggestion == "rouge_l"
 
 
 @pytest.mark.parametrize(("metric", "package"), [("rouge_l", "nltk"), ("sari", "sacrebleu")])
 def test_a_missing_extra_is_named_and_the_default_needs_none(monkeypatch, metric, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(InputError, match=r"\[metrics\]"):
+    with pytest.raises(MissingExtraError) as error:
         check_metric(metric)
+    assert error.value.extra == "metrics"
     assert score("text_overlap", "yes", "yes") == 100

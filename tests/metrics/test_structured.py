@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from everlearn.metrics import structured
+from everlearn.metrics import structured, tool_calls
+from everlearn.metrics.answers import score_breakdown
 
 ANSWER = '{"day": "friday", "people": 2, "extras": ["cot"]}'
 CALLS = [{"name": "lamp", "arguments": {"room": "hall", "on": True}}, {"name": "fan", "arguments": {}}]
@@ -24,7 +25,7 @@ CALLS = [{"name": "lamp", "arguments": {"room": "hall", "on": True}}, {"name": "
 )
 def test_json(prediction, parses, f1):
     expected = {"parses": parses, "field_f1": f1, "exact": 100 * (f1 == 100)}
-    assert structured.details("json", [prediction], [ANSWER]) == pytest.approx(expected)
+    assert score_breakdown("json", [prediction], [ANSWER]) == pytest.approx(expected)
 
 
 def test_true_is_not_one():
@@ -34,7 +35,7 @@ def test_true_is_not_one():
 @pytest.mark.parametrize(
     ("prediction", "name", "exact"),
     [
-        (structured.with_calls("One moment.", CALLS[::-1]), 100, 100),
+        (tool_calls.with_calls("One moment.", CALLS[::-1]), 100, 100),
         (
             json.dumps(
                 [{"name": "fan", "parameters": {}}, CALLS[0] | {"arguments": json.dumps(CALLS[0]["arguments"])}]
@@ -48,14 +49,14 @@ def test_true_is_not_one():
             100,
             100,
         ),
-        (structured.with_calls("", [CALLS[0] | {"arguments": {"room": "attic", "on": True}}, CALLS[1]]), 100, 0),
-        (structured.with_calls("", CALLS[:1]), 0, 0),
+        (tool_calls.with_calls("", [CALLS[0] | {"arguments": {"room": "attic", "on": True}}, CALLS[1]]), 100, 0),
+        (tool_calls.with_calls("", CALLS[:1]), 0, 0),
         ("Done.", 0, 0),
     ],
     ids=range(6),
 )
 def test_tool_call(prediction, name, exact):
-    assert structured.details("tool_call", [prediction], [structured.with_calls("", CALLS)]) == {
+    assert score_breakdown("tool_call", [prediction], [tool_calls.with_calls("", CALLS)]) == {
         "name": name,
         "exact": exact,
     }
@@ -81,11 +82,11 @@ def test_an_argument_in_xml_has_the_type_of_its_schema(schema, written, value):
     text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
     parameters = {"properties": {"x": schema}, "$defs": {"Floor": {"enum": ["1", "2"]}}}
     call = {"name": "f", "arguments": {"x": value}}
-    assert json.dumps(structured.calls_in(text, {"f": parameters})) == json.dumps([call])
-    assert structured.same_calls(text, structured.with_calls("", [call]))
-    assert not structured.same_calls(text, structured.with_calls("", [call | {"arguments": {"x": "other"}}]))
+    assert json.dumps(tool_calls.calls_in(text, {"f": parameters})) == json.dumps([call])
+    assert tool_calls.same_calls(text, tool_calls.with_calls("", [call]))
+    assert not tool_calls.same_calls(text, tool_calls.with_calls("", [call | {"arguments": {"x": "other"}}]))
 
 
 def test_where_no_call_is_wanted_any_words_are_right():
-    given = ["I cannot.", "", structured.with_calls("", CALLS), "<tool_call>\n{"]
-    assert [structured.same_calls(one, "No.") for one in given] == [True, False, False, False]
+    replies = ["I cannot.", "", tool_calls.with_calls("", CALLS), "<tool_call>\n{"]
+    assert [tool_calls.same_calls(reply, "No.") for reply in replies] == [True, False, False, False]

@@ -10,7 +10,7 @@ import transformers
 
 from everlearn import Learner
 from everlearn.data.reading import read_examples
-from everlearn.metrics.structured import calls_in, same_calls, with_calls, without_calls
+from everlearn.metrics.tool_calls import calls_in, same_calls, split_calls, with_calls
 
 PARAMETERS = {"type": "object", "properties": {"zip": {"type": "string"}, "fast": {"type": "boolean"}}}
 TOOLS = [{"type": "function", "function": {"name": "send-box", "parameters": PARAMETERS}}]
@@ -89,7 +89,7 @@ def test_what_gpt_oss_writes_untrained_is_read(tmp_path):
     def said(text):
         return tokens.said(row, tokens.tokenizer.encode(thought + text, add_special_tokens=False))
 
-    assert without_calls(said(header + json.dumps(CALLS[0]["arguments"]))) == ("", CALLS[:1])
+    assert split_calls(said(header + json.dumps(CALLS[0]["arguments"]))) == ("", CALLS[:1])
     assert said("<|channel|>final<|message|>Hello.") == "Hello."
     cut_short = said(header + '{"zip": "100')
     assert not calls_in(cut_short) and not same_calls(cut_short, "No call is needed.")

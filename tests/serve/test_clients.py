@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from everlearn import InputError, Learner
 from everlearn.data.task import Chat, Example
-from everlearn.metrics.structured import with_calls
+from everlearn.metrics.tool_calls import with_calls
 from everlearn.models import engine
 
 FRUIT = [{"role": "user", "content": tiny.rows("fruit", 1, seed=2)[0]["text"]}]

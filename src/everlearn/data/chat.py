@@ -11,7 +11,7 @@ from everlearn.data.records import parse_json
 from everlearn.data.table import as_text, quoted
 from everlearn.data.task import Chat, Example
 from everlearn.errors import InputError
-from everlearn.metrics.structured import Call, with_calls, without_calls
+from everlearn.metrics.tool_calls import Call, split_calls, with_calls
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -82,7 +82,7 @@ def _joined(turns: Sequence[_Turn]) -> list[_Turn]:
     for turn in turns:
         if found and found[-1].role == turn.role == "assistant":
             first = found.pop()
-            (ours, our_calls), (theirs, their_calls) = without_calls(first.content), without_calls(turn.content)
+            (ours, our_calls), (theirs, their_calls) = split_calls(first.content), split_calls(turn.content)
             content = with_calls(f"{ours}\n\n{theirs}".strip(), [*our_calls, *their_calls])
             reasoning = f"{first.reasoning}\n\n{turn.reasoning}".strip()
             turn = _Turn(turn.role, content, reasoning, first.trained and turn.trained, first.calls + turn.calls)

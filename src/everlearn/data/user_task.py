@@ -16,8 +16,7 @@ from everlearn.data.table import quoted
 from everlearn.data.task import Example, Numbers, Task, TaskSpec, joined_columns, known_labels, label_set, sample
 from everlearn.data.wrapping import without_quotation
 from everlearn.errors import InputError
-from everlearn.metrics.answers import check_metric
-from everlearn.metrics.structured import metric_for
+from everlearn.metrics.answers import check_metric, detect_structured_metric
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +74,7 @@ def check_name(name: str) -> None:
 def default_metric(examples: Sequence[Example], labels: object, multilabel: bool = False) -> str:
     if multilabel or labels:
         return "f1" if multilabel else "accuracy"
-    return metric_for([row.answer for row in examples]) or "text_overlap"
+    return detect_structured_metric([row.answer for row in examples]) or "text_overlap"
 
 
 def column_hash(name: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from everlearn.learner.history import LearnedTask, ScoredRow, scored_rows
 from everlearn.learner.scores import sha256_of_tests
-from everlearn.metrics.paired import Result
+from everlearn.metrics.paired import RowResult
 from everlearn.store.records import Score, Stage
 
 
@@ -14,10 +14,10 @@ def accepted_results(
     history: Sequence[LearnedTask],
     scores_of: Callable[[int], Mapping[str, Score]],
     limit: float,
-) -> dict[str, dict[Hashable, Result]]:
+) -> dict[str, dict[Hashable, RowResult]]:
     """By task and `row_ids`, each row's first result since the last stage that had a higher limit than `limit`."""
     start = max((index for index, stage in enumerate(stages) if stage.max_forget > limit), default=0)
-    accepted: dict[str, dict[Hashable, Result]] = defaultdict(dict)
+    accepted: dict[str, dict[Hashable, RowResult]] = defaultdict(dict)
     for stage in stages[start:]:
         past = [task for task in history if task.stage <= stage.number]
         for name, score in scores_of(stage.number).items():
@@ -41,7 +41,7 @@ def row_ids(rows: Sequence[ScoredRow]) -> list[Hashable]:
     return ids
 
 
-def results_of(score: Score) -> list[Result]:
+def results_of(score: Score) -> list[RowResult]:
     if score.labels and score.answers:
-        return [*map(Result, score.row_scores, score.labels, score.answers)]
-    return [*map(Result, score.row_scores)]
+        return [*map(RowResult, score.row_scores, score.labels, score.answers)]
+    return [*map(RowResult, score.row_scores)]

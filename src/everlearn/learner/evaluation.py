@@ -16,9 +16,8 @@ from everlearn.learner import errors_file
 from everlearn.learner.history import LearnedTask
 from everlearn.lm.predictor import Predictor
 from everlearn.metrics import labels as label_metrics
-from everlearn.metrics.answers import check_metric, score_answer
-from everlearn.metrics.structured import details
-from everlearn.metrics.uncertainty import describe
+from everlearn.metrics.answers import check_metric, score_answer, score_breakdown
+from everlearn.metrics.uncertainty import score_summary
 from everlearn.store import files
 from everlearn.store.migrate import text as old_text
 from everlearn.store.records import Stage, task_specs
@@ -92,7 +91,9 @@ def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: S
     def summary(places: Sequence[int]) -> dict[str, Any]:
         labels = [rows[place].answer for place in places] if dataset.labels is not None else None
         distinct = max(len({keys[place] for place in places}) for keys in by_numbers.values())
-        return describe(metric, [scores[i] for i in places], labels, [answers[i] for i in places], distinct, multilabel)
+        return score_summary(
+            metric, [scores[i] for i in places], labels, [answers[i] for i in places], distinct, multilabel
+        )
 
     by_numbers = {kind: [key_of(row, kind) for row in rows] for kind in {one.spec.numbers for one in history}}
     inside = [place for place, out in enumerate(outside) if not out]
@@ -105,7 +106,7 @@ def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: S
             "name their task with --task.",
             *(lost, len(inside)),
         )
-    if parts := inside and details(metric, [answers[i] for i in inside], [rows[i].answer for i in inside]):
+    if parts := inside and score_breakdown(metric, [answers[i] for i in inside], [rows[i].answer for i in inside]):
         result[metric] = parts
     if inside and "familiarity" in found[0]:
         right = [answers[place] == rows[place].answer for place in inside]
@@ -117,7 +118,9 @@ def evaluate(predictor: Predictor, dataset: Dataset, asked: Question, history: S
         result |= {"trained_rows": len(seen), "fresh_score": summary(fresh)["score"] if fresh else None}
     if asked.by_label:
         sides = [rows[place].answer for place in inside], [answers[place] for place in inside]
-        result["labels"] = label_metrics.by_label(*(label_metrics.as_sets(side, multilabel) for side in sides))
+        result["labels"] = label_metrics.per_label_scores(
+            *(label_metrics.label_sets(side, multilabel) for side in sides)
+        )
     if asked.out_of_scope is not None:
         result["out_of_scope"] = _out_of_scope(found, outside)
     if asked.errors is not None:

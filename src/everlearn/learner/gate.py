@@ -17,7 +17,7 @@ from everlearn.learner.history import LearnedTask, ScoredRow, scored_rows
 from everlearn.learner.losses import CONTESTED, JudgedRow, JudgedTask, judge_losses
 from everlearn.learner.losses import Limit as Limit
 from everlearn.learner.scores import Scorer
-from everlearn.metrics.paired import Result
+from everlearn.metrics.paired import RowResult
 from everlearn.store.folder import Folder
 from everlearn.store.records import Score, Stage
 from everlearn.training.checkpoint import Checkpoint
@@ -34,7 +34,7 @@ class Baseline:
     spec: TaskSpec
     rows: Sequence[ScoredRow]
     score: Score
-    accepted: Sequence[Result]
+    accepted: Sequence[RowResult]
     """Each row's result at the last level that the user accepted."""
     taught: Mapping[tuple[int, int], float]
     """The scores of its taught rows, if it is free text on routed."""

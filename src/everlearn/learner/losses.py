@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from everlearn.data.table import quoted
 from everlearn.metrics.labels import is_skewed
-from everlearn.metrics.paired import Result, compare
+from everlearn.metrics.paired import RowResult, compare
 
 _SIGNIFICANCE = 0.01  # for all of a stage's comparisons together
 # Shares of a label's margin. On development rows, harmless months seldom left under a third, and never under a tenth.
@@ -26,10 +26,10 @@ class Limit(NamedTuple):
 class JudgedRow(NamedTuple):
     key: Hashable
     """Near-duplicates share it."""
-    accepted: Result
+    accepted: RowResult
     """At the last level that the user accepted."""
-    before: Result
-    after: Result
+    before: RowResult
+    after: RowResult
     """Just before and after the new stage."""
 
 
@@ -143,7 +143,7 @@ class _PoolJudge:
         return None
 
 
-def _mistakes(earlier: Sequence[Result], after: Sequence[Result]) -> str:
+def _mistakes(earlier: Sequence[RowResult], after: Sequence[RowResult]) -> str:
     """The commonest wrong answers among the rows that were right and no longer are."""
     pairs = Counter(
         (now.label, now.answer)

@@ -1,1 +1,1 @@
-"""Scores of single answers, and summaries of score matrices."""
+"""Metrics for single answers, for a task's test rows, and for the score matrix of a run."""

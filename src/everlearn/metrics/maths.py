@@ -1,13 +1,13 @@
-"""The final answers of worked solutions: GSM8K's numbers and MATH's expressions."""
+"""Extraction and comparison of the final answer of a worked solution: a number (GSM8K) or an expression (MATH)."""
 
 import re
 from decimal import Decimal
 
-MARKER = "####"
+MARKER = "####"  # precedes the final answer, as in GSM8K
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:\.\d+)?|\.\d+)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*")
-# In this order. Together they follow the normalisation of Hendrycks et al. 2021.
+# Applied in order, these follow the normalisation of Hendrycks et al. 2021.
 _REWRITES = [
     (r"(?<=\S)\s*\\text\{ .*", ""),  # a unit
     (r"\\\\", r"\\"),
@@ -34,7 +34,7 @@ def same_expression(prediction: str, reference: str) -> bool:
 
 
 def last_boxed(solution: str) -> str | None:
-    r"""What the last `\boxed{...}` holds, or `\boxed 2`. None if there is none, or it never closes."""
+    r"""Return the content of the last `\boxed{...}` or `\boxed 2`, or None if it is missing or never closed."""
     _, *after_boxes = _BOX.split(solution)
     if not after_boxes:
         return None
@@ -42,27 +42,29 @@ def last_boxed(solution: str) -> str | None:
     if not rest.startswith("{"):
         return rest.partition("$")[0]
     depth = 0
-    for token in re.finditer(r"\\.|[{}]", rest):  # an escaped brace is no bracket
+    for token in re.finditer(r"\\.|[{}]", rest):  # matching escapes too skips escaped braces
         depth += {"{": 1, "}": -1}.get(token[0], 0)
         if depth == 0:
             return rest[1 : token.start()]
     return None
 
 
-def _marked(solution: str) -> str:
-    """The rest of the line after the first marker: a model may run on into a question of its own."""
+def _after_marker(solution: str) -> str:
+    """Return the rest of the line after the first marker. Later ones may answer questions that the model made up."""
     return solution.partition(MARKER)[2].strip().partition("\n")[0]
 
 
 def _final_number(solution: str) -> Decimal | None:
-    """The marked number. An untuned model writes no marker, so failing that the last one."""
+    """Return the first number after the marker, or else the last number, since a base model writes no marker."""
     plain = re.sub(r"\$|(?<=\d),(?=\d{3})", "", solution)
-    numbers = _NUMBER.findall(_marked(plain))[:1] or _NUMBER.findall(plain)
+    if marked := _NUMBER.search(_after_marker(plain)):
+        return Decimal(marked[0])
+    numbers = _NUMBER.findall(plain)
     return Decimal(numbers[-1]) if numbers else None
 
 
 def _final_expression(solution: str) -> str:
-    answer = _marked(solution) or last_boxed(solution) or solution
+    answer = _after_marker(solution) or last_boxed(solution) or solution
     for pattern, replacement in _REWRITES:
         answer = re.sub(pattern, replacement, answer)
     return answer

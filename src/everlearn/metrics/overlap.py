@@ -1,4 +1,4 @@
-"""Partial credit for free text, each from 0 to 1."""
+"""Metrics that give partial credit to free text. Each returns a score from 0 to 1."""
 
 import re
 import unicodedata
@@ -12,62 +12,63 @@ from rapidfuzz.distance import Indel
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters put no spaces between words.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af"
 _WORD = re.compile(f"[{_UNSPACED}]|[^ {_UNSPACED}]+")
-_LITERAL = re.compile(r"<(?:STR|NUM|CHAR)_LIT:(.*?)>|<(?:STR|CHAR)_LIT>")
+_PY150_LITERAL = re.compile(r"<(?:STR|NUM|CHAR)_LIT:(.*?)>|<(?:STR|CHAR)_LIT>")
 
-Grams = Counter[tuple[str, ...]]
+NGrams = Counter[tuple[str, ...]]
 
 
 def text_overlap(prediction: str, reference: str) -> float:
-    """ROUGE-L without stemming. A reference with no words, such as an emoji, must be matched exactly."""
+    """Return ROUGE-L without stemming. A reference with no words, such as an emoji, must be matched exactly."""
     if words := _words(reference):
         return Indel.normalized_similarity(_words(prediction), words)
     return prediction.strip() == reference.strip()
 
 
 def rouge_l(prediction: str, reference: str) -> float:
-    """The F1 of the longest common subsequence of stems. On ASCII it equals Google's rouge-score."""
+    """Return the F1 of the longest common subsequence of word stems. On ASCII text it equals Google's rouge-score."""
     stem = _stemmer()
-    predicted, wanted = (
+    predicted, expected = (
         [stem(word) if len(word) > 3 else word for word in _words(text)] for text in (prediction, reference)
     )
-    return Indel.normalized_similarity(predicted, wanted) if wanted else 0.0
+    return Indel.normalized_similarity(predicted, expected) if expected else 0.0
 
 
 def edit_similarity(prediction: str, reference: str) -> float:
-    """2 LCS / total length on characters, in whole per cent, once Py150's placeholders are filled in."""
-    predicted, wanted = (
-        _LITERAL.sub(r"\1", text.strip().replace("<NUM_LIT>", "0")) for text in (prediction, reference)
+    """Return 2 * LCS / total length over characters, rounded to 0.01, after filling in Py150's literal placeholders."""
+    predicted, expected = (
+        _PY150_LITERAL.sub(r"\1", text.strip().replace("<NUM_LIT>", "0")) for text in (prediction, reference)
     )
-    return round(100 * Indel.normalized_similarity(predicted, wanted)) / 100
+    return round(100 * Indel.normalized_similarity(predicted, expected)) / 100
 
 
 def sari(prediction: str, reference: str, *, source: str) -> float:
-    """Xu et al. 2016 with one reference, where 0/0 counts as 1, as in Hugging Face's version."""
+    """Return SARI (Xu et al. 2016) for a single reference. 0/0 counts as 1, as in Hugging Face's version."""
     tokenise = _tokeniser()
     texts = [tokenise(text.lower()).split() for text in (source, prediction, reference)]
-    return fmean(part for n in (1, 2, 3, 4) for part in _sari_parts(*(_grams(words, n) for words in texts)))
+    return fmean(part for n in (1, 2, 3, 4) for part in _sari_parts(*(_ngrams(words, n) for words in texts)))
 
 
-def _sari_parts(source: Grams, predicted: Grams, wanted: Grams) -> tuple[float, float, float]:
+def _sari_parts(source: NGrams, predicted: NGrams, expected: NGrams) -> tuple[float, float, float]:
+    """Return the F1 of kept n-grams, the precision of deleted ones, and the F1 of added ones."""
     kept, deleted = source & predicted, source - predicted
-    well_kept, well_deleted = kept & wanted, deleted - wanted
-    added, to_add = predicted.keys() - source.keys(), wanted.keys() - source.keys()
+    correctly_kept, correctly_deleted = kept & expected, deleted - expected
+    added, to_add = predicted.keys() - source.keys(), expected.keys() - source.keys()
     return (
-        _f1(_precision(well_kept, kept), _share(well_kept.total(), (source & wanted).total())),
-        _precision(well_deleted, deleted),
-        _f1(_share(len(added & to_add), len(added)), _share(len(added & to_add), len(to_add))),
+        _f1(_precision(correctly_kept, kept), _ratio(correctly_kept.total(), (source & expected).total())),
+        _precision(correctly_deleted, deleted),
+        _f1(_ratio(len(added & to_add), len(added)), _ratio(len(added & to_add), len(to_add))),
     )
 
 
-def _grams(words: list[str], n: int) -> Grams:
+def _ngrams(words: list[str], n: int) -> NGrams:
     return Counter(tuple(words[start : start + n]) for start in range(len(words) - n + 1))
 
 
-def _precision(good: Grams, chosen: Grams) -> float:
-    return _share(sum(good[gram] / count for gram, count in chosen.items()), len(chosen))
+def _precision(correct: NGrams, chosen: NGrams) -> float:
+    return _ratio(sum(correct[gram] / count for gram, count in chosen.items()), len(chosen))
 
 
-def _share(part: float, whole: int) -> float:
+def _ratio(part: float, whole: int) -> float:
     return part / whole if whole else 1.0
 
 
@@ -76,7 +77,7 @@ def _f1(precision: float, recall: float) -> float:
 
 
 def _words(text: str) -> list[str]:
-    """Lower-case runs of letters, marks and digits; single characters in scripts that have no spaces."""
+    """Split text into lower-case runs of letters, marks and digits, or single characters in scripts without spaces."""
     folded = unicodedata.normalize("NFKC", text).casefold()
     return _WORD.findall("".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in folded))
 

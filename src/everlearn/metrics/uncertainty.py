@@ -1,42 +1,35 @@
-"""What belongs beside a score: how many rows it rests on, its interval, and for labels what it should beat."""
+"""A test score with what is needed to interpret it: the number of rows, a confidence interval and a baseline."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from everlearn.metrics.labels import as_sets, by_label, is_skewed, micro_f1
+from everlearn.metrics.labels import is_skewed, label_sets, macro_f1, micro_f1, per_label_scores
 
-_Z = 1.96
-_GRADED = ("text_overlap", "rouge_l", "sari", "edit_similarity")
+_Z_95 = 1.96
+_PARTIAL_CREDIT_METRICS = ("text_overlap", "rouge_l", "sari", "edit_similarity")
 
 
-def interval(metric: str, scores: Sequence[float], count: int) -> list[float]:
-    """95%, for `count` independent rows: Wilson's where a row is right or wrong, and otherwise the normal one."""
-    mean = fmean(scores)
-    if metric in _GRADED and count > 1 and len(set(scores)) > 1:  # equal scores would give it no width
-        half = _Z * stdev(scores) / math.sqrt(count)
+def confidence_interval(metric: str, scores: Sequence[float], n_samples: int) -> list[float]:
+    """Return the 95% interval of the mean score, as if it came from `n_samples` independent rows.
+
+    Metrics with partial credit use the normal approximation, and the others use the Wilson interval. Identical scores
+    use Wilson too, because their normal interval would have no width.
+    """
+    centre = fmean(scores)
+    if metric in _PARTIAL_CREDIT_METRICS and n_samples > 1 and len(set(scores)) > 1:
+        margin = _Z_95 * stdev(scores) / math.sqrt(n_samples)
     else:
-        share, pull = mean / 100, _Z**2 / count
-        mean = 100 * (share + pull / 2) / (1 + pull)
-        half = 100 * _Z * math.sqrt((share * (1 - share) + pull / 4) / count) / (1 + pull)
-    return [max(0.0, mean - half), min(100.0, mean + half)]
+        proportion, correction = centre / 100, _Z_95**2 / n_samples
+        centre = 100 * (proportion + correction / 2) / (1 + correction)
+        variance = (proportion * (1 - proportion) + correction / 4) / n_samples
+        margin = 100 * _Z_95 * math.sqrt(variance) / (1 + correction)
+    return [max(0.0, centre - margin), min(100.0, centre + margin)]
 
 
-def macro_f1(labels: Sequence[str], answers: Sequence[str], scores: Sequence[float]) -> float:
-    """The mean F1 of the labels that the rows have. An estimated row is partly right, by its score."""
-    right: dict[str, float] = defaultdict(float)
-    wrongly_given: dict[str, float] = defaultdict(float)
-    for label, answer, score in zip(labels, answers, scores, strict=True):
-        right[label] += score / 100
-        wrongly_given[answer] += (1 - score / 100) * (answer != label)
-    return 100 * fmean(
-        2 * right[one] / (rows + right[one] + wrongly_given[one]) for one, rows in Counter(labels).items()
-    )
-
-
-def describe(
+def score_summary(
     metric: str,
     scores: Sequence[float],
     labels: Sequence[str] | None = None,
@@ -44,17 +37,27 @@ def describe(
     distinct_rows: int | None = None,
     multilabel: bool = False,
 ) -> dict[str, Any]:
-    """`commonest` is the score of always giving the commonest label. If `multilabel`, these are sets."""
-    found: dict[str, Any] = {"score": fmean(scores), "metric": metric, "rows": len(scores)}
-    found["interval"] = interval(metric, scores, distinct_rows or len(scores))
-    if labels and answers and multilabel:
-        truth, given = as_sets(labels, True), as_sets(answers, True)
-        found["macro_f1"] = fmean([one["f1"] for one in by_label(truth, given).values() if one["rows"]] or [100.0])
-        if metric == "f1":  # over all labels of all rows. Its interval takes a row's labels to stand or fall together
-            found["score"] = micro_f1(truth, given)
-            found["interval"] = interval(metric, [found["score"]], distinct_rows or len(scores))
-    elif labels and answers:
-        found["macro_f1"] = macro_f1(labels, answers, scores)
-        found["commonest"] = 100 * max(Counter(labels).values()) / len(labels)
-        found["skewed"] = is_skewed(labels)
-    return found
+    """Summarise per-row scores as `score`, `metric`, `rows` and `interval`.
+
+    The true `labels` and the predicted `answers` (JSON lists, if `multilabel`) add `macro_f1`. For a single-label task
+    they also add `skewed` and `commonest`, the accuracy of always predicting the most frequent label.
+    `distinct_rows` counts near-duplicates once, so that they do not narrow the interval.
+    """
+    n_samples = distinct_rows or len(scores)
+    summary: dict[str, Any] = {"score": fmean(scores), "metric": metric, "rows": len(scores)}
+    summary["interval"] = confidence_interval(metric, scores, n_samples)
+    if not labels or not answers:
+        return summary
+    if multilabel:
+        y_true, y_pred = label_sets(labels, multilabel=True), label_sets(answers, multilabel=True)
+        f1_scores = [label["f1"] for label in per_label_scores(y_true, y_pred).values() if label["rows"]]
+        summary["macro_f1"] = fmean(f1_scores) if f1_scores else 100.0
+        if metric == "f1":
+            summary["score"] = micro_f1(y_true, y_pred)
+            # This interval is conservative: it treats the labels of a row as a single sample.
+            summary["interval"] = confidence_interval(metric, [summary["score"]], n_samples)
+    else:
+        summary["macro_f1"] = macro_f1(labels, answers, scores)
+        summary["commonest"] = 100 * max(Counter(labels).values()) / len(labels)
+        summary["skewed"] = is_skewed(labels)
+    return summary

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from everlearn.errors import InputError
-from everlearn.metrics.structured import calls_in, with_calls, without_calls
+from everlearn.metrics.tool_calls import calls_in, split_calls, with_calls
 from everlearn.models.tool_calls import RESPONSE_TEMPLATES, ResponseTemplate
 
 SLOT = "\ue000{}\ue001"  # private-use characters, which mark where a template puts something
@@ -163,7 +163,7 @@ class ChatTemplate:
         for role, content in turns:
             message: Message = {"role": role, "content": content}
             if native and role == "assistant":
-                message = _reply(*without_calls(content))
+                message = _reply(*split_calls(content))
                 waiting = [call["id"] for call in message.get("tool_calls", ())]
             elif role == "tool" and waiting:
                 message["tool_call_id"] = waiting.pop(0)
@@ -177,7 +177,7 @@ class ChatTemplate:
 
     def reply_parts(self, reply: str) -> list[str]:
         """A reply in as few parts as the template can write without dropping its words or a call."""
-        words, calls = without_calls(reply)
+        words, calls = split_calls(reply)
         if not calls:
             return [reply]
         first, *rest = [calls] if self.choices.several_calls else [[call] for call in calls]
@@ -200,7 +200,7 @@ def _one_call_each(turns: Sequence[Turn]) -> list[Turn]:
                 result.append(waiting.pop(0))
             result.append((role, content))
             continue
-        words, calls = without_calls(content) if role == "assistant" else (content, [])
+        words, calls = split_calls(content) if role == "assistant" else (content, [])
         result.append((role, with_calls(words, calls[:1])))
         waiting = [(role, with_calls("", [call])) for call in calls[1:]]
     return result

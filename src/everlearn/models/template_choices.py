@@ -9,7 +9,7 @@ import torch
 
 from everlearn.data.task import Chat, Example
 from everlearn.errors import InputError
-from everlearn.metrics.structured import Call, calls_in, with_calls
+from everlearn.metrics.tool_calls import Call, calls_in, with_calls
 from everlearn.models.chat_template import FALLBACK, FROM_TOKENIZER, PLAIN_TEXT, TemplateChoices
 from everlearn.models.tool_calls import RESPONSE_TEMPLATES
 

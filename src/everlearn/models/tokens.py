@@ -13,7 +13,7 @@ from typing import Any
 
 from everlearn.data.task import Example, Turns
 from everlearn.errors import InputError
-from everlearn.metrics.structured import without_calls
+from everlearn.metrics.tool_calls import split_calls
 from everlearn.models import template_choices
 from everlearn.models.chat_template import SLOT, ChatTemplate, TemplateChoices, Turn, as_words, with_strings
 from everlearn.models.tool_calls import BETWEEN_PARTS, read_reply
@@ -129,7 +129,7 @@ class Tokens:
         """Its answer, with any reasoning and calls as the template writes them."""
         tools, thinks = example.chat.tools, example.chat.thinks
         native = tools and self.chat and self.template.takes_tools
-        if not (thinks or native and (without_calls(example.answer)[1] or self.template.chooses_channel)):
+        if not (thinks or native and (split_calls(example.answer)[1] or self.template.chooses_channel)):
             return self.answer(example.answer)
         first, *rest = self.template.reply_parts(example.answer) if native else [example.answer]
         ids = self._as_reply(first, tools, thinks, example.thought)

@@ -1,6 +1,6 @@
 """Reading tool calls that a model marks with special tokens, through Transformers' response parser.
 
-Calls that are JSON or Qwen's XML can be read from plain text, by `metrics.structured.calls_in`.
+Calls that are JSON or Qwen's XML can be read from plain text, by `metrics.tool_calls.calls_in`.
 """
 
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from everlearn.metrics.structured import as_call, with_calls
+from everlearn.metrics.tool_calls import as_call, with_calls
 
 ResponseTemplate = dict[str, Any]
 """Transformers' description of the parts of a reply. Few tokenizers ship one, so those below stand in."""

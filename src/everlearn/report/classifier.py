@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from everlearn.metrics import labels as metrics
-from everlearn.metrics.uncertainty import describe
+from everlearn.metrics.uncertainty import score_summary
 from everlearn.palette import BLUE, MUTED, ORANGE
 from everlearn.report.drawing import Canvas, Panel, add_axes, add_text, cover, fit
 from everlearn.report.tables import Table
@@ -38,7 +38,7 @@ class _Rows:
         return [value for score in self.scores for value in getattr(score, name) or ()]
 
     def sets(self, name: str) -> list[list[str]]:
-        return metrics.as_sets(self.column(name), self.scores[0].multilabel)
+        return metrics.label_sets(self.column(name), self.scores[0].multilabel)
 
     @property
     def right(self) -> list[bool]:
@@ -48,7 +48,7 @@ class _Rows:
     def summary(self) -> dict[str, Any]:
         multilabel, (labels, answers) = self.scores[0].multilabel, map(self.column, ("labels", "answers"))
         scores, distinct = [100.0 * one for one in self.right], sum(one.distinct_rows or 0 for one in self.scores)
-        return describe("f1" if multilabel else "accuracy", scores, labels, answers, distinct, multilabel)
+        return score_summary("f1" if multilabel else "accuracy", scores, labels, answers, distinct, multilabel)
 
 
 def sections(folder: Folder) -> list[Section]:
@@ -165,7 +165,7 @@ def _answered(rows: _Rows) -> Panel:
 
 
 def _weakest(rows: _Rows, labels: set[str]) -> Table:
-    found = metrics.by_label(rows.sets("labels"), rows.sets("answers"))
+    found = metrics.per_label_scores(rows.sets("labels"), rows.sets("answers"))
     weak = sorted((pair for pair in found.items() if pair[1]["f1"] < 100), key=lambda pair: pair[1]["f1"])
     body = [
         [label, *(f"{one[key]:.1f}" for key in ("f1", "precision", "recall")), str(one["rows"])] for label, one in weak

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from everlearn.metrics.structured import Call
+from everlearn.metrics.tool_calls import Call
 
 
 class Piece(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from everlearn.data.task import label_set
 from everlearn.errors import InputError
 from everlearn.lm.predictor import Request
-from everlearn.metrics.structured import Call, calls_in
+from everlearn.metrics.tool_calls import Call, calls_in
 from everlearn.models.schema import Grammar, Schema, follows
 from everlearn.models.tokens import Tokens
 from everlearn.serve.protocol import Ask, Chat, invalid

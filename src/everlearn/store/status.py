@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from everlearn.metrics.labels import as_sets, is_skewed
+from everlearn.metrics.labels import is_skewed, label_sets
 from everlearn.metrics.summary import summarise
-from everlearn.metrics.uncertainty import describe
+from everlearn.metrics.uncertainty import score_summary
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.layout import refused_stages
 from everlearn.store.records import PRIVATE_FILES, REPLAY, TESTS, Score, Stage, task_specs
@@ -101,8 +101,10 @@ def _latest_scores(scores: dict[str, Score], stages: list[Stage]) -> dict[str, d
 
 
 def _described(score: Score, labels: tuple[str, ...] | None) -> dict[str, Any]:
-    found = describe(score.metric, score.row_scores, score.labels, score.answers, score.distinct_rows, score.multilabel)
-    scored = {label for row in as_sets(score.labels or (), score.multilabel) for label in row}
+    found = score_summary(
+        score.metric, score.row_scores, score.labels, score.answers, score.distinct_rows, score.multilabel
+    )
+    scored = {label for row in label_sets(score.labels or (), score.multilabel) for label in row}
     unscored = sorted(set(labels or ()) - scored) if score.labels else []
     if score.taught_score is not None:
         found |= {"taught_score": score.taught_score, "taught_rows": score.taught_rows}

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 
 from everlearn.data.task import Chat, Example
-from everlearn.metrics.structured import with_calls
+from everlearn.metrics.tool_calls import with_calls
 
 _TRAIN_ROWS, _TEST_ROWS = 1000, 200
 
