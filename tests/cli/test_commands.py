@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from everlearn import InputError, methods
 from everlearn.cli import COMMANDS
 from everlearn.config import build
-from everlearn.data.reading import ReadOptions
+from everlearn.data.options import ReadOptions
 from everlearn.learner import fit
 
 STATUS_KEYS = {"model", "method", "tasks", "matrix", "fp", "ap", "forget", "bwt"}

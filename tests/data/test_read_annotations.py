@@ -8,7 +8,8 @@ import openpyxl
 import pandas
 import pytest
 
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import read_examples
 from everlearn.errors import InputError
 
 BINARY = [

@@ -9,8 +9,9 @@ import pytest
 from everlearn import InputError
 from everlearn.data.inputs import as_examples
 from everlearn.data.reading import read_examples
+from everlearn.data.splits import split_task
 from everlearn.data.task import digest
-from everlearn.data.user_task import read_rows, split
+from everlearn.data.user_task import read_task
 
 LAMP = {"name": "lamp", "parameters": {"type": "object"}}
 CALL = {"name": "lamp", "arguments": {"on": True}}
@@ -106,7 +107,7 @@ def test_a_chat_that_opens_a_longer_one_is_never_held_out():
     words = [" ".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz", k=30)) for seed in range(60)]
     short = [[user(word), bot(f"You said {word}.")] for word in words]
     chats = [{"messages": one} for chat in short for one in (chat, [*chat, user("and?"), bot(chat[0]["content"])])]
-    task = split(read_rows("chat", chats))
+    task = split_task(read_task("chat", chats))
     trained = {reply.turns[:-1] for row in task.train for reply in row.replies()}
     assert task.test and trained.isdisjoint(row.turns[:-1] for row in task.test)
 
@@ -120,7 +121,7 @@ def test_a_chat_that_opens_a_longer_one_is_never_held_out():
     ],
 )
 def test_the_metric_follows_the_answers(answers, metric):
-    assert read_rows("x", [{"text": f"row {n}", "output": one} for n, one in enumerate(answers)]).spec.metric == metric
+    assert read_task("x", [{"text": f"row {n}", "output": one} for n, one in enumerate(answers)]).spec.metric == metric
 
 
 def test_a_program_offers_tools_beside_the_messages():

@@ -5,7 +5,8 @@ import zipfile
 
 import pytest
 
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import read_examples
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 

@@ -7,8 +7,9 @@ import lzma
 
 import pytest
 
-from everlearn.data import decoding, rasa
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.options import ReadOptions
+from everlearn.data.readers import decoding, rasa
+from everlearn.data.reading import read_examples
 from everlearn.errors import InputError
 
 ROWS = [("pay it, please", "pay"), ("no", "no"), ("pay on Friday", "pay")]

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from everlearn.data.reading import ReadOptions, read_examples, read_records
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import read_examples, read_records
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 

@@ -4,7 +4,8 @@ import pandas
 import pytest
 
 from everlearn.data.inputs import as_examples
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import read_examples
 from everlearn.data.task import Example
 
 CODE = [

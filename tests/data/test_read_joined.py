@@ -7,7 +7,8 @@ import pytest
 
 from everlearn.cli import main
 from everlearn.config import build
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import read_examples
 from everlearn.data.task import Example, digest
 from everlearn.errors import InputError
 

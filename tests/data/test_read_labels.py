@@ -2,7 +2,8 @@
 
 import pytest
 
-from everlearn.data.reading import ReadOptions, read_examples, read_records
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import read_examples, read_records
 from everlearn.errors import InputError
 
 PRIVATE = {

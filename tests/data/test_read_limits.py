@@ -16,8 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from everlearn.data import arrow, decoding, json_limits, limits, rasa, workbook_limits
-from everlearn.data.reading import ReadOptions, read_examples, read_records
+from everlearn.data.options import ReadOptions
+from everlearn.data.readers import arrow, decoding, json_limits, rasa, size_check, workbook_limits
+from everlearn.data.reading import read_examples, read_records
 from everlearn.errors import InputError
 
 HEADER = b"text,label\n"
@@ -108,7 +109,7 @@ def test_json_rows_are_counted_exactly_wherever_a_chunk_ends(texts, chunk, layou
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "shift_jis"])
 def test_line_breaks_and_brackets_in_a_text_are_not_rows(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(decoding, "_CHUNK", 64)
-    for module in (limits, json_limits):
+    for module in (size_check, json_limits):
         monkeypatch.setattr(module, "MAX_ROWS", 20)
     text = 'a "b"\nc\n\n' + "[{ボ" * 60 + "表"  # in Shift JIS, these letters end with the bytes of { and \
     cell = text.replace('"', '""')

@@ -7,9 +7,10 @@ import pandas
 import pytest
 
 from everlearn.console import is_printable, printable
-from everlearn.data.chat import example_from_messages
-from everlearn.data.reading import ReadOptions, read_examples
-from everlearn.data.table import quoted
+from everlearn.data.examples.chat import example_from_messages
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import quoted
+from everlearn.data.reading import read_examples
 from everlearn.data.task import Chat, Example
 from everlearn.errors import InputError
 

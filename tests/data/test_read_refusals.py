@@ -15,9 +15,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from everlearn.data import arrow, decoding, delimited, records, workbook_limits
-from everlearn.data.reading import ReadOptions, read_examples, read_records
-from everlearn.data.table import MAX_BYTES, MAX_DEPTH, MAX_FIELD
+from everlearn.data.limits import MAX_BYTES, MAX_DEPTH, MAX_FIELD
+from everlearn.data.options import ReadOptions
+from everlearn.data.readers import arrow, decoding, delimited, records, workbook_limits
+from everlearn.data.reading import read_examples, read_records
 from everlearn.errors import InputError
 
 HEAD = "text,label\na,x\n"

@@ -7,8 +7,9 @@ import numpy
 import pandas
 import pytest
 
-from everlearn.data.reading import ReadOptions, read_examples
-from everlearn.data.task import Example, TaskSpec, label_set, labels_in, merged
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import read_examples
+from everlearn.data.task import Example, TaskSpec, label_set, labels_in, merge_specs
 from everlearn.errors import InputError
 
 LISTS = [["pin", "card"], ["card", "pin"], ["card"], [], ["café's", "pin"], ["pin"]]
@@ -32,7 +33,11 @@ def test_a_label_set_has_one_spelling():
 
 def test_a_task_stays_one_of_several_labels():
     one, multilabel = TaskSpec(name="a"), TaskSpec(name="a", multilabel=True)
-    assert merged(multilabel, one).multilabel and merged(one, multilabel).multilabel and not merged(one, one).multilabel
+    assert (
+        merge_specs(multilabel, one).multilabel
+        and merge_specs(one, multilabel).multilabel
+        and not merge_specs(one, one).multilabel
+    )
 
 
 def test_lists_read_alike_in_every_format(tmp_path):

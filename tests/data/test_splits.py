@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from everlearn.data.keys import key_of
 from everlearn.data.message import follows_up, messages
+from everlearn.data.splits import KnownRows, split_task
 from everlearn.data.task import Example
-from everlearn.data.user_task import KnownRows, read_rows, split
+from everlearn.data.user_task import read_task
 from everlearn.errors import InputError
 
 
@@ -21,7 +22,7 @@ def tickets(count, seed=0, labels=("open", "shut")):
 
 
 def task_of(rows, test=None, seen=None, **sizes):
-    return split(read_rows("t", rows, test), seen, **sizes)
+    return split_task(read_task("t", rows, test), seen, **sizes)
 
 
 def texts(rows):
@@ -99,14 +100,14 @@ def test_numbers_count_where_the_answer_depends_on_them():
 
 def test_facts_that_differ_only_in_a_number_stay_different():
     first = [{"text": row["text"], "answer": f"The answer to {row['text']} is long."} for row in tickets(20)]
-    numbers = read_rows("t", first).spec.numbers  # which later months inherit
+    numbers = read_task("t", first).spec.numbers  # which later months inherit
     assert key_of(Example("Who sits in room 11?"), numbers) != key_of(Example("Who sits in room 12?"), numbers)
     orders = [
         {"text": f"{verb} order {n}?", "answer": f"Order {n} arrives in {n + 100} hours."}
         for n in range(20)
         for verb in ("Where is", "When comes")
     ]
-    numbers = read_rows("t", orders).spec.numbers
+    numbers = read_task("t", orders).spec.numbers
     assert len({key_of(Example(row["text"]), numbers) for row in orders}) == len(orders)
 
 
@@ -134,7 +135,7 @@ def test_free_text_needs_no_labels_and_no_extra():
 )
 def test_a_bad_name_or_too_few_rows_is_refused(name, rows, message):
     with pytest.raises(InputError, match=message):
-        split(read_rows(name, rows))
+        split_task(read_task(name, rows))
 
 
 def test_keys_are_part_of_the_format():

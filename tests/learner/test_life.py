@@ -197,7 +197,7 @@ def test_a_task_learned_again_keeps_its_labels_and_metric(desk, tmp_path):
     learner = desk(tasks=["fruit"], metric="exact_match")
     few = [{"prompt": row["text"], "completion": row["label"]} for row in tiny.rows("fruit", 3, seed=4)]
     (tmp_path / "fruit.csv").unlink()
-    with pytest.raises(InputError, match="--answers labels"):
+    with pytest.raises(InputError, match='task of labels.*answers="labels"'):
         learner.learn([*few, {"prompt": "taste this salt", "completion": "It is salty."}], "fruit", answers="text")
     learner.learn(few, "fruit", test=few, answers="text")
     spec = learner.stages()[-1].tasks[0].spec

@@ -8,7 +8,8 @@ from typing import Any
 from everlearn.cli import flags
 from everlearn.config import Settings, build
 from everlearn.console import printable, table
-from everlearn.data.reading import Dataset, ReadOptions, read_examples
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import Dataset, read_examples
 from everlearn.data.task import digest
 from everlearn.data.user_task import default_metric
 from everlearn.errors import InputError

@@ -5,7 +5,7 @@ from everlearn.cli import flags
 from everlearn.cli.show import evaluation_text, show
 from everlearn.config import Hardware
 from everlearn.console import table
-from everlearn.data.reading import ReadOptions
+from everlearn.data.options import ReadOptions
 from everlearn.errors import InputError, ScoreError
 from everlearn.store.folder import Folder
 

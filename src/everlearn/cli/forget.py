@@ -4,7 +4,7 @@ import logging
 from everlearn.cli import flags
 from everlearn.cli.show import show_status
 from everlearn.config import Hardware
-from everlearn.data.reading import ReadOptions
+from everlearn.data.options import ReadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

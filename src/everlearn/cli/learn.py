@@ -3,11 +3,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from everlearn.classifier.errors import free_text_error
 from everlearn.cli import flags
 from everlearn.cli.show import show_status
 from everlearn.config import Settings, build
-from everlearn.data.reading import ReadOptions, read_examples
-from everlearn.data.user_task import free_text
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import read_examples
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
 
@@ -83,7 +84,7 @@ def main(args: argparse.Namespace) -> None:
         data = read_examples(args.file, build(ReadOptions, flags.given(args, ReadOptions), "setting"))
         if data.labels is None:
             data.warn()
-            raise free_text(args.name)
+            raise free_text_error(args.name)
         texts = [row.prompt for row in data.examples]
     show_status(_learner(args, texts).learn(data, args.name, **keywords), args.json)
 

@@ -7,8 +7,9 @@ from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware, build
 from everlearn.console import printable
-from everlearn.data.decoding import decode
-from everlearn.data.reading import ReadOptions, read_examples
+from everlearn.data.options import ReadOptions
+from everlearn.data.readers.decoding import decode
+from everlearn.data.reading import read_examples
 from everlearn.data.task import joined_columns
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder

@@ -6,7 +6,7 @@ from typing import Any
 
 from everlearn import distributed
 from everlearn.console import printable, table
-from everlearn.data.table import quoted
+from everlearn.data.phrases import quoted
 
 _ENOUGH_ROWS = 10  # under which the interval, shown beside the score, says all that there is to say
 _PRIVATE = {

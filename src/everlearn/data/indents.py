@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from everlearn.data.table import as_text, unix_lines
+from everlearn.data.cells import as_text, unix_lines
 
 # One space is no indent: completions start with one by convention, and one often follows a separator.
 _INDENT = re.compile(r"(\t| [ \t])[ \t]*")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from everlearn.data.chat import example_from_messages
+from everlearn.data.examples.chat import example_from_messages
 from everlearn.data.indents import as_input
 from everlearn.data.task import Example
 from everlearn.errors import InputError

@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
-from everlearn.data.table import normalized
+from everlearn.data.cells import normalized
 from everlearn.data.task import Example, Numbers, TaskSpec
 from everlearn.data.wrapping import without_names
 

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from everlearn.data.table import Row, numbered
+from everlearn.data.phrases import numbered
+from everlearn.data.table import NumberedRow
 from everlearn.errors import InputError
 
 _BRACKETS_OR_THOUSANDS = re.compile(r"\([^()\n]*\)|\[[^][\n]*\]|(?<=\d),(?=\d{3}\b)")
 _OTHER_CELL = "\0"
 
 
-def check_quotes(text: str, rows: Sequence[Row], separator: str, width: int) -> list[str]:
+def check_quotes(text: str, rows: Sequence[NumberedRow], separator: str, width: int) -> list[str]:
     """Refuse a quoted cell whose lines are rows like the file's others. Returns notes."""
     long = [(number, cells, n) for number, cells in rows for n, cell in enumerate(cells) if "\n" in cell]
     if not long:
@@ -45,7 +46,7 @@ def check_quotes(text: str, rows: Sequence[Row], separator: str, width: int) -> 
     return [f"Read a quoted text of several lines as one input, on {starts}."] * (width == 1)
 
 
-def _between_cells(text: str, plain: Sequence[Row], separator: str) -> re.Pattern[str]:
+def _between_cells(text: str, plain: Sequence[NumberedRow], separator: str) -> re.Pattern[str]:
     """A separator before a space or at either end of a line is prose, unless the file's rows have it there too."""
     lines = text.split("\n")
     bare = [line for number, _ in plain[:1000] if '"' not in (line := lines[number - 1])]

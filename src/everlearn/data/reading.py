@@ -11,27 +11,31 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from everlearn.data import chat_columns, prodigy
-from everlearn.data.answers import find_lists, settle_labels, whole_labels
-from everlearn.data.chat import OddChatError, items
-from everlearn.data.chat_columns import ChatColumns
-from everlearn.data.columns import Columns, choose, holds_chats, is_chat, plain
-from everlearn.data.decoding import decode, read_bytes
-from everlearn.data.delimited import check_widths
+from everlearn.data.cells import as_text, cell_at, is_empty
+from everlearn.data.column_names import normalize_name
+from everlearn.data.examples import chat_columns, prodigy
+from everlearn.data.examples.answers import find_lists, settle_labels, whole_labels
+from everlearn.data.examples.chat import OddChatError, items
+from everlearn.data.examples.chat_columns import ChatColumns
+from everlearn.data.examples.columns import Columns, choose, holds_chats, is_chat
+from everlearn.data.examples.label_lists import listed
 from everlearn.data.indents import answer_indent, as_input
-from everlearn.data.json_limits import JsonCounter
-from everlearn.data.label_lists import listed
-from everlearn.data.label_studio import from_tasks, holds_tasks
-from everlearn.data.records import parse_json
-from everlearn.data.sources import read_table
-from everlearn.data.table import MAX_ROWS, ReadOptions, Table, as_text, cell_at, is_empty, numbered, quoted
+from everlearn.data.limits import MAX_ROWS
+from everlearn.data.options import DEFAULT_READING, ReadOptions
+from everlearn.data.phrases import numbered, quoted
+from everlearn.data.readers.decoding import decode, read_bytes
+from everlearn.data.readers.delimited import check_widths
+from everlearn.data.readers.json_limits import JsonCounter
+from everlearn.data.readers.label_studio import from_tasks, holds_tasks
+from everlearn.data.readers.records import parse_json
+from everlearn.data.readers.sources import read_table
+from everlearn.data.table import Table
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
 # A workbook holds these as cells with no value, and a CSV file saved from it spells them out.
 _FORMULA_ERRORS = {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 _PARTS_OF_INPUTS = ("subject", "title", "headline", "summary", "context", "passage")
-_AUTOMATIC = ReadOptions()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +50,7 @@ class Dataset:
     notes: list[str]
     """Each guess made and each row left out, for the caller to show. They quote no row."""
     joined: tuple[str, ...] = ()
-    asked: tuple[str, ...] = ()
+    answer_and_unused_columns: tuple[str, ...] = ()
     """As in `Table`."""
     how: dict[str, str]
     """The format, encoding, separator, sheet, split and columns, as far as they apply."""
@@ -56,14 +60,15 @@ class Dataset:
         """The answers that will be trained on."""
         return len(self.examples) if self.labels is not None else sum(len(one.replies()) for one in self.examples)
 
-    def warn(self) -> None:
+    def warn(self, name: str | None = None) -> None:
+        """Log each note as a warning, after the `name` of the task if there is one."""
         for note in self.notes:
-            logging.getLogger(__name__).warning("%s", note)
+            logging.getLogger(__name__).warning("%s", f"{name}: {note}" if name else note)
 
 
 def read_examples(
     source: Any,
-    reading: ReadOptions = _AUTOMATIC,
+    reading: ReadOptions = DEFAULT_READING,
     *,
     need_answers: bool = True,
     known: Collection[str] = (),
@@ -91,7 +96,7 @@ def read_examples(
                 "It has no rows of data."
                 + " There is only a header. If that is a row, give --no-header." * bool(table.columns)
             )
-        names = set(map(plain, table.columns))
+        names = set(map(normalize_name, table.columns))
         if usual := not reading.text_columns and next((some for some in joined if names.issuperset(some)), None):
             reading = replace(reading, text_column=list(usual))
         if (verdict := prodigy.find_verdicts(table)) is not None and (need_answers or "spans" not in names):
@@ -135,11 +140,11 @@ def _describe(table: Table, columns: Columns, beside: ChatColumns, reading: Read
     table.how["text column"] += "".join(f" + {table.columns[place]}" for place in columns.more_text)
     if not reading.by_number:
         table.joined = tuple(
-            plain(table.columns[place]) for place in (columns.text, *columns.more_text) if columns.more_text
+            normalize_name(table.columns[place]) for place in (columns.text, *columns.more_text) if columns.more_text
         )
         others = [place for place in range(len(table.columns)) if place not in columns.used]
         table.asked = tuple(
-            plain(table.columns[place])
+            normalize_name(table.columns[place])
             for place in [columns.answer, *others]
             if columns.answer is not None and place is not None
         )
@@ -152,7 +157,7 @@ def _describe(table: Table, columns: Columns, beside: ChatColumns, reading: Read
         # With columns chosen by number, what was taken for their names may be a row's text.
         names = quoted(str(place + 1) if reading.by_number else table.columns[place] for place in unused)
         table.notes.append(f"Columns not used: {names}.")
-        beside_text = [place for place in unused if plain(table.columns[place]) in _PARTS_OF_INPUTS]
+        beside_text = [place for place in unused if normalize_name(table.columns[place]) in _PARTS_OF_INPUTS]
         if beside_text and not reading.text_columns and not holds_chats(table, columns.text):
             places = [*beside_text, columns.text]
             flags = " ".join(f"--text-column {quoted([table.columns[place]])}" for place in places)
@@ -198,7 +203,7 @@ def _example(
         answer = json.dumps(answer, ensure_ascii=False, default=str)
     if is_chat(text_name, text) and not columns.more_text:
         turns = items(text)
-        if plain(text_name) == "prompt" and columns.answer is not None:  # only its completion is trained
+        if normalize_name(text_name) == "prompt" and columns.answer is not None:  # only its completion is trained
             turns = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns]
         if is_chat("", answer):
             turns += items(answer)
@@ -284,5 +289,5 @@ def _dataset(
         notes=table.notes,
         how=table.how,
         joined=table.joined,
-        asked=table.asked,
+        answer_and_unused_columns=table.asked,
     )

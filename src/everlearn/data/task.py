@@ -167,7 +167,7 @@ def known_labels(specs: Iterable[TaskSpec]) -> list[str]:
     return [label for spec in specs for label in spec.labels or ()]
 
 
-def merged(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
+def merge_specs(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
     """A task that was learned again: asked as it last was, with the labels of both times."""
     if before is None:
         return spec

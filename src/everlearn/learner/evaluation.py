@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from everlearn.data.keys import key_of
-from everlearn.data.reading import Dataset, ReadOptions
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import Dataset
 from everlearn.data.task import Example, TaskSpec, known_labels, label_set, labels_in
-from everlearn.data.user_task import default_metric, read_answered
+from everlearn.data.user_task import default_metric, read_dataset
 from everlearn.errors import InputError, ScoreError, UnknownNameError
 from everlearn.learner import errors_file
 from everlearn.learner.history import LearnedTask
@@ -64,10 +65,10 @@ class Question:
 
 def read(source: Any, reading: ReadOptions, stages: Sequence[Stage], task: str | None, has_heads: bool) -> Dataset:
     specs = task_specs(stages)
-    multilabel = all(spec.multilabel for name, spec in specs.items() if task in (None, name)) if has_heads else None
+    multilabel = has_heads and all(spec.multilabel for name, spec in specs.items() if task in (None, name))
     if has_heads and reading.answers == "auto":
         reading = replace(reading, answers="labels")
-    dataset = read_answered(source, reading, specs.values(), multilabel)
+    dataset = read_dataset(source, reading, specs.values(), allow_multilabel=has_heads, multilabel=multilabel)
     dataset.warn()
     return dataset
 

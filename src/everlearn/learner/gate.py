@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from everlearn import distributed
-from everlearn.data.table import quoted
+from everlearn.data.phrases import quoted
 from everlearn.data.task import TaskSpec, known_labels
 from everlearn.errors import ForgettingError, InputError
 from everlearn.learner.accepted import accepted_results, results_of, row_ids

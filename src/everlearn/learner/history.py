@@ -15,14 +15,15 @@ from torch import Tensor
 
 from everlearn.components.routing import Features
 from everlearn.data.keys import key_of, reply_keys
-from everlearn.data.reading import ReadOptions
-from everlearn.data.splits import held_out_count
+from everlearn.data.options import ReadOptions
+from everlearn.data.splits import KnownRows, held_out_count
 from everlearn.data.task import TEXT_RULE, Example, Task, TaskSpec, digest, hold_out, label_set, sample
-from everlearn.data.user_task import KnownRows, read_answered
+from everlearn.data.user_task import TaskRows, read_dataset
 from everlearn.errors import InputError
 from everlearn.learner.heads.ledger import LearnedRow, Ledger
 from everlearn.store.folder import Folder
 from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate.rows import translate_keys
 from everlearn.store.records import INPUTS, KEYS, PROBES, REPLAY, TESTS, Stage, TaskRecord, TestSource, task_specs
 
 log = logging.getLogger(__name__)
@@ -233,7 +234,7 @@ def _reread(folder: Folder, record: TaskRecord, known: Collection[TaskSpec]) -> 
     reading: dict[str, Any] = source.reading | {"answers": "labels" if record.spec.labels else "text"}
     known = [*(replace(spec, joined=()) for spec in known), record.spec]
     try:
-        return read_answered(path, ReadOptions(**reading), known, None).examples
+        return read_dataset(path, ReadOptions(**reading), known).examples
     except InputError:
         return []
 
@@ -306,8 +307,9 @@ def scored_rows(history: Sequence[LearnedTask], name: str) -> list[ScoredRow]:
     return rows
 
 
-def seen_by(history: Sequence[LearnedTask], spec: TaskSpec) -> KnownRows:
+def seen_by(history: Sequence[LearnedTask], rows: TaskRows) -> tuple[KnownRows, list[tuple[str, str]]]:
     """From the task's own stages, and those of any task that was taught the same answers under another name."""
+    spec = rows.spec
     labels = set(spec.labels or [""])
     related = [one for one in history if one.spec.name == spec.name or labels.intersection(one.spec.labels or [""])]
     sides = {row.key: True for one in related for row in one.tested if row.key}
@@ -319,7 +321,7 @@ def seen_by(history: Sequence[LearnedTask], spec: TaskSpec) -> KnownRows:
     older_stages = [taught for taught in related if old_text.applies_to(taught.spec)]
     older = {key: False for taught in older_stages for key in taught.labels}
     older |= {key: True for taught in older_stages for key in taught.all_learned}
-    return KnownRows(sides, newest, {label for label in tested if label is not None}, older, old_text.key_of)
+    return translate_keys(KnownRows(sides, newest, {label for label in tested if label is not None}), rows, older)
 
 
 def replaced_labels(history: Sequence[LearnedTask], new: LearnedTask) -> dict[int, list[str]]:

@@ -14,9 +14,10 @@ from everlearn.classifier.onnx import export_onnx
 from everlearn.classifier.predictor import Classifier
 from everlearn.config import Hardware, Settings, build, split_keywords
 from everlearn.data.inputs import as_examples
-from everlearn.data.reading import ReadOptions
+from everlearn.data.options import ReadOptions
+from everlearn.data.splits import split_task
 from everlearn.data.task import Example, Task, digest
-from everlearn.data.user_task import read_rows, split
+from everlearn.data.user_task import read_task
 from everlearn.errors import InputError, RoundingError
 from everlearn.learner import evaluation, fit, forward, gate, general, general_chat, history, loading, recording, undo
 from everlearn.learner.adopt import read_peft
@@ -146,7 +147,17 @@ class Learner:
             stages = self.stages()
             asked: dict[str, Any] = {"instruction": instruction, "metric": metric}
             solves = self._traits.solves
-            rows = read_rows(name, data, test, reading=reading, earlier=task_specs(stages), sets=solves, **asked)
+            rows = read_task(
+                name,
+                data,
+                test,
+                reading=reading,
+                earlier=task_specs(stages),
+                allow_multilabel=solves,
+                inherit_history=solves,
+                record_columns=solves,
+                **asked,
+            )
             past = self._history(stages, () if solves else [*rows.examples, *rows.test])
             choices = suited(choices, name, self._traits, past)
             choices = replace(choices, identity=identity_of(rows, choices, asked))
@@ -162,10 +173,18 @@ class Learner:
             elif not relearn and undo.was_erased(self._folder, choices.identity):
                 self._keep_erased(name, stages)
             else:
-                seen = history.seen_by(past, rows.spec)
+                seen, former_keys = history.seen_by(past, rows)
                 undo.warn_of_retired(self._folder, stages, rows.spec)
                 learns_all = solves or (self._traits.routes and choices.learns_every_row)
-                task = split(rows, seen, sizes.train_size, sizes.test_size, learns_all=learns_all, closed_form=solves)
+                task = split_task(
+                    rows,
+                    seen,
+                    sizes.train_size,
+                    sizes.test_size,
+                    former_keys=former_keys,
+                    trains_on_held_out=learns_all,
+                    can_unlearn=solves,
+                )
                 scored = data if task.held_out else test
                 source = None if solves else history.source_of(self._folder, scored, reading, task.held_out)
                 self._add_stage([task], replace(choices, test_source=source), past)

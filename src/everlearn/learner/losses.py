@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import NamedTuple
 
-from everlearn.data.table import quoted
+from everlearn.data.phrases import quoted
 from everlearn.metrics.labels import is_skewed
 from everlearn.metrics.paired import RowResult, compare
 

@@ -13,8 +13,8 @@ from everlearn.components.routing import Router
 from everlearn.config import RECIPES, Settings, build
 from everlearn.data.keys import key_of
 from everlearn.data.message import as_taught
+from everlearn.data.phrases import quoted
 from everlearn.data.reading import read_examples
-from everlearn.data.table import quoted
 from everlearn.data.task import Example, Task, TaskSpec, digest, sample
 from everlearn.data.user_task import TaskRows
 from everlearn.errors import InputError, UnknownNameError

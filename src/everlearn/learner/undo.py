@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from everlearn.components.routing import Router
-from everlearn.data.table import quoted
+from everlearn.data.phrases import quoted
 from everlearn.data.task import TaskSpec, known_labels
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.learner.history import LearnedTask, scored_rows

@@ -11,7 +11,7 @@ from typing import Any
 
 from everlearn.components.routing import ABSTAIN, Route, Router
 from everlearn.data.message import as_taught, sentences
-from everlearn.data.task import Example, TaskSpec, merged
+from everlearn.data.task import Example, TaskSpec, merge_specs
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.lm.batched import write_all
 from everlearn.methods.base import Method
@@ -63,7 +63,7 @@ class Predictor:
         self._trees: dict[tuple[str, ...], LabelTree] = {}
 
     def know(self, spec: TaskSpec, max_length: int) -> None:
-        self.specs[spec.name], self.max_lengths[spec.name] = merged(self.specs.get(spec.name), spec), max_length
+        self.specs[spec.name], self.max_lengths[spec.name] = merge_specs(self.specs.get(spec.name), spec), max_length
 
     @property
     def needs_task(self) -> bool:
@@ -185,7 +185,7 @@ class Predictor:
             examples = [framed(example, self.specs[task]) for example in examples]
         if self.router is None:
             specs = [self.specs[task]] if task else list(self.specs.values())
-            spec = functools.reduce(merged, specs) if specs else TaskSpec(name="")
+            spec = functools.reduce(merge_specs, specs) if specs else TaskSpec(name="")
             decoding = Decoding(max_new_tokens=most, labels=self._tree(spec.labels))
             told = task if self.method.needs_task_id else None
             rows = [self._as_asked(example, spec, limit, most) for example in examples]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json
 
-from everlearn.data.chat import example_from_messages
+from everlearn.data.examples.chat import example_from_messages
 from everlearn.data.indents import as_input
 from everlearn.data.task import Example
 from everlearn.errors import InputError

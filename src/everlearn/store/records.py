@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from everlearn.data.task import TaskSpec, merged
+from everlearn.data.task import TaskSpec, merge_specs
 
 FORMAT = 3
 STATE, ROUTER, PROBES = "state.safetensors", "router.safetensors", "probes.safetensors"
@@ -211,5 +211,5 @@ def task_specs(stages: Sequence[Stage]) -> dict[str, TaskSpec]:
     """Each task with all that its stages taught it, in the order of first learning."""
     specs: dict[str, TaskSpec] = {}
     for spec in (record.spec for stage in stages for record in stage.tasks):
-        specs[spec.name] = merged(specs.get(spec.name), spec)
+        specs[spec.name] = merge_specs(specs.get(spec.name), spec)
     return specs

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.config import build, option
-from everlearn.data.reading import ReadOptions
+from everlearn.data.options import ReadOptions
 from everlearn.data.user_task import check_name
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.metrics.answers import METRICS

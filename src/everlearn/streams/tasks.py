@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from everlearn.data.splits import development_split, warn_of_overlap
+from everlearn.data.splits import development_split, development_task, split_task, warn_of_overlap
 from everlearn.data.task import Task, TaskSpec, hold_out, sample
-from everlearn.data.user_task import for_development, read_rows, split
+from everlearn.data.user_task import read_task
 from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
 from everlearn.streams.catalog import Benchmark
@@ -32,7 +32,7 @@ def load_tasks(
         if entry.benchmark:
             check_metric(entry.metric or entry.benchmark.metric)
         else:
-            rows = read_rows(
+            rows = read_task(
                 entry.name,
                 entry.train,
                 None if dev else entry.test,
@@ -42,10 +42,10 @@ def load_tasks(
                 earlier={name: task.spec for name, task in tasks.items()},
             )
             if dev:
-                train = rows.examples if entry.test else split(rows).train
-                tasks[entry.name] = for_development(rows.spec, train, train_size, test_size)
+                train = rows.examples if entry.test else split_task(rows).train
+                tasks[entry.name] = development_task(rows.spec, train, train_size, test_size)
             else:
-                tasks[entry.name] = split(rows, None, train_size, test_size)
+                tasks[entry.name] = split_task(rows, None, train_size, test_size)
     benchmarks = {entry.name: entry.benchmark for entry in stream.entries if entry.benchmark}
     if benchmarks:
         root = locate(list(benchmarks.values()), ["train"] if dev else ["train", "test"], data)

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from torch.nn.functional import normalize
 
+from everlearn.classifier.errors import free_text_error
 from everlearn.classifier.head import Head
 from everlearn.classifier.model import Analytic
 from everlearn.classifier.predictor import Classifier
 from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.language import foreign_share
 from everlearn.data.task import Task
-from everlearn.data.user_task import free_text
 from everlearn.errors import InputError
 from everlearn.learner.heads.solving import Solved
 from everlearn.learner.history import LearnedTask, live_rows
@@ -29,7 +29,7 @@ _UNREADABLE, _FOREIGN = 0.1, 0.3  # shares of a task's rows past which it is ref
 def labelled(task: Task) -> Task:
     """A benchmark's recurring answers become labels, and its rows lose the prompt that a language model needs."""
     if task.spec.labels is None and not (task.published and task.classes):
-        raise free_text(task.name)
+        raise free_text_error(task.name)
     if not task.published:
         return task
     train, test = ([replace(row, prefix="", suffix="") for row in rows] for rows in (task.train, task.test))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from everlearn.classifier.statistics import RidgeStatistics
-from everlearn.data.columns import ANSWER_NAMES, PLURAL_NAMES
+from everlearn.data.column_names import ANSWER_NAMES, PLURAL_NAMES
 from everlearn.data.task import TaskSpec, known_labels
 from everlearn.data.user_task import column_hash
 from everlearn.errors import InputError

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from everlearn.data.inputs import as_examples
-from everlearn.data.reading import ReadOptions, read_examples
-from everlearn.data.table import numbered, quoted
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import numbered, quoted
+from everlearn.data.reading import read_examples
 from everlearn.data.task import Example, TaskSpec, joined_columns, known_labels, labels_in
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.learner.heads.ledger import Ledger, id_and_text

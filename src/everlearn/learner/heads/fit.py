@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from everlearn.classifier.calibration import CALIBRATION_ROWS, is_probe
 from everlearn.data.keys import fraction, key_of
-from everlearn.data.table import quoted
+from everlearn.data.phrases import quoted
 from everlearn.data.task import Example
 from everlearn.learner.fit import FitResult, device_name
 from everlearn.learner.heads.checks import warn_of_contradiction, warn_of_overlap

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from everlearn import distributed
 from everlearn.config import Hardware
-from everlearn.data.table import quoted
+from everlearn.data.phrases import quoted
 from everlearn.data.task import Example, sample
 from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError, UnknownNameError, require
 from everlearn.lm.export.adapter import Update, compress, rank_of, renamed_on_loading, write_adapter

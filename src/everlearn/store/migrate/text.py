@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 from everlearn.data import wrapping
+from everlearn.data.cells import normalized
 from everlearn.data.message import opening_sentences
-from everlearn.data.table import normalized
 from everlearn.data.task import TEXT_RULE, Example, Numbers, TaskSpec
 from everlearn.store.migrate.wrapping import plain, unwrapped
 

@@ -9,7 +9,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterator
 
-from everlearn.data.table import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, MAX_FIELD, MAX_ROWS, too_long, within
+from everlearn.data.limits import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, MAX_FIELD, MAX_ROWS, check_limit, too_long_error
 from everlearn.errors import InputError
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^<>]*?\br="([A-Z]{1,3})(\d{1,10})"[^<>]*(?<!/)>(?!\s*</)')
@@ -27,7 +27,7 @@ def check_size(data: bytes) -> None:
         if "xl/workbook.xml" not in archive.namelist():
             raise InputError("It is a zip archive but no xlsx workbook. Unpack it, or save it as xlsx or CSV.")
         parts = archive.infolist()
-        within(sum(part.file_size for part in parts), MAX_BYTES, "bytes once unpacked")
+        check_limit(sum(part.file_size for part in parts), MAX_BYTES, "bytes once unpacked")
         for part in parts:
             if part.file_size > len("<row/>") * MAX_ROWS:  # counting rows is much quicker than placing cells
                 _check_rows(archive, part)
@@ -58,7 +58,7 @@ def _pieces(archive: zipfile.ZipFile, part: zipfile.ZipInfo, tag_end: bytes) -> 
         elif len(rest) > _MOST_BYTES_A_CELL:
             is_text = tag_end == b"si>" or part.filename.endswith(".xml") and b"<" not in rest[_CHUNK:]
             if is_text:
-                raise too_long()
+                raise too_long_error()
             cut = start if (start := rest.rfind(b"<", -_CHUNK)) > 0 else len(rest)  # empty cells, or no sheet at all
             yield rest[:cut]
             rest = rest[cut:]
@@ -68,7 +68,7 @@ def _pieces(archive: zipfile.ZipFile, part: zipfile.ZipInfo, tag_end: bytes) -> 
 def _check_rows(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> None:
     rows = 0
     for chunk in _chunks(archive, part):
-        within(rows := rows + chunk.count(b"<row") + chunk.count(b":row "), MAX_ROWS, "rows")
+        check_limit(rows := rows + chunk.count(b"<row") + chunk.count(b":row "), MAX_ROWS, "rows")
 
 
 def _check_cells(pieces: Iterator[bytes], shared: list[int]) -> None:
@@ -76,7 +76,7 @@ def _check_cells(pieces: Iterator[bytes], shared: list[int]) -> None:
     for xml in pieces:
         uses = Counter(map(int, _SHARED_TEXT_USE.findall(xml)))
         shared_bytes += sum(shared[use] * count for use, count in uses.items() if use < len(shared))
-        within(shared_bytes, MAX_BYTES, "bytes once unpacked")
+        check_limit(shared_bytes, MAX_BYTES, "bytes once unpacked")
         if cells := _FILLED_CELL.findall(xml):
             letters, numbers = map(set, zip(*cells, strict=True))
             height, width = max(height, *map(int, numbers)), max(width, *map(_column_number, letters))
@@ -85,13 +85,13 @@ def _check_cells(pieces: Iterator[bytes], shared: list[int]) -> None:
             counts[0] += run
             rows, run = rows + len(counts) - 1, counts[-1]
             height, width = max(height, rows, *map(int, _ROW_NUMBER.findall(xml))), max(width, *counts)
-            within(width, MAX_COLUMNS, "columns")
+            check_limit(width, MAX_COLUMNS, "columns")
         if height * width > MAX_CELLS:
             raise InputError(
                 f"A sheet reaches to column {_column_letters(width)} and row {height:,}, past the limit of "
                 f"{MAX_CELLS:,} cells. Delete stray cells far from the data, or save the sheet as CSV."
             )
-        within(height - 1, MAX_ROWS, "rows")  # less the header
+        check_limit(height - 1, MAX_ROWS, "rows")  # less the header
 
 
 def _column_number(letters: bytes) -> int:

@@ -3,8 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
-from everlearn.data.label_lists import written_list
-from everlearn.data.table import ReadOptions, Table, cell_at, is_empty
+from everlearn.data.cells import cell_at, is_empty
+from everlearn.data.examples.label_lists import written_list
+from everlearn.data.options import ReadOptions
+from everlearn.data.table import Table
 from everlearn.errors import InputError
 
 _VERDICTS = ("accept", "reject", "ignore")

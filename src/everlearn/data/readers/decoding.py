@@ -13,7 +13,8 @@ from typing import Any
 
 import chardet
 
-from everlearn.data.table import MAX_BYTES, unix_lines, within
+from everlearn.data.cells import unix_lines
+from everlearn.data.limits import MAX_BYTES, check_limit
 from everlearn.errors import InputError
 
 _PACKED: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh\d1AY": bz2, rb"\xfd7zXZ": lzma}
@@ -26,7 +27,7 @@ _COMMON_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9
 def read_bytes(path: Path, check: Callable[[bytes], None]) -> bytes:
     """The file's content, unpacked if it is compressed. `check` sees each chunk, and may refuse the file."""
     try:
-        within(path.stat().st_size, MAX_BYTES, "bytes")
+        check_limit(path.stat().st_size, MAX_BYTES, "bytes")
         with path.open("rb") as file:
             head = file.peek(16)
             module = next((module for start, module in _PACKED.items() if re.match(start, head)), None)
@@ -77,7 +78,7 @@ def _xz_size(file: io.BufferedReader, size: int) -> int:
 def _read(file: io.BufferedIOBase, check: Callable[[bytes], None], what: str) -> bytes:
     data = io.BytesIO()  # it gives up its content without a copy
     while chunk := file.read(_CHUNK):  # a pipe does not tell its size, and a packed file may understate it
-        within(data.tell() + len(chunk), MAX_BYTES, what)
+        check_limit(data.tell() + len(chunk), MAX_BYTES, what)
         check(chunk)
         data.write(chunk)
     return data.getvalue()

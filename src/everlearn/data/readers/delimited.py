@@ -8,9 +8,14 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from everlearn.data.columns import HEADER_SEARCH, TEXT_NAMES, filled_width, find_header, plain, with_header
+from everlearn.data.cells import filled_width
+from everlearn.data.column_names import TEXT_NAMES, normalize_name
+from everlearn.data.limits import MAX_CELLS, MAX_COLUMNS, MAX_FIELD, MAX_ROWS, check_limit
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import numbered
 from everlearn.data.quotes import check_quotes
-from everlearn.data.table import MAX_CELLS, MAX_COLUMNS, MAX_FIELD, MAX_ROWS, ReadOptions, Row, Table, numbered, within
+from everlearn.data.readers.header import HEADER_SEARCH, find_header, with_header
+from everlearn.data.table import NumberedRow, Table
 from everlearn.errors import InputError
 
 SEPARATOR_NAMES = {"\t": "tab", " ": "space"}
@@ -28,11 +33,11 @@ def read_delimited(text: str, reading: ReadOptions) -> Table:
     if hint := _EXCEL_HINT.match(text):
         text = text[hint.end() - 1 :]  # its line end stays, so that lines keep their numbers
     with _long_fields():
-        within(text.count(separator), MAX_CELLS, "cells")
+        check_limit(text.count(separator), MAX_CELLS, "cells")
         if text.count("\n") > MAX_ROWS:  # counting rows is much quicker than keeping them
-            within(sum(1 for _ in islice(_rows(text, separator), MAX_ROWS + 2)) - 1, MAX_ROWS, "rows")
+            check_limit(sum(1 for _ in islice(_rows(text, separator), MAX_ROWS + 2)) - 1, MAX_ROWS, "rows")
         for _, cells in _first_rows(text, separator):
-            within(len(cells), MAX_COLUMNS, "columns")
+            check_limit(len(cells), MAX_COLUMNS, "columns")
         rows, notes = _parse(text, separator, _is_padded(text, separator, reading))
     table = with_header(rows, reading, "line")
     if separator == "|" and table.rows and _MARKDOWN_RULE.fullmatch("".join(table.rows[0][1])):
@@ -59,7 +64,7 @@ def has_columns(text: str) -> bool:
     rows = [cells for _, cells in _first_rows(sample, _detect(sample, ReadOptions())) if any(map(str.strip, cells))]
     if not sample.strip() or _EXCEL_HINT.match(sample) or rows and rows[0][0].strip().casefold() in TEXT_NAMES:
         return True
-    if any(len(cells) > 1 and not set(TEXT_NAMES).isdisjoint(map(plain, cells)) for cells in rows):
+    if any(len(cells) > 1 and not set(TEXT_NAMES).isdisjoint(map(normalize_name, cells)) for cells in rows):
         return True
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     return max(widths.values(), default=0) > 0.8 * len(rows)
@@ -105,8 +110,8 @@ def _detect(sample: str, reading: ReadOptions) -> str:
     return max((one for one in _USUAL + _RARE if one == "," or one in sample), key=merit)
 
 
-def _first_rows(sample: str, separator: str, padded: bool = True) -> list[Row]:
-    rows: list[Row] = []
+def _first_rows(sample: str, separator: str, padded: bool = True) -> list[NumberedRow]:
+    rows: list[NumberedRow] = []
     with suppress(InputError), _long_fields():
         for row in islice(_rows(sample, separator, padded, strict=False), HEADER_SEARCH):
             rows.append(row)
@@ -135,7 +140,7 @@ def _is_padded(text: str, separator: str, reading: ReadOptions) -> bool:
     return before_quote or any(name.startswith(" ") for name in header)
 
 
-def _parse(text: str, separator: str, padded: bool) -> tuple[list[Row], list[str]]:
+def _parse(text: str, separator: str, padded: bool) -> tuple[list[NumberedRow], list[str]]:
     if separator == "\t" and '"' in text:
         # Many programs write TSV with no quoting, where a text may begin with a quotation mark.
         # Where every line is then a whole row, that is likelier than a quoted cell that holds such lines.
@@ -151,7 +156,7 @@ def _parse(text: str, separator: str, padded: bool) -> tuple[list[Row], list[str
     return list(_rows(text, separator, padded, strict=True)), []
 
 
-def _rows(text: str, separator: str, padded: bool = True, **dialect: Any) -> Iterator[Row]:
+def _rows(text: str, separator: str, padded: bool = True, **dialect: Any) -> Iterator[NumberedRow]:
     lines = (line[0] for line in _LINE.finditer(text))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, **dialect)
     start = 1

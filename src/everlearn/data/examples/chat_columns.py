@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from everlearn.data.chat import MEDIA, OddChatError, example_from_messages, items
-from everlearn.data.columns import CHAT_NAMES, LABEL_NAMES, Columns, holds_chats, plain
-from everlearn.data.table import Table, as_text, is_empty
+from everlearn.data.cells import as_text, is_empty
+from everlearn.data.column_names import CHAT_NAMES, LABEL_NAMES, normalize_name
+from everlearn.data.examples.chat import MEDIA, OddChatError, example_from_messages, items
+from everlearn.data.examples.columns import Columns, holds_chats
+from everlearn.data.table import Table
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
@@ -24,7 +26,7 @@ class ChatColumns:
 
 def find(table: Table, columns: Columns) -> ChatColumns:
     """In a table of tickets and their labels, a column called system or history is just a column."""
-    names = [plain(name) for name in table.columns]
+    names = [normalize_name(name) for name in table.columns]
     chats = holds_chats(table, columns.text) or names[columns.text] in CHAT_NAMES
     labelled = columns.answer is not None and names[columns.answer] in LABEL_NAMES
     free = {name: place for place, name in enumerate(names) if place not in columns.used}

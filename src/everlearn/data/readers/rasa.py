@@ -5,7 +5,9 @@ from typing import Any
 
 import yaml
 
-from everlearn.data.table import MAX_BYTES, MAX_DEPTH, MAX_ROWS, MAX_YAML_VALUES, Table, quoted, too_deep, within
+from everlearn.data.limits import MAX_BYTES, MAX_DEPTH, MAX_ROWS, MAX_YAML_VALUES, check_limit, too_deep_error
+from everlearn.data.phrases import quoted
+from everlearn.data.table import Table
 from everlearn.errors import InputError
 
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]+\)|\{[^{}]+\}|\[\s*\{[^\[\]]+\])")
@@ -38,10 +40,10 @@ def _check_size(text: str) -> None:
         if isinstance(event, yaml.CollectionEndEvent):
             depth -= 1
         elif isinstance(event, yaml.NodeEvent):
-            within(values := values + 1, MAX_YAML_VALUES, "YAML values")
+            check_limit(values := values + 1, MAX_YAML_VALUES, "YAML values")
             depth += isinstance(event, yaml.CollectionStartEvent)
             if depth > MAX_DEPTH:
-                raise too_deep()
+                raise too_deep_error()
 
 
 def _check_repeats(blocks: list[dict[str, Any]]) -> None:
@@ -53,8 +55,8 @@ def _check_repeats(blocks: list[dict[str, Any]]) -> None:
             rows, size = rows + examples.strip().count("\n") + 1, size + len(examples)
         else:
             rows, size = rows + len(examples), size + sum(map(len, _examples(block)))
-        within(rows, MAX_ROWS, "rows")
-        within(size, MAX_BYTES, "bytes once unpacked")
+        check_limit(rows, MAX_ROWS, "rows")
+        check_limit(size, MAX_BYTES, "bytes once unpacked")
 
 
 def _examples(block: dict[str, Any]) -> list[str]:

@@ -5,9 +5,12 @@ import zipfile
 import zlib
 from typing import Any
 
-from everlearn.data.columns import HEADER_SEARCH, filled_width, find_header, with_header
-from everlearn.data.table import ReadOptions, Row, Table, quoted
-from everlearn.data.workbook_limits import check_size
+from everlearn.data.cells import filled_width
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import quoted
+from everlearn.data.readers.header import HEADER_SEARCH, find_header, with_header
+from everlearn.data.readers.workbook_limits import check_size
+from everlearn.data.table import NumberedRow, Table
 from everlearn.errors import InputError, UnknownNameError, require
 
 
@@ -34,7 +37,7 @@ def read_workbook(data: bytes, reading: ReadOptions) -> Table:
     return table
 
 
-def _rows(book: Any, name: str, count: int | None = None) -> list[Row]:
+def _rows(book: Any, name: str, count: int | None = None) -> list[NumberedRow]:
     sheet = book.get_sheet_by_name(name)
     first = sheet.start[0] + 1 if sheet.start else 1
     return list(enumerate(sheet.to_python(nrows=count), first))

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from everlearn.data.table import as_text, quoted
+from everlearn.data.cells import as_text
+from everlearn.data.phrases import quoted
 from everlearn.errors import InputError
 
 _ITEM = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d++)?)"""

@@ -6,20 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from everlearn.data.columns import ANSWER_NAMES, CHAT_NAMES, TEXT_NAMES, plain, with_header
-from everlearn.data.table import (
+from everlearn.data.column_names import ANSWER_NAMES, CHAT_NAMES, TEXT_NAMES, normalize_name
+from everlearn.data.limits import (
     MAX_CELLS,
     MAX_COLUMNS,
     MAX_DEPTH,
     MAX_FIELD,
     MAX_ROWS,
-    ReadOptions,
-    Table,
-    quoted,
-    too_deep,
-    too_long,
-    within,
+    check_limit,
+    too_deep_error,
+    too_long_error,
 )
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import quoted
+from everlearn.data.readers.header import with_header
+from everlearn.data.table import Table
 from everlearn.errors import InputError, UnknownNameError
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1e,]*")
@@ -27,7 +28,7 @@ _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1e,]*")
 
 def parse_json(text: str) -> list[tuple[int, Any]]:
     """Each top-level value with the line it starts on: one for JSON, and one a line for JSON Lines."""
-    within(text.count("\n{"), MAX_ROWS, "rows")  # quick, before any is parsed
+    check_limit(text.count("\n{"), MAX_ROWS, "rows")  # quick, before any is parsed
     decoder = json.JSONDecoder(object_pairs_hook=_object)
     values: list[tuple[int, Any]] = []
     line, start, end = 1, 0, 0
@@ -35,7 +36,7 @@ def parse_json(text: str) -> list[tuple[int, Any]]:
         line, start = line + text.count("\n", start, following), following
         try:
             value, end = decoder.raw_decode(text, start)
-            within(len(value) if isinstance(value, list) else 1, MAX_ROWS, "rows")
+            check_limit(len(value) if isinstance(value, list) else 1, MAX_ROWS, "rows")
             _check_limits(value)
         except json.JSONDecodeError as error:
             begun = f", in the value that starts on line {line}" * (line != error.lineno and bool(values))
@@ -44,13 +45,13 @@ def parse_json(text: str) -> list[tuple[int, Any]]:
                 f"{_cause(error)}. Mend it there."
             ) from None
         except RecursionError:
-            raise InputError(f"Line {line}: {too_deep()}") from None
+            raise InputError(f"Line {line}: {too_deep_error()}") from None
         except InputError as error:
             raise InputError(f"In the value that starts on line {line}: {error}") from None
         except ValueError:
             raise InputError(f"A number from line {line} on has too many digits. Write it as text.") from None
         values.append((line, value))
-        within(len(values), MAX_ROWS, "rows")
+        check_limit(len(values), MAX_ROWS, "rows")
     return values
 
 
@@ -82,12 +83,12 @@ def _check_limits(value: Any) -> None:
         for item in level:
             if isinstance(item, str):
                 if len(item) > MAX_FIELD:
-                    raise too_long()
+                    raise too_long_error()
             elif isinstance(item, dict | list):
                 below.extend(item.values() if isinstance(item, dict) else item)
         if not (level := below):
             return
-    raise too_deep()
+    raise too_deep_error()
 
 
 def read_json(text: str, reading: ReadOptions) -> Table:
@@ -108,9 +109,9 @@ def read_json(text: str, reading: ReadOptions) -> Table:
 def from_object(value: Mapping[Any, Any], reading: ReadOptions) -> Table:
     """One object may be a record, a wrapper around records, or one of the layouts that pandas writes."""
     if not all(isinstance(cell, Mapping) for cell in value.values()):  # or else its keys may number the rows
-        within(len(value), MAX_COLUMNS, "columns")
-    usual = {*TEXT_NAMES, *ANSWER_NAMES, *map(plain, reading.text_columns)}
-    known = {key: cell for key, cell in value.items() if plain(key) in usual}
+        check_limit(len(value), MAX_COLUMNS, "columns")
+    usual = {*TEXT_NAMES, *ANSWER_NAMES, *map(normalize_name, reading.text_columns)}
+    known = {key: cell for key, cell in value.items() if normalize_name(key) in usual}
     lists = {
         str(key): cell
         for key, cell in value.items()
@@ -120,7 +121,7 @@ def from_object(value: Mapping[Any, Any], reading: ReadOptions) -> Table:
         names = [str(name) for name in value["columns"]]
         return Table(columns=names, rows=list(enumerate(value["data"], 1)), unit="record")
     is_annotation = "_input_hash" in value  # of Prodigy's, whose options are no records
-    if lists and not is_annotation and not any(plain(key) in CHAT_NAMES and key not in lists for key in known):
+    if lists and not is_annotation and not any(normalize_name(key) in CHAT_NAMES and key not in lists for key in known):
         notes: list[str] = []
         key = choose_split(list(lists), reading.split, notes)
         table = from_items(enumerate(lists[key], 1), reading, "record")
@@ -131,7 +132,7 @@ def from_object(value: Mapping[Any, Any], reading: ReadOptions) -> Table:
         records = list(value.values())
         if known:
             index = dict.fromkeys(row for column in records for row in column)
-            within(len(index) * len(value), MAX_CELLS, "cells")
+            check_limit(len(index) * len(value), MAX_CELLS, "cells")
             records = [{name: column.get(row) for name, column in value.items()} for row in index]
     elif known and all(isinstance(cell, list) and not _list_of(Mapping, cell) for cell in value.values()):
         if len({len(column) for column in value.values()}) > 1:
@@ -164,7 +165,7 @@ def choose_split(names: list[str], wanted: str | None, notes: list[str]) -> str:
 def from_items(numbered_items: Iterable[tuple[int, Any]], reading: ReadOptions, unit: str) -> Table:
     """A table of records. A text stands for a record with only an input, and a list for a row or a chat."""
     items = list(numbered_items)
-    within(len(items), MAX_ROWS, "rows")
+    check_limit(len(items), MAX_ROWS, "rows")
     if items and all(isinstance(item, list | tuple) and not _list_of(Mapping, item) for _, item in items):
         return with_header(items, reading, "row")
     slots: dict[tuple[str, int], int] = {}
@@ -173,10 +174,10 @@ def from_items(numbered_items: Iterable[tuple[int, Any]], reading: ReadOptions, 
     for number, item in items:
         record = _as_record(item, f"{unit.capitalize()} {number}")
         if (keys := tuple(record)) not in places:
-            within(len(keys), MAX_COLUMNS, "columns")
+            check_limit(len(keys), MAX_COLUMNS, "columns")
             places[keys] = _place(keys, slots, table.columns)
-            within(len(table.columns), MAX_COLUMNS, "columns")
-            within(len(items) * len(table.columns), MAX_CELLS, "cells")
+            check_limit(len(table.columns), MAX_COLUMNS, "columns")
+            check_limit(len(items) * len(table.columns), MAX_CELLS, "cells")
         cells = [None] * len(table.columns)
         for place, cell in zip(places[keys], record.values(), strict=True):
             cells[place] = cell
@@ -201,7 +202,7 @@ def _place(keys: Iterable[Any], slots: dict[tuple[str, int], int], columns: list
     seen: Counter[str] = Counter()
     found = []
     for key in keys:
-        seen[name := plain(key)] += 1
+        seen[name := normalize_name(key)] += 1
         found.append(slots.setdefault((name, seen[name]), len(slots)))
         if len(slots) > len(columns):
             columns.append(str(key).strip())

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from everlearn.data.cells import as_text
 from everlearn.data.indents import answer_indent, as_input
-from everlearn.data.records import parse_json
-from everlearn.data.table import as_text, quoted
+from everlearn.data.phrases import quoted
+from everlearn.data.readers.records import parse_json
 from everlearn.data.task import Chat, Example
 from everlearn.errors import InputError
 from everlearn.metrics.tool_calls import Call, split_calls, with_calls

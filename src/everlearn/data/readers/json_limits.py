@@ -1,6 +1,15 @@
 """Counts the values of a JSON file as it is read. Parsed, a byte of JSON can take over 20 bytes of memory."""
 
-from everlearn.data.table import MAX_CELLS, MAX_CONTAINERS, MAX_DEPTH, MAX_FIELD, MAX_ROWS, too_deep, too_long, within
+from everlearn.data.limits import (
+    MAX_CELLS,
+    MAX_CONTAINERS,
+    MAX_DEPTH,
+    MAX_FIELD,
+    MAX_ROWS,
+    check_limit,
+    too_deep_error,
+    too_long_error,
+)
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},\n'))
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
@@ -30,7 +39,7 @@ class JsonCounter:
         self._in_text ^= quotes % 2 == 1
         self._text_bytes = self._text_bytes + len(chunk) if self._in_text and not quotes and b"\n" not in marks else 0
         if self._text_bytes > _MOST_BYTES_A_CHARACTER * MAX_FIELD:
-            raise too_long()
+            raise too_long_error()
         self._waiting += marks
         self._marks += len(marks)
         is_bare = not (quotes or self._in_text or b"[" in marks or b"]" in marks)
@@ -38,7 +47,7 @@ class JsonCounter:
             self._count_waiting()
         if is_bare and self._depth == 0 and not self._is_broken:  # numbers or nulls with nothing around them
             self._top_values += len(chunk.replace(b",", b" ").split()[1:])
-            within(self._top_values, MAX_ROWS, "rows")
+            check_limit(self._top_values, MAX_ROWS, "rows")
 
     def _without_escapes(self, chunk: bytes) -> bytes:
         chunk = self._backslash + chunk
@@ -62,20 +71,20 @@ class JsonCounter:
         if not len(depths):
             return
         if depths.max() > MAX_DEPTH + 1:
-            raise too_deep()
+            raise too_deep_error()
         self._depth = int(depths[-1])
         self._top_values += int(np.count_nonzero(opens & (depths == 1) | is_quote & in_text & (depths == 0)))
-        within(self._top_values, MAX_ROWS, "rows")
+        check_limit(self._top_values, MAX_ROWS, "rows")
         for depth in _ROW_DEPTHS:
             # Only a list that is open at either end of these marks can be long enough to matter.
             here = depths == depth
             starts, between = np.flatnonzero(opens & here), commas & here
             first, last = (starts[0], starts[-1]) if len(starts) else (len(marks), len(marks))
             self._items[depth] += int(np.count_nonzero(between[:first]))
-            within(self._items[depth] + 1, MAX_ROWS, "rows")
+            check_limit(self._items[depth] + 1, MAX_ROWS, "rows")
             if len(starts):
                 self._items[depth] = int(np.count_nonzero(between[last:]))
         self._commas += int(np.count_nonzero(commas))
         self._containers += int(np.count_nonzero(opens))
-        within(self._commas, MAX_CELLS, "values")
-        within(self._containers, MAX_CONTAINERS, "lists and objects")
+        check_limit(self._commas, MAX_CELLS, "values")
+        check_limit(self._containers, MAX_CONTAINERS, "lists and objects")

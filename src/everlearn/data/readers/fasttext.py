@@ -2,7 +2,8 @@
 
 import re
 
-from everlearn.data.table import MAX_ROWS, Table, within
+from everlearn.data.limits import MAX_ROWS, check_limit
+from everlearn.data.table import Table
 
 _LABEL = re.compile(r"(?<![^\s,])__label__([^\s,]+)[ \t]*(?:,[ \t]*)?")
 
@@ -12,7 +13,7 @@ def is_fasttext(text: str) -> bool:
 
 
 def read_fasttext(text: str) -> Table:
-    within(text.count("\n"), MAX_ROWS, "rows")
+    check_limit(text.count("\n"), MAX_ROWS, "rows")
     table = Table(columns=["text", "label"], rows=[], unit="line", how={"format": "fastText"})
     for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
         table.rows.append((number, [_LABEL.sub("", line), _LABEL.findall(line) or None]))

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from everlearn.data.records import choose_split
-from everlearn.data.table import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, MAX_ROWS, ReadOptions, Table, within
+from everlearn.data.limits import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, MAX_ROWS, check_limit
+from everlearn.data.options import ReadOptions
+from everlearn.data.readers.records import choose_split
+from everlearn.data.table import Table
 from everlearn.errors import InputError, require
 
 # Small, because repeated values are stored once and only show their size as they are unpacked.
@@ -31,14 +33,14 @@ def read_parquet(data: bytes) -> Table:
 
 def _check_size(parquet: Any, source: Any, metadata: Any) -> None:
     """Measure the file before it is unpacked. It stores a run of values as a count, and a repeated text only once."""
-    within(metadata.num_rows, MAX_ROWS, "rows")
-    within(metadata.num_columns, MAX_COLUMNS, "columns")
+    check_limit(metadata.num_rows, MAX_ROWS, "rows")
+    check_limit(metadata.num_columns, MAX_COLUMNS, "columns")
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    within(sum(group.total_byte_size for group in groups), MAX_BYTES, "bytes once unpacked")
+    check_limit(sum(group.total_byte_size for group in groups), MAX_BYTES, "bytes once unpacked")
     chunks = [(n, place, group.column(place)) for n, group in enumerate(groups) for place in range(group.num_columns)]
-    within(sum(chunk.num_values for *_, chunk in chunks), MAX_CELLS, "cells")
+    check_limit(sum(chunk.num_values for *_, chunk in chunks), MAX_CELLS, "cells")
     size = sum(chunk.num_values * max(metadata.schema.column(place).length, 0) for _, place, chunk in chunks)
-    within(size, MAX_BYTES, "bytes once unpacked")  # of the values that have a fixed length
+    check_limit(size, MAX_BYTES, "bytes once unpacked")  # of the values that have a fixed length
     texts = [
         (n, place, chunk)
         for n, place, chunk in chunks
@@ -53,7 +55,7 @@ def _check_size(parquet: Any, source: Any, metadata: Any) -> None:
             size += sum(map(_text_bytes, column.chunks))
         else:
             size += chunk.total_uncompressed_size
-        within(size, MAX_BYTES, "bytes once unpacked")
+        check_limit(size, MAX_BYTES, "bytes once unpacked")
 
 
 def _text_bytes(array: Any) -> int:
@@ -126,15 +128,15 @@ def _named(cell: Any, names: Mapping[int, Any]) -> Any:
 
 
 def _from_batches(names: list[str], count: int, batches: Iterable[Any], classes: dict[str, Any]) -> Table:
-    within(count, MAX_ROWS, "rows")
-    within(count * len(names), MAX_CELLS, "cells")
+    check_limit(count, MAX_ROWS, "rows")
+    check_limit(count * len(names), MAX_CELLS, "cells")
     table, size = Table(columns=list(names), rows=[]), 0
     for batch in batches:
         columns = []
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if hasattr(column.type, "index_type"):  # a category, whose size counts each text only once
                 column = column.cast(column.type.value_type)
-            within(size := size + column.nbytes, MAX_BYTES, "bytes once unpacked")
+            check_limit(size := size + column.nbytes, MAX_BYTES, "bytes once unpacked")
             cells = column.to_pylist()
             if name in classes:  # -1 marks a row with no label
                 by_number = dict(enumerate(classes[name])) | {-1: None}

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from everlearn.data.arrow import from_dataset, read_hub, read_parquet, read_saved
-from everlearn.data.decoding import decode, read_bytes, without_fence
-from everlearn.data.delimited import has_columns, read_delimited
-from everlearn.data.documents import document_error, document_kind
-from everlearn.data.fasttext import is_fasttext, read_fasttext
-from everlearn.data.limits import SizeCheck
-from everlearn.data.rasa import read_rasa
-from everlearn.data.records import from_items, from_object, read_json
-from everlearn.data.table import MAX_CELLS, MAX_ROWS, ReadOptions, Table, within
-from everlearn.data.workbook import read_workbook
+from everlearn.data.limits import MAX_CELLS, MAX_ROWS, check_limit
+from everlearn.data.options import ReadOptions
+from everlearn.data.readers.arrow import from_dataset, read_hub, read_parquet, read_saved
+from everlearn.data.readers.decoding import decode, read_bytes, without_fence
+from everlearn.data.readers.delimited import has_columns, read_delimited
+from everlearn.data.readers.documents import document_error, document_kind
+from everlearn.data.readers.fasttext import is_fasttext, read_fasttext
+from everlearn.data.readers.rasa import read_rasa
+from everlearn.data.readers.records import from_items, from_object, read_json
+from everlearn.data.readers.size_check import SizeCheck
+from everlearn.data.readers.workbook import read_workbook
+from everlearn.data.table import Table
 from everlearn.errors import InputError
 
 _OTHER_FORMATS = {
@@ -112,15 +114,15 @@ def _names_columns(reading: ReadOptions) -> bool:
 
 
 def _from_lines(text: str) -> Table:
-    within(text.count("\n"), MAX_ROWS, "rows")
+    check_limit(text.count("\n"), MAX_ROWS, "rows")
     lines = text.removesuffix("\n").split("\n") if text else []
     rows = [(number, [line]) for number, line in enumerate(lines, 1)]
     return Table(columns=["text"], rows=list(rows), unit="line", how={"format": "one input a line"})
 
 
 def _from_frame(frame: Any) -> Table:
-    within(len(frame), MAX_ROWS, "rows")
-    within(frame.size, MAX_CELLS, "cells")
+    check_limit(len(frame), MAX_ROWS, "rows")
+    check_limit(frame.size, MAX_CELLS, "cells")
     cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
     names = [str(name) for name in frame.columns]
     return Table(columns=names, rows=list(enumerate(cells, 1)), how={"format": "DataFrame"})

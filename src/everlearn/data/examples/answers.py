@@ -4,10 +4,18 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from everlearn.data.columns import ANSWER_NAMES, LABEL_NAMES, PLURAL_NAMES, plain
-from everlearn.data.label_lists import are_indicators, are_written_lists, labels_of, likely_separator, separator_hint
-from everlearn.data.labels import are_labels, respell
-from everlearn.data.table import ReadOptions, Table, numbered
+from everlearn.data.column_names import ANSWER_NAMES, LABEL_NAMES, PLURAL_NAMES, normalize_name
+from everlearn.data.examples.label_lists import (
+    are_indicators,
+    are_written_lists,
+    labels_of,
+    likely_separator,
+    separator_hint,
+)
+from everlearn.data.examples.labels import are_labels, respell
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import numbered
+from everlearn.data.table import Table
 from everlearn.data.task import Example, label_set
 from everlearn.errors import InputError
 
@@ -51,7 +59,7 @@ def find_lists(
 
 
 def _name(table: Table) -> str:
-    return plain(table.how.get("answer column", ""))
+    return normalize_name(table.how.get("answer column", ""))
 
 
 def _split(table: Table, examples: Mapping[int, Example], separator: str | None, known: Collection[str]) -> Lists:

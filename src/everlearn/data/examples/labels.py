@@ -4,7 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from everlearn.data.table import ReadOptions, normalized, numbered, quoted
+from everlearn.data.cells import normalized
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import numbered, quoted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 

@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from everlearn.data.columns import TEXT_NAMES, plain
-from everlearn.data.labels import folded
-from everlearn.data.records import from_items
-from everlearn.data.table import ReadOptions, Table, numbered, quoted
+from everlearn.data.column_names import TEXT_NAMES, normalize_name
+from everlearn.data.examples.labels import folded
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import numbered, quoted
+from everlearn.data.readers.records import from_items
+from everlearn.data.table import Table
 from everlearn.errors import InputError
 
 
 def holds_tasks(table: Table) -> bool:
-    if not {"data", "annotations"} <= set(table.columns) or any(plain(name) in TEXT_NAMES for name in table.columns):
+    if not {"data", "annotations"} <= set(table.columns) or any(
+        normalize_name(name) in TEXT_NAMES for name in table.columns
+    ):
         return False
     return all(isinstance(_task(table, cells).get("data"), Mapping) for _, cells in table.rows)
 
@@ -37,7 +41,7 @@ def from_tasks(tasks: Table, reading: ReadOptions) -> Table:
     for number, cells in tasks.rows:
         fields = dict(_task(tasks, cells)["data"])
         if question:  # a label that was imported with the text gives way to the annotation
-            fields = {key: cell for key, cell in fields.items() if plain(key) != plain(name)}
+            fields = {key: cell for key, cell in fields.items() if normalize_name(key) != normalize_name(name)}
             fields[name] = next(iter(chosen[number])) if len(chosen[number]) == 1 else None
         records.append((number, fields))
     table = from_items(records, reading, tasks.unit)
@@ -65,7 +69,7 @@ def _verdicts(annotations: Any) -> list[dict[str, tuple[str, ...]]]:
 
 
 def _key(question: Any) -> str:
-    return plain(folded(str(question)))
+    return normalize_name(folded(str(question)))
 
 
 def _labels(value: Mapping[str, Any]) -> tuple[str, ...]:

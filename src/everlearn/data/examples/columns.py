@@ -1,33 +1,16 @@
 """Finding a table's header, and the columns that hold its inputs and answers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from everlearn.data.table import MAX_COLUMNS, ReadOptions, Row, Table, as_text, is_empty, numbered, quoted, within
+from everlearn.data.cells import is_empty
+from everlearn.data.column_names import ANSWER_NAMES, CHAT_NAMES, LABEL_NAMES, PLURAL_NAMES, TEXT_NAMES, normalize_name
+from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import quoted
+from everlearn.data.table import Table
 from everlearn.errors import InputError
-
-HEADER_SEARCH = 50
-"""The header is among this many first rows."""
-
-CHAT_NAMES = ("messages", "conversations", "conversation", "chat")
-TEXT_NAMES = (
-    *("text", "input", "prompt", "question", "instruction", "sentence", "utterance", "query", "message"),
-    *("body", "content", "description", "review", "comment", "ticket", "tweet", "document", "article"),
-    *("problem", "inputs", "input_text", "source_text", "ticket_text", "review_text", *CHAT_NAMES),
-)
-LABEL_NAMES = (
-    *("label", "labels", "class", "category", "intent", "sentiment", "topic", "tag"),
-    *("label_text", "label_name"),
-)
-PLURAL_NAMES = ("classes", "categories", "intents", "topics", "tags", "cats")
-"""The answers only where no column has another usual name, as they often stand beside a label."""
-ANSWER_NAMES = (
-    *LABEL_NAMES,
-    *("answer", "output", "completion", "response", "target", "reply", "summary", "solution"),
-    *("targets", "output_text", "target_text"),
-)
 
 
 @dataclass(frozen=True)
@@ -50,78 +33,8 @@ class Columns:
         return [place for place in places if place is not None]
 
 
-def plain(name: Any) -> str:
-    """A column's name without its case, spacing and punctuation."""
-    return "_".join(re.findall(r"[^\W_]+", str(name)[:200].casefold()))
-
-
-def find_header(rows: Sequence[Row], reading: ReadOptions) -> tuple[int, int]:
-    """The header's position, and how many of the input and answer columns it names: 0, 1 or 2."""
-    wanted = [
-        {plain(name) for name in given if name and not name.isdecimal()} or set(usual)
-        for given, usual in ((reading.text_columns, TEXT_NAMES), ([reading.answer_column or ""], ANSWER_NAMES))
-    ]
-    top = [[cell for cell in cells if not is_empty(cell)] for _, cells in rows[:HEADER_SEARCH]]
-    named = [sum(not names.isdisjoint(map(plain, cells)) for names in wanted) for cells in top]
-    if 2 in named:
-        return named.index(2), 2
-    # One usual name may be a label that happens to be "question", so only a title may stand above it.
-    for index, cells in enumerate(top):
-        if named[index] and (all(len(above) < len(cells) for above in top[:index]) or not top[index - 1]):
-            return index, 1
-    widths = [min(len(cells), 2) for cells in top]
-    return (widths.index(max(widths)) if top else 0), 0
-
-
-def with_header(rows: list[Row], reading: ReadOptions, unit: str) -> Table:
-    """The table in a grid of cells: what lies under its header, down to the last row that holds anything."""
-    within(max((len(cells) for _, cells in rows[:HEADER_SEARCH]), default=0), MAX_COLUMNS, "columns")
-    while rows and all(map(is_empty, rows[-1][1])):
-        rows.pop()
-    start, named = find_header(rows, reading)
-    by_number = not named and reading.by_number
-    if reading.no_header or not rows or (by_number and _is_data(rows[start][1], rows[start + 1 :])):
-        width = max((filled_width(cells) for _, cells in rows[:HEADER_SEARCH]), default=0)
-        return Table(columns=[f"column {n + 1}" for n in range(width)], rows=rows, unit=unit)
-    number, header = rows[start]
-    names = [as_text(cell) for cell in header[: filled_width(header)]]
-    table = Table(columns=[name or f"column {n + 1}" for n, name in enumerate(names)], rows=[], unit=unit)
-    if title := [above for above, cells in rows[:start] if not all(map(is_empty, cells))]:
-        table.notes.append(f"Passed over {numbered(unit, title)}, above the header.")
-    if by_number:
-        table.notes.append(f"Took {unit} {number} as the header. If it is data, give --no-header.")
-    repeats = []
-    for row in rows[start + 1 :]:
-        cells = row[1]
-        # Files joined end to end repeat their header, each perhaps with its byte-order mark.
-        if len(header) > 1 and cells[1:] == header[1:] and plain(cells[0]) == plain(header[0]):
-            repeats.append(row[0])
-        else:
-            table.rows.append(row)
-    if repeats:
-        table.notes.append(f"Passed over {numbered(unit, repeats)}: the header again.")
-    return table
-
-
-def _is_data(first: Sequence[Any], rows: Sequence[Row]) -> bool:
-    """A column's name does not come again among its values, as a label does."""
-    return any(
-        cell == above and not is_empty(cell)
-        for _, cells in rows
-        if cells[1:] != first[1:] or plain(cells[0] if cells else "") != plain(first[0] if first else "")
-        for cell, above in zip(cells, first, strict=False)
-    )
-
-
-def filled_width(cells: Sequence[Any]) -> int:
-    width = len(cells)
-    while width and is_empty(cells[width - 1]):
-        width -= 1
-    return width
-
-
 def choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
-    names = [plain(name) for name in table.columns]
+    names = [normalize_name(name) for name in table.columns]
     given = [_given(table, name, "--text-column") for name in reading.text_columns]
     answer: int | None = None
     more_answers: tuple[int, ...] = ()
@@ -174,7 +87,7 @@ def _given_answers(table: Table, name: str) -> tuple[int, tuple[int, ...]]:
 
 
 def _verdict(table: Table, text: int, answer: int | None) -> int | None:
-    names = [plain(name) for name in table.columns]
+    names = [normalize_name(name) for name in table.columns]
     judged = holds_chats(table, text) or "completion" in names
     for place in (
         n for n, name in enumerate(names) if n != answer and (name == "kto_tag" or name == "label" and judged)
@@ -191,21 +104,21 @@ def _verdict(table: Table, text: int, answer: int | None) -> int | None:
 def is_chat(name: str, cell: Any) -> bool:
     """Whether a cell holds turns: as a list, or as JSON text in a column that is named for chats."""
     if isinstance(cell, str):
-        return cell.lstrip().startswith("[") and plain(name) in CHAT_NAMES and "{" in cell[:20]
+        return cell.lstrip().startswith("[") and normalize_name(name) in CHAT_NAMES and "{" in cell[:20]
     is_list = isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
     return is_list and (len(cell) == 0 or isinstance(cell[0], Mapping))
 
 
 def holds_chats(table: Table, column: int) -> bool:
     name = table.columns[column]
-    return plain(name) in (*CHAT_NAMES, "prompt") and any(
+    return normalize_name(name) in (*CHAT_NAMES, "prompt") and any(
         column < len(cells) and is_chat(name, cells[column]) for _, cells in table.rows
     )
 
 
 def _named(table: Table, name: str) -> list[int]:
     exact = [n for n, column in enumerate(table.columns) if column == name]
-    return exact or [n for n, column in enumerate(table.columns) if plain(column) == plain(name)]
+    return exact or [n for n, column in enumerate(table.columns) if normalize_name(column) == normalize_name(name)]
 
 
 def _given(table: Table, name: str, flag: str) -> int:
