@@ -2,7 +2,9 @@
 
 import functools
 import json
+import os
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -23,6 +25,8 @@ from everlearn.training.gradient import compute_gradient
 ON_BOTH = [name for name in tiny.WRITERS if name not in (*methods.PRESETS, "inc-lora", "seq-ft", "mtl")]
 # These keep their state exactly as seq-lora, o-lora, lfpt5 or ewc does, which show that a T5 makes no difference.
 STORED_ALIKE = {"cp-rank", "l2p", "prog-prompt", "lwf"}
+RELOADED_ON_T5 = [name for name in ON_BOTH if name not in STORED_ALIKE]
+SEEDED_LOSSES = Path(__file__).parents[1] / "fixtures" / "seeded_losses.json"
 
 
 def cases(on_t5, names=tiny.WRITERS):
@@ -112,14 +116,17 @@ def test_the_gradient_ignores_micro_batches_and_checkpointing(midway, request, m
     assert_same_gradient(gradient(recomputing, rows), whole)
 
 
-@pytest.fixture(scope="module", params=cases([name for name in ON_BOTH if name not in STORED_ALIKE], methods.names()))
+def new_learner(folder, model, name):
+    settings = {"epochs": 2, "batch_size": 4, "weight_decay": 0.1, "model_dropout": True} | tiny.CPU
+    return Learner.create(folder, tiny.model_for(name, model), name, options=tiny.quick(name), **settings)
+
+
+@pytest.fixture(scope="module", params=cases(RELOADED_ON_T5, methods.names()))
 def lives(request, tiny_model, tmp_path_factory):
     """Two learners of three tasks. One stays in memory; the other is interrupted in task 2, and reopened for each."""
     kind, name = request.param
-    settings = {"epochs": 2, "batch_size": 4, "weight_decay": 0.1, "model_dropout": True} | tiny.CPU
     folders = [tmp_path_factory.mktemp(one) for one in ("unbroken", "broken")]
-    model = tiny.model_for(name, tiny_model(kind))
-    unbroken, broken = (Learner.create(one, model, name, options=tiny.quick(name), **settings) for one in folders)
+    unbroken, broken = (new_learner(folder, tiny_model(kind), name) for folder in folders)
     base = {key: tensor.clone() for key, tensor in unbroken.predictor().backbone.model.state_dict().items()}
     for task in tiny.TASKS:
         learn(unbroken, task)
@@ -147,7 +154,47 @@ def lives(request, tiny_model, tmp_path_factory):
         assert broken.status()["tasks"] == ["fruit"]
         learn(Learner.open(folders[1], **tiny.CPU), "beasts")
     learn(Learner.open(folders[1], **tiny.CPU), "tools")
-    return SimpleNamespace(unbroken=unbroken, folders=folders, base=base, steps_repeated=len(calls) - steps)
+    repeated = len(calls) - steps
+    return SimpleNamespace(
+        case=f"{kind}-{name}", unbroken=unbroken, folders=folders, base=base, steps_repeated=repeated
+    )
+
+
+def assert_recorded_losses(case, learner):
+    """Compare each step's loss and penalty in the first two tasks with the recorded ones, or record them."""
+    points = [point for stage in learner.stages()[:2] for point in stage.losses]
+    curves = {key: [point[key] for point in points] for key in ("loss", "penalty")}
+    recorded = json.loads(SEEDED_LOSSES.read_text())
+    if os.environ.get("RECORD_LOSSES") and points:
+        recorded[case] = curves
+        lines = [f"{json.dumps(key)}: {json.dumps(recorded[key])}" for key in sorted(recorded)]
+        SEEDED_LOSSES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    if case not in recorded:
+        return
+    if "sparta" in case:
+        # Its components' first gradient is rounding noise, which Adam scales up, so its penalty varies by CPU.
+        assert curves["loss"] == pytest.approx(recorded[case]["loss"], rel=1e-3)
+    else:
+        assert curves["loss"] == pytest.approx(recorded[case]["loss"], rel=3e-4)
+        assert curves["penalty"] == pytest.approx(recorded[case]["penalty"], rel=3e-3, abs=1e-7)
+
+
+def test_seeded_losses_match_the_recorded_ones(lives):
+    """A refactoring must not change what a method computes. A plug-in has no recorded losses, and is not checked.
+
+    After changing a method on purpose, or adding one, record its losses and commit the file:
+
+        RECORD_LOSSES=1 pytest tests/methods/test_contract.py -k "seeded_losses and NAME"
+    """
+    assert_recorded_losses(lives.case, lives.unbroken)
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.WRITERS if name not in RELOADED_ON_T5])
+def test_seeded_losses_match_for_the_remaining_methods_on_t5(name, tiny_model, tmp_path):
+    learner = new_learner(tmp_path, tiny_model("t5"), name)
+    for task in ("fruit", "beasts"):
+        learn(learner, task)
+    assert_recorded_losses(f"t5-{name}", learner)
 
 
 def test_resuming_in_the_second_epoch_of_task_two_gives_the_same_weights(lives):
