@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from everlearn import Learner
-from everlearn.data.wrapping import folded
+from everlearn.data.wrapping import normalize_text
 from everlearn.metrics.labels import auroc
 from everlearn.models.sentences import SMALL_ENCODER
 
@@ -22,7 +22,7 @@ def clues(learner: Learner, texts: list[str]) -> dict[str, list[float]]:
     """Ways to tell a trained row: from what `predict` answers, and from the weights."""
     classifier = learner.trained()
     [head], method = classifier.heads.values(), classifier.method
-    scores = method.lift(method.vectors([*map(folded, texts)])) @ head.weights.T
+    scores = method.lift(method.vectors([*map(normalize_text, texts)])) @ head.weights.T
     best, second = scores.topk(2).values.T
     return {
         "familiarity": [answer["familiarity"] for answer in learner.predict(texts)],

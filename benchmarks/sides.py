@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from everlearn import methods
-from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
+from everlearn.components.routing import FeatureExtractor, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example, Task
 from everlearn.learner.fit import encode
@@ -41,12 +41,15 @@ class Ours:
             self.method.end_task(rows)
         self.predictor.know(spec := replace(task.spec, name=name), MAX_LENGTH)
         if self.method.traits.routes:
-            reader, taught = Reader(self.method.backbone, self.method.options.blocks, None), task.train[:count]
+            extractor, taught = (
+                FeatureExtractor(self.method.backbone, self.method.options.blocks, None),
+                task.train[:count],
+            )
             classes, keys = torch.zeros(len(taught), dtype=torch.long), [row.text for row in taught]
-            profile = fit_profile(reader.features(taught, MAX_LENGTH), classes, keys, states=True)
+            profile = fit_profile(extractor.features(taught, MAX_LENGTH), classes, keys, states=True)
             earlier = self.predictor.router.stages if self.predictor.router else []
             stage = RoutedStage(number=len(earlier), version=0, spec=spec, profile=profile, labels=None)
-            self.predictor.router = Router([*earlier, stage], self.method.options.tolerance, reader)
+            self.predictor.router = Router([*earlier, stage], self.method.options.tolerance, extractor)
 
     def train(self, task: Task) -> float:
         rows = [replace(row, task=self.method.tasks[-1]) for row in self.rows(task, task.train)]

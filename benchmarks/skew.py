@@ -27,8 +27,7 @@ from everlearn.classifier.head import CalibrationRow
 from everlearn.classifier.model import Analytic, AnalyticOptions
 from everlearn.config import Hardware, build
 from everlearn.console import table
-from everlearn.data.keys import fraction
-from everlearn.learner.heads.ledger import id_of
+from everlearn.data.keys import key_fraction, short_hash
 from everlearn.models.sentences import DEFAULT_ENCODER, SentenceEncoder
 
 RARE_SHARE = 0.08
@@ -77,7 +76,7 @@ def analytic(method: Analytic, train: Split, test: Split) -> tuple[NDArray, NDAr
     probes = [
         CalibrationRow(vector, [row_labels])
         for text, vector, row_labels in zip(train.texts, vectors, labels, strict=True)
-        if is_probe(fraction(id_of(text)), len(labels))
+        if is_probe(key_fraction(short_hash(text)), len(labels))
     ]
     head, asked = method.solve(method.sums(vectors, labels), False, probes), torch.from_numpy(test.vectors)
     return np.array(head.labels), head(asked, method.lift(asked)).probabilities.numpy()

@@ -15,7 +15,7 @@ import transformers.modeling_utils
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from everlearn import Learner, methods
-from everlearn.components.routing import Reader, RoutedStage, Router, fit_profile
+from everlearn.components.routing import FeatureExtractor, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
 from everlearn.data.general_prompts import prompts
 from everlearn.data.task import Example, Task, TaskSpec
@@ -207,7 +207,7 @@ def classifier(folder, **options):
 
 def predictor_of(method, instruction=None):
     """With the method's tasks as free text and, if it routes, a router on the model's own states."""
-    predictor, reader, stages = Predictor(method), Reader(method.backbone, 2, None), []
+    predictor, reader, stages = Predictor(method), FeatureExtractor(method.backbone, 2, None), []
     for number, task in enumerate(method.tasks):
         predictor.know(spec := TaskSpec(name=task, instruction=instruction), 512)
         if method.traits.routes:

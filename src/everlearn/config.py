@@ -10,6 +10,9 @@ from everlearn.errors import InputError, UnknownNameError
 
 T = TypeVar("T")
 
+DEFAULT_ABSTAIN = 0.05
+"""The share of in-scope inputs that a learner abstains on, unless the caller sets another."""
+
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(("false", "no", "off", "0"), False)
 
 

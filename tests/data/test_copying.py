@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from everlearn.data.copying import copied_words, with_other_values
+from everlearn.data.copying import copied_words, with_random_values
 from everlearn.data.task import Example
 
 ORDERS = [
@@ -30,7 +30,7 @@ def orders(**more):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_varied_row_is_still_answered_by_its_input(seed):
     for row, words in copied_words(orders()).items():
-        varied = with_other_values(row, words, ["lamp", "zor", "kite"], random.Random(seed))
+        varied = with_random_values(row, words, ["lamp", "zor", "kite"], random.Random(seed))
         answer = json.loads(varied.answer)
         assert varied.text == f"{answer['name']} wants {answer['qty']} {answer['item']}."
         assert answer["name"].istitle() and answer["item"] not in row.text

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from everlearn.data.keys import key_of
-from everlearn.data.message import follows_up, messages
+from everlearn.data.message import follow_up_chain, is_follow_up
 from everlearn.data.splits import KnownRows, split_task
 from everlearn.data.task import Example
 from everlearn.data.user_task import read_task
@@ -169,6 +169,6 @@ def test_names_beside_formulas_and_markup_make_no_other_key():
 
 def test_only_what_may_be_a_follow_up_reaches_back():
     history = (("system", "Be brief."), ("user", "Old topic here"), ("user", "List three rivers"), ("user", "why?"))
-    found = messages(Example("And the second one?", history=history))
+    found = follow_up_chain(Example("And the second one?", history=history))
     assert [one.text for one in found] == ["And the second one?", "why?", "List three rivers"]
-    assert not follows_up("my parcel never came")
+    assert not is_follow_up("my parcel never came")

@@ -6,7 +6,7 @@ import pytest
 
 from everlearn.data.keys import key_of
 from everlearn.data.task import Example
-from everlearn.data.wrapping import Fit, best_readings, folded, parts_of, unwrapped
+from everlearn.data.wrapping import Assessment, drop_out_of_scope_parts, normalize_text, split_parts, unwrap
 
 REQUEST, OTHER = "the dryer gives no heat", "my card was charged two times"
 
@@ -25,7 +25,7 @@ REQUEST, OTHER = "the dryer gives no heat", "my card was charged two times"
 )
 def test_markup_and_formulas_are_removed_in_any_case(wrapping):
     text = wrapping.format(REQUEST)
-    assert unwrapped(text) == REQUEST and unwrapped(text.upper()) == REQUEST.upper()
+    assert unwrap(text) == REQUEST and unwrap(text.upper()) == REQUEST.upper()
 
 
 @pytest.mark.parametrize(
@@ -44,22 +44,22 @@ def test_markup_and_formulas_are_removed_in_any_case(wrapping):
     ],
 )
 def test_words_of_the_message_stay(text):
-    assert unwrapped(text) == text
+    assert unwrap(text) == text
 
 
 def test_what_follows_a_sign_off_stays():
     text = "The dryer is fine.\nThanks,\nJo\n\nPS: I was charged twice"
-    assert folded(unwrapped(text)) == "the dryer is fine. jo ps: i was charged twice"
+    assert normalize_text(unwrap(text)) == "the dryer is fine. jo ps: i was charged twice"
 
 
 def test_html_keeps_what_a_person_sees_and_emoji_become_words():
     html = "<p>Ask <jo@x.com> &amp; Sam</p><img alt='50% off' src='a.png'><p>w<b>i</b>n 👍🏽</p>"
-    assert folded(unwrapped(html)) == "ask <jo@x.com> & sam 50% off win thumbs up sign"
+    assert normalize_text(unwrap(html)) == "ask <jo@x.com> & sam 50% off win thumbs up sign"
 
 
 def test_a_sentence_that_a_mail_program_wrapped_is_one_part():
     text = "I wrote to you last week about this order, and I really do not\nwant to cancel it. Sam"
-    assert parts_of(text) == [text.replace("\n", " ").removesuffix(" Sam"), "Sam"]
+    assert split_parts(text) == [text.replace("\n", " ").removesuffix(" Sam"), "Sam"]
 
 
 def read(text, one_sentence=False, quotations=False):
@@ -69,9 +69,9 @@ def read(text, one_sentence=False, quotations=False):
     def judge(texts):
         judged.extend(texts)
         shares = [sum(word.strip(".") in known for word in text.split()) / len(text.split()) for text in texts]
-        return [Fit(share, share > 0.7) for share in shares]
+        return [Assessment(-share, share > 0.7) for share in shares]
 
-    [reading] = best_readings([unwrapped(text)], judge, one_sentence=one_sentence, quotations=quotations)
+    [reading] = drop_out_of_scope_parts([unwrap(text)], judge, one_sentence=one_sentence, quotations=quotations)
     assert len(judged) == len(set(judged))
     return reading, len(judged)
 

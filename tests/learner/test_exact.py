@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from everlearn import ForgettingError, InputError, Learner
-from everlearn.learner.heads.ledger import id_of
+from everlearn.data.keys import short_hash
 from everlearn.learner.heads.solving import read_sums
 
 ASKED = [row["text"] for task in tiny.TASKS for row in tiny.rows(task, 4, "asked")] + ["QZX 0192 ~~", "wolf lime"]
@@ -122,7 +122,7 @@ def desk(tiny_model, tmp_path):
 
 def test_an_erasure_reaches_the_earlier_and_the_undone_stages(desk, tmp_path):
     erased, rest = [row["text"].upper() for row in distinct("fruit")[:20]], distinct("fruit")[20:]
-    ids = [id_of(text.lower()).encode() for text in erased]
+    ids = [short_hash(text.lower()).encode() for text in erased]
     assert all(id in stored(tmp_path / "desk") for id in ids)
     desk.rollback("beasts")
     status = desk.forget(rows=erased)
@@ -209,7 +209,7 @@ def test_a_score_is_that_of_a_head_which_never_saw_the_test_rows(tiny_model, tmp
             "tested"
         ]
     }
-    train, test = ([row for row in noise if (id_of(row["text"]) in held) == side] for side in (False, True))
+    train, test = ([row for row in noise if (short_hash(row["text"]) in held) == side] for side in (False, True))
     blind.learn(train, "noise")
     result = learner.evaluate(test)
     assert score == pytest.approx(blind.evaluate(test)["score"]) and score < 80 < result["score"]

@@ -84,7 +84,7 @@ def test_forgetting_a_month_gives_the_router_that_never_had_it(bot, tiny_model, 
 
 
 def test_the_gate_refuses_a_month_that_takes_taught_rows(bot, monkeypatch):
-    monkeypatch.setattr(recall, "MOST_ROWS", 8)
+    monkeypatch.setattr(recall, "MAX_ROWS", 8)
     with pytest.raises(ForgettingError, match="taught"):
         bot.learn(facts(2), "facts", answers="text", epochs=1)
 
@@ -112,8 +112,9 @@ def test_a_stage_of_format_2_keeps_its_inputs(tiny_model, tmp_path):
 def test_the_recall_weights_are_those_of_kernel_ridge_regression():
     vectors = normalize(torch.randn(30, 16, generator=torch.Generator().manual_seed(0)))
     asked = normalize(vectors + 0.1 * vectors.roll(1, 1))
-    scores = recall.recall_scores(recall.fit_recall([vectors[:10], vectors[10:]], ["a", "b"]), asked)
+    weights = recall.fit_recall([vectors[:10], vectors[10:]], ["a", "b"])
+    scores = recall.RowRecall(stages=[], weights=weights).scores(asked)
     kernel, across = (torch.exp(-2 * torch.cdist(rows, vectors).square()) for rows in (vectors, asked))
     targets = torch.tensor([[1.0, 0]] * 10 + [[0, 1.0]] * 20)
     assert torch.allclose(scores, across @ torch.linalg.solve(kernel, targets), atol=0.05)
-    assert recall._rows_per_stage([40, 9000, 100, 5000]) == (8192 - 140) // 2
+    assert recall._max_rows_per_stage([40, 9000, 100, 5000]) == (8192 - 140) // 2

@@ -3,7 +3,7 @@
 import pytest
 
 from everlearn import Learner
-from everlearn.data.wrapping import Fit, best_readings
+from everlearn.data.wrapping import Assessment, drop_out_of_scope_parts
 
 TRAIN = {
     "washer": [
@@ -149,10 +149,13 @@ def test_spam_under_a_sign_off_is_spam(taught):
 @pytest.mark.parametrize(("confidence", "lines_read"), [(0.99, 2), (0.6, 1)])
 def test_an_unfamiliar_line_is_read_if_it_decides_the_label(confidence, lines_read):
     def judge(texts):
-        return [Fit(0.2, False, 1, confidence) if "crypto" in text else Fit(0.9, True, 0, 1.0) for text in texts]
+        return [
+            Assessment(-0.2, False, 1, confidence) if "crypto" in text else Assessment(-0.9, True, 0, 1.0)
+            for text in texts
+        ]
 
     lines = ["Lunch is booked.", "Double your crypto in a week"]
-    [read] = best_readings(["\n".join(lines)], judge, one_sentence=True, quotations=False)
+    [read] = drop_out_of_scope_parts(["\n".join(lines)], judge, one_sentence=True, quotations=False)
     assert read.splitlines() == lines[:lines_read]
 
 

@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from everlearn import ForgettingError, InputError, Learner
-from everlearn.components.routing import Reader
+from everlearn.components.routing import FeatureExtractor
 from everlearn.data.splits import held_out_count
 from everlearn.data.task import Example, hold_out
 
@@ -41,7 +41,7 @@ def test_format_1_knows_its_rows_again_in_the_same_file_and_in_a_grown_one(name,
     learner = Learner.open(shutil.copytree(root / name, tmp_path / name), **tiny.CPU)
     assert len(learner.learn(tiny.rows("beasts", 12), "beasts")["stages"]) == 2
     trained = {row.text for row in hold_out([Example(*row.values()) for row in tiny.rows("beasts", 12)], 2)[0]}
-    monkeypatch.setattr("everlearn.data.splits.fraction", lambda _: 0)  # every row that may be is held out
+    monkeypatch.setattr("everlearn.data.splits.key_fraction", lambda _: 0)  # every row that may be is held out
     status = learner.learn(tiny.rows("beasts", 40), "beasts", epochs=1, keep_test=True, max_forget=100)
     held = json.loads(next(tmp_path.glob(f"{name}/private/stages/003/*-tests.json")).read_text())["beasts"]
     assert len(held) == status["scores"]["beasts"]["rows"] > 20 and not trained & {row["text"] for row in held}
@@ -81,7 +81,7 @@ def test_format_1_names_a_missing_last_stage(tmp_path):
 
 
 def test_rules_that_loading_applies_again_and_tiny_learners_do_not_reach(tiny_model):
-    signs = Reader(SimpleNamespace(width=4096), 2, None)._projection * 32
+    signs = FeatureExtractor(SimpleNamespace(width=4096), 2, None)._projection * 32
     assert signs.shape == (4096, 1024)
     assert (int(signs.sum()), signs[-1, -8:].tolist()) == (-876, [-1, 1, 1, 1, 1, -1, 1, -1])
     assert [held_out_count(rows) for rows in (2, 100, 1000, 10**5)] == [1, 15, 150, 500]

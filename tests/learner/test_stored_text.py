@@ -10,10 +10,10 @@ import torch
 from wrapped_rows import MERGED, ROWS, SIGNED, TEXTS
 
 from everlearn import InputError, Learner
-from everlearn.data.task import Example
+from everlearn.data.task import Example, TaskSpec
 from everlearn.learner.heads.solving import read_sums
 from everlearn.learner.history import scored_rows
-from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate.text import OLD_RULES
 
 STORED = Path(__file__).parents[1] / "fixtures/format_2"
 
@@ -38,7 +38,7 @@ def assert_same_sums(*learners):
 
 
 def shortened(rows):
-    return [row | {"text": old_text.id_and_text(Example(row["text"]))[1]} for row in rows]
+    return [row | {"text": OLD_RULES.id_and_text(Example(row["text"]), TaskSpec(name="old"))[1]} for row in rows]
 
 
 def released_answers(method):
@@ -73,7 +73,7 @@ def test_rows_that_are_learned_again_count_once_and_can_be_erased(stored, tmp_pa
     assert_same_sums(learner, from_nothing([*SIGNED[8:], *MERGED[1:]], tmp_path / "rest"))
     with pytest.raises(InputError, match="already forgotten"):
         learner.forget(rows=corrected[2:3])
-    erased = old_text.id_and_text(Example(SIGNED[2]["text"]))[0].encode()
+    erased = OLD_RULES.id_and_text(Example(SIGNED[2]["text"]), TaskSpec(name="old"))[0].encode()
     assert not any(erased in path.read_bytes() for path in (tmp_path / "analytic").rglob("*") if path.is_file())
 
 
@@ -81,11 +81,11 @@ def test_rows_that_are_learned_again_count_once_and_can_be_erased(stored, tmp_pa
 def test_no_row_that_an_old_stage_trained_on_is_held_out_or_fresh(stored, method, monkeypatch):
     learner = stored(method)
     [old] = learner._history(learner.stages())
-    keys = {row["text"]: old_text.key_of(Example(row["text"]), old.spec.numbers) for row in ROWS}
+    keys = {row["text"]: OLD_RULES.key_of(Example(row["text"]), old.spec.numbers) for row in ROWS}
     trained = [row for row in ROWS if keys[row["text"]] in old.all_learned]
     assert learner.evaluate(trained)["trained_rows"] == len(trained) > 30
 
-    monkeypatch.setattr("everlearn.data.splits.fraction", lambda _: 0)  # every row that may be is held out
+    monkeypatch.setattr("everlearn.data.splits.key_fraction", lambda _: 0)  # every row that may be is held out
     more = [{"text": f"taste this {word} {word} today", "label": "sour"} for word in ("lime", "lemon")]
     learner.learn(ROWS + more, "fruit", epochs=1, max_forget=100)
     tested = scored_rows(learner._history(learner.stages()), "fruit")

@@ -74,7 +74,7 @@ def test_a_general_request_about_a_tasks_text_is_read_whole(desk):
 
 
 def test_a_signature_keeps_no_question_from_its_task_of_free_text(desk):
-    if not desk.trained().router.reader.encoder:
+    if not desk.trained().router.extractor.encoder:
         pytest.skip("a router on the model's own states reads free text whole")
     signed = tiny.rows("tools", 1, 1)[0]["text"] + "\nRegards,\nMaria Lopez\nHead of Sales, Acme Ltd\n+1 555 0100"
     assert desk.predict(signed, max_new_tokens=1)[0]["task"] == "tools"

@@ -19,7 +19,7 @@ def texts(count, lengths, centre, topic=0.0):
 
 def accepted(own, asked):
     profile = fit_profile(own, torch.zeros(len(own.lengths), dtype=torch.long), range(len(own.lengths)), states=True)
-    return [float((profile.strangeness(features) <= 3).float().mean()) for features in asked]
+    return [float((profile.ood_score(features) <= 3).float().mean()) for features in asked]
 
 
 def stage(task, features, classes, labels=None, number=1):
@@ -105,9 +105,9 @@ def test_a_plane_turns_away_general_prompts_that_lie_near_a_tasks_mean():
 
     def kept(background):
         profile = fit_profile(own, torch.zeros(400, dtype=torch.long), range(400), states=False, general=background)
-        profile = Profile.of(vars(profile))  # as it is stored
-        limit = profile.limit(profile.held_out, 3)
-        return [float((profile.strangeness(features) <= limit).float().mean()) for features in (fresh, other)]
+        profile = Profile.from_tensors(vars(profile))  # as it is stored
+        limit = profile.threshold(profile.held_out, 3)
+        return [float((profile.ood_score(features) <= limit).float().mean()) for features in (fresh, other)]
 
     assert kept(None)[1] > 0.5
     assert kept(general)[0] > 0.96 and kept(general)[1] < 0.03
@@ -122,7 +122,7 @@ def test_one_row_of_small_talk_does_not_open_a_small_task_to_general_prompts():
     )
     own.means[0] = 1.5 * apart
     profile = fit_profile(own, torch.zeros(40, dtype=torch.long), range(40), states=False, general=general)
-    kept = [(profile.strangeness(one) <= profile.limit(profile.held_out, 3)).float().mean() for one in (fresh, other)]
+    kept = [(profile.ood_score(one) <= profile.threshold(profile.held_out, 3)).float().mean() for one in (fresh, other)]
     assert kept[0] > 0.9 and kept[1] < 0.03
 
 
@@ -132,7 +132,7 @@ def test_a_task_of_near_copies_takes_an_input_that_differs_a_little_more(toleran
     axes = torch.eye(WIDTH)
     own, general = texts(60, (200, 201), 0.0), texts(96, (200, 201), 1.2 * axes[0])
     profile = fit_profile(own, torch.zeros(60, dtype=torch.long), range(60), states=False, general=general)
-    assert profile.limit(profile.held_out, 3) < 0.8
+    assert profile.threshold(profile.held_out, 3) < 0.8
     stage = RoutedStage(number=1, version=0, spec=TaskSpec(name="rooms"), profile=profile, labels=None)
     asked = Features(torch.stack([0.8 * axes[1], 1.1 * axes[1], 0.8 * axes[0]]), torch.ones(3))
     assert [route.stage is stage for route in Router([stage], tolerance).route(asked)] == taken

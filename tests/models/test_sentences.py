@@ -16,9 +16,9 @@ from sentence_transformers import SentenceTransformer
 from torch.nn.functional import normalize
 
 from everlearn import InputError, Learner
-from everlearn.components.routing import Reader, features
+from everlearn.components.routing import FeatureExtractor, features
 from everlearn.config import Hardware
-from everlearn.data.language import foreign_share
+from everlearn.data.language import non_english_share
 from everlearn.data.task import Example, Task, TaskSpec
 from everlearn.learner import loading
 from everlearn.models import Encoder, Generator, sentences
@@ -221,7 +221,7 @@ def test_a_new_router_uses_the_encoders_own_pooling_and_an_old_one_the_mean(save
 
     def read(fingerprint):
         opened = features.open_encoder(name, backbone.device, expected=fingerprint)
-        return Reader(backbone, 2, opened).features([*map(Example, TEXTS)], 64).means
+        return FeatureExtractor(backbone, 2, opened).features([*map(Example, TEXTS)], 64).means
 
     assert_close(read(features.open_encoder(name, backbone.device).fingerprint), reference(name))
     assert_close(read(Encoder(name, CPU).fingerprint), reference(saved("plain")))
@@ -251,7 +251,7 @@ ENGLISH = ["where is my parcel", "refund", "José can’t log in to the café’
 
 def test_the_default_encoder_follows_the_language(monkeypatch):
     monkeypatch.delenv("EVERLEARN_ENCODER", raising=False)
-    assert (foreign_share(FOREIGN), foreign_share(ENGLISH)) == (1, 0)
+    assert (non_english_share(FOREIGN), non_english_share(ENGLISH)) == (1, 0)
     assert sentences.default_encoder(ENGLISH) == sentences.DEFAULT_ENCODER
     assert sentences.default_encoder(ENGLISH + FOREIGN[:1]) == sentences.MULTILINGUAL
 

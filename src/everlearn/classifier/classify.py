@@ -27,7 +27,7 @@ class Classifier:
         self.manifest = json.loads((folder / "everlearn.json").read_text(encoding="utf-8"))
         self.wrapping = runpy.run_path(str(folder / "wrapping.py"))
         if any(head["old_rule"] for head in self.manifest["heads"]):
-            self.old_plain = runpy.run_path(str(folder / "old_wrapping.py"))["plain"]
+            self.old_plain = runpy.run_path(str(folder / "old_wrapping.py"))["classifier_input"]
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.encode_special_tokens = True  # `[SEP]` in a text is five characters
         self.session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
@@ -51,15 +51,15 @@ class Classifier:
         if head["old_rule"]:
             texts = [*map(self.old_plain, texts)]
         else:
-            texts = self.wrapping["best_readings"](
-                [*map(self.wrapping["unwrapped"], texts)],
+            texts = self.wrapping["drop_out_of_scope_parts"](
+                [*map(self.wrapping["unwrap"], texts)],
                 partial(self._judge, index, outputs),
                 one_sentence=head["one_sentence"],
                 quotations=head["quotations"],
             )
         rows = zip(texts, self._outputs(texts, outputs), self._judge(index, outputs, texts), strict=True)
         return [
-            _answer(head, probabilities[self._columns(index)], fit.familiarity, abstained=not (text and fit.in_scope))
+            _answer(head, probabilities[self._columns(index)], -fit.ood_score, abstained=not (text and fit.in_scope))
             for text, (probabilities, _), fit in rows
         ]
 
@@ -67,7 +67,9 @@ class Classifier:
         least, fits = self.manifest["heads"][index]["threshold"], []
         for probabilities, familiarities in self._outputs(texts, outputs):
             value, scores = float(familiarities[index]), probabilities[self._columns(index)]
-            fits.append(self.wrapping["Fit"](value, least is None or value >= least, scores.argmax(), scores.max()))
+            fits.append(
+                self.wrapping["Assessment"](-value, least is None or value >= least, scores.argmax(), scores.max())
+            )
         return fits
 
     def _columns(self, index: int) -> slice:
@@ -77,7 +79,7 @@ class Classifier:
 
     def _outputs(self, texts: Sequence[str], known: dict[str, Outputs]) -> list[Outputs]:
         """The graph is run only on texts that are not yet `known`."""
-        texts = [*map(self.wrapping["folded"], texts)]
+        texts = [*map(self.wrapping["normalize_text"], texts)]
         new = [text for text in dict.fromkeys(texts) if text not in known]
         known.update(zip(new, self._run(new), strict=True))
         return [known[text] for text in texts]

@@ -16,14 +16,12 @@ from torch.nn.functional import normalize
 from everlearn.classifier.head import Head
 from everlearn.classifier.model import Analytic
 from everlearn.classifier.predictor import Classifier
-from everlearn.components.routing import ABSTAIN
-from everlearn.data import wrapping
+from everlearn.config import DEFAULT_ABSTAIN
 from everlearn.data.task import Example
 from everlearn.errors import EverlearnError
 from everlearn.lm.export.router import FORMAT, MANIFEST
 from everlearn.lm.export.write import drafting
 from everlearn.store import files
-from everlearn.store.migrate import wrapping as old_wrapping
 from everlearn.store.records import LearnerConfig
 
 _ROUNDING = 2e-3  # of a confidence or a familiarity: more than float32 can explain
@@ -43,14 +41,14 @@ for a text that is out of scope.
 
 In another language, do as `classify.py` does:
 
-1. Turn HTML and emoji into words and remove greeting and sign-off formulas, as `unwrapped` in `wrapping.py` does.
+1. Turn HTML and emoji into words and remove greeting and sign-off formulas, as `unwrap` in `wrapping.py` does.
 2. Encode with `tokenizer.json`, which lowers the case and cuts at {window} tokens.
 3. Run `model.onnx` on `input_ids` and `attention_mask`, both int64 and (rows, tokens), padded on the right.
    To read past the first {window} tokens, pad each of a text's windows to that length, and put them side by side.
 4. `probabilities` is (rows, labels), in the order of the heads and labels in `everlearn.json`.
    `familiarity` is (rows, heads), and a head abstains where that is below its `threshold`.
-5. For a text of several lines or sentences, `best_readings` in `wrapping.py` repeats steps 2 to 4 on its parts, and
-   leaves out those that are out of scope, such as a signature.
+5. For a text of several lines or sentences, `drop_out_of_scope_parts` in `wrapping.py` repeats steps 2 to 4 on its
+   parts, and leaves out those that are out of scope, such as a signature.
 
 A head with `old_rule` in `everlearn.json` was learned by an earlier release. It uses `old_wrapping.py` in step 1, and
 skips step 5.
@@ -95,10 +93,10 @@ def export_onnx(config: LearnerConfig, classifier: Classifier, out: Path, task: 
         _write_graph(_Graph(method, heads).eval(), draft / "model.onnx")
         encoder.tokenizer.save(str(draft / "tokenizer.json"))
         files.write_json(draft / MANIFEST, manifest)
-        for source in (Path(__file__).with_name("classify.py"), Path(wrapping.__file__)):
-            shutil.copyfile(source, draft / source.name)
-        if any(classifier.reading(name).old_rule for name in heads):
-            shutil.copyfile(old_wrapping.__file__, draft / "old_wrapping.py")
+        shutil.copyfile(Path(__file__).with_name("classify.py"), draft / "classify.py")
+        for name in heads:
+            for file_name, source in classifier.reading(name).rules.export_files.items():
+                shutil.copyfile(source, draft / file_name)
         count = sum(len(head.labels) for head in heads.values())
         (draft / "README.md").write_text(_README.format(count=count, window=encoder.window), encoding="utf-8")
         check = _check(draft, classifier, task)
@@ -106,14 +104,14 @@ def export_onnx(config: LearnerConfig, classifier: Classifier, out: Path, task: 
 
 
 def _described(name: str, head: Head, classifier: Classifier, task: str | None) -> dict[str, Any]:
-    threshold, owners, reading = head.threshold(ABSTAIN), classifier.owners(name), classifier.reading(name)
+    threshold, owners, reading = head.threshold(DEFAULT_ABSTAIN), classifier.owners(name), classifier.reading(name)
     return {
         "name": name,
         "several": head.multilabel,
         "threshold": threshold if math.isfinite(threshold) else None,
         "labels": head.labels,
         "tasks": [task or owners[label] for label in head.labels],
-        "old_rule": reading.old_rule,
+        "old_rule": reading.rules.is_old,
         "one_sentence": reading.one_sentence,
         "quotations": reading.quotations,
     }
@@ -152,7 +150,7 @@ def _check(folder: Path, classifier: Classifier, task: str | None) -> dict[str, 
         long[: len(long) // 2],
     ]
     ours, theirs = (
-        classifier.predict([*map(Example, texts)], task, abstain=ABSTAIN),
+        classifier.predict([*map(Example, texts)], task, abstain=DEFAULT_ABSTAIN),
         classify.Classifier(folder).predict(texts),
     )
     pairs = [

@@ -9,17 +9,15 @@ from torch import Tensor
 
 from everlearn.classifier.head import Head
 from everlearn.classifier.model import Analytic
-from everlearn.components.routing import ABSTAIN
+from everlearn.config import DEFAULT_ABSTAIN
 from everlearn.console import progress
-from everlearn.data.language import other_script
-from everlearn.data.message import with_context
+from everlearn.data.language import is_non_latin
 from everlearn.data.task import Example, TaskSpec
-from everlearn.data.wrapping import Fit, best_readings, folded, unwrapped
+from everlearn.data.wrapping import Assessment, normalize_text
 from everlearn.errors import InputError
 from everlearn.lm.predictor import Predictor
 from everlearn.models.sentences import ENGLISH_ENCODERS
-from everlearn.store.migrate import text as old_text
-from everlearn.store.migrate import wrapping as old_wrapping
+from everlearn.store.migrate.text import TextRules, text_rules
 
 log = logging.getLogger("everlearn.lm.predictor")  # whose warnings a server gives only once
 
@@ -29,22 +27,19 @@ _CHUNK = 512  # inputs whose features, and those of their parts, are in memory a
 class Reading(NamedTuple):
     """How a head reads an input. It follows from the rows that the head has learned."""
 
-    old_rule: bool
-    """Whether all its stages are of format 2, whose answers must not change."""
+    rules: TextRules
     history: bool
     one_sentence: bool
     quotations: bool
 
     @classmethod
     def of(cls, specs: Sequence[TaskSpec]) -> "Reading":
-        history = any(spec.history and not old_text.applies_to(spec) for spec in specs)
+        history = any(spec.history and text_rules(spec).classifier_reads_history for spec in specs)
         one_sentence = not history and all(spec.one_sentence for spec in specs)
-        return cls(old_text.applies_to(*specs), history, one_sentence, any(spec.quotations for spec in specs))
+        return cls(text_rules(*specs), history, one_sentence, any(spec.quotations for spec in specs))
 
     def text_of(self, example: Example) -> str:
-        if self.old_rule:
-            return old_wrapping.plain(example.prompt)
-        return with_context(example) if self.history else unwrapped(example.prompt)
+        return self.rules.classifier_input(example, history=self.history)
 
 
 class _Encoded:
@@ -54,7 +49,7 @@ class _Encoded:
         self._method, self._rows = method, dict[str, tuple[Tensor, Tensor]]()
 
     def of(self, texts: Sequence[str], bar: Any = None) -> tuple[Tensor, Tensor]:
-        texts = [*map(folded, texts)]
+        texts = [*map(normalize_text, texts)]
         if new := [text for text in dict.fromkeys(texts) if text not in self._rows]:
             vectors = self._method.vectors(new, bar)
             self._rows.update(zip(new, zip(vectors, self._method.lift(vectors), strict=True), strict=True))
@@ -96,7 +91,7 @@ class Classifier(Predictor):
         return Reading.of([self.specs[task] for task, number in self.head_of.items() if number == self.head_of[name]])
 
     def cannot_read(self, text: str) -> bool:
-        return self.tokens.cannot_read(text) or self.method.encoder.name in ENGLISH_ENCODERS and other_script(text)
+        return self.tokens.cannot_read(text) or self.method.encoder.name in ENGLISH_ENCODERS and is_non_latin(text)
 
     def warn_of_long(self, texts: Sequence[str]) -> None:
         encoder, most = self.method.encoder, self.method.options.windows
@@ -123,10 +118,10 @@ class Classifier(Predictor):
         if schema is not None:
             raise InputError("analytic gives only labels. Leave out --schema.")
         self.check_abstain(abstain)
-        heads, share = self.answering(task), ABSTAIN * (not task) if abstain is None else abstain
+        heads, share = self.answering(task), DEFAULT_ABSTAIN * (not task) if abstain is None else abstain
         readings = {name: self.reading(name) for name in heads}
         texts = {reading: [*map(reading.text_of, examples)] for reading in set(readings.values())}
-        shown = [*map(folded, texts[next(iter(readings.values()))])]
+        shown = [*map(normalize_text, texts[next(iter(readings.values()))])]
         if unreadable := sum(map(self.cannot_read, shown)):
             log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(shown))
         self.warn_of_long(shown)
@@ -139,7 +134,7 @@ class Classifier(Predictor):
                 for name, head in heads.items():
                     read = _read([texts[readings[name]][place] for place in places], head, readings[name], encoded)
                     by_head[name] = self._answers(name, head, *encoded.of(read), share, top, task)
-                    for text, answer in zip(map(folded, read), by_head[name], strict=True):
+                    for text, answer in zip(map(normalize_text, read), by_head[name], strict=True):
                         if abstain != 0 and (not text or self.cannot_read(text)):
                             answer.update(task=None, abstained=True)
                 for index, place in enumerate(places):
@@ -174,17 +169,17 @@ class Classifier(Predictor):
 
 def _read(texts: Sequence[str], head: Head, reading: Reading, encoded: _Encoded) -> Sequence[str]:
     """What the head is to read of each text. Scope is judged at the default share, so `abstain` changes no label."""
-    if reading.old_rule:
-        return texts
-    least = head.threshold(ABSTAIN)
+    least = head.threshold(DEFAULT_ABSTAIN)
 
-    def judge(candidates: Sequence[str]) -> list[Fit]:
+    def judge(candidates: Sequence[str]) -> list[Assessment]:
         probabilities, familiarities = head(*encoded.of(candidates))
         confidences, labels = probabilities.max(dim=1)
-        columns = familiarities, familiarities >= least, labels, confidences
-        return [*map(Fit, *(column.tolist() for column in columns))]
+        columns = -familiarities, familiarities >= least, labels, confidences
+        return [*map(Assessment, *(column.tolist() for column in columns))]
 
-    return best_readings(texts, judge, one_sentence=reading.one_sentence, quotations=reading.quotations)
+    return reading.rules.shorten_for_classifier(
+        texts, judge, one_sentence=reading.one_sentence, quotations=reading.quotations
+    )
 
 
 def _joined(answers: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -36,12 +36,14 @@ def copied_words(examples: Sequence[Example]) -> dict[Example, list[str]]:
     return copied if len(patterns) == 1 and "\0" in patterns.pop() else {}
 
 
-def whole_words(tokens: Iterable[str]) -> list[str]:
+def vocabulary_words(tokens: Iterable[str]) -> list[str]:
     """The words in a tokenizer's vocabulary. Its tokens mark the start of a word with Ġ or ▁."""
     return sorted(token[1:] for token in tokens if re.fullmatch("[Ġ▁][a-z]{3,12}", token)) or ["word"]
 
 
-def with_other_values(example: Example, words: Sequence[str], vocabulary: Sequence[str], rng: random.Random) -> Example:
+def with_random_values(
+    example: Example, words: Sequence[str], vocabulary: Sequence[str], rng: random.Random
+) -> Example:
     """The row with each of `words` replaced by a random one of the same kind, in both its input and its answer."""
 
     def other(word: str) -> str:

@@ -18,7 +18,7 @@ _OTHER = re.compile(
 )
 
 
-def other_script(text: str) -> bool:
+def is_non_latin(text: str) -> bool:
     """Whether most of its letters are not Latin ones."""
     if text.isascii():
         return False
@@ -31,13 +31,13 @@ def _is_foreign(text: str) -> bool:
     # A name, such as El Paso or José, says nothing of the language around it.
     words = [word.lower() for place, word in enumerate(found) if not (place and word.istitle())]
     other = sum(bool(_OTHER.fullmatch(word)) or not word.isascii() for word in words)
-    return other > sum(bool(_ENGLISH.fullmatch(word)) for word in words) or other_script(text)
+    return other > sum(bool(_ENGLISH.fullmatch(word)) for word in words) or is_non_latin(text)
 
 
-def foreign_share(texts: Sequence[str]) -> float:
+def non_english_share(texts: Sequence[str]) -> float:
     return sum(map(_is_foreign, texts)) / len(texts)
 
 
 def needs_multilingual(texts: Sequence[str]) -> bool:
     """Whether so many of the texts are not English that a default encoder should be a multilingual one."""
-    return bool(texts) and foreign_share(texts) > _MULTILINGUAL_SHARE
+    return bool(texts) and non_english_share(texts) > _MULTILINGUAL_SHARE

@@ -1,67 +1,100 @@
-"""What a user asked, apart from how it was wrapped. Splitting, routing and tasks of labels all read this."""
+"""Extracts what the user asked from an example, leaving out greetings, earlier turns and capitalisation."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from everlearn.data import wrapping
 from everlearn.data.task import Example, TaskSpec
-from everlearn.data.wrapping import says_something, unwrapped
 
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n|\s\|\s")
 _REFERS_BACK = re.compile(
     r"^\W*(?:and|but|or|so|also|then|now|ok|okay|yes|no|what about|how about)\b"
     r"|\b(?:it|that|this|those|these|them|they|one|ones|same|again|more|another|other|else|instead|too)\b",
     re.IGNORECASE,
 )
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n|\s\|\s")
 
 Unwrap = Callable[[str], str]
 
 
-def alone(example: Example, *, capitals: bool = False, unwrap: Unwrap = unwrapped) -> Example:
-    """The last message with no wrapping, no earlier turn and, unless `capitals` count, no shouting."""
+def last_message(example: Example, *, keep_case: bool = False, unwrap: Unwrap = wrapping.unwrap) -> Example:
+    """Return the example unwrapped and without its earlier turns.
+
+    Text in UPPER CASE or Title Case is lowercased, unless `keep_case` is set. A benchmark's prompt is not unwrapped.
+    """
     text = example.text if example.prefix or example.suffix else unwrap(example.text)
-    shouted = text.isupper() or (text.istitle() and text.count(" ") > 1)
-    return replace(example, text=text.lower() if shouted and not capitals else text, history=())
+    capitalised = text.isupper() or (text.istitle() and text.count(" ") > 1)
+    if capitalised and not keep_case:
+        text = text.lower()
+    return replace(example, text=text, history=())
 
 
-def with_context(example: Example) -> str:
-    """The last message, unwrapped. If it may be a follow-up, the turns that it leans on come before it."""
-    turns = [(role, text) for role, text in (*example.history, ("user", example.prompt)) if role != "system"]
-    asked = [index for index, (role, _) in enumerate(turns) if role == "user"]
-    start = next((index for index in reversed(asked) if not follows_up(turns[index][1])), 0)
-    return "\n".join(unwrapped(text) for _, text in turns[start:])
+def model_input(example: Example, spec: TaskSpec, unwrap: Unwrap = wrapping.unwrap) -> Example:
+    """Return the example as a language model sees it, in both training and prediction.
+
+    Free text is left whole. A label task sees the unwrapped message, with earlier turns and capitalisation only if
+    those varied among its training rows.
+    """
+    if not spec.labels:
+        return replace(example, chat=replace(example.chat, thinks=True)) if spec.thinks else example
+    chat = replace(example.chat, tools="")  # clients send their tools with every request, but a label calls none
+    message = last_message(example, keep_case=spec.capitals, unwrap=unwrap)
+    return replace(message, history=example.history if spec.history else (), chat=chat)
 
 
-def follows_up(text: str, unwrap: Unwrap = unwrapped) -> bool:
-    """Whether it may lean on the message before it, as "and the second one?" does."""
+def is_follow_up(text: str, unwrap: Unwrap = wrapping.unwrap) -> bool:
+    """Guess whether a message depends on the one before it, as "and the second one?" does."""
     text = unwrap(text)
-    words = len(text.split())
-    return len(text) <= 80 and (words <= 2 and len(text) <= 12 or words <= 10 and bool(_REFERS_BACK.search(text)))
+    n_words = len(text.split())
+    if n_words <= 2 and len(text) <= 12:
+        return True
+    return n_words <= 10 and len(text) <= 80 and bool(_REFERS_BACK.search(text))
 
 
-def messages(example: Example, unwrap: Unwrap = unwrapped) -> list[Example]:
-    """The last message and then, for as long as each may be a follow-up, the user's message before it."""
-    found, earlier = [example], [text for role, text in example.history if role == "user"]
-    while earlier and follows_up(found[-1].prompt, unwrap):
-        found.append(Example(earlier.pop()))
-    return [alone(message, unwrap=unwrap) for message in found]
+def follow_up_chain(example: Example, unwrap: Unwrap = wrapping.unwrap) -> list[Example]:
+    """Return the user's messages, newest first, back to the first one that is not a follow-up."""
+    chain = [example]
+    earlier = [text for role, text in example.history if role == "user"]
+    while earlier and is_follow_up(chain[-1].prompt, unwrap):
+        chain.append(Example(earlier.pop()))
+    return [last_message(message, unwrap=unwrap) for message in chain]
 
 
-def sentences(example: Example) -> list[str]:
-    return [part.strip() for part in _SENTENCE_END.split(example.prompt) if says_something(part)]
+def text_with_context(example: Example) -> str:
+    """Return the unwrapped last message, preceded by the turns that it depends on if it is a follow-up."""
+    turns = [(role, text) for role, text in (*example.history, ("user", example.prompt)) if role != "system"]
+    user_turns = [index for index, (role, _) in enumerate(turns) if role == "user"]
+    start = next((index for index in reversed(user_turns) if not is_follow_up(turns[index][1])), 0)
+    return "\n".join(wrapping.unwrap(text) for _, text in turns[start:])
+
+
+def split_sentences(example: Example) -> list[str]:
+    return [part.strip() for part in _SENTENCE_END.split(example.prompt) if wrapping.has_content(part)]
 
 
 def opening_sentences(text: str) -> list[str]:
-    """Of a message of several sentences, those down to its first line of more than three words."""
+    """Return the sentences up to the end of the first line of more than three words, or none for a single sentence."""
+    if len(split_sentences(Example(text))) <= 1:
+        return []
     lines = text.split("\n")
-    first = next((index for index, line in enumerate(lines) if len(line.split()) > 3), len(lines))
-    return sentences(Example("\n".join(lines[: first + 1]))) if len(sentences(Example(text))) > 1 else []
+    last = next((index for index, line in enumerate(lines) if len(line.split()) > 3), len(lines))
+    return split_sentences(Example("\n".join(lines[: last + 1])))
 
 
-def as_taught(example: Example, spec: TaskSpec, unwrap: Unwrap = unwrapped) -> Example:
-    """What the model is shown. A label depends on no wrapping that was the same in all its task's rows."""
-    if not spec.labels:
-        return replace(example, chat=replace(example.chat, thinks=True)) if spec.thinks else example
-    chat = replace(example.chat, tools="")  # which clients offer whatever the question, and no label calls
-    message = alone(example, capitals=spec.capitals, unwrap=unwrap)
-    return replace(message, history=example.history if spec.history else (), chat=chat)
+def shorten_for_routing(
+    texts: Sequence[str], assess: wrapping.Assessor, *, one_sentence: bool, quotations: bool, may_use_base_model: bool
+) -> list[str]:
+    """Apply `drop_out_of_scope_parts`, but cautiously if unrelated input should go to the base model.
+
+    In that case an out-of-scope opening may be the real request, as in "Translate this: <an in-scope sentence>". So a
+    shortened text is used only if it keeps the opening, and either is in scope or has lost no more than a name.
+    """
+    shortened = wrapping.drop_out_of_scope_parts(texts, assess, one_sentence=one_sentence, quotations=quotations)
+    if not may_use_base_model:
+        return shortened
+    results = []
+    for text, short, assessment in zip(texts, shortened, assess(shortened), strict=True):
+        keeps_opening = any(short.split("\n")[0] in sentence for sentence in opening_sentences(text))
+        safe = keeps_opening and (assessment.in_scope or wrapping.lacks_only_a_name(short, text))
+        results.append(short if safe else text)
+    return results

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from rapidfuzz import fuzz, process
 
-from everlearn.data.keys import fraction, gist, key_of, reply_keys
+from everlearn.data.keys import canonical_text, key_fraction, key_of, reply_keys
 from everlearn.data.phrases import quoted
 from everlearn.data.task import Example, Task, TaskSpec, hold_out, sample
 from everlearn.data.user_task import TaskRows
@@ -130,7 +130,7 @@ def _hold_out_by_key(
     strata = {keys[row]: "" if spec.multilabel else spec.label_of(row) for row in rows}
     test_keys = _choose_test_keys(strata, known)
     if spec.numbers != "counted":  # where every number counts, one sign or digit makes a different row
-        texts = {keys[row]: gist(row, spec.numbers)[:_MAX_COMPARED_CHARACTERS] for row in rows}
+        texts = {keys[row]: canonical_text(row, spec.numbers)[:_MAX_COMPARED_CHARACTERS] for row in rows}
         test_keys = _with_near_duplicates(test_keys, texts, strata, known)
     train = [row for row in rows if keys[row] not in test_keys]
     test = [row for row in rows if keys[row] in test_keys]
@@ -151,7 +151,7 @@ def _choose_test_keys(labels: Mapping[str, str], known: KnownRows) -> set[str]:
         return [key for key in keys if known.held_out.get(key, True)]
 
     share = min(_HELD_OUT_SHARE, _MAX_HELD_OUT / len(labels))
-    test_keys = {key for key in labels if known.held_out.get(key, fraction(key) < share)}
+    test_keys = {key for key in labels if known.held_out.get(key, key_fraction(key) < share)}
     by_label = defaultdict(list)
     for key in sorted(labels):
         by_label[labels[key]].append(key)

@@ -9,7 +9,7 @@ from typing import Any
 from everlearn.caller import argument
 from everlearn.console import is_printable
 from everlearn.data.keys import choose_numbers
-from everlearn.data.message import alone, sentences
+from everlearn.data.message import last_message, split_sentences
 from everlearn.data.options import DEFAULT_READING, ReadOptions
 from everlearn.data.reading import Dataset, read_examples
 from everlearn.data.task import Example, TaskSpec, joined_columns, known_labels, label_set
@@ -158,9 +158,9 @@ def _labels(dataset: Dataset, previous: TaskSpec | None) -> tuple[str, ...]:
 
 def _with_input_traits(spec: TaskSpec, examples: Sequence[Example]) -> TaskSpec:
     """Record what the inputs look like, which decides how an input is cleaned up at prediction time."""
-    messages = [alone(row) for row in examples]
+    messages = [last_message(row) for row in examples]
     n_upper_case = sum(row.text.isupper() for row in examples)
-    n_multi_sentence = sum(len(sentences(message)) > 1 for message in messages)
+    n_multi_sentence = sum(len(split_sentences(message)) > 1 for message in messages)
     n_quoting = sum(without_quotation(message.text) != message.text for message in messages)
     return replace(
         spec,

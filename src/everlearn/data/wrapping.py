@@ -1,8 +1,8 @@
 """Reading a message through its HTML, greeting, signature and quoted mail, without losing what it says.
 
-`unwrapped` is the same in training and prediction, and removes only markup and fixed formulas. Learners hold hashes
+`unwrap` is the same in training and prediction, and removes only markup and fixed formulas. Learners hold hashes
 of its results, so a change to it needs a new `TaskSpec.text_rule`. No rule can tell a name or a footer from a request,
-so at prediction `best_readings` asks the model which parts of a message are in its scope.
+so at prediction `drop_out_of_scope_parts` asks the model which parts of a message are in its scope.
 
 An ONNX export holds a copy of this file, so it imports only from the standard library.
 """
@@ -93,20 +93,20 @@ _SURE = 0.9  # confidence
 _MOST_PARTS = 40  # a message with more is read in its lines, or else whole
 
 
-class Fit(NamedTuple):
+class Assessment(NamedTuple):
     """How well a text fits what a model has learned."""
 
-    familiarity: float
+    ood_score: float
     in_scope: bool
     label: int | None = None
     """The index of its likeliest label, where the judge can tell."""
     confidence: float = 0.0
 
 
-Judge = Callable[[Sequence[str]], Sequence[Fit]]
+Assessor = Callable[[Sequence[str]], Sequence[Assessment]]
 
 
-def says_something(text: str) -> bool:
+def has_content(text: str) -> bool:
     return any(map(str.isalnum, text))
 
 
@@ -120,7 +120,7 @@ def visible_text(text: str) -> str:
     return _EMOJI.sub(lambda emoji: f" {unicodedata.name(emoji[1], emoji[1]).lower()} ", text)
 
 
-def unwrapped(text: str) -> str:
+def unwrap(text: str) -> str:
     """The visible text, without the lines and the opening and closing clauses that are only a greeting or a sign-off.
 
     If that would leave fewer than two words, the formula is the message, and it stays.
@@ -134,7 +134,7 @@ def _without_formulas(text: str) -> str:
         rest = rest[opening.end() :]
     if closing := _CLOSING.search(rest, max(0, len(rest) - _LONGEST_FORMULA)):
         rest = rest[: closing.start()].rstrip(",;")
-    return rest if sum(map(says_something, rest.split())) > 1 else text
+    return rest if sum(map(has_content, rest.split())) > 1 else text
 
 
 def _is_formula(line: str) -> bool:
@@ -142,14 +142,14 @@ def _is_formula(line: str) -> bool:
 
 
 def without_names(text: str) -> str:
-    """`unwrapped`, and also without what looks like a name beside a formula. That is a guess, so no model reads it."""
+    """`unwrap`, and also without what looks like a name beside a formula. That is a guess, so no model reads it."""
     text = _NAMED_GREETING.sub(r"\1", visible_text(text).strip())
     if signature := _NAMED_SIGN_OFF.search(text, max(0, len(text) - _LONGEST_FORMULA)):
         text = f"{text[: signature.start()]}\n{signature[1]},"
     return _without_formulas(text)
 
 
-def folded(text: str) -> str:
+def normalize_text(text: str) -> str:
     """In lower case and on one line."""
     return " ".join(text.lower().split())
 
@@ -168,7 +168,7 @@ def without_quotation(text: str) -> str:
     return text if len(written) == len(lines) else "\n".join(written).strip()
 
 
-def parts_of(text: str, sentences: bool = True) -> list[str]:
+def split_parts(text: str, sentences: bool = True) -> list[str]:
     """Its lines, or their `sentences`. Formulas are split off, since a learner may have a label for thanks."""
     lines = [" ".join(line.lstrip("> ").split()) for line in _WRAPPED_LINE.sub(" ", text).split("\n")]
     lines = [line for line in lines if not (_QUOTATION_HEADER.fullmatch(line) or _MAIL_HEADER.fullmatch(line))]
@@ -180,7 +180,7 @@ def parts_of(text: str, sentences: bool = True) -> list[str]:
             parts += [salutation[1].strip(), sentence[salutation.end() :]]
         else:
             parts.append(sentence)
-    parts = [*filter(says_something, parts if len(parts) <= _MOST_PARTS else lines)]
+    parts = [*filter(has_content, parts if len(parts) <= _MOST_PARTS else lines)]
     return parts if len(parts) <= _MOST_PARTS else [text]
 
 
@@ -190,8 +190,10 @@ def lacks_only_a_name(shortened: str, whole: str) -> bool:
     return len(whole.split()) - kept <= min(_LONGEST_NAME, kept - 1)
 
 
-def best_readings(texts: Sequence[str], judge: Judge, *, one_sentence: bool, quotations: bool) -> list[str]:
-    """What a model should read of each `unwrapped` text. `judge` is given no text twice.
+def drop_out_of_scope_parts(
+    texts: Sequence[str], judge: Assessor, *, one_sentence: bool, quotations: bool
+) -> list[str]:
+    """What a model should read of each `unwrap` text. `judge` is given no text twice.
 
     A text that is out of scope as a whole is read without its parts that are out of scope by themselves. All its other
     parts stay, and so does any that decides the label, so a harmless line cannot hide the next one.
@@ -200,26 +202,28 @@ def best_readings(texts: Sequence[str], judge: Judge, *, one_sentence: bool, quo
     in scope loses such parts too, but only those as short as a name. Unless the model's rows had `quotations`, quoted
     mail is left out wherever the sender's own lines are in scope.
     """
-    fits: dict[str, Fit] = {}
+    fits: dict[str, Assessment] = {}
 
     def assess(candidates: Iterable[str]) -> None:
         if new := [text for text in dict.fromkeys(candidates) if text not in fits]:
             fits.update(zip(new, judge(new), strict=True))
 
-    def familiarity(text: str) -> float:
-        return fits[text].familiarity
+    def ood_score(text: str) -> float:
+        return fits[text].ood_score
 
     def in_scope_parts(whole: str, parts: Sequence[str]) -> str:
         most_words = _LONGEST_NAME if fits[whole].in_scope else math.inf
         kept = "\n".join(part for part in parts if fits[part].in_scope or len(part.split()) > most_words)
         # With none in scope the model abstains either way, and its best guess is from the likeliest sentence.
-        return kept or (max(parts, key=familiarity) if one_sentence else "\n".join(parts))
+        return kept or (min(parts, key=ood_score) if one_sentence else "\n".join(parts))
 
     def bears_on_the_answer(whole: str, shortened: str) -> bool:
         """Whether a left-out part, longer than a name, is surely of another label and turns the whole text to it."""
         if shortened == whole or (label := fits[whole].label) == fits[shortened].label:
             return False
-        longer = (fits[part] for part in parts_of(whole, sentences=one_sentence) if len(part.split()) > _LONGEST_NAME)
+        longer = (
+            fits[part] for part in split_parts(whole, sentences=one_sentence) if len(part.split()) > _LONGEST_NAME
+        )
         return any(not fit.in_scope and fit.label == label and fit.confidence >= _SURE for fit in longer)
 
     def better(whole: str, shortened: str) -> str:
@@ -228,13 +232,13 @@ def best_readings(texts: Sequence[str], judge: Judge, *, one_sentence: bool, quo
         # A name can make a text a little more familiar by chance, and the answer should not depend on it.
         if one_sentence and lacks_only_a_name(shortened, whole):
             return shortened
-        return max(whole, shortened, key=familiarity)
+        return min(whole, shortened, key=ood_score)
 
     def read(wholes: Sequence[str]) -> dict[str, str]:
         assess(wholes)
         doubtful = [text for text in wholes if not fits[text].in_scope or (one_sentence and _LIKE_MAIL.search(text))]
         # A model of longer rows judges whole lines, or any paragraph would have some sentence in scope by chance.
-        parts = {text: parts_of(text, sentences=one_sentence) for text in doubtful}
+        parts = {text: split_parts(text, sentences=one_sentence) for text in doubtful}
         parts = {text: some for text, some in parts.items() if some and some != [" ".join(text.split())]}
         assess(part for some in parts.values() for part in some)
         shortened = {text: in_scope_parts(text, some) for text, some in parts.items()}

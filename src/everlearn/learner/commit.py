@@ -85,7 +85,7 @@ def head_files(taught: LearnedTask, state: Mapping[str, Tensor], sums: RidgeStat
 
 
 def _routing(router: Router) -> Routing:
-    stage, encoder = router.stages[-1], router.reader.encoder if router.reader else None
+    stage, encoder = router.stages[-1], router.extractor.encoder if router.extractor else None
     return Routing(
         **(
             {"encoder": encoder.name, "revision": encoder.revision, "fingerprint": encoder.fingerprint}

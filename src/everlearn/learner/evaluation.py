@@ -20,7 +20,7 @@ from everlearn.metrics import labels as label_metrics
 from everlearn.metrics.answers import check_metric, score_answer, score_breakdown
 from everlearn.metrics.uncertainty import score_summary
 from everlearn.store import files
-from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate.text import OLD_RULES, text_rules
 from everlearn.store.records import Stage, task_specs
 
 log = logging.getLogger(__name__)
@@ -157,13 +157,13 @@ def _trained_on(
     rows: Sequence[Example], multilabel: bool, keys: Mapping[Any, Sequence[str]], history: Sequence[LearnedTask]
 ) -> set[int]:
     """The places of the rows that a stage learned. A row with another question's labels is new to that question."""
-    seen, older = set(), {taught.spec.numbers for taught in history if old_text.applies_to(taught.spec)}
-    older_keys = {numbers: [old_text.key_of(row, numbers) for row in rows] for numbers in older}
+    seen, older = set(), {taught.spec.numbers for taught in history if text_rules(taught.spec).is_old}
+    older_keys = {numbers: [OLD_RULES.key_of(row, numbers) for row in rows] for numbers in older}
     for taught in history:
         spec, learned = taught.spec, taught.all_learned
         asked = replace(spec, multilabel=multilabel)
         # Format 1 stored no keys, so those of its stages were computed just now, by the current rule.
-        for some in [keys[spec.numbers], *[older_keys.get(spec.numbers, [])] * old_text.applies_to(spec)]:
+        for some in [keys[spec.numbers], *[older_keys.get(spec.numbers, [])] * text_rules(spec).is_old]:
             for place in (place for place, key in enumerate(some) if key in learned):
                 labels = _labels(asked, asked.label_of(rows[place]))
                 if labels == _labels(spec, learned[some[place]]) or set(labels) & set(spec.labels or ()):

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from everlearn import distributed
 from everlearn.classifier.statistics import RidgeStatistics
-from everlearn.data.copying import copied_words, whole_words, with_other_values
-from everlearn.data.message import as_taught
+from everlearn.data.copying import copied_words, vocabulary_words, with_random_values
+from everlearn.data.message import model_input
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import DivergedError, OutOfMemoryError
 from everlearn.learner.history import LearnedTask
@@ -61,7 +61,7 @@ def prepare(
     method, settings, name = predictor.method, plan.settings, plan.names[0]
     add_task(method, name, settings.seed)
     # An adapter that has learned this stage's test rows would flatter its score, so it is no place to start from.
-    earlier = predictor.router.of_task(name) if predictor.router and not plan.test_rows_known else []
+    earlier = predictor.router.stages_of(name) if predictor.router and not plan.test_rows_known else []
     if isinstance(method, Routed) and earlier:
         # Of labels, the stage that knows the new rows' labels best: one that was taught a single label knows no other.
         wanted = set(plan.parts[0].task.spec.labels or ())
@@ -100,14 +100,14 @@ def _with_other_values(
     spec = plan.parts[0].taught.spec
     if spec.labels or not plan.choices.learns_every_row or not (copied := copied_words(examples)):
         return steps
-    vocabulary = whole_words(predictor.tokens.tokenizer.get_vocab())
+    vocabulary = vocabulary_words(predictor.tokens.tokenizer.get_vocab())
     rng = random.Random(seed_of(plan.settings.seed, spec.name, "values", len(rows)))
     sources = dict(zip(map(id, rows), examples, strict=True))
 
     def varied(row: Row) -> Row:
         if (example := sources.get(id(row))) is None or rng.random() < _UNCHANGED:
             return row
-        other = with_other_values(example, copied[example], vocabulary, rng)
+        other = with_random_values(example, copied[example], vocabulary, rng)
         # Made-up words take more tokens, and an answer that is cut short would teach the model not to stop.
         return encode(predictor, replace(spec, max_new_tokens=None), [other], plan.settings.max_length)[0]
 
@@ -259,7 +259,7 @@ def _encoded(
     tokens, longest = predictor.tokens, spec.max_new_tokens or MOST_ANSWER_TOKENS
     limit, rows = predictor.prompt_limit(max_length, longest), []
     for given in replies:
-        reply = as_taught(given, spec)
+        reply = model_input(given, spec)
         answer = answers[given.answer, given.thought] if answers else tokens.reply(reply)
         row = tokens.encode(reply, limit, spec.instruction)
         if len(answer) > (most := min(longest, predictor.answer_limit(len(row.prompt)))):

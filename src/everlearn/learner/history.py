@@ -22,8 +22,8 @@ from everlearn.data.user_task import TaskRows, read_dataset
 from everlearn.errors import InputError
 from everlearn.learner.heads.ledger import LearnedRow, Ledger
 from everlearn.store.folder import Folder
-from everlearn.store.migrate import text as old_text
 from everlearn.store.migrate.rows import translate_keys
+from everlearn.store.migrate.text import text_rules
 from everlearn.store.records import INPUTS, KEYS, PROBES, REPLAY, TESTS, Stage, TaskRecord, TestSource, task_specs
 
 log = logging.getLogger(__name__)
@@ -318,7 +318,7 @@ def seen_by(history: Sequence[LearnedTask], rows: TaskRows) -> tuple[KnownRows, 
     if None in tested:  # format 1 held some of every label out
         tested.update(*(one.spec.labels or [""] for one in history if one.spec.name == spec.name))
     newest = {key: label for one in history if one.spec.name == spec.name for key, label in one.labels.items()}
-    older_stages = [taught for taught in related if old_text.applies_to(taught.spec)]
+    older_stages = [taught for taught in related if text_rules(taught.spec).is_old]
     older = {key: False for taught in older_stages for key in taught.labels}
     older |= {key: True for taught in older_stages for key in taught.all_learned}
     return translate_keys(KnownRows(sides, newest, {label for label in tested if label is not None}), rows, older)

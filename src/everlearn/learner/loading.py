@@ -15,9 +15,8 @@ from everlearn import methods
 from everlearn.classifier.head import Head
 from everlearn.classifier.model import Analytic
 from everlearn.classifier.predictor import Classifier
-from everlearn.components.routing import Profile, Reader, RoutedStage, Router
+from everlearn.components.routing import FeatureExtractor, Profile, RoutedStage, Router, unpack_stage
 from everlearn.components.routing.features import open_encoder
-from everlearn.components.routing.router import unpack_stage
 from everlearn.config import RECIPES, Hardware, Settings, build
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.learner.history import read_probes
@@ -157,7 +156,7 @@ def replay(predictor: Predictor, folder: Folder, stages: Sequence[Stage], held: 
             predictor.know(task.spec, stage.settings["max_length"])
     if method.traits.routes and stages[held:]:
         before = predictor.router
-        reader = before.reader if before else open_reader(method.backbone, method.options.blocks, stages[0].routing)
+        reader = before.extractor if before else open_reader(method.backbone, method.options.blocks, stages[0].routing)
         routed = routed_stages(folder, stages, before.stages if before else ())
         predictor.router = Router(routed, method.options.tolerance, reader)
 
@@ -179,10 +178,10 @@ def add_task(method: Method, name: str, seed: int) -> None:
     method.eval()
 
 
-def open_reader(backbone: Generator, blocks: int, routing: Routing | None) -> Reader:
+def open_reader(backbone: Generator, blocks: int, routing: Routing | None) -> FeatureExtractor:
     if routing is None or routing.encoder is None:
-        return Reader(backbone, blocks, None)
-    return Reader(
+        return FeatureExtractor(backbone, blocks, None)
+    return FeatureExtractor(
         backbone, blocks, open_encoder(routing.encoder, backbone.device, routing.revision, routing.fingerprint)
     )
 
@@ -210,5 +209,5 @@ def _router_state(folder: Folder, stage: Stage) -> dict[str, Any]:
         return unpack_stage(load_file(folder.stage_file(stage, ROUTER)))
     state = load_file(folder.stage_file(stage, STATE))
     tensors: dict[str, Tensor] = {key.removeprefix(PROFILE): state[key] for key in state if key.startswith(PROFILE)}
-    profile, probes = Profile.of(tensors), read_probes(folder, stage)
-    return {"profile": replace(profile, held_out=profile.strangeness(probes.features)) if probes else profile}
+    profile, probes = Profile.from_tensors(tensors), read_probes(folder, stage)
+    return {"profile": replace(profile, held_out=profile.ood_score(probes.features)) if probes else profile}

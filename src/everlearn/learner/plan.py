@@ -12,7 +12,7 @@ from everlearn.classifier.predictor import Classifier
 from everlearn.components.routing import Router
 from everlearn.config import RECIPES, Settings, build
 from everlearn.data.keys import key_of
-from everlearn.data.message import as_taught
+from everlearn.data.message import model_input
 from everlearn.data.phrases import quoted
 from everlearn.data.reading import read_examples
 from everlearn.data.task import Example, Task, TaskSpec, digest, sample
@@ -28,7 +28,7 @@ from everlearn.methods.base import Traits
 from everlearn.models.generation import LabelTree
 from everlearn.models.tokens import Ids, Tokens
 from everlearn.store.files import sha256_of_json
-from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate.text import text_rules
 from everlearn.store.records import LearnerConfig, Stage, TaskRecord, TestSource
 
 log = logging.getLogger(__name__)
@@ -223,7 +223,7 @@ def _part(
     inherited = {"max_length": predictor.max_lengths[task.name]} if before else {}  # it also limits `predict`
     standard_limits = task.published or config.recipe or predictor.method.traits.solves
     # Formats 1 and 2 recorded their default as if it had been chosen.
-    chosen = before and not (old_text.applies_to(before) and inherited["max_length"] == Settings.max_length)
+    chosen = before and not (text_rules(before).is_old and inherited["max_length"] == Settings.max_length)
     if not (chosen or standard_limits or "max_length" in task.settings | config.settings):
         inherited = {"max_length": predictor.default_length}
     settings = settings_of(task, config, inherited | dict(choices.settings))
@@ -234,7 +234,7 @@ def _part(
     if not predictor.method.traits.solves:
         spec = reasoning_if_able(task, predictor.tokens)
         replies = {(one.answer, one.thought): one for row in learned for one in spec.replies(row)}
-        answers = {key: predictor.tokens.reply(as_taught(reply, spec)) for key, reply in replies.items()}
+        answers = {key: predictor.tokens.reply(model_input(reply, spec)) for key, reply in replies.items()}
     if answers and spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
         most = MOST_ANSWER_TOKENS if standard_limits else max(predictor.default_length, settings.max_length)

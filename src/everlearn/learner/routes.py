@@ -10,13 +10,13 @@ from dataclasses import replace
 import torch
 
 from everlearn import distributed
-from everlearn.components.routing import Features, Profile, Reader, RoutedStage, Router, fit_profile
+from everlearn.components.routing import FeatureExtractor, Features, Profile, RoutedStage, Router, fit_profile
 from everlearn.components.routing.features import choose_encoder
-from everlearn.components.routing.recall import MOST_ROWS
-from everlearn.data.copying import copied_words, whole_words, with_other_values
+from everlearn.components.routing.recall import MAX_ROWS
+from everlearn.data.copying import copied_words, vocabulary_words, with_random_values
 from everlearn.data.general_prompts import prompts
 from everlearn.data.keys import key_of
-from everlearn.data.message import messages
+from everlearn.data.message import follow_up_chain
 from everlearn.data.task import Example, Task
 from everlearn.errors import InputError
 from everlearn.learner.history import Inputs, LearnedTask, Probes
@@ -38,47 +38,51 @@ def with_router(
     """
     options, backbone = predictor.method.options, predictor.backbone
     earlier = predictor.router.stages if predictor.router else []
-    reader = predictor.router and predictor.router.reader
-    reader = reader or Reader(backbone, options.blocks, choose_encoder(options.encoder, task, backbone.device))
-    if reader.encoder and sum(reader.encoder.tokens.cannot_read(row.text) for row in task.train) > _UNREADABLE * len(
-        task.train
-    ):
+    extractor = predictor.router and predictor.router.extractor
+    extractor = extractor or FeatureExtractor(
+        backbone, options.blocks, choose_encoder(options.encoder, task, backbone.device)
+    )
+    if extractor.encoder and sum(
+        extractor.encoder.tokens.cannot_read(row.text) for row in task.train
+    ) > _UNREADABLE * len(task.train):
         raise InputError(
-            f"The router's encoder, {reader.encoder.name}, cannot read the inputs of {task.name}. "
+            f"The router's encoder, {extractor.encoder.name}, cannot read the inputs of {task.name}. "
             f"Make a learner with --set encoder={MULTILINGUAL}."
         )
     index = {answer: number for number, answer in enumerate(task.classes)}  # each gets a mean; free text has one
     classes = torch.tensor([index.get(row.answer, 0) for row in task.train])
     keys = [row.prompt if task.published else key_of(row, taught.spec.numbers) for row in task.train]
     limit = predictor.prompt_limit(max_length, taught.spec.max_new_tokens or 0)
-    features = reader.features([messages(row)[-1] for row in task.train], limit)
-    general = reader.features(prompts("rehearsal"), limit) if reader.encoder and not taught.spec.labels else None
+    features = extractor.features([follow_up_chain(row)[-1] for row in task.train], limit)
+    general = extractor.features(prompts("rehearsal"), limit) if extractor.encoder and not taught.spec.labels else None
     described = features
     if recall and general is not None and (varied := _with_other_values(task, predictor)):
-        more = reader.features([messages(row)[-1] for row in varied], limit)
-        described = Features(*map(torch.cat, zip(features, more, strict=True)))
+        more = extractor.features([follow_up_chain(row)[-1] for row in varied], limit)
+        described = Features.cat([features, more])
         classes, keys = classes.repeat(2), [*keys, *(row.prompt for row in varied)]
-    profile = fit_profile(described, classes, keys, states=reader.encoder is None, general=general)
+    profile = fit_profile(described, classes, keys, states=extractor.encoder is None, general=general)
     distributed.agree(list(vars(profile).values()))
     assert profile.scatter is not None
     vectors = None
     if recall and general is not None:
-        held_out = reader.features([messages(row)[-1] for row in task.test if taught.record.test_learned], limit)
+        held_out = extractor.features(
+            [follow_up_chain(row)[-1] for row in task.test if taught.record.test_learned], limit
+        )
         vectors = torch.cat([features.means, held_out.means])[_recall_order(task, taught)]
     taught = replace(taught, inputs=Inputs(profile.scatter, vectors))
     stage = RoutedStage(
         number=taught.stage,
         version=sum(one.task == task.name for one in earlier),
         spec=taught.spec,
-        profile=Profile.of(profile.public_tensors()),  # as it will be loaded
+        profile=Profile.from_tensors(profile.public_tensors()),  # as it will be loaded
         labels=taught.spec.labels,
         replaces=taught.replaces,
     )
-    router = solve_router([*earlier, stage], [*history, taught], options.tolerance, reader)
+    router = solve_router([*earlier, stage], [*history, taught], options.tolerance, extractor)
     taught = replace(taught, probes=Probes(router.read(task.test, limit)[0], [], None))
     if not task.published and (shared := _sharing_inputs(taught, history, router)):
-        router = Router([*earlier, replace(router.stages[-1], shares_inputs=shared)], options.tolerance, reader)
-        names = router.sharing_inputs(task.name)
+        router = Router([*earlier, replace(router.stages[-1], shares_inputs=shared)], options.tolerance, extractor)
+        names = router.tasks_sharing_inputs(task.name)
         log.warning(
             "New inputs of %s cannot be told from those of %s, so each such input will get an answer from each "
             "task, unless you name one with --task. If it is the same job, learn these rows with --name %s.",
@@ -91,12 +95,15 @@ def _with_other_values(task: Task, predictor: Predictor) -> list[Example]:
     """In a task that copies values, each row with other ones, so that the router accepts new values too."""
     if not (copied := copied_words(task.train)):
         return []
-    vocabulary, rng = whole_words(predictor.tokens.tokenizer.get_vocab()), random.Random(0)
-    return [with_other_values(row, copied[row], vocabulary, rng) for row in task.train]
+    vocabulary, rng = vocabulary_words(predictor.tokens.tokenizer.get_vocab()), random.Random(0)
+    return [with_random_values(row, copied[row], vocabulary, rng) for row in task.train]
 
 
 def solve_router(
-    stages: Sequence[RoutedStage], history: Sequence[LearnedTask], tolerance: float | None, reader: Reader | None = None
+    stages: Sequence[RoutedStage],
+    history: Sequence[LearnedTask],
+    tolerance: float | None,
+    extractor: FeatureExtractor | None = None,
 ) -> Router:
     """The router of these stages, from what `history` keeps of their inputs. It holds only what can be served."""
     inputs = {taught.stage: taught.inputs for taught in history if taught.inputs}
@@ -104,9 +111,9 @@ def solve_router(
         replace(stage, profile=replace(stage.profile, scatter=inputs[stage.number].scatter)) for stage in stages
     ]
     vectors = {number: kept.vectors for number, kept in inputs.items() if kept.vectors is not None}
-    solution = Router.solved(with_scatter, vectors, tolerance, reader).stages[-1].solution or {}
+    solution = Router.solved(with_scatter, vectors, tolerance, extractor).stages[-1].solution or {}
     distributed.agree(list(solution.values()))
-    return Router([*stages[:-1], replace(stages[-1], solution=solution)], tolerance, reader)
+    return Router([*stages[:-1], replace(stages[-1], solution=solution)], tolerance, extractor)
 
 
 def recalled_rows(task: Task, taught: LearnedTask) -> list[Example]:
@@ -118,7 +125,7 @@ def recalled_rows(task: Task, taught: LearnedTask) -> list[Example]:
 def _recall_order(task: Task, taught: LearnedTask) -> list[int]:
     """Shuffled, so that the first rows are a fair sample."""
     count = len(task.train) + len(task.test) * taught.record.test_learned
-    return random.Random(0).sample(range(count), min(count, MOST_ROWS))
+    return random.Random(0).sample(range(count), min(count, MAX_ROWS))
 
 
 def _sharing_inputs(new: LearnedTask, history: Sequence[LearnedTask], router: Router) -> list[int]:

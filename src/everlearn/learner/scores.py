@@ -10,7 +10,7 @@ from statistics import fmean
 import torch
 
 from everlearn.components.routing import Features, Route, Router
-from everlearn.components.routing.recall import repeats
+from everlearn.components.routing.recall import is_same_text
 from everlearn.data.task import TaskSpec
 from everlearn.learner.history import LearnedTask, ScoredRow
 from everlearn.lm.predictor import Predictor, warn_of_shortened
@@ -121,7 +121,7 @@ class Scorer:
                 continue
             vectors = kept.vectors[: len(kept.scores)]
             later = [stage.inputs.vectors for stage in stages[index + 1 :] if stage.inputs]
-            relearned = repeats(vectors, torch.cat([vectors[:0], *(rows for rows in later if rows is not None)]))
+            relearned = is_same_text(vectors, torch.cat([vectors[:0], *(rows for rows in later if rows is not None)]))
             routes = self.router.route(Features(vectors, torch.ones(len(vectors))), prefer=name, abstain=0)
             for row in (~relearned.any(dim=1)).nonzero()[:, 0].tolist():
                 stage = routes[row].stage
@@ -147,13 +147,13 @@ class Scorer:
             return own.probes.scores[row.index], own.probes.answers[row.index] if own.probes.answers else None
         wanted = [row.label] if row.label else own.spec.labels
         if not (set(wanted) <= set(labels) if wanted else stage.task == own.spec.name):
-            return 0.0, route.nearest or ""
-        if row.label and route.nearest != row.label and self.router.redefines(stage, row.stage, row.label):
-            return 0.0, route.nearest or ""
+            return 0.0, route.nearest_label or ""
+        if row.label and route.nearest_label != row.label and self.router.redefines(stage, row.stage, row.label):
+            return 0.0, route.nearest_label or ""
         # Another adapter that was taught this row's label is taken to do as well as on its own test rows.
         there = self._taught(stage.number).probes
-        usual = fmean(there.scores) if there and there.scores else 100.0 * (route.nearest == row.label != "")
-        return usual, route.nearest or ""
+        usual = fmean(there.scores) if there and there.scores else 100.0 * (route.nearest_label == row.label != "")
+        return usual, route.nearest_label or ""
 
     def _answer(self, name: str, rows: Sequence[ScoredRow], routes: Sequence[Route] | None) -> list[str]:
         if not rows:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from everlearn.components.routing import ABSTAIN, Route, Router
-from everlearn.data.message import as_taught, sentences
+from everlearn.components.routing import Route, Router
+from everlearn.config import DEFAULT_ABSTAIN
+from everlearn.data.message import split_sentences
 from everlearn.data.task import Example, TaskSpec, merge_specs
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.lm.batched import write_all
@@ -18,7 +19,7 @@ from everlearn.methods.base import Method
 from everlearn.models import Row
 from everlearn.models.generation import Decoding, Generated, LabelTree, Writer
 from everlearn.models.schema import Grammar, read_schema
-from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate.text import text_rules
 
 log = logging.getLogger(__name__)
 
@@ -152,11 +153,11 @@ class Predictor:
     def route(self, examples: Sequence[Example], task: str | None = None, abstain: float = 0.0) -> list[Route]:
         """Of a learner that has a router. `task` leaves it to choose only among that task's stages."""
         assert self.router is not None
-        stages = self.router.of_task(task) if task else []
+        stages = self.router.stages_of(task) if task else []
         if (
             len(stages) == 1
             and not abstain
-            and not any(one.history or stages[0].spec.labels and sentences(one)[1:] for one in examples)
+            and not any(one.history or stages[0].spec.labels and split_sentences(one)[1:] for one in examples)
         ):
             return [Route(stages[0])] * len(examples)
         features, earlier = self.router.read(examples, self._limits(task)[1])
@@ -189,9 +190,11 @@ class Predictor:
             decoding = Decoding(max_new_tokens=most, labels=self._tree(spec.labels))
             told = task if self.method.needs_task_id else None
             rows = [self._as_asked(example, spec, limit, most) for example in examples]
-            requests = [Request(replace(row, task=told), decoding, keeps_indent=self._indents(spec)) for row in rows]
+            requests = [
+                Request(replace(row, task=told), decoding, keeps_indent=text_rules(spec).keeps_indents) for row in rows
+            ]
         else:
-            share = ABSTAIN * (not task) if abstain is None else abstain
+            share = DEFAULT_ABSTAIN * (not task) if abstain is None else abstain
             base_most = most if scoring or max_new_tokens else max(most, DEFAULT_NEW_TOKENS)
             requests = [
                 self._routed(example, route, limit, most if route.stage else base_most)
@@ -219,22 +222,18 @@ class Predictor:
 
     def _routed(self, example: Example, route: Route, limit: int, most: int) -> Request:
         if (stage := route.stage) is None or self.router is None:
-            indents = self._indents(*self.specs.values())
-            row = self.base_tokens.encode(example if indents else _trimmed(example), self._widened(limit, most))
-            return Request(row, Decoding(max_new_tokens=most), route, keeps_indent=indents)
+            rules = text_rules(*self.specs.values())
+            row = self.base_tokens.encode(rules.trim(example), self._widened(limit, most))
+            return Request(row, Decoding(max_new_tokens=most), route, keeps_indent=rules.keeps_indents)
         if route.message and stage.spec.labels and not stage.spec.history:
             example = route.message
         row = self._as_asked(example, stage.spec, limit, most)
         decoding = Decoding(max_new_tokens=most, labels=self._tree(tuple(self.router.labels(stage))))
         row = replace(row, task=stage.task, version=stage.version)
-        return Request(row, decoding, route, route.abstained, self._indents(stage.spec))
-
-    def _indents(self, *specs: TaskSpec) -> bool:
-        """Stages of formats 1 and 2 were taught trimmed text, so they read and write it so."""
-        return not (specs and old_text.applies_to(*specs))
+        return Request(row, decoding, route, route.abstained, text_rules(stage.spec).keeps_indents)
 
     def _as_asked(self, example: Example, spec: TaskSpec, limit: int, most: int) -> Row:
-        example = as_taught(example if self._indents(spec) else _trimmed(example), spec, old_text.unwrapper([spec]))
+        example = text_rules(spec).model_input(example, spec)
         return self.tokens.encode(
             example, self._widened(limit, most) if example.chat.tools else limit, spec.instruction
         )
@@ -275,15 +274,6 @@ class Predictor:
         if generated.label is not None:
             return generated.label
         return request.from_start(self.tokens.said(request.row, generated.tokens)).rstrip()
-
-
-def _trimmed(example: Example) -> Example:
-    """Without the white space that the reader keeps around code. A benchmark's prompt stays as it was published."""
-    if example.prefix or example.suffix or example.keep_end:
-        return example
-    return replace(
-        example, text=example.text.strip(), history=tuple((role, text.strip()) for role, text in example.history)
-    )
 
 
 def held_to(grammar: Grammar, request: Request, max_new_tokens: int | None) -> Request:

@@ -1,7 +1,13 @@
-"""Which stage answers an input. Scoring, `predict`, the server, `model()` and an exported router all ask here."""
+"""Chooses which stage's adapter answers an input. Scoring, prediction, serving and exports all use this router.
 
-from everlearn.components.routing.features import Features, Reader
+features.py embeds a message, and profile.py holds each stage's statistics. Three models are solved from those:
+discriminant.py finds the nearest label, scope.py detects out-of-scope input, and recall.py recognises trained rows.
+inputs.py decides which part of a chat to embed, and router.py combines them all.
+"""
+
+from everlearn.components.routing.features import FeatureExtractor, Features
 from everlearn.components.routing.profile import Profile, fit_profile
-from everlearn.components.routing.router import ABSTAIN, Route, RoutedStage, Router
+from everlearn.components.routing.router import Route, Router
+from everlearn.components.routing.stage import RoutedStage, unpack_stage
 
-__all__ = ["ABSTAIN", "Features", "Profile", "Reader", "Route", "RoutedStage", "Router", "fit_profile"]
+__all__ = ["FeatureExtractor", "Features", "Profile", "Route", "RoutedStage", "Router", "fit_profile", "unpack_stage"]

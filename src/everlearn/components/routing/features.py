@@ -1,4 +1,4 @@
-"""What a router reads of a message: a sentence encoder's vector, or else the base model's early states."""
+"""Embeds messages for the router, with a sentence encoder or else the base model's early hidden states."""
 
 import math
 import os
@@ -18,61 +18,72 @@ from everlearn.models.encoder import Encoder
 from everlearn.models.loading import model_name
 from everlearn.models.sentences import FINGERPRINT_PREFIX, MULTILINGUAL, SMALL_ENCODER, SentenceEncoder
 
-_MOST_WINDOWS = 8  # of a long message
-_RULE_1_WINDOW = 256  # tokens. Routers of formats 1 and 2 read the mean of that many, whatever the encoder's pooling
-MOST_DIMENSIONS = 1024  # it and the projection are part of the format
+_MAX_WINDOWS = 8  # a longer message loses its end
+_MEAN_POOLED_TOKENS = 256  # for routers of formats 1 and 2, which used mean pooling whatever the encoder's own was
+_MAX_DIMENSIONS = 1024  # stored statistics depend on this and on the random projection, so both are part of the format
 
 
 class Features(NamedTuple):
-    means: Tensor  # (rows, dimensions)
-    lengths: Tensor  # (rows,) in tokens
+    """The embedding and the length of each of a batch of texts."""
 
-    def take(self, which: Tensor | list[int]) -> "Features":
-        return Features(self.means[which], self.lengths[which])
+    means: Tensor  # (rows, dimensions), pooled over each text's tokens
+    lengths: Tensor  # (rows,), in tokens
+
+    def take(self, rows: Tensor | list[int]) -> "Features":
+        return Features(self.means[rows], self.lengths[rows])
+
+    @staticmethod
+    def cat(batches: Sequence["Features"]) -> "Features":
+        return Features(torch.cat([batch.means for batch in batches]), torch.cat([batch.lengths for batch in batches]))
 
 
-class Reader:
+class FeatureExtractor:
+    """Embeds with `encoder`, or if that is None, with the mean hidden state after `blocks` blocks of `backbone`."""
+
     def __init__(self, backbone: Generator, blocks: int, encoder: Encoder | None) -> None:
         self.backbone, self.blocks, self.encoder = backbone, blocks, encoder
         self._projection = None
-        if backbone.width > MOST_DIMENSIONS and encoder is None:  # bounds the statistics of a wide model
-            signs = torch.randint(2, (backbone.width, MOST_DIMENSIONS), generator=torch.Generator().manual_seed(0))
-            self._projection = (2.0 * signs - 1) / math.sqrt(MOST_DIMENSIONS)
+        if backbone.width > _MAX_DIMENSIONS and encoder is None:  # keeps a wide model's scatter matrices small
+            signs = torch.randint(2, (backbone.width, _MAX_DIMENSIONS), generator=torch.Generator().manual_seed(0))
+            self._projection = (2.0 * signs - 1) / math.sqrt(_MAX_DIMENSIONS)
 
     def features(self, messages: Sequence[Example], max_length: int) -> Features:
-        """All processes call this together, and each gets them all."""
+        """Embed the messages. In distributed runs every process must call this, and each gets the whole result."""
         if self.encoder:
             texts = [" ".join(message.prompt.casefold().split()) for message in messages]
             if isinstance(self.encoder, SentenceEncoder):
-                counts = [sum(map(len, windows)) for windows in self.encoder.windows(texts, _MOST_WINDOWS)]
-                return Features(self.encoder.vectors(texts, 0, _MOST_WINDOWS), torch.tensor(counts).float())
-            messages, max_length = [*map(Example, texts)], _RULE_1_WINDOW
+                counts = [sum(map(len, windows)) for windows in self.encoder.windows(texts, _MAX_WINDOWS)]
+                return Features(self.encoder.vectors(texts, 0, _MAX_WINDOWS), torch.tensor(counts).float())
+            messages, max_length = [Example(text) for text in texts], _MEAN_POOLED_TOKENS
         model = self.encoder or self.backbone
-        read = self.encoder.features if self.encoder else partial(self.backbone.features, blocks=self.blocks)
+        embed = self.encoder.features if self.encoder else partial(self.backbone.features, blocks=self.blocks)
         rows = [model.tokens.encode(message, max_length) for message in messages]
-        # Not the default type, which Transformers changes while a server loads its next stage in a thread.
+        # The dtype is explicit because Transformers changes the default while another thread loads a model.
         means = torch.zeros(len(rows), model.width, dtype=torch.float32)
         for batch in model.share(model.batches([Row(row.query) for row in rows]) if rows else []):
-            means[batch] = read([rows[index] for index in batch]).cpu()
+            means[batch] = embed([rows[index] for index in batch]).cpu()
         model.add_up([means])
         lengths = torch.tensor([len(row.query) for row in rows]).float()
         return Features(means if self._projection is None else means @ self._projection, lengths)
 
 
 def open_encoder(name: str, device: torch.device, revision: str | None = None, expected: str | None = None) -> Encoder:
-    """`expected` is the fingerprint of the encoder that a router was fitted on."""
+    """Load a router's encoder, and check that it has the fingerprint `expected`, if that is given."""
     hardware = Hardware(device=str(device))
     if expected is None or expected.startswith(FINGERPRINT_PREFIX):
         encoder: Encoder = SentenceEncoder(name, hardware, revision=revision, expected=expected)
-    else:
+    else:  # the fingerprint is from a router that mean-pools the encoder's states
         encoder = Encoder(name, hardware, revision=revision)
     if expected not in (None, encoder.fingerprint):
-        raise InputError(f"{name} is no longer the encoder that this router was fitted on. Put that one back.")
+        raise InputError(f"{name} is no longer the encoder that this router was fitted on. Restore the original.")
     return encoder
 
 
 def choose_encoder(name: str, task: Task, device: torch.device) -> Encoder | None:
-    """For a learner's first task. A benchmark's prompt names its question, which the model's own states show."""
+    """Load the encoder for a new router, given its first task. None means the base model's hidden states.
+
+    Those are the default for a benchmark, whose prompts name the task, which the hidden states show well.
+    """
     if name == "auto":
         name = "none" if task.published else os.environ.get("EVERLEARN_ENCODER") or "auto"
     if name != "auto":
@@ -83,5 +94,5 @@ def choose_encoder(name: str, task: Task, device: torch.device) -> Encoder | Non
     except InputError as error:
         raise InputError(
             f"The router needs a sentence encoder. {error} To use a local copy, set EVERLEARN_ENCODER to its folder. "
-            "Set it to `none` to route by the base model's own states, which is less accurate."
+            "Set it to `none` to route by the base model's hidden states, which is less accurate."
         ) from error

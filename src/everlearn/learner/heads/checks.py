@@ -11,7 +11,7 @@ from everlearn.classifier.head import Head
 from everlearn.classifier.model import Analytic
 from everlearn.classifier.predictor import Classifier
 from everlearn.classifier.statistics import RidgeStatistics
-from everlearn.data.language import foreign_share
+from everlearn.data.language import non_english_share
 from everlearn.data.task import Task
 from everlearn.errors import InputError
 from everlearn.learner.heads.solving import Solved
@@ -45,7 +45,7 @@ def check_labelled(task: Task, classifier: Classifier) -> None:
         if unreadable > _UNREADABLE * len(texts):
             raise InputError(f"{problem} {way_out}")
         log.warning("%s", problem)
-    if encoder.name in ENGLISH_ENCODERS and (share := foreign_share(texts)) > _UNREADABLE:
+    if encoder.name in ENGLISH_ENCODERS and (share := non_english_share(texts)) > _UNREADABLE:
         problem = f"{encoder.name} reads only English, and {share:.0%} of the inputs of {task.name} seem not to be."
         if share > _FOREIGN:
             raise InputError(f"{problem} {way_out}")

@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from everlearn.data.inputs import as_examples
@@ -13,11 +12,11 @@ from everlearn.data.phrases import numbered, quoted
 from everlearn.data.reading import read_examples
 from everlearn.data.task import Example, TaskSpec, joined_columns, known_labels, labels_in
 from everlearn.errors import InputError, UnknownNameError
-from everlearn.learner.heads.ledger import Ledger, id_and_text
+from everlearn.learner.heads.ledger import Ledger
 from everlearn.learner.heads.solving import of_head
 from everlearn.learner.history import LearnedTask, with_ledger
 from everlearn.store import files
-from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate.text import text_rules
 
 log = logging.getLogger(__name__)
 
@@ -150,8 +149,7 @@ def _identified(history: Sequence[LearnedTask], examples: Sequence[Example]) -> 
     by_rule: dict[tuple[int, bool], list[tuple[str, str]]] = {}
     for spec in (stage.spec for stage in history):
         if (rule := (spec.text_rule, spec.history)) not in by_rule:
-            identify = old_text.id_and_text if old_text.applies_to(spec) else partial(id_and_text, spec=spec)
-            by_rule[rule] = [*map(identify, examples)]
+            by_rule[rule] = [text_rules(spec).id_and_text(example, spec) for example in examples]
         yield by_rule[rule]
 
 

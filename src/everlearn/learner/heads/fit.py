@@ -6,18 +6,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from everlearn.classifier.calibration import CALIBRATION_ROWS, is_probe
-from everlearn.data.keys import fraction, key_of
+from everlearn.data.keys import id_and_text, key_fraction, key_of
 from everlearn.data.phrases import quoted
 from everlearn.data.task import Example
 from everlearn.learner.fit import FitResult, device_name
 from everlearn.learner.heads.checks import warn_of_contradiction, warn_of_overlap
 from everlearn.learner.heads.choice import choose_head, likeliest_head
-from everlearn.learner.heads.ledger import Ledger, TestRow, distinct_rows, id_and_text
+from everlearn.learner.heads.ledger import Ledger, TestRow, distinct_rows
 from everlearn.learner.heads.scores import HeadScorer
 from everlearn.learner.heads.solving import calibrated, of_head
 from everlearn.learner.history import LearnedTask, live_rows, with_ledger
 from everlearn.learner.plan import Plan
-from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate.text import OLD_RULES, text_rules
 from everlearn.store.records import Cost
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,9 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
     known = live_rows(history)[spec.name]
     retired = _older_entries(examples, rows, [stage for stage in history if stage.spec.name == spec.name])
     count = len(rows.keys() | known.keys()) - len(retired)
-    kept = {row.id for row in tested} | {id for id in rows if is_probe(fraction(id), count, _SPARE * CALIBRATION_ROWS)}
+    kept = {row.id for row in tested} | {
+        id for id in rows if is_probe(key_fraction(id), count, _SPARE * CALIBRATION_ROWS)
+    }
     changed = [id for id, row in rows.items() if id not in known or known[id].labels != row.labels]
     log.info("Learning %s: %d new of %d distinct rows.", spec.name, len(changed), len(rows))
 
@@ -87,9 +89,10 @@ def fit_head(plan: Plan, scorer: HeadScorer) -> tuple[FitResult, HeadScorer]:
 
 def _older_entries(examples: Sequence[Example], ids: Collection[str], stages: Sequence[LearnedTask]) -> dict[str, str]:
     """By id, the shortened texts under which a task's format 2 `stages` learned these rows. None may count twice."""
-    older = {id for stage in stages if old_text.applies_to(stage.spec) for id in stage.rows.learned}
+    older = {id for stage in stages if text_rules(stage.spec).is_old for id in stage.rows.learned}
     for stage in stages:
-        if not old_text.applies_to(stage.spec):
+        if not text_rules(stage.spec).is_old:
             older.difference_update(stage.rows.retired, stage.rows.learned)
     older.difference_update(ids)
-    return {id: text for id, text in map(old_text.id_and_text, examples if older else ()) if id in older}
+    entries = (OLD_RULES.id_and_text(example, stages[0].spec) for example in examples if older)
+    return {id: text for id, text in entries if id in older}

@@ -1,6 +1,5 @@
 """Which rows are in a head's sums. Only those may be subtracted, and none is added twice."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +9,8 @@ import torch
 from torch import Tensor
 
 from everlearn.classifier.statistics import Labels
-from everlearn.data.keys import key_of
-from everlearn.data.message import with_context
+from everlearn.data.keys import id_and_text, key_of
 from everlearn.data.task import Example, TaskSpec
-from everlearn.data.wrapping import folded, unwrapped
 
 
 class LearnedRow(NamedTuple):
@@ -59,22 +56,6 @@ class Ledger:
         vectors = dict(zip(record["vectors"], tensors["vectors"], strict=True))
         former_keys = [(key, former) for key, former in record.get("former_keys", ())]
         return cls(head, learned, tested, vectors, record.get("retired", ()), former_keys)
-
-
-def id_and_text(example: Example, spec: TaskSpec) -> tuple[str, str]:
-    """A row's id, which stands for its whole text apart from case and spacing, and the text that the encoder reads.
-
-    Rows with one id have one vector. A row that is read whole has the hash of that text, as in every older format.
-    Any other row's hash also covers what is read, so it cannot equal an older id that stands for another vector.
-    """
-    turns = [text for role, text in example.history if spec.history and role != "system"]
-    whole = "\n".join(map(folded, [*turns, example.prompt]))
-    text = folded(with_context(example) if turns else unwrapped(example.prompt))
-    return id_of(text if text == whole else f"{text}\n{whole}"), text
-
-
-def id_of(identity: str) -> str:
-    return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
 def distinct_rows(examples: Iterable[Example], spec: TaskSpec) -> tuple[dict[str, LearnedRow], dict[str, str]]:

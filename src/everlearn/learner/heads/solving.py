@@ -10,7 +10,7 @@ from everlearn.classifier.calibration import is_probe
 from everlearn.classifier.head import CalibrationRow, Head
 from everlearn.classifier.model import Analytic
 from everlearn.classifier.statistics import RidgeStatistics
-from everlearn.data.keys import fraction
+from everlearn.data.keys import key_fraction
 from everlearn.learner.history import LearnedTask, live_rows
 from everlearn.store.folder import Folder
 from everlearn.store.records import STATE, SUMS, Stage
@@ -51,6 +51,6 @@ def calibrated(method: Analytic, sums: RidgeStatistics, history: Sequence[Learne
     probes = [
         CalibrationRow(vectors[id], copies)
         for id in sorted(vectors)
-        if (copies := [rows[id].labels for rows in tasks if id in rows]) and is_probe(fraction(id), count)
+        if (copies := [rows[id].labels for rows in tasks if id in rows]) and is_probe(key_fraction(id), count)
     ]
     return Solved(sums.without_empty_labels(), method.solve(sums, any(one.spec.multilabel for one in history), probes))

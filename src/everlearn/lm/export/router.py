@@ -10,19 +10,17 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from everlearn.components.routing import ABSTAIN, Reader, RoutedStage, Router
+from everlearn.components.routing import FeatureExtractor, RoutedStage, Router, unpack_stage
 from everlearn.components.routing.features import open_encoder
-from everlearn.components.routing.router import unpack_stage
-from everlearn.config import Hardware, build
+from everlearn.config import DEFAULT_ABSTAIN, Hardware, build
 from everlearn.data.indents import as_input
-from everlearn.data.message import as_taught
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import InputError
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method, Options
 from everlearn.models import Generator
 from everlearn.store import files
-from everlearn.store.migrate.text import unwrapper
+from everlearn.store.migrate.text import text_rules
 
 MANIFEST, ROUTER = "everlearn.json", "router.safetensors"
 FORMAT = 3
@@ -49,12 +47,14 @@ class ExportedRouter:
         self._predictor.check_task(task)
         examples = [Example(as_input(text)) for text in ([texts] if isinstance(texts, str) else texts)]
         routes = []
-        for example, found in zip(examples, self._predictor.route(examples, task, ABSTAIN * (not task)), strict=True):
+        for example, found in zip(
+            examples, self._predictor.route(examples, task, DEFAULT_ABSTAIN * (not task)), strict=True
+        ):
             if (stage := found.stage) is None:
                 routes.append(Route(None, None, example.text))
                 continue
             spec = stage.spec
-            message = as_taught(spec.labels and found.message or example, spec, unwrapper([spec]))
+            message = text_rules(spec).model_input(spec.labels and found.message or example, spec)
             prompt = "\n".join(filter(None, [spec.instruction, message.text]))
             routes.append(Route(None if found.abstained else stage.task, self._adapters[stage.number], prompt))
         return routes
@@ -82,7 +82,7 @@ def taught_in(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def write_router(folder: Path, router: Router, adapters: Mapping[Adapter, str]) -> dict[str, Any]:
     """Gives the rest of the router, for the manifest."""
-    assert (reader := router.reader) is not None
+    assert (extractor := router.extractor) is not None
     stages_so_far = (router.stages[: count + 1] for count in range(len(router.stages)))
     profiles = enumerate(Router(stages, router.tolerance).public_tensors() for stages in stages_so_far)
     save_file(
@@ -93,8 +93,8 @@ def write_router(folder: Path, router: Router, adapters: Mapping[Adapter, str]) 
         | {"task": asdict(stage.spec), "adapter": adapters.get((stage.task, stage.version))}
         for stage in router.stages
     ]
-    encoder = reader.encoder and [reader.encoder.name, reader.encoder.revision, reader.encoder.fingerprint]
-    return {"blocks": reader.blocks, "tolerance": router.tolerance, "encoder": encoder, "stages": stages}
+    encoder = extractor.encoder and [extractor.encoder.name, extractor.encoder.revision, extractor.encoder.fingerprint]
+    return {"blocks": extractor.blocks, "tolerance": router.tolerance, "encoder": encoder, "stages": stages}
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -135,5 +135,7 @@ def read_predictor(folder: Path, method: Method) -> Predictor:
         raise InputError(f"{folder / ROUTER} is damaged ({error}). Export the learner again.") from None
     name, revision, fingerprint = described.get("encoder") or (None, None, None)
     encoder = open_encoder(name, method.backbone.device, revision, fingerprint) if name else None
-    predictor.router = Router(stages, described["tolerance"], Reader(method.backbone, described["blocks"], encoder))
+    predictor.router = Router(
+        stages, described["tolerance"], FeatureExtractor(method.backbone, described["blocks"], encoder)
+    )
     return predictor

@@ -199,8 +199,11 @@ def _updates(learner: Predictor, name: str, format: str, task: str | None) -> di
             else {(one, None): method.deltas(one) for one in learner.specs}
         )
     if task is None:
-        return {(stage.task, stage.version): method.deltas(stage.task, stage.version) for stage in learner.router.live}
-    *earlier, newest = learner.router.of_task(task)
+        return {
+            (stage.task, stage.version): method.deltas(stage.task, stage.version)
+            for stage in learner.router.active_stages
+        }
+    *earlier, newest = learner.router.stages_of(task)
     if absent := {label for stage in earlier for label in learner.router.labels(stage)} - set(newest.spec.labels or ()):
         raise InputError(
             f"{task} was learned in several stages, and no one adapter has all its labels: the newest lacks "

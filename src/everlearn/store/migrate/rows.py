@@ -6,7 +6,7 @@ from dataclasses import replace
 from everlearn.data.keys import key_of
 from everlearn.data.splits import KnownRows
 from everlearn.data.user_task import TaskRows
-from everlearn.store.migrate import text as old_text
+from everlearn.store.migrate.text import OLD_RULES
 
 
 def translate_keys(
@@ -24,7 +24,7 @@ def translate_keys(
     held_out, labels, former_keys = dict(known.held_out), dict(known.labels), set()
     for row in (*rows.examples, *rows.test):
         for reply in spec.replies(row):
-            key, old_key = key_of(reply, spec.numbers), old_text.key_of(reply, spec.numbers)
+            key, old_key = key_of(reply, spec.numbers), OLD_RULES.key_of(reply, spec.numbers)
             if old_key == key or old_key not in old_rows:
                 continue
             former_keys.add((key, old_key))

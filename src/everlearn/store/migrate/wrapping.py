@@ -1,14 +1,14 @@
-"""How formats 1 and 2 took the greeting and signature off a message. It could delete other words too.
+"""How formats 1 and 2 removed a message's greeting and signature. These rules could delete other words too.
 
-Stages of those formats hold vectors and hashes of its results, so it must never change. The ONNX export of such a
-learner holds a copy of this file, so it imports only re.
+Stages in those formats hold vectors and hashes of the results, so the results must never change. This file is copied
+into the ONNX export of such a learner, so it imports only from the standard library.
 """
 
 import re
 
-_EDGE = 400  # characters at each end in which a greeting or a signature is looked for
+_EDGE = 400  # characters at each end of a text that are searched for a greeting or a signature
 
-# A word that may be part of a name, a title or an address: any but those that sentences are made of.
+# A word that may be part of a name, a job title or an address: anything but a common function word.
 _NAME = (
     r"(?!(?:i|i'm|im|me|my|we|our|you|your|it|its|is|are|was|am|be|do|does|did|can|will|has|have|not|no|in|to|for|"
     r"but|if|the|a|an|this|that|what|how|why|when|where|who|please)\b)[^\s,!?]+"
@@ -47,7 +47,7 @@ _SIGNATURE = re.compile(
     r"|\s+(?:sent from (?:my )?\w+(?: \w+){0,3}|get outlook for \w+)|\s+cheers mate)[\s,.!]*\Z",
     re.IGNORECASE,
 )
-# All that follows one of these lines is a signature, a disclaimer or an earlier message.
+# Everything after one of these lines is a signature, a disclaimer or an earlier message.
 _END_OF_MAIL = re.compile(
     rf"\n *(?:{_FAREWELL}[,.!]? *\n(?![^?]{{0,400}}\?)|on .{{5,200}} wrote:|-+ ?original message"
     r"|this (?:e-?mail|message)\b.{0,80}\bconfidential)",
@@ -55,23 +55,26 @@ _END_OF_MAIL = re.compile(
 )
 
 
-def unwrapped(text: str) -> str:
-    """`text` without an English greeting or signature. One that is nothing else stays whole."""
+def unwrap(text: str) -> str:
+    """Remove an English greeting and signature, unless that would leave nothing."""
     text = text.strip()
-    if (found := _END_OF_MAIL.search(text)) and len(text[: found.start()].split()) > 2:
-        text = text[: found.start()].rstrip()
+    end = _END_OF_MAIL.search(text)
+    if end and len(text[: end.start()].split()) > 2:
+        text = text[: end.start()].rstrip()
     for _ in range(4):
-        if (found := _GREETING.match(text[:_EDGE])) and says_something(text[found.end() :]):
-            text = text[found.end() :]
-        if (found := _SIGNATURE.search(text, max(0, len(text) - _EDGE))) and says_something(text[: found.start()]):
-            text = text[: found.start()].rstrip(" \t\n,;-–—")
+        greeting = _GREETING.match(text[:_EDGE])
+        if greeting and _has_content(text[greeting.end() :]):
+            text = text[greeting.end() :]
+        signature = _SIGNATURE.search(text, max(0, len(text) - _EDGE))
+        if signature and _has_content(text[: signature.start()]):
+            text = text[: signature.start()].rstrip(" \t\n,;-–—")
     return text
 
 
-def says_something(text: str) -> bool:
+def classifier_input(text: str) -> str:
+    """Return the text that a classifier encoded and hashed: unwrapped, in lower case and on one line."""
+    return " ".join(unwrap(text).lower().split())
+
+
+def _has_content(text: str) -> bool:
     return any(map(str.isalnum, text))
-
-
-def plain(text: str) -> str:
-    """What a head is given: unwrapped, in lower case and on one line. Learners hold hashes of this."""
-    return " ".join(unwrapped(text).lower().split())
