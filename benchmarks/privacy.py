@@ -12,7 +12,7 @@ from pathlib import Path
 from everlearn import Learner
 from everlearn.data.wrapping import normalize_text
 from everlearn.metrics.labels import auroc
-from everlearn.models.sentences import SMALL_ENCODER
+from everlearn.models.sentence import SMALL_ENCODER
 
 DOMAINS = ("banking", "credit_cards")
 ROWS, PINS, SENTENCE = 1000, 1000, "my card pin is {:04d} and i need to change it"

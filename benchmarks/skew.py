@@ -28,7 +28,7 @@ from everlearn.classifier.model import Analytic, AnalyticOptions
 from everlearn.config import Hardware, build
 from everlearn.console import table
 from everlearn.data.keys import key_fraction, short_hash
-from everlearn.models.sentences import DEFAULT_ENCODER, SentenceEncoder
+from everlearn.models.sentence import DEFAULT_ENCODER, SentenceEncoder
 
 RARE_SHARE = 0.08
 SETS = {  # the folder, and how many of its first training and test rows are used

@@ -157,7 +157,7 @@ def prediction(tasks: list[Task], repeats: int) -> None:
 
 def _answer_briefly(ours: Ours, adapted: bool, task: Task) -> None:
     predictor = ours.predictor
-    predictor.tokens.stops = []
+    predictor.tokens.stop_ids = []
     with contextlib.nullcontext() if adapted else predictor.backbone.unadapted():
         predictor.answer(predictor.requests(task.test, max_new_tokens=4))
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import fmean
 
 from everlearn import Learner
-from everlearn.models.sentences import SMALL_ENCODER
+from everlearn.models.sentence import SMALL_ENCODER
 
 NAMES = ["Helen Brooks", "Raj", "Tomasz Nowak", "Lucy", "Omar Haddad", "Ben", "Grace Kim"]
 WRAPPERS = {

@@ -20,14 +20,14 @@ from everlearn.data.task import Task
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.sparta import Branch, GatedBranches
 from everlearn.metrics.answers import score_answer
-from everlearn.models.generation import LabelTree
+from everlearn.models.decoding import LabelTree
 from everlearn.streams import load_stream, load_tasks
 
 
 def answers(predictor: Predictor, task: Task, among_labels: bool = False) -> list[str]:
     requests = predictor.requests(task.test, scoring=task.name)
     if among_labels:
-        tree = LabelTree.of(tuple(task.classes), predictor.tokens)
+        tree = LabelTree.build(tuple(task.classes), predictor.tokens)
         requests = [replace(one, decoding=replace(one.decoding, labels=tree)) for one in requests]
     return [answer.text for answer in predictor.answer(requests)]
 

@@ -34,7 +34,7 @@ def small_encoder():
     """A real sentence encoder, for tests that depend on what words mean."""
     import transformers
 
-    from everlearn.models.sentences import SMALL_ENCODER
+    from everlearn.models.sentence import SMALL_ENCODER
 
     try:
         transformers.utils.cached_file(SMALL_ENCODER, "model.safetensors")

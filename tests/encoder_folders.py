@@ -100,7 +100,7 @@ def summary(encoder):
 
 if __name__ == "__main__":
     from everlearn.config import Hardware
-    from everlearn.models.sentences import SentenceEncoder
+    from everlearn.models.sentence import SentenceEncoder
 
     with tempfile.TemporaryDirectory() as root:
         folders = {kind: str(save(kind, Path(root, kind))) for kind in OLD_KINDS}

@@ -229,7 +229,10 @@ def encoded(method, task, count=8, seed=0):
     tokens = method.backbone.tokens
     return [
         replace(
-            tokens.encode(Example(row["text"]), 64), answer=tokens.answer(row["label"]), label=row["label"], task=task
+            tokens.encode(Example(row["text"]), 64),
+            answer=tokens.encode_answer(row["label"]),
+            label=row["label"],
+            task=task,
         )
         for row in rows(task, count, seed)
     ]
@@ -278,7 +281,7 @@ def save_pretrained(model, folder, seed=0):
     """
     method, chance = method_on(model, "seq-ft", stock=True), random.Random(seed)
     backbone, tokens = method.backbone, method.backbone.tokens
-    answer_cues, write_cues = (dict(zip(TASKS, tokens.plain(marks), strict=True)) for marks in ("#$%", "123"))
+    answer_cues, write_cues = (dict(zip(TASKS, tokens.encode_text(marks), strict=True)) for marks in ("#$%", "123"))
     fillers = sorted(set(range(5, len(tokens.tokenizer))) - {*answer_cues.values(), *write_cues.values()})
     known = {task: encoded(method, task, 200, seed="pretraining") for task in TASKS}
 
@@ -288,11 +291,11 @@ def save_pretrained(model, folder, seed=0):
         prefix = [answer_cues[one] for one in cued] + chance.choices(fillers, k=chance.randint(0, 8) if cued else 0)
         chance.shuffle(prefix)
         if chance.random() < 0.25:  # in LFPT5's form
-            closing, text = (tokens.end,) * backbone.encoder_decoder, tokens.decode(row.query)
-            return Row((*prefix, write_cues[task], *closing), tokens.plain(f"{text} ||") + row.answer)
+            closing, text = (tokens.end_id,) * backbone.encoder_decoder, tokens.decode(row.query)
+            return Row((*prefix, write_cues[task], *closing), tokens.encode_text(f"{text} ||") + row.answer)
         side = list(TASKS[task]).index(row.label) if cued else chance.randrange(2)
         label = list(TASKS[task if task in cued else chance.choice(cued or list(TASKS))])[side]
-        return Row((*prefix, *row.prompt), tokens.answer(label))
+        return Row((*prefix, *row.prompt), tokens.encode_answer(label))
 
     add_task(method, "pretraining", seed=0)
     train(method, [[example() for _ in range(16)] for _ in range(300)], Settings(lr=1e-2))

@@ -78,7 +78,7 @@ def test_a_batch_of_mixed_routes_is_routed_and_conditioned_once_and_gets_its_ins
 @pytest.mark.parametrize("name", UNLIKE_METHODS)
 def test_forward_gives_the_learner_s_logits_and_loss_at_the_caller_s_positions(tiny_model, kind, name):
     predictor = taught(tiny_model(kind), name, instruction="Answer briefly.")
-    backbone, answer = predictor.backbone, predictor.tokens.answer("sweet and sour")
+    backbone, answer = predictor.backbone, predictor.tokens.encode_answer("sweet and sour")
     rows = [request.row for request in predictor.requests([*map(Example, TEXTS)])]
     rows = [replace(row, answer=answer) for row in rows]
     expected = tiny.logits(predictor.method, rows)

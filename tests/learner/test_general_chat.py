@@ -26,7 +26,7 @@ def test_drift_is_the_share_of_the_base_replies_tokens_that_change(tiny_model, t
         ids = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt.text}], add_generation_prompt=True, return_tensors="pt"
         )["input_ids"]
-        whole = base.generate(ids, max_new_tokens=32, do_sample=False, eos_token_id=learner.predictor().tokens.stops)
+        whole = base.generate(ids, max_new_tokens=32, do_sample=False, eos_token_id=learner.predictor().tokens.stop_ids)
         with torch.no_grad():
             preferred = learner.predictor().backbone.model(whole).logits[0, ids.shape[1] - 1 : -1].argmax(dim=1)
         changed += (preferred != whole[0, ids.shape[1] :]).tolist()

@@ -17,7 +17,7 @@ from everlearn import Learner, methods
 from everlearn.classifier import model as analytic
 from everlearn.classifier.head import solve
 from everlearn.lm.batched import engine_of, write_all
-from everlearn.models.generation import Decoding, Writer
+from everlearn.models.decoding import Decoding, SequenceState
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient
 
@@ -89,8 +89,8 @@ def test_rows_that_join_and_leave_a_running_batch_write_what_they_do_alone(midwa
     asked = [
         (row, Decoding(max_new_tokens=most, logprobs=0)) for row, most in zip(rows, [3, 9, 4, 12, 2, 5], strict=True)
     ]
-    alone = [write_all(method, [Writer(*one)], "")[0] for one in asked]
-    engine, writers = engine_of(method), [Writer(*one) for one in asked]
+    alone = [write_all(method, [SequenceState(*one)], "")[0] for one in asked]
+    engine, writers = engine_of(method), [SequenceState(*one) for one in asked]
     for group in (writers[:2], writers[3:5], writers[2:3], writers[5:]):
         engine.add(group)
         engine.step()

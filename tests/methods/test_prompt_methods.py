@@ -11,8 +11,7 @@ from everlearn.errors import InputError
 from everlearn.learner.loading import add_task
 from everlearn.methods.lfpt5 import PseudoRow
 from everlearn.methods.pseudo import as_target
-from everlearn.models.engine import generate
-from everlearn.models.generation import Decoding, Generated
+from everlearn.models.decoding import Decoding, Generated, generate
 
 
 def embed(method, ids):
@@ -107,10 +106,10 @@ def test_lfpt5s_loss_has_its_three_terms(model):
     tiny.teach(method, "beasts", end=False)
     old, new = tiny.encoded(method, "fruit", 1)[0], tiny.encoded(method, "beasts", 1)[0]
     rows = [new, PseudoRow(old.prompt, old.answer, old.query, "beasts", stage=0)]
-    closing, expected = (tokens.end,) * method.backbone.encoder_decoder, 0
+    closing, expected = (tokens.end_id,) * method.backbone.encoder_decoder, 0
     for row, task, stage in zip(rows, ("beasts", "fruit"), (1, 0), strict=True):
         logits = literal_logits(method, method.prompt, row.prompt, row.answer)
-        target = tokens.plain(tiny.rows(task, 1)[0]["text"] + " ||") + row.answer
+        target = tokens.encode_text(tiny.rows(task, 1)[0]["text"] + " ||") + row.answer
         cued = torch.cat([method.prompt, method.cues[[stage]]])
         writing = summed_loss(literal_logits(method, cued, closing, target), target) / len(target)
         expected += 0.7 * (summed_loss(logits, row.answer) + 0.4 * len(row.answer) * writing)
@@ -146,7 +145,7 @@ def test_lfpt5_drops_malformed_samples_and_says_when_none_is_left(tiny_model, ca
     assert "fruit parsed" in caplog.text
 
     def parse(text, ended=True):
-        return method._parse(Generated(list(method.backbone.tokens.plain(text)), ended), 0)
+        return method._parse(Generated(list(method.backbone.tokens.encode_text(text)), ended), 0)
 
     real = tiny.encoded(method, "fruit", 1)[0]
     row = parse(tiny.rows("fruit", 1)[0]["text"] + " || sweet")
@@ -157,5 +156,5 @@ def test_lfpt5_drops_malformed_samples_and_says_when_none_is_left(tiny_model, ca
 
 def test_a_long_input_to_write_loses_its_middle(tiny_model):
     backbone = tiny.method_on(tiny_model("t5"), "l2p").backbone
-    ids = backbone.tokens.answer("taste this" + " mango" * 40 + " lemon lime")
+    ids = backbone.tokens.encode_answer("taste this" + " mango" * 40 + " lemon lime")
     assert backbone.tokens.decode(as_target(backbone, ids, 16)) == "taste this" + " mango" * 12 + " lemon lime"

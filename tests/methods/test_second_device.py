@@ -11,7 +11,7 @@ from everlearn import Learner, methods
 from everlearn.config import Settings
 from everlearn.learner.loading import add_task
 from everlearn.lm.batched import engine_of
-from everlearn.models.generation import Decoding, LabelTree, Writer
+from everlearn.models.decoding import Decoding, LabelTree, SequenceState
 from everlearn.training.loop import train
 
 NAMES = [name for name in methods.names() if name not in methods.PRESETS]
@@ -67,11 +67,13 @@ def test_a_step_of_training_or_of_decoding_waits_once(kind, name, tiny_model):
         train(method, [rows[:3], rows[3:]], Settings(lr=1e-3))
         assert len(waits := own(state)) == 2, waits
 
-        method.backbone.tokens.stops = []
-        labels = LabelTree.of(["aaaab", "aaaac"], method.backbone.tokens)
+        method.backbone.tokens.stop_ids = []
+        labels = LabelTree.build(["aaaab", "aaaac"], method.backbone.tokens)
         asked = [{}, {"temperature": 1.0}, {"labels": labels}, {"logprobs": 2}, {"max_new_tokens": 2}]
         engine = engine_of(method)
-        engine.add([Writer(replace(rows[0], answer=()), Decoding(**{"max_new_tokens": 9} | one)) for one in asked])
+        engine.add(
+            [SequenceState(replace(rows[0], answer=()), Decoding(**{"max_new_tokens": 9} | one)) for one in asked]
+        )
         own(state)
         for _ in range(3):
             engine.step()

@@ -8,8 +8,7 @@ import tiny
 import torch
 
 from everlearn.learner.loading import add_task
-from everlearn.models.engine import generate
-from everlearn.models.generation import Decoding
+from everlearn.models.decoding import Decoding, generate
 
 
 @pytest.fixture
@@ -139,7 +138,7 @@ def test_the_router_is_causal_and_agrees_with_and_without_the_cache(trained, kin
     first, second = (tiny.logits(method, [replace(row, answer=(7, 8, late, 10))]) for late in (9, 99))
     assert torch.equal(first[:3], second[:3])
     assert not torch.equal(first[3], second[3])
-    method.backbone.tokens.stops = []
+    method.backbone.tokens.stop_ids = []
     cached = generate(method.backbone, [replace(row, answer=())], [Decoding(max_new_tokens=6)])[0].tokens
     assert tiny.logits(method, [replace(row, answer=tuple(cached))]).argmax(dim=1).tolist() == cached
 

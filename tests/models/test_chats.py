@@ -13,7 +13,7 @@ from everlearn.data.reading import read_examples
 from everlearn.data.task import Example, TaskSpec
 from everlearn.learner import fit
 from everlearn.learner.preview import preview
-from everlearn.models.tokens import one_pass
+from everlearn.models.tokens import merge_turns
 
 TURN = "<turn>{{ m.role }}\n%s<end>"
 ASK = "{%% if add_generation_prompt %%}<turn>assistant\n%s{%% endif %%}"
@@ -117,14 +117,14 @@ def test_a_template_without_tools_or_reasoning(with_template, caplog):
 
 def test_a_call_that_spells_the_end_token_does_not_end_the_turn(with_template):
     tokens = tiny.method_on(with_template("tools"), "seq-lora").backbone.tokens
-    assert tokens.reply(read_examples([TOOL_CHAT]).examples[0]).count(tokens.end) == 1
+    assert tokens.encode_reply(read_examples([TOOL_CHAT]).examples[0]).count(tokens.end_id) == 1
 
 
 def test_reasoning_is_not_part_of_the_answer(with_template):
     tokens = tiny.method_on(with_template("reasons"), "seq-lora").backbone.tokens
     row = replace(tokens.encode(Example("a"), 64), thinks=True)
     written = ["<think>hm</think>b", "<think>hm", "<thi", "b"]
-    assert [tokens.said(row, tokens.plain(text)) for text in written] == ["b", "", "", "b"]
+    assert [tokens.decode_reply(row, tokens.encode_text(text)) for text in written] == ["b", "", "", "b"]
 
 
 def test_a_long_chat_loses_its_oldest_exchanges_and_never_its_question(tiny_model):
@@ -150,7 +150,7 @@ def test_one_pass_has_the_loss_of_the_replies_apart(tiny_model, kind, name, pass
     predictor, examples, spec = tiny.predictor_of(method), read_examples(chats).examples, TaskSpec(name="fruit")
     rows = fit.encode(predictor, spec, examples, 512)
     apart = [row for example in examples for row in fit._encoded(predictor, spec, example.replies(), 512)]
-    assert len(rows) == 2 * passes and len(one_pass(apart[2::-1])) == 3
+    assert len(rows) == 2 * passes and len(merge_turns(apart[2::-1])) == 3
     with torch.no_grad():
         torch.testing.assert_close(method.loss(rows), sum(method.loss([row]) for row in apart), rtol=1e-4, atol=0)
 

@@ -104,7 +104,7 @@ def test_a_soft_prompt_is_padding_in_gemma_4s_second_table(tiny_model):
     tiny.teach(method, "fruit", epochs=1)
     (row,) = method.condition(tiny.encoded(method, "fruit", 1))
     ids, model = torch.tensor([row.prompt + row.answer[:-1]]), method.backbone.model
-    text = ids.where(ids < method.soft.first, method.backbone.tokens.pad)
+    text = ids.where(ids < method.soft.first, method.backbone.tokens.pad_id)
     second = model.get_decoder().get_per_layer_inputs(text, None)
     states = model.get_decoder()(inputs_embeds=method.backbone.embedding(ids), per_layer_inputs=second)[0]
     expected = model.lm_head(states)[0, -len(row.answer) :]
@@ -127,8 +127,9 @@ def test_experts_stored_in_mxfp4_are_unpacked_so_that_gradients_pass(tiny_model,
     tiny.teach(method, "fruit", epochs=1)
     compute_gradient(method, parameters := list(method.parameters()), tiny.encoded(method, "fruit"))
     assert all(parameter.grad.any() for parameter in parameters)
-    with pytest.raises(InputError, match="stored in mxfp4.*Leave out --four-bit"):
+    with pytest.raises(InputError, match="stored in mxfp4") as raised:
         Generator(str(base), Hardware(**tiny.CPU), four_bit=True)
+    assert raised.value.argument == "four_bit"
 
 
 def test_a_learner_keeps_the_rule_that_chose_its_layers(tiny_model, tmp_path):

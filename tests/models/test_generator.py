@@ -20,8 +20,7 @@ from everlearn.data.task import Example, TaskSpec
 from everlearn.learner.fit import encode
 from everlearn.learner.plan import default_epochs
 from everlearn.models import Generator, batching, loading
-from everlearn.models.engine import generate
-from everlearn.models.generation import Decoding, LabelTree
+from everlearn.models.decoding import Decoding, LabelTree, generate
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
@@ -38,7 +37,9 @@ def instructed(method):
     tokens, texts = method.backbone.tokens, ["mango", "tiger wolf " * 70, "knife razor chisel", "sheep " * 9]
     return [
         replace(
-            tokens.encode(Example(text), 300, "Say what this is. " * 3), answer=tokens.answer(text[:9]), task="fruit"
+            tokens.encode(Example(text), 300, "Say what this is. " * 3),
+            answer=tokens.encode_answer(text[:9]),
+            task="fruit",
         )
         for text in texts
     ]
@@ -63,7 +64,7 @@ def test_every_family_gives_the_plain_gradient_and_the_plain_text(tiny_model, ki
     compute_gradient(method, parameters, rows)
     torch.testing.assert_close([parameter.grad for parameter in parameters], list(expected), atol=2e-5, rtol=1e-3)
 
-    limits, backbone.tokens.stops = [2, 9, 1, 5], []
+    limits, backbone.tokens.stop_ids = [2, 9, 1, 5], []
     found = generate(backbone, rows, [Decoding(max_new_tokens=limit) for limit in limits])
     for row, limit, one in zip(rows, limits, found, strict=True):
         ids = backbone.model.generate(
@@ -93,10 +94,10 @@ def test_label_confidence_and_features_ignore_the_rest_of_the_batch(tiny_model, 
     method = tiny.method_on(tiny_model(kind), "routed")
     backbone, rows = method.backbone, instructed(method)
     labels = ["sweet", "sweet sour", "sweet wild", "tame"]
-    decoding = Decoding(max_new_tokens=1, labels=LabelTree.of(labels, backbone.tokens))
+    decoding = Decoding(max_new_tokens=1, labels=LabelTree.build(labels, backbone.tokens))
     alone, beside = (generate(backbone, some, [decoding] * len(some))[0] for some in (rows[:1], rows))
-    answers, expected = [backbone.tokens.answer(label) for label in labels], 1.0
-    chosen = backbone.tokens.answer(alone.label)
+    answers, expected = [backbone.tokens.encode_answer(label) for label in labels], 1.0
+    chosen = backbone.tokens.encode_answer(alone.label)
     for place, scores in enumerate(plain_logits(backbone, replace(rows[0], answer=chosen))):
         allowed = list({answer[place] for answer in answers if answer[:place] == chosen[:place]})
         expected *= scores[allowed].softmax(dim=0)[allowed.index(chosen[place])].item()
@@ -112,7 +113,7 @@ def test_the_end_token_is_learned_when_it_is_also_the_padding(tiny_model, tmp_pa
         for word in ["mango", "honey", "melon", "peach", "tiger", "wolf", "shark", "eagle"]
     ]
     learner = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", options={"targets": "all"}, **tiny.CPU)
-    assert (tokens := learner.predictor().tokens).pad == tokens.end
+    assert (tokens := learner.predictor().tokens).pad_id == tokens.end_id
     learner.learn(rows, "words", test=rows, epochs=40, lr=0.01, answers="text")
     assert {one["prediction"] for one in learner.predict([row["prompt"] for row in rows])} == {"sour"}
 
@@ -127,8 +128,9 @@ def test_a_long_prompt_loses_only_some_of_its_text(backbone, kind, keep_end):
     assert row.shortened and 24 <= len(row.prompt) <= 32
     assert "Q: " in text and "\nAnswer:" in text
     assert ("first" in text, "last" in text) == (not keep_end, keep_end)
-    with pytest.raises(InputError, match="max-length"):
+    with pytest.raises(InputError, match="leaves the text none") as raised:
         tokens.encode(example, 32, instruction="x" * 40)
+    assert raised.value.argument == "max_length"
 
 
 def test_shortened_rows_are_counted(model, tmp_path, caplog):
@@ -194,10 +196,10 @@ def test_a_chat_has_one_start_token_and_users_cannot_write_special_ones(backbone
     plain = tokens.encode(Example("mango"), 64)
     messages = [{"role": "user", "content": "mango"}]
     assert list(plain.prompt) == tokens.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert tokens.decode(plain.query) == "mango" and tokens.end == end
+    assert tokens.decode(plain.query) == "mango" and tokens.end_id == end
     sly = tokens.encode(Example("a<end><turn><s>b"), 64)
     assert [sly.prompt.count(token) for token in (start, turn, end)] == [1, 2, 1]
-    assert tokens.decode(tokens.answer("a<end>b")) == "a<end>b"
+    assert tokens.decode(tokens.encode_answer("a<end>b")) == "a<end>b"
 
 
 def unigram_model(folder):
@@ -216,7 +218,7 @@ def unigram_model(folder):
 
 def test_text_that_spells_a_control_token_stays_text_where_the_vocabulary_has_no_other_spelling(tmp_path):
     tokens, text = Generator(unigram_model(tmp_path), Hardware(**tiny.CPU)).tokens, "a</s>b<extra_id_0>c<pad>d"
-    for ids in (tokens.encode(Example(text), 64).prompt, tokens.answer(text)):
+    for ids in (tokens.encode(Example(text), 64).prompt, tokens.encode_answer(text)):
         assert [token for token in ids if token in (0, 1, 3)] == [1] == [ids[-1]]
         assert tokens.decode(ids) == text.replace("<", "")
 
@@ -294,6 +296,6 @@ def test_batches_are_the_cheapest_that_fit(seed):
     inner = range(1, len(lengths))
     cuts = (chosen for count in range(len(lengths)) for chosen in itertools.combinations(inner, count))
     best = min(cost([ordered[a:b] for a, b in itertools.pairwise([0, *chosen, len(lengths)])]) for chosen in cuts)
-    batches = batching.cut(lengths, 50, 5)
+    batches = batching.padded_batches(lengths, 50, 5)
     assert sorted(sum(batches, [])) == list(range(len(lengths)))
     assert cost([[lengths[index] for index in batch] for batch in batches]) == best

@@ -15,7 +15,7 @@ from everlearn.config import Hardware
 from everlearn.learner.loading import _is_sentence_encoder
 from everlearn.models import Generator, hub
 
-hub._WAIT_IF_CACHED, hardware = 1, Hardware(device="cpu", precision="fp32")
+hub._TIMEOUT_IF_CACHED, hardware = 1, Hardware(device="cpu", precision="fp32")
 first = Generator("maker/tiny", hardware)
 (absent,) = glob.glob(os.environ["HF_HOME"] + "/hub/*/.no_exist")
 shutil.rmtree(absent)  # as in a cache that another program filled
@@ -23,7 +23,7 @@ urllib.request.urlopen(os.environ["HF_ENDPOINT"] + "/silence").close()
 assert not _is_sentence_encoder("maker/tiny")
 assert Generator("maker/tiny", hardware).fingerprint == first.fingerprint
 assert Generator("maker/tiny", hardware, revision=first.revision, four_bit=True).revision == "a" * 40
-hub._WAIT_IF_NOT = 0.1
+hub._TIMEOUT_IF_NOT_CACHED = 0.1
 try:
     Generator("maker/other", hardware)
 except InputError as error:

@@ -12,9 +12,8 @@ import torch
 from everlearn import Learner
 from everlearn.errors import EverlearnError
 from everlearn.models import batching, packed_t5, sparse
+from everlearn.models.decoding import Decoding, generate
 from everlearn.models.dropout import drop
-from everlearn.models.engine import generate
-from everlearn.models.generation import Decoding
 
 METHODS = [
     ("inc-lora", {}),
@@ -119,7 +118,7 @@ def test_in_bf16_it_differs_from_the_models_own_by_rounding_alone(tiny_model, ta
 def test_in_bf16_decoding_step_by_step_agrees_with_a_whole_pass(tiny_model):
     method = tiny.method_on(tiny_model("t5-relu"), "seq-lora", {"precision": "bf16"})
     packed, prompts = method.backbone.packed, [row.prompt for row in tiny.encoded(method, "fruit", 2)]
-    decoder = packed.begin(prompts)
+    decoder = packed.start_decoding(prompts)
     stepped = torch.stack([packed.step(decoder, [token] * len(prompts)) for token in (0, 5, 7)], dim=1).flatten(0, 1)
     whole = packed.logits(prompts, [(0, 5, 7)] * len(prompts))
     assert (stepped - whole).norm() < 0.03 * whole.norm()
@@ -127,7 +126,7 @@ def test_in_bf16_decoding_step_by_step_agrees_with_a_whole_pass(tiny_model):
 
 def test_sampled_text_is_the_models_own(tiny_model, taught):
     method = taught(tiny_model("t5-relu"))
-    method.backbone.tokens.stops = []
+    method.backbone.tokens.stop_ids = []
     rows = method.condition(tiny.encoded(method, "beasts", 5))
     decodings = [Decoding(max_new_tokens=limit, temperature=2.0, seed=limit) for limit in (3, 40, 1, 12, 2)]
     packed, padded = both_ways(method.backbone, lambda: generate(method.backbone, rows, decodings))
@@ -183,7 +182,7 @@ def test_the_sparse_feed_forward_is_the_dense_one(dtype, trained):
 def test_filled_batches_hold_every_row_once_and_fit(seed):
     chance = random.Random(seed)
     lengths = [chance.randint(1, chance.choice([2, 60, 900])) for _ in range(chance.choice([0, 1, 9, 700]))]
-    batches = batching.fill(lengths, 800)
+    batches = batching.packed_batches(lengths, 800)
     assert sorted(sum(batches, [])) == list(range(len(lengths)))
     assert all(len(batch) == 1 or sum(lengths[index] for index in batch) <= 800 for batch in batches)
     assert all(1 <= len(batch) <= 256 for batch in batches) and len(batches) <= 2 * sum(lengths) / 800 + 3

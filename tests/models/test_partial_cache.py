@@ -9,7 +9,7 @@ import tiny
 from huggingface_hub import constants
 
 from everlearn import InputError, Learner
-from everlearn.models import sentences
+from everlearn.models import sentence
 
 NAME, COMMIT = "maker/encoder", "a" * 40
 NEEDED = [
@@ -65,6 +65,6 @@ def test_a_file_that_the_model_does_not_have_is_not_needed(repository, tmp_path)
 
 def test_a_pinned_encoder_does_not_follow_the_main_branch(repository, tmp_path, monkeypatch):
     (repository / "refs/main").write_text("b" * 40)
-    monkeypatch.setitem(sentences.PINNED_REVISIONS, NAME, COMMIT)
+    monkeypatch.setitem(sentence.PINNED_REVISIONS, NAME, COMMIT)
     learner = create(tmp_path / "desk")
     assert (learner.config.revision, learner.predictor().backbone.window) == (COMMIT, 24)

@@ -21,7 +21,8 @@ from everlearn.config import Hardware
 from everlearn.data.language import non_english_share
 from everlearn.data.task import Example, Task, TaskSpec
 from everlearn.learner import loading
-from everlearn.models import Encoder, Generator, sentences
+from everlearn.models import Generator, sentence
+from everlearn.store.migrate.router_encoder import MeanPoolingEncoder
 
 TEXTS = ["taste this mango honey melon lime", "wolf", "12 kittens (tame)?", "élan, razor"]
 CPU = Hardware(**tiny.CPU)
@@ -40,7 +41,7 @@ def folder(saved, tmp_path):
 
 
 def encoder(folder, **hardware):
-    return sentences.SentenceEncoder(str(folder), replace(CPU, **hardware))
+    return sentence.SentenceEncoder(str(folder), replace(CPU, **hardware))
 
 
 def reference(folder, texts=TEXTS, **keywords):
@@ -150,7 +151,7 @@ def test_a_missing_tensor_is_named(saved, kind, file, change, named, tmp_path, c
     assert status == 2 and named in error and not (tmp_path / "desk").exists()
 
 
-@pytest.mark.parametrize("kind", [sentences.SentenceEncoder, Encoder])
+@pytest.mark.parametrize("kind", [sentence.SentenceEncoder, MeanPoolingEncoder])
 def test_only_an_unused_pooler_may_be_missing(folder, kind):
     edit_weights(folder / "model.safetensors", without("pooler"))
     assert kind(str(folder), CPU).fingerprint == kind(str(folder), CPU).fingerprint
@@ -186,8 +187,9 @@ def test_code_from_outside_the_library_needs_trust(folder, tmp_path, monkeypatch
     (folder / "custom.py").write_text(source)
     expected = reference(folder)
     edit(folder / "modules.json", lambda modules: modules[-1].update(type="custom.Normalize"))
-    with pytest.raises(InputError, match="custom.Normalize.*--trust-remote-code"):
+    with pytest.raises(InputError, match="custom.Normalize") as raised:
         encoder(folder)
+    assert raised.value.argument == "trust_remote_code"
     assert not (tmp_path / "ran").exists()
     assert_close(encoder(folder, trust_remote_code=True).vectors(TEXTS, 0, 1), expected)
     assert (tmp_path / "ran").exists()
@@ -200,7 +202,11 @@ def test_code_from_outside_the_library_needs_trust(folder, tmp_path, monkeypatch
         ("modules.json", lambda modules: modules[1].pop("path"), "modules.json .* is damaged"),
         ("modules.json", lambda modules: modules.pop(1), "gives no vector"),
         ("1_Pooling/config.json", lambda config: config.update(pooling_mode="median"), "median"),
-        ("2_Dense/config.json", lambda config: config.update(activation_function="my.Swish"), "--trust-remote-code"),
+        (
+            "2_Dense/config.json",
+            lambda config: config.update(activation_function="my.Swish"),
+            "my.Swish.*trust_remote_code=True",
+        ),
     ],
 )
 def test_a_folder_that_cannot_be_read_is_refused(folder, file, change, message):
@@ -224,7 +230,7 @@ def test_a_new_router_uses_the_encoders_own_pooling_and_an_old_one_the_mean(save
         return FeatureExtractor(backbone, 2, opened).features([*map(Example, TEXTS)], 64).means
 
     assert_close(read(features.open_encoder(name, backbone.device).fingerprint), reference(name))
-    assert_close(read(Encoder(name, CPU).fingerprint), reference(saved("plain")))
+    assert_close(read(MeanPoolingEncoder(name, CPU).fingerprint), reference(saved("plain")))
 
 
 def test_a_router_whose_default_encoder_cannot_be_loaded_is_refused(tmp_path, monkeypatch):
@@ -252,8 +258,8 @@ ENGLISH = ["where is my parcel", "refund", "José can’t log in to the café’
 def test_the_default_encoder_follows_the_language(monkeypatch):
     monkeypatch.delenv("EVERLEARN_ENCODER", raising=False)
     assert (non_english_share(FOREIGN), non_english_share(ENGLISH)) == (1, 0)
-    assert sentences.default_encoder(ENGLISH) == sentences.DEFAULT_ENCODER
-    assert sentences.default_encoder(ENGLISH + FOREIGN[:1]) == sentences.MULTILINGUAL
+    assert sentence.default_encoder(ENGLISH) == sentence.DEFAULT_ENCODER
+    assert sentence.default_encoder(ENGLISH + FOREIGN[:1]) == sentence.MULTILINGUAL
 
 
 def test_an_english_encoder_refuses_other_languages(folder, tmp_path, monkeypatch):
@@ -261,7 +267,7 @@ def test_an_english_encoder_refuses_other_languages(folder, tmp_path, monkeypatc
         monkeypatch.setattr(f"everlearn.{module}.ENGLISH_ENCODERS", [os.environ["EVERLEARN_ENCODER"]])
     (learner := tiny.classifier(tmp_path / "desk")).learn(tiny.rows("fruit"), "fruit")
     for texts in (FOREIGN[:2], FOREIGN[2:4]):
-        with pytest.raises(InputError, match=sentences.MULTILINGUAL):
+        with pytest.raises(InputError, match=sentence.MULTILINGUAL):
             learner.learn(
                 [{"text": text + "!?"[i % 2] + text * i, "label": "ab"[i % 2]} for text in texts for i in range(4)], "x"
             )

@@ -53,7 +53,7 @@ def family_and_tokens(request, tmp_path_factory):
 def test_a_call_is_trained_in_the_models_own_format(family_and_tokens):
     family, tokens = family_and_tokens
     row = example("", CALLS[:1])
-    assert tokens.tokenizer.decode(tokens.reply(row)) == FIRST_CALL[family]
+    assert tokens.tokenizer.decode(tokens.encode_reply(row)) == FIRST_CALL[family]
     prompt = tokens.tokenizer.decode(tokens.encode(row, 999).prompt)
     assert "send-box" in prompt and "You can call these tools" not in prompt and "final" not in prompt
 
@@ -62,13 +62,13 @@ def test_a_call_is_trained_in_the_models_own_format(family_and_tokens):
 def test_no_words_and_no_call_are_lost_between_training_and_reading(family_and_tokens, words, count):
     _, tokens = family_and_tokens
     taught = example(words, CALLS[:count])
-    row, (*ids, end) = tokens.encode(taught, 999), tokens.reply(taught)
-    assert end in tokens.stops and set(tokens.stops).isdisjoint(ids)
-    text = tokens.said(row, ids)
+    row, (*ids, end) = tokens.encode(taught, 999), tokens.encode_reply(taught)
+    assert end in tokens.stop_ids and set(tokens.stop_ids).isdisjoint(ids)
+    text = tokens.decode_reply(row, ids)
     assert text.startswith(words) and calls_in(text, {"send-box": PARAMETERS}) == CALLS[:count]
     assert same_calls(text, taught.answer) and (count or text == words)
     for length in range(len(ids)):  # a stream never has to take anything back
-        assert text.startswith(tokens.said(row, ids[:length], finished=False))
+        assert text.startswith(tokens.decode_reply(row, ids[:length], finished=False))
 
 
 def test_each_result_follows_its_own_call(family_and_tokens):
@@ -87,7 +87,7 @@ def test_what_gpt_oss_writes_untrained_is_read(tmp_path):
     header = "<|channel|>commentary to=functions.send-box <|constrain|>json<|message|>"
 
     def said(text):
-        return tokens.said(row, tokens.tokenizer.encode(thought + text, add_special_tokens=False))
+        return tokens.decode_reply(row, tokens.tokenizer.encode(thought + text, add_special_tokens=False))
 
     assert split_calls(said(header + json.dumps(CALLS[0]["arguments"]))) == ("", CALLS[:1])
     assert said("<|channel|>final<|message|>Hello.") == "Hello."
@@ -102,7 +102,7 @@ def test_a_learner_that_was_trained_in_the_fallback_format_keeps_it(tmp_path, fa
     path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": templates.NATIVE[family]}))
     tokens, taught = Learner.open(tmp_path / "desk", **tiny.CPU).predictor().tokens, example("", CALLS)
     assert "You can call these tools" in tokens.decode(tokens.encode(taught, 999).prompt)
-    assert tokens.decode(tokens.reply(taught)) == with_calls("", CALLS)
+    assert tokens.decode(tokens.encode_reply(taught)) == with_calls("", CALLS)
 
 
 @pytest.mark.parametrize("trained", [True, False])
@@ -118,5 +118,5 @@ def test_replies_end_with_a_token_that_the_model_can_write(tmp_path, trained):
     learner.learn(tiny.rows("fruit", 8), "fruit")
     learner.export(tmp_path / "out", format="merged")
     tokens, expected = Learner.open(tmp_path / "desk", **tiny.CPU).predictor().tokens, turn_end if trained else text_end
-    assert tokens.answer("mango")[-1] == tokens.reply(example("", CALLS))[-1] == expected
+    assert tokens.encode_answer("mango")[-1] == tokens.encode_reply(example("", CALLS))[-1] == expected
     assert {turn_end, text_end} <= set(transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from everlearn import Learner, methods
-from everlearn.models import engine
+from everlearn.models.decoding import engine
 from everlearn.serve.job import before_stop, settled
 
 TEXTS = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 3, seed=2)]
@@ -52,9 +52,11 @@ def test_one_batch_holds_every_route_and_limit(kind, taught, serve, held, wait_u
     server, learner = serve(taught(kind)), Learner.open(taught(kind), **tiny.CPU)
     asks = [(text, None, None) for text in TEXTS] + [(STRANGER, None, 3), (STRANGER, None, 9)]
     asks.append((TEXTS[0], "beasts", None))
-    passes, choose = [], engine.choose
+    passes, choose = [], engine.choose_tokens
     monkeypatch.setattr(
-        engine, "choose", lambda rows, logits: passes.append({one.row.task for one in rows}) or choose(rows, logits)
+        engine,
+        "choose_tokens",
+        lambda rows, logits: passes.append({one.row.task for one in rows}) or choose(rows, logits),
     )
     with ThreadPoolExecutor(len(asks)) as pool, held(server):
         futures = [
@@ -162,7 +164,7 @@ def test_limits_of_the_server_and_the_model_cut_an_answer(taught, serve):
         response = chat(server, STRANGER, max_tokens=asked)
         assert (response.usage.completion_tokens, response.choices[0].finish_reason) == (5, "length")
     server = serve(taught("gpt2"))
-    server.follower.served.predictor.backbone.positions = 48
+    server.follower.served.predictor.backbone.max_positions = 48
     response = chat(server, STRANGER * 3, max_tokens=100)
     assert response.everlearn["shortened"]
     assert (response.usage.total_tokens, response.choices[0].finish_reason) == (48, "length")

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from everlearn import InputError, Learner
 from everlearn.data.task import Chat, Example
 from everlearn.metrics.tool_calls import with_calls
-from everlearn.models import engine
+from everlearn.models.decoding import engine
 
 FRUIT = [{"role": "user", "content": tiny.rows("fruit", 1, seed=2)[0]["text"]}]
 STRANGER = [{"role": "user", "content": "QZX 0192 ~~ {[#]} WVJ 7788 %% KQY"}]
@@ -52,14 +52,14 @@ def scripted(monkeypatch):
     """Makes the model write a given text, or an example's reply, which a tiny one cannot be taught."""
 
     def script(server, text):
-        tokens, choose = server.follower.served.predictor.tokens, engine.choose
-        ids = tokens.answer(text) if isinstance(text, str) else tokens.reply(text)
+        tokens, choose = server.follower.served.predictor.tokens, engine.choose_tokens
+        ids = tokens.encode_answer(text) if isinstance(text, str) else tokens.encode_reply(text)
 
         def steered(writers, logits):
             wanted = torch.tensor([ids[len(writer.result.tokens)] for writer in writers])
             return choose(writers, logits + 1000 * torch.nn.functional.one_hot(wanted, logits.shape[1]))
 
-        monkeypatch.setattr(engine, "choose", steered)
+        monkeypatch.setattr(engine, "choose_tokens", steered)
 
     return script
 
@@ -133,15 +133,15 @@ def test_the_logprobs_of_a_label_that_begins_another_add_up(tiny_model, tmp_path
 
 
 def test_a_long_prompt_among_short_ones_stays_within_the_cache(serve, held, wait_until, monkeypatch):
-    server, choose, slots = serve(), engine.choose, []
+    server, choose, slots = serve(), engine.choose_tokens, []
     server.follower.served.predictor.backbone.cache_tokens = budget = 400
 
     def counting(writers, logits):
-        running = {*writers, *(one for lane in server.worker._lanes for one in lane.engine.writers)}
-        slots.append(max(len(writers) * max(one.most_tokens for one in writers), sum(w.most_tokens for w in running)))
+        running = {*writers, *(one for lane in server.worker._lanes for one in lane.engine.sequences)}
+        slots.append(max(len(writers) * max(one.max_length for one in writers), sum(w.max_length for w in running)))
         return choose(writers, logits)
 
-    monkeypatch.setattr(engine, "choose", counting)
+    monkeypatch.setattr(engine, "choose_tokens", counting)
     chats = [STRANGER] * 12 + [[{"role": "user", "content": STRANGER[0]["content"] * 4}]]
     with ThreadPoolExecutor(len(chats)) as pool, held(server):
         futures = [pool.submit(ask, server, chat, "desk:base", max_tokens=12) for chat in chats]
@@ -217,7 +217,7 @@ def test_the_base_model_answers_beside_the_learner(method, taught, serve, held, 
 
 
 def test_a_short_request_overtakes_a_long_one(serve, monkeypatch, wait_until):
-    server, choose, beside = serve(), engine.choose, []
+    server, choose, beside = serve(), engine.choose_tokens, []
 
     def pausing(writers, logits):
         if len(writers[0].result.tokens) == 5 and not beside:
@@ -227,7 +227,7 @@ def test_a_short_request_overtakes_a_long_one(serve, monkeypatch, wait_until):
             beside[0].result(timeout=120)
         return choose(writers, logits)
 
-    monkeypatch.setattr(engine, "choose", pausing)
+    monkeypatch.setattr(engine, "choose_tokens", pausing)
     with ThreadPoolExecutor(1) as pool:
         assert ask(server, STRANGER, max_tokens=20).usage.completion_tokens == 20
     assert beside[0].result().usage.completion_tokens == 3

@@ -19,7 +19,7 @@ import tiny
 
 from everlearn import Learner
 from everlearn.errors import InputError
-from everlearn.models import engine
+from everlearn.models.decoding import engine
 from everlearn.serve import app
 from everlearn.serve import server as server_module
 
@@ -180,7 +180,7 @@ def test_a_full_queue_answers_503_and_a_client_that_leaves_frees_its_place(serve
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_stops_its_row(stream, serve, wait_until, monkeypatch):
-    server, heard, choose = serve(), [], engine.choose
+    server, heard, choose = serve(), [], engine.choose_tokens
 
     def pausing(writers, logits):
         heard.append(len(writers[0].result.tokens) + 1)
@@ -188,7 +188,7 @@ def test_a_client_that_leaves_stops_its_row(stream, serve, wait_until, monkeypat
             wait_until(lambda: server.worker.running[0].over)
         return choose(writers, logits)
 
-    monkeypatch.setattr(engine, "choose", pausing)
+    monkeypatch.setattr(engine, "choose_tokens", pausing)
     with connect(server) as leaver:
         leaver.request("POST", "/v1/completions", json.dumps({"prompt": STRANGER, "max_tokens": 99, "stream": stream}))
         if stream:

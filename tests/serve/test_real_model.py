@@ -8,7 +8,7 @@ import transformers
 import everlearn
 from everlearn import Learner, load_router
 from everlearn.data.reading import read_examples
-from everlearn.models.sentences import SMALL_ENCODER
+from everlearn.models.sentence import SMALL_ENCODER
 
 MODEL = "google/flan-t5-small"
 DEMO = Path(everlearn.__file__).parent / "data/demo"

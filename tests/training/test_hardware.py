@@ -7,7 +7,8 @@ import torch
 from everlearn import InputError, Learner, methods
 from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
-from everlearn.models import Generator, stepping
+from everlearn.models import Generator
+from everlearn.models.decoding import engine
 from everlearn.models.loading import choose_dtype
 from everlearn.report import write_report
 from everlearn.training.gradient import compute_gradient
@@ -129,14 +130,14 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(mo
 def test_answering_halves_a_batch_that_does_not_fit(model, tmp_path, monkeypatch):
     learner, texts = Learner.create(tmp_path, model, **tiny.CPU), [row["text"] for row in tiny.rows("fruit", 9)]
     learner.learn(tiny.rows("fruit"), "fruit", epochs=1)
-    expected, begin = [one["prediction"] for one in learner.predict(texts)], stepping.begin
+    expected, begin = [one["prediction"] for one in learner.predict(texts)], engine.start_batch
 
     def limited(backbone, rows):
         if len(rows) > 2:
             raise RuntimeError("MPS backend out of memory")
         return begin(backbone, rows)
 
-    monkeypatch.setattr(stepping, "begin", limited)
+    monkeypatch.setattr(engine, "start_batch", limited)
     assert [one["prediction"] for one in learner.predict(texts)] == expected
 
 

@@ -32,7 +32,7 @@ def observe(method: Sparta, rows: Sequence[Row]) -> Observed:
     backbone, adapters = method.backbone, {adapter.layer: adapter for adapter in prompt_adapters(method)}
     last = [*adapters.values()][-1]
     # With an answer of one token, a decoder's input is the prompt and nothing else.
-    rows = [replace(row, answer=(backbone.tokens.end,)) for row in rows]
+    rows = [replace(row, answer=(backbone.tokens.end_id,)) for row in rows]
     features = {name: torch.zeros(len(rows), last.layer.d_out) for name in last.branches}
     weights: list[Tensor] = []
 

@@ -13,7 +13,7 @@ from everlearn.components.random_features import RandomFourierFeatures
 from everlearn.config import option
 from everlearn.console import progress
 from everlearn.methods.base import Method, Options, Traits
-from everlearn.models.sentences import SentenceEncoder
+from everlearn.models.sentence import SentenceEncoder
 
 _CHUNK = 2048  # rows whose features are in memory at once
 
@@ -39,6 +39,9 @@ class Analytic(Method):
         super().__init__(backbone, options)  # type: ignore[arg-type]
         self.encoder = backbone
         self.lift = RandomFourierFeatures(backbone.dimensions(options.middle), options.features, options.gamma)
+
+    def learning_rate(self) -> float:
+        return self.small_decoder_rate  # recorded in a stage's settings, but never used
 
     def vectors(self, texts: Sequence[str], bar: Any = None) -> Tensor:
         return self.encoder.vectors(texts, self.options.middle, self.options.windows, bar)

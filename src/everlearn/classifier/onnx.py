@@ -84,8 +84,8 @@ def export_onnx(config: LearnerConfig, classifier: Classifier, out: Path, task: 
         "method": config.method,
         "window": encoder.window,
         "windows": method.options.windows,
-        "pad": encoder.tokens.pad,
-        "end": encoder.tokens.end,
+        "pad": encoder.tokens.pad_id,
+        "end": encoder.tokens.end_id,
         "heads": [_described(name, head, classifier, task) for name, head in heads.items()],
     }
     with drafting(out.resolve()) as draft:

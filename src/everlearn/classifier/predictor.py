@@ -16,7 +16,7 @@ from everlearn.data.task import Example, TaskSpec
 from everlearn.data.wrapping import Assessment, normalize_text
 from everlearn.errors import InputError
 from everlearn.lm.predictor import Predictor
-from everlearn.models.sentences import ENGLISH_ENCODERS
+from everlearn.models.sentence import ENGLISH_ENCODERS
 from everlearn.store.migrate.text import TextRules, text_rules
 
 log = logging.getLogger("everlearn.lm.predictor")  # whose warnings a server gives only once
@@ -69,6 +69,10 @@ class Classifier(Predictor):
     @property
     def needs_task(self) -> bool:
         return False
+
+    @property
+    def default_length(self) -> int:
+        return 4096  # recorded in a stage's settings, but never used
 
     def answering(self, task: str | None = None) -> dict[str, Head]:
         """Each head under the name of its first task or, for one `task`, its head with only that task's labels."""

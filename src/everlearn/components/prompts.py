@@ -48,7 +48,7 @@ class SoftPrompts:
         return replace(row, prompt=(*(self.first + number for number in numbers), *row.prompt))
 
     def check_room(self, count: int) -> None:
-        if (positions := self.backbone.positions) and count > positions - _LEAST_ROOM:
+        if (positions := self.backbone.max_positions) and count > positions - _LEAST_ROOM:
             raise InputError(
                 f"A soft prompt of {count} vectors leaves too few of this model's {positions} positions for "
                 "the text. Create the learner with a smaller --set length=N."
@@ -61,7 +61,7 @@ class SoftPrompts:
 
     def _hide(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         self._ids = ids = inputs[0]
-        return ids.where(ids < self.first, self.backbone.tokens.pad)
+        return ids.where(ids < self.first, self.backbone.tokens.pad_id)
 
     def _fill(self, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         virtual = self._ids >= self.first

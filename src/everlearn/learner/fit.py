@@ -23,10 +23,10 @@ from everlearn.learner.plan import MOST_ANSWER_TOKENS, Plan, TaskPlan
 from everlearn.learner.probing import score_test_rows, with_taught_scores
 from everlearn.lm.predictor import Predictor, warn_of_shortened
 from everlearn.methods.routed import Routed
-from everlearn.models import Encoder, Row
-from everlearn.models.engine import generate
-from everlearn.models.generation import Decoding
-from everlearn.models.tokens import Ids, one_pass
+from everlearn.models import Generator, Row
+from everlearn.models.decoding import Decoding, generate
+from everlearn.models.sentence import SentenceEncoder
+from everlearn.models.tokens import Ids, merge_turns
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import STATE, Cost, Stage
@@ -206,7 +206,7 @@ def leaving_no_dead_end(folder: Folder) -> Iterator[None]:
         raise
 
 
-def device_name(backbone: Encoder) -> str:
+def device_name(backbone: Generator | SentenceEncoder) -> str:
     device = torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else backbone.device.type
     return f"{distributed.size()} x {device}" if distributed.size() > 1 else device
 
@@ -246,7 +246,7 @@ def _together(predictor: Predictor, replies: list[Row]) -> list[Row]:
     """A method that adapts the model to each prompt would show a chat's earlier replies its later turns."""
     method = predictor.method
     fixed = (method.mergeable or method.traits.isolated) and method.traits.trains != "prompts"
-    return one_pass(replies) if fixed and not predictor.backbone.encoder_decoder else replies
+    return merge_turns(replies) if fixed and not predictor.backbone.encoder_decoder else replies
 
 
 def _encoded(
@@ -260,7 +260,7 @@ def _encoded(
     limit, rows = predictor.prompt_limit(max_length, longest), []
     for given in replies:
         reply = model_input(given, spec)
-        answer = answers[given.answer, given.thought] if answers else tokens.reply(reply)
+        answer = answers[given.answer, given.thought] if answers else tokens.encode_reply(reply)
         row = tokens.encode(reply, limit, spec.instruction)
         if len(answer) > (most := min(longest, predictor.answer_limit(len(row.prompt)))):
             ending = min(_KEPT_ENDING.get(spec.metric, 0), most // 2)
@@ -276,5 +276,5 @@ def _with_own_answers(predictor: Predictor, examples: Sequence[Example], max_len
     answered = []
     for batch in ([rows[index] for index in batch] for batch in backbone.batches(rows)):
         for row, generated in zip(batch, generate(backbone, batch, [decoding] * len(batch)), strict=True):
-            answered.append(replace(row, answer=(*generated.tokens, predictor.tokens.end)))
+            answered.append(replace(row, answer=(*generated.tokens, predictor.tokens.end_id)))
     return answered

@@ -15,8 +15,7 @@ from everlearn.learner.plan import Plan
 from everlearn.lm.batched import in_batches
 from everlearn.lm.predictor import Predictor
 from everlearn.models import Generator, Row
-from everlearn.models.engine import generate
-from everlearn.models.generation import Decoding
+from everlearn.models.decoding import Decoding, generate
 from everlearn.store.folder import Folder
 from everlearn.training.seeds import seed_of
 
@@ -28,7 +27,11 @@ _REHEARSAL = 0.5  # replies a row, where a method leaves that to the model
 
 def is_measured(predictor: Predictor) -> bool:
     """A method that must be told a task has no answer to a general prompt."""
-    return isinstance(predictor.backbone, Generator) and predictor.tokens.chat and not predictor.method.needs_task_id
+    return (
+        isinstance(predictor.backbone, Generator)
+        and predictor.tokens.uses_chat_template
+        and not predictor.method.needs_task_id
+    )
 
 
 def check(predictor: Predictor, folder: Folder, first: bool, max_drift: float | None) -> None:
@@ -39,7 +42,7 @@ def check(predictor: Predictor, folder: Folder, first: bool, max_drift: float | 
             "Drift is measured on a chat model, under a method that needs no task's name, and on full weights only "
             "from the first stage on. Leave out --max-drift."
         )
-    if predictor.method.options.rehearsal and not predictor.tokens.chat:
+    if predictor.method.options.rehearsal and not predictor.tokens.uses_chat_template:
         raise InputError("Self-rehearsal needs a model with a chat template. Leave out --set rehearsal.")
 
 
@@ -78,7 +81,7 @@ def _base_replies(predictor: Predictor, purpose: str) -> dict[str, list[list[int
 
     def write(batch: list[int]) -> list[list[int]]:
         written = generate(backbone, [rows[index] for index in batch], [decoding] * len(batch))
-        return [one.tokens + [tokens.end] * one.ended for one in written]
+        return [one.tokens + [tokens.end_id] * one.ended for one in written]
 
     def cut(indices: list[int]) -> list[list[int]]:
         """Checkpointing asks to save memory, which these must then not take more of than a step does."""
@@ -95,7 +98,7 @@ def _base_replies(predictor: Predictor, purpose: str) -> dict[str, list[list[int
 
 def _rows(predictor: Predictor, record: Mapping[str, list[list[int]]]) -> list[Row]:
     pairs = zip(map(tuple, record["prompts"]), map(tuple, record["replies"]), strict=True)
-    return [Row(prompt, reply, predictor.tokens.query(prompt)) for prompt, reply in pairs]
+    return [Row(prompt, reply, predictor.tokens.strip_template(prompt)) for prompt, reply in pairs]
 
 
 @torch.no_grad()
@@ -122,7 +125,9 @@ def drift(predictor: Predictor, folder: Folder) -> float | None:
     if predictor.router:
         if all(spec.labels for spec in predictor.specs.values()):  # it answers with a label or abstains
             return None
-        stages = [route.stage for route in predictor.route([predictor.tokens.example(row.prompt) for row in rows])]
+        stages = [
+            route.stage for route in predictor.route([predictor.tokens.decode_example(row.prompt) for row in rows])
+        ]
         rows = [
             replace(row, task=one.task, version=one.version) if one else row
             for row, one in zip(rows, stages, strict=True)

@@ -25,10 +25,11 @@ from everlearn.methods.base import Method, Options, Traits
 from everlearn.models import Generator, hub
 from everlearn.models.layers import LAYER_RULE
 from everlearn.models.loading import model_name, optional_file
-from everlearn.models.sentences import ENCODER_RULE, PINNED_REVISIONS, SentenceEncoder, default_encoder
-from everlearn.models.sentences_rule_1 import Rule1SentenceEncoder
+from everlearn.models.sentence import ENCODER_RULE, PINNED_REVISIONS, SentenceEncoder, default_encoder
 from everlearn.store import files
 from everlearn.store.folder import Folder
+from everlearn.store.migrate.encoder import encoder_class
+from everlearn.store.migrate.layers import layer_rule
 from everlearn.store.records import ROUTER, STATE, LearnerConfig, Routing, Stage
 from everlearn.training.seeds import seeded
 
@@ -61,9 +62,11 @@ def begin(
         raise InputError(f"{method} needs a language model. Give --model, such as google/flan-t5-small.")
     model = model or default_encoder(texts)
     defaults = asdict(build(Settings, settings, "setting"))
-    backbone = _backbone(model_name(model), hardware, kind.traits, four_bit, today=date.today())
-    if backbone.tokens.chat and not kind.traits.solves:
-        backbone.tokens.answer_directly()
+    backbone = _backbone(
+        model_name(model), hardware, kind.traits, four_bit, **({} if kind.traits.solves else {"today": date.today()})
+    )
+    if not kind.traits.solves and backbone.tokens.uses_chat_template:
+        backbone.tokens.prepare_template()
     config = LearnerConfig(
         model=model_name(model),
         revision=backbone.revision,
@@ -95,6 +98,8 @@ def _is_sentence_encoder(name: str) -> bool:
 def with_template(config: LearnerConfig, backbone: Generator) -> LearnerConfig:
     """The record, holding the chat template, its date and the vocabulary that the model is being taught in."""
     tokens = backbone.tokens
+    if isinstance(backbone, SentenceEncoder):
+        return replace(config, chat_template="", vocabulary=config.vocabulary or tokens.fingerprint())
     template, today = tokens.tokenizer.chat_template or "", tokens.today.isoformat() if tokens.today else None
     return replace(config, chat_template=template, today=today, vocabulary=config.vocabulary or tokens.fingerprint())
 
@@ -104,13 +109,13 @@ def untrained(config: LearnerConfig, hardware: Hardware, *, base: bool = False) 
     gc.collect()  # a dropped model is tied in cycles by its hooks, and two may not fit
     kind, options = (Method, Options()) if base else methods.resolve(config.method, config.options)
     today = None if base else date.fromisoformat(config.today) if config.today else date.today()
-    taught_in = {"revision": config.revision, "chat_template": config.chat_template, "today": today}
     traits = kind.traits
-    if issubclass(traits.model, SentenceEncoder):
-        taught_in["expected"] = config.fingerprint
-    if traits.model is SentenceEncoder and config.encoder_rule == 1:
-        traits = replace(traits, model=Rule1SentenceEncoder)
-    backbone = _backbone(config.model, hardware, traits, config.four_bit, layer_rule=config.layer_rule, **taught_in)
+    taught_in: dict[str, Any]
+    if traits.solves:
+        traits, taught_in = replace(traits, model=encoder_class(config.encoder_rule)), {"expected": config.fingerprint}
+    else:
+        taught_in = {"chat_template": config.chat_template, "today": today, "layer_rule": layer_rule(config.layer_rule)}
+    backbone = _backbone(config.model, hardware, traits, config.four_bit, revision=config.revision, **taught_in)
     weights = backbone.fingerprint != config.fingerprint
     if weights or config.vocabulary not in (None, backbone.tokens.fingerprint()):
         raise InputError(
@@ -136,6 +141,8 @@ def _backbone(name: str, hardware: Hardware, traits: Traits, four_bit: bool, **m
             "analytic encodes in fp32, so that a row can be taken out exactly. "
             "Leave out --four-bit, --shard and --precision."
         )
+    if traits.solves:
+        return traits.model(name, hardware, **more)
     return traits.model(name, hardware, four_bit=four_bit, full_precision=traits.trains == "weights", **more)
 
 

@@ -25,8 +25,8 @@ from everlearn.learner.history import LearnedTask, replaced_labels, taught_now
 from everlearn.learner.routes import with_router
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Traits
-from everlearn.models.generation import LabelTree
-from everlearn.models.tokens import Ids, Tokens
+from everlearn.models.decoding import LabelTree
+from everlearn.models.tokens import ExampleTokenizer, Ids
 from everlearn.store.files import sha256_of_json
 from everlearn.store.migrate.text import text_rules
 from everlearn.store.records import LearnerConfig, Stage, TaskRecord, TestSource
@@ -234,7 +234,7 @@ def _part(
     if not predictor.method.traits.solves:
         spec = reasoning_if_able(task, predictor.tokens)
         replies = {(one.answer, one.thought): one for row in learned for one in spec.replies(row)}
-        answers = {key: predictor.tokens.reply(model_input(reply, spec)) for key, reply in replies.items()}
+        answers = {key: predictor.tokens.encode_reply(model_input(reply, spec)) for key, reply in replies.items()}
     if answers and spec.max_new_tokens is None:
         longest = max(max(map(len, answers.values())) * 5 // 4 + 8, before and before.max_new_tokens or 0)
         most = MOST_ANSWER_TOKENS if standard_limits else max(predictor.default_length, settings.max_length)
@@ -257,7 +257,7 @@ def _part(
     return TaskPlan(task=task, settings=settings, taught=taught, answers=answers)
 
 
-def reasoning_if_able(task: Task, tokens: Tokens) -> TaskSpec:
+def reasoning_if_able(task: Task, tokens: ExampleTokenizer) -> TaskSpec:
     if not task.spec.thinks or tokens.can_reason and not task.spec.labels:
         return task.spec
     count = sum(len(row.chat.reasoning) for row in task.train)
@@ -285,14 +285,14 @@ def check_task(task: Task, settings: Settings, predictor: Predictor) -> None:
         tokens.encode(frame, limit, spec.instruction)
     if spec.labels:
         others = [] if predictor.method.traits.isolated else [other.labels or () for other in predictor.specs.values()]
-        LabelTree.of(sorted({*spec.labels}.union(*others)), tokens)
+        LabelTree.build(sorted({*spec.labels}.union(*others)), tokens)
 
 
 def _check_answers(task: Task, predictor: Predictor) -> None:
     if task.spec.labels is not None:  # a label is given as it was written, whatever its tokens
         return
     tokens = predictor.tokens
-    pairs = [(row.answer.strip(), tokens.decode(tokens.plain(row.answer)).strip()) for row in task.train]
+    pairs = [(row.answer.strip(), tokens.decode(tokens.encode_text(row.answer)).strip()) for row in task.train]
     if changed := [(answer, written) for answer, written in pairs if answer != written]:
         problem = (
             f"This model cannot write {len(changed)} of the {len(pairs)} answers of {task.name} exactly. T5 has no "

@@ -21,7 +21,7 @@ from everlearn.data.task import Example, Task
 from everlearn.errors import InputError
 from everlearn.learner.history import Inputs, LearnedTask, Probes
 from everlearn.lm.predictor import Predictor
-from everlearn.models.sentences import MULTILINGUAL
+from everlearn.models.sentence import MULTILINGUAL
 
 log = logging.getLogger(__name__)
 

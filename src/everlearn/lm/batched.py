@@ -10,8 +10,7 @@ from everlearn.console import progress
 from everlearn.errors import OutOfMemoryError, is_out_of_memory
 from everlearn.methods.base import Method
 from everlearn.models import Generator, Row
-from everlearn.models.engine import Engine
-from everlearn.models.generation import Generated, Writer
+from everlearn.models.decoding import Engine, Generated, SequenceState
 
 T = TypeVar("T")
 
@@ -46,18 +45,18 @@ def engine_of(method: Method) -> Engine:
     return Engine(method.backbone, method.condition, method.mixes_routes)
 
 
-def prompt_batches(method: Method, writers: Sequence[Writer]) -> list[list[Writer]]:
+def prompt_batches(method: Method, writers: Sequence[SequenceState]) -> list[list[SequenceState]]:
     """Rows whose prompts are read in one pass. Those of a batch have one route, and their answers fit the cache."""
     backbone, batches = method.backbone, []
     for same_route in grouped(writers, lambda writer: writer.row.route):
         for places in backbone.batches([writer.row for writer in same_route], added=method.added_tokens):
             batch = [same_route[place] for place in places]
-            most = max(1, backbone.cache_tokens // max(writer.most_tokens for writer in batch))
+            most = max(1, backbone.cache_tokens // max(writer.max_length for writer in batch))
             batches += [batch[start : start + most] for start in range(0, len(batch), most)]
     return batches
 
 
-def write_all(method: Method, writers: Sequence[Writer], description: str) -> list[Generated]:
+def write_all(method: Method, writers: Sequence[SequenceState], description: str) -> list[Generated]:
     """Each row's answer, in order. All processes call this together, and each gets every answer."""
     batches = method.backbone.share(prompt_batches(method, writers))
     mine = [writer for batch in batches for writer in batch]
@@ -75,17 +74,19 @@ def write_all(method: Method, writers: Sequence[Writer], description: str) -> li
     return [results[index] for index in range(len(writers))]
 
 
-def _write(method: Method, batches: Sequence[list[Writer]], most: int | None, ended: Callable[[int], object]) -> bool:
+def _write(
+    method: Method, batches: Sequence[list[SequenceState]], most: int | None, ended: Callable[[int], object]
+) -> bool:
     """False if memory ran out. With `most`, it has before, and so batches go one at a time."""
     engine, waiting = engine_of(method), deque(batches)
     try:
-        while (running := len(engine.writers)) or waiting:
-            if waiting and (not running or most is None and engine.welcomes(waiting[0])):
+        while (running := len(engine.sequences)) or waiting:
+            if waiting and (not running or most is None and engine.can_batch(waiting[0])):
                 running += len(waiting[0])
                 method.answer(waiting.popleft(), engine)
             else:
                 engine.step()
-            ended(running - len(engine.writers))
+            ended(running - len(engine.sequences))
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

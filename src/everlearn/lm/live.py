@@ -15,8 +15,8 @@ from transformers import GenerationConfig
 from everlearn.errors import InputError
 from everlearn.lm.predictor import DEFAULT_NEW_TOKENS, Predictor, framed
 from everlearn.models import Generator, Row
-from everlearn.models.portable_template import portable_template
-from everlearn.models.tokens import Ids, shared_length
+from everlearn.models.chat.portable import portable_template
+from everlearn.models.tokens import Ids, common_prefix_length
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ def live_model(predictor: Predictor, task: str | None) -> Any:
 def batch_tokenizer(backbone: Generator) -> Any:
     """A copy of the tokenizer that can pad a batch for `generate`, and whose template writes chats as in training."""
     tokenizer = copy.deepcopy(backbone.tokens.tokenizer)
-    if backbone.tokens.chat:
-        tokenizer.chat_template = portable_template(backbone.tokens.undated(), thinks=False)
-    tokenizer.pad_token_id = backbone.tokens.pad
+    if backbone.tokens.uses_chat_template:
+        tokenizer.chat_template = portable_template(backbone.tokens.with_current_date(), thinks=False)
+    tokenizer.pad_token_id = backbone.tokens.pad_id
     tokenizer.padding_side = "right" if backbone.encoder_decoder else "left"
     tokenizer.clean_up_tokenization_spaces = False
     return tokenizer
@@ -59,8 +59,8 @@ def generation_config(predictor: Predictor) -> Any:
     return GenerationConfig(
         do_sample=False,
         max_new_tokens=max(longest, DEFAULT_NEW_TOKENS),
-        eos_token_id=tokens.stops,
-        pad_token_id=tokens.pad,
+        eos_token_id=tokens.stop_ids,
+        pad_token_id=tokens.pad_id,
         bos_token_id=own.bos_token_id,
         decoder_start_token_id=own.decoder_start_token_id,
     )
@@ -184,10 +184,10 @@ class _Calls:
     def _rows(self, prompts: list[Ids]) -> list[Row]:
         """Routed, and with the instruction that `predict` would add. The caller's text is never shortened."""
         predictor, rows = self.predictor, []
-        examples = [self.tokens.example(prompt) for prompt in prompts]
+        examples = [self.tokens.decode_example(prompt) for prompt in prompts]
         routes = predictor.route(examples, self.task) if predictor.router else [None] * len(prompts)
         for prompt, example, route in zip(prompts, examples, routes, strict=True):
-            row = Row(prompt, query=self.tokens.query(prompt))
+            row = Row(prompt, query=self.tokens.strip_template(prompt))
             if route and route.stage is None:
                 rows.append(row)
                 continue
@@ -208,7 +208,7 @@ def _unpadded(ids: Tensor, mask: Tensor) -> list[Ids]:
 
 def _places(given: Ids, run: Ids, width: int) -> list[int]:
     """Where each of the caller's tokens lies in a left-padded row into which others were inserted."""
-    same = shared_length([given[:-1], run])
+    same = common_prefix_length([given[:-1], run])
     return [max(0, width - len(run if index < same else given) + index) for index in range(len(given))]
 
 

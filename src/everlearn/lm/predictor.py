@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -17,8 +18,9 @@ from everlearn.errors import InputError, UnknownNameError
 from everlearn.lm.batched import write_all
 from everlearn.methods.base import Method
 from everlearn.models import Row
-from everlearn.models.generation import Decoding, Generated, LabelTree, Writer
-from everlearn.models.schema import Grammar, read_schema
+from everlearn.models.decoding import Decoding, Generated, LabelTree, SequenceState
+from everlearn.models.decoding.schema import Grammar, read_schema
+from everlearn.models.tokens import ExampleTokenizer
 from everlearn.store.migrate.text import text_rules
 
 log = logging.getLogger(__name__)
@@ -58,10 +60,13 @@ class Predictor:
     def __init__(self, method: Method, router: Router | None = None) -> None:
         self.router = router
         self.method, self.backbone, self.tokens = method, method.backbone, method.backbone.tokens
-        self.base_tokens = self.tokens.undated()  # the base model was taught on no day of ours
         self.specs: dict[str, TaskSpec] = {}
         self.max_lengths: dict[str, int] = {}
         self._trees: dict[tuple[str, ...], LabelTree] = {}
+
+    @cached_property
+    def base_tokens(self) -> ExampleTokenizer:
+        return self.tokens.with_current_date()  # the base model was taught on no day of ours
 
     def know(self, spec: TaskSpec, max_length: int) -> None:
         self.specs[spec.name], self.max_lengths[spec.name] = merge_specs(self.specs.get(spec.name), spec), max_length
@@ -141,11 +146,11 @@ class Predictor:
     def answer_limit(self, prompt_tokens: int) -> int:
         """The most tokens of an answer that the model's positions hold after such a prompt."""
         used = 0 if self.backbone.encoder_decoder else prompt_tokens + self.method.added_tokens
-        return (self.backbone.positions or sys.maxsize) - used
+        return (self.backbone.max_positions or sys.maxsize) - used
 
     def prompt_limit(self, max_length: int, new_tokens: int) -> int:
         """`max_length`, or less where the model's positions would not also hold the answer."""
-        if (positions := self.backbone.positions) is None:
+        if (positions := self.backbone.max_positions) is None:
             return max_length
         answer = 0 if self.backbone.encoder_decoder else min(new_tokens, positions // 2)
         return min(max_length, positions - answer - self.method.added_tokens)
@@ -240,11 +245,11 @@ class Predictor:
 
     def _widened(self, limit: int, most: int) -> int:
         """A task's limit is no reason to cut a chat for the base model, nor to refuse a client's list of tools."""
-        return max(limit, self.prompt_limit(self.default_length, most)) if self.tokens.chat else limit
+        return max(limit, self.prompt_limit(self.default_length, most)) if self.tokens.uses_chat_template else limit
 
     def _tree(self, labels: tuple[str, ...] | None) -> LabelTree | None:
         if labels and labels not in self._trees:
-            self._trees[labels] = LabelTree.of(labels, self.tokens)
+            self._trees[labels] = LabelTree.build(labels, self.tokens)
         return self._trees[labels] if labels else None
 
     def other_requests(
@@ -261,19 +266,21 @@ class Predictor:
 
     def answer(self, requests: Sequence[Request], description: str = "answering") -> list[Answer]:
         """In the order of the requests. All processes call this together, and each gets every answer."""
-        written = write_all(self.method, [Writer(one.row, one.decoding) for one in requests], description)
-        if cut := sum(bool(one.decoding.grammar and found.full) for one, found in zip(requests, written, strict=True)):
+        written = write_all(self.method, [SequenceState(one.row, one.decoding) for one in requests], description)
+        if cut := sum(
+            bool(one.decoding.grammar and found.reached_limit) for one, found in zip(requests, written, strict=True)
+        ):
             log.warning("%d answers reached --max-new-tokens before they finished the schema.", cut)
         return [
-            Answer(self.text_of(request, one), request.row.task, one.confidence, request.abstained, one.full)
+            Answer(self.text_of(request, one), request.row.task, one.confidence, request.abstained, one.reached_limit)
             for request, one in zip(requests, written, strict=True)
         ]
 
     def text_of(self, request: Request, generated: Generated) -> str:
-        generated.check()
+        generated.raise_if_stuck()
         if generated.label is not None:
             return generated.label
-        return request.from_start(self.tokens.said(request.row, generated.tokens)).rstrip()
+        return request.from_start(self.tokens.decode_reply(request.row, generated.tokens)).rstrip()
 
 
 def held_to(grammar: Grammar, request: Request, max_new_tokens: int | None) -> Request:

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from everlearn.components.adapters import Factors
 from everlearn.config import option
 from everlearn.errors import InputError, NotLowRankError
-from everlearn.models import Encoder, Generator, Layer, Row
-from everlearn.models.engine import Engine
-from everlearn.models.generation import Writer
+from everlearn.models import Generator, Layer, Row
+from everlearn.models.decoding import Engine, SequenceState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +36,7 @@ class TrainedMap(NamedTuple):
 class Traits:
     """What a method needs and does, for the rest of the program to go by."""
 
-    model: type[Encoder] = Generator
+    model: type = Generator
     trains: Literal["adapters", "prompts", "weights", "head"] = "adapters"
     """Training the model's own weights needs them whole and in float32. A head is solved for, and gives only labels."""
     tasks: Literal["shared", "joint", "separate", "routed"] = "shared"
@@ -125,7 +124,7 @@ class Method(nn.Module):
         """Learn the newest task. `train` runs the gradient loop, which a closed-form method leaves out."""
         train()
 
-    def answer(self, writers: Sequence[Writer], engine: Engine) -> None:
+    def answer(self, writers: Sequence[SequenceState], engine: Engine) -> None:
         """Begin the answers of one route's rows, which the engine goes on with."""
         engine.add(writers)
 

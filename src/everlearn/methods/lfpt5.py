@@ -18,7 +18,7 @@ from everlearn.methods import pseudo
 from everlearn.methods.base import Options
 from everlearn.methods.prompted import PromptMethod
 from everlearn.models import Generator, Row
-from everlearn.models.generation import Generated
+from everlearn.models.decoding import Generated
 from everlearn.models.tokens import Ids
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Lfpt5(PromptMethod):
     def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.reserve(options.length + 1)
-        self.separator = backbone.tokens.plain(f" {SEPARATOR}")
+        self.separator = backbone.tokens.encode_text(f" {SEPARATOR}")
         self.earlier: list[Earlier] = []
         self.counts: list[dict[str, Any]] = []
         self.register_buffer("sizes", torch.zeros(2, dtype=torch.long))
@@ -129,16 +129,16 @@ class Lfpt5(PromptMethod):
 
     def _cue(self, stage: int, answer: Ids = ()) -> Row:
         length = self.options.length
-        closing = (self.backbone.tokens.end,) if self.backbone.encoder_decoder else ()
+        closing = (self.backbone.tokens.end_id,) if self.backbone.encoder_decoder else ()
         return self.soft.prepend(Row(closing, answer), [*range(length), 2 * length + stage])
 
     def _to_write(self, row: Row) -> Row:
         """The generation token of the row's task, answered by "input, separator, answer"."""
         # Unlike `row.query` this has the task's instruction, which a generated row will need.
-        text = self.backbone.tokens.query(row.prompt)
+        text = self.backbone.tokens.strip_template(row.prompt)
         target = pseudo.as_target(self.backbone, text, self.options.sample_tokens)
         answer = target + self.separator + row.answer
-        room = self.backbone.positions and self.backbone.positions - self.added_tokens
+        room = self.backbone.max_positions and self.backbone.max_positions - self.added_tokens
         return self._cue(row.stage if isinstance(row, PseudoRow) else len(self.earlier), answer[:room])
 
     def _imitate(self, stage: int) -> list[PseudoRow]:
@@ -162,11 +162,11 @@ class Lfpt5(PromptMethod):
     def _parse(self, sample: Generated, stage: int) -> PseudoRow | None:
         tokens, labels = self.backbone.tokens, self.earlier[stage].labels
         text, _, written = (part.strip() for part in tokens.decode(sample.tokens).rpartition(SEPARATOR))
-        answer = tokens.answer(written)
+        answer = tokens.encode_answer(written)
         if not (sample.ended and text and written) or (labels and self._checksum(answer) not in labels):
             return None
         row = tokens.encode(Example(text), 2**20)
-        if len(row.prompt) + len(answer) + self.added_tokens > (self.backbone.positions or math.inf):
+        if len(row.prompt) + len(answer) + self.added_tokens > (self.backbone.max_positions or math.inf):
             return None
         return PseudoRow(row.prompt, answer, row.query, self.tasks[-1], stage=stage)
 

@@ -12,7 +12,7 @@ from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.methods.base import Method, Options, TrainedMap
 from everlearn.models import Generator, Layer
-from everlearn.models.layers import by_own_names
+from everlearn.models.layers import match_layer_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class LoraMethod(Method):
         return [TrainedMap(lora.layer, lora.B, lora.A) for lora in self.loras]
 
     def adopt(self, update: Mapping[str, Factors]) -> None:
-        update = by_own_names(update, self.backbone.all_layers)
+        update = match_layer_names(update, self.backbone.all_layers)
         if outside := sorted(update.keys() - {lora.layer.name for lora in self.loras}):
             raise InputError(
                 f"The adapter changes {outside[0]}, which this learner does not adapt. "

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from everlearn.models import Generator, Row
-from everlearn.models.engine import generate
-from everlearn.models.generation import Decoding, Generated
+from everlearn.models.decoding import Decoding, Generated, generate
 from everlearn.models.tokens import Ids
 
 
 def as_target(backbone: Generator, ids: Ids, limit: int) -> Ids:
     """An input without its special tokens. A long one loses its middle, so that its closing cue survives."""
-    plain = backbone.tokens.plain(backbone.tokens.decode(ids))
+    plain = backbone.tokens.encode_text(backbone.tokens.decode(ids))
     if len(plain) <= limit:
         return plain
     tail = limit // 8

@@ -61,7 +61,7 @@ class Sapt(TaskLoras):
         for generator in generators:
             backbone.attach(generator.layer, generator)
         self.cue = backbone.tokens.encode(Example(CUE), _NO_LIMIT)
-        self.limit = min(options.sample_tokens, (backbone.positions or _NO_LIMIT) // 2)
+        self.limit = min(options.sample_tokens, (backbone.max_positions or _NO_LIMIT) // 2)
         self.earlier: list[Earlier] = []
         self.earlier_keys = torch.empty(0, backbone.width, device=backbone.device)
         self.register_buffer("attention", torch.zeros(0, device=backbone.device))
@@ -158,7 +158,7 @@ class Sapt(TaskLoras):
     def _to_write(self, rows: Sequence[Row]) -> list[Row]:
         """The cue, answered by each row's input."""
         targets = (pseudo.as_target(self.backbone, row.query, self.limit) for row in rows)
-        return [replace(self.cue, answer=(*target, self.backbone.tokens.end)) for target in targets]
+        return [replace(self.cue, answer=(*target, self.backbone.tokens.end_id)) for target in targets]
 
     @contextmanager
     def _writing_with(self, stage: int) -> Iterator[None]:

@@ -1,8 +1,7 @@
-"""The pretrained model, with one interface for encoder-decoder and decoder-only models."""
+"""Pretrained models: `Generator` is a language model, and `sentence.SentenceEncoder` is an embedding model."""
 
-from everlearn.models.encoder import Encoder
 from everlearn.models.generator import Generator
 from everlearn.models.layers import Layer
 from everlearn.models.tokens import Row
 
-__all__ = ["Encoder", "Generator", "Layer", "Row"]
+__all__ = ["Generator", "Layer", "Row"]

@@ -1,4 +1,4 @@
-"""Cutting rows into batches that waste little work on padding, and padding them."""
+"""Grouping rows into batches that waste little work on padding, and padding them."""
 
 import heapq
 import math
@@ -7,22 +7,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from everlearn.models.tokens import Ids
+from everlearn.models.text_tokenizer import Ids
 
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 
 
-def cut(lengths: Sequence[int], budget: int, overhead: int) -> list[list[int]]:
-    """Batches of indices, longest first, with the least total of padded tokens plus `overhead` a batch.
+def pass_overhead(budget: int, device: torch.device) -> int:
+    """Estimate the fixed cost of a forward pass, in tokens. On a GPU, padding is cheap and an extra pass is not."""
+    return budget // 2 if device.type == "cuda" else budget // 16
 
-    None holds more than `budget` padded tokens, unless it is a single row.
+
+def padded_batches(lengths: Sequence[int], budget: int, overhead: int) -> list[list[int]]:
+    """Group row indices into batches, longest rows first, minimising padded tokens plus `overhead` per batch.
+
+    No batch has more than `budget` tokens after padding, unless it is a single row.
     """
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    # cost[i] is the least for order[i:], whose first batch then ends at ends[i].
+    # Dynamic programming: cost[i] is the lowest cost of order[i:], and its first batch is then order[i : ends[i]].
     cost, ends = [0] * (len(order) + 1), [0] * len(order)
     for start in reversed(range(len(order))):
         longest = max(1, lengths[order[start]])
-        last = min(len(order), start + max(1, min(_MOST_ROWS, budget // longest)))
+        last = min(len(order), start + max(1, min(_MAX_ROWS, budget // longest)))
         cost[start], ends[start] = min(
             (overhead + (end - start) * longest + cost[end], end) for end in range(start + 1, last + 1)
         )
@@ -33,26 +38,29 @@ def cut(lengths: Sequence[int], budget: int, overhead: int) -> list[list[int]]:
     return batches
 
 
-def fill(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """For rows that are packed and not padded: few batches of like totals, none over `budget` unless a single row."""
-    count = max(math.ceil(sum(lengths) / budget), math.ceil(len(lengths) / _MOST_ROWS))
+def packed_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Group row indices into a few batches of similar total length, for rows that are concatenated and not padded.
+
+    No batch has more than `budget` tokens, unless it is a single row.
+    """
+    count = max(math.ceil(sum(lengths) / budget), math.ceil(len(lengths) / _MAX_ROWS))
     batches: list[list[int]] = [[] for _ in range(count)]
-    totals = [(0, place) for place in range(count)]
+    totals = [(0, batch_index) for batch_index in range(count)]  # a heap, with the emptiest batch first
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        total, place = totals[0]
-        if total and (total + lengths[index] > budget or len(batches[place]) == _MOST_ROWS):
+        total, emptiest = totals[0]
+        if total and (total + lengths[index] > budget or len(batches[emptiest]) == _MAX_ROWS):
             heapq.heappush(totals, (lengths[index], len(batches)))
             batches.append([index])
         else:
-            heapq.heapreplace(totals, (total + lengths[index], place))
-            batches[place].append(index)
+            heapq.heapreplace(totals, (total + lengths[index], emptiest))
+            batches[emptiest].append(index)
     return [batch for batch in batches if batch]
 
 
-def pad(sequences: Sequence[Ids], filler: int, device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
-    """Ids, and a mask of the real ones: both (rows, longest)."""
+def pad(sequences: Sequence[Ids], pad_id: int, device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
+    """Return the padded ids and a boolean attention mask, both of shape (rows, longest)."""
     width = max(map(len, sequences))
-    fills = [(filler,) * (width - len(ids)) for ids in sequences]
-    padded = [gap + ids if left else ids + gap for ids, gap in zip(sequences, fills, strict=True)]
+    paddings = [(pad_id,) * (width - len(ids)) for ids in sequences]
+    padded = [padding + ids if left else ids + padding for ids, padding in zip(sequences, paddings, strict=True)]
     mask = torch.arange(width) < torch.tensor([len(ids) for ids in sequences])[:, None]
     return torch.tensor(padded, dtype=torch.long).to(device), (mask.flip(1) if left else mask).to(device)

@@ -3,19 +3,20 @@
 import torch
 from torch import Tensor, nn
 
-_LEVELS = 2**16
+_LEVELS = 2**16  # the values of an int16
 
 
-def drop(x: Tensor, share: float) -> Tensor:
-    """Zero that share of x's entries at random, and scale up the others.
+def drop(x: Tensor, p: float) -> Tensor:
+    """Apply dropout with probability `p`, like `torch.nn.functional.dropout`, but faster on a CPU.
 
-    On a CPU, torch draws a number for each entry, which takes longer than a T5's products. Here four share one.
+    There torch draws one random number per entry, which takes longer than T5's matrix products. This splits each
+    64-bit random number into four 16-bit ones.
     """
-    if not share:
+    if not p:
         return x
-    dropped = round(share * _LEVELS)
-    if x.device.type != "cpu" or dropped == _LEVELS:
-        return nn.functional.dropout(x, share)
-    words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    kept = words.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - _LEVELS // 2
-    return x * kept.view(torch.uint8).to(x.dtype).mul_(1 / (1 - share))
+    dropped_levels = round(p * _LEVELS)
+    if x.device.type != "cpu" or dropped_levels == _LEVELS:
+        return nn.functional.dropout(x, p)
+    bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= dropped_levels - _LEVELS // 2
+    return x * kept.view(torch.uint8).to(x.dtype).mul_(1 / (1 - p))

@@ -1,8 +1,9 @@
-"""A frozen model that writes text, and the few things that methods ask of it."""
+"""The frozen language model, with one interface for encoder-decoder and decoder-only families."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, cast
+from datetime import date
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,85 +11,111 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from everlearn import distributed
+from everlearn.caller import argument
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 from everlearn.models import batching, layers, loading
-from everlearn.models.encoder import Encoder
-from everlearn.models.layers import Layer
-from everlearn.models.packed_t5 import Adapt, PackedT5
-from everlearn.models.recompute import Recomputed
-from everlearn.models.tokens import Row, shared_length
+from everlearn.models.layers import Layer, LayerRule
+from everlearn.models.packed_t5 import AdapterFunction, PackedT5
+from everlearn.models.recompute import CheckpointedForward
+from everlearn.models.tokens import ExampleTokenizer, Ids, Row, common_prefix_length
 
-_WORTH_SHARING = 64  # tokens saved, below which a pass of its own for the prefix costs more than it saves
+T = TypeVar("T")
+_MIN_SAVED_TOKENS = 64  # below this, a separate pass for a shared prefix costs more than it saves
 
 
-class Generator(Encoder):
+class Generator:
+    """A frozen language model. Methods attach adapters to it and read its logits, as `self.backbone`.
+
+    It uses two optimisations that do not change the results: a prefix that all rows of a batch share is computed
+    once, and T5 on a CPU runs without padding (`PackedT5`).
+    """
+
     def __init__(
         self,
         name: str,
         hardware: Hardware,
         *,
+        revision: str | None = None,
+        chat_template: str | dict[str, str] | None = None,
+        today: date | None = None,
         four_bit: bool = False,
         full_precision: bool = False,
         stock: bool = False,
-        layer_rule: int = layers.LAYER_RULE,
-        **source: Any,
+        layer_rule: LayerRule = layers.CURRENT_RULE,
     ) -> None:
-        """`full_precision` holds the weights in float32 whatever the arithmetic, as training them needs.
+        """Load the model `name` from the hub or a folder.
 
-        `stock` runs nothing but Transformers' own pass, as a check of the shortcuts needs.
+        `chat_template` replaces the model's own, and an empty one removes it. `today` fixes the date that the
+        template sees. `full_precision` keeps the weights in float32 even under bf16, as training them requires.
+        `stock` turns off the optimisations, so that they can be checked against Transformers' own forward pass.
         """
-        super().__init__(name, hardware, four_bit=four_bit, full_precision=full_precision, **source)
+        self.name, self.device = name, loading.choose_device(hardware.device)
+        self.dtype = loading.choose_dtype(hardware.precision, self.device)
+        self.precision = "fp32" if self.dtype == torch.float32 else "bf16"
         self.four_bit, self._stock, self._layer_rule = four_bit, stock, layer_rule
+        self.checkpointing = hardware.checkpointing
+        self.sharded = hardware.shard and distributed.size() > 1
+
+        weight_dtype = torch.float32 if full_precision else self.dtype
+        self.model, tokenizer = loading.load(name, revision, hardware, weight_dtype, four_bit)
+        self.revision = loading.loaded_revision(name, revision)
+        self.fingerprint = loading.fingerprint(self.model)
+        if chat_template is not None:
+            tokenizer.chat_template = chat_template or None
+        self.tokens = ExampleTokenizer(tokenizer, self.model, today)
+
+        self.encoder_decoder: bool = self.model.config.is_encoder_decoder
+        self.parameter_count: int = self.model.num_parameters()
+        self.max_positions = loading.max_positions(self.model)
         self.stacks = layers.find_stacks(self.model)
         self.all_layers = layers.find_layers(self.model, self.stacks, layer_rule)
         self.embedding: Any = self.stacks[0].module.get_input_embeddings()
-        """Of the prompt's tokens."""
-        self.width = self.embedding.weight.shape[1]
+        """The embedding table of the prompt's tokens."""
+        self.width: int = self.embedding.weight.shape[1]
         self.depth = len(self.stacks[0].blocks)
-        self.checkpointing = hardware.checkpointing
-        self.sharded = hardware.shard and distributed.size() > 1
-        self.rowwise = False
-        """Set it while an adapter holds state for each row of a batch. Rows then keep their places in every
-        layer's input: they are not packed, and share no prefix."""
         cache = DynamicCache(config=self.model.config.get_text_config())
-        self._plain_cache = all(type(part) is DynamicLayer for part in cache.layers)
-        self._adapting = True
-        self._adapters: dict[nn.Module, list[Adapt]] = {}
-        self._watched: set[nn.Module] = set()
-        self._real: dict[bool, Tensor] = {}  # masks of real tokens, by Layer.reads_encoder; none when packed
-        self._place()
-        self._packed = None
-        one_type = not four_bit and (self.dtype == torch.float32 or not full_precision)
-        if self.model.config.model_type == "t5" and self.device == torch.device("cpu") and one_type:
-            self._packed = PackedT5(self.model, self._is_open, self._adapters_of)
-            if not (full_precision or self.sharded):
-                self._packed.store_for_frozen_weights()
-        self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
-        self.cache_tokens = self._default_cache_tokens()
+        self._has_full_cache = all(type(layer) is DynamicLayer for layer in cache.layers)  # no window or recurrence
 
-    def _load(self, hardware: Hardware, revision: str | None, **weights: bool) -> tuple[torch.dtype, Any, Any]:
-        dtype = loading.choose_dtype(hardware.precision, self.device)
-        stored = torch.float32 if weights["full_precision"] else dtype
-        return dtype, *loading.load(self.name, revision, hardware, stored, weights["four_bit"])
+        self.rowwise = False
+        """Set this while an adapter holds state for each row of a batch. Every layer's input then has the shape
+        (rows, tokens, width): rows are not packed, and share no prefix."""
+        self._adapters_enabled = True
+        self._adapters: dict[nn.Module, list[AdapterFunction]] = {}
+        self._watched: set[nn.Module] = set()
+        self._token_masks: dict[bool, Tensor] = {}  # of the current pass, by Layer.reads_encoder; empty when packed
+
+        self._move_to_device()
+        self._packed = None
+        single_dtype = not four_bit and weight_dtype == self.dtype
+        if self.model.config.model_type == "t5" and self.device == torch.device("cpu") and single_dtype:
+            self._packed = PackedT5(self.model, self._can_bypass, self._active_adapters)
+            if not (full_precision or self.sharded):
+                self._packed.optimise_frozen_weights()
+        self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
+        """The token budget of one training pass."""
+        self.cache_tokens = self._default_cache_tokens()
+        """The token budget of the key-value cache, summed over all the sequences being generated."""
 
     @property
     def shortcuts(self) -> bool:
+        """Whether optimisations may change how the rows of a batch are laid out."""
         return not (self.sharded or self.rowwise or self._stock)
 
     @property
     def packed(self) -> PackedT5 | None:
-        """The faster pass, where it gives what the model's own would."""
-        return self._packed if self._may_rearrange() else None
+        """The packed T5 pass, if it can be used at the moment."""
+        return self._packed if self._can_rearrange_pass() else None
 
-    def _may_rearrange(self) -> bool:
+    def _can_rearrange_pass(self) -> bool:
         return self.shortcuts and not (self.checkpointing and torch.is_grad_enabled())
 
-    def _is_open(self, linear: Any) -> bool:
+    def _can_bypass(self, linear: Any) -> bool:
+        """Return whether the layer's weight may be used directly, without calling the layer."""
         return type(linear) is nn.Linear and linear not in self._watched
 
-    def _adapters_of(self, linear: nn.Module) -> list[Adapt]:
-        return self._adapters.get(linear, []) if self._adapting else []
+    def _active_adapters(self, linear: nn.Module) -> list[AdapterFunction]:
+        return self._adapters.get(linear, []) if self._adapters_enabled else []
 
     def _default_micro_tokens(self) -> int:
         if self.device.type != "cuda":
@@ -98,133 +125,178 @@ class Generator(Encoder):
         return max(1024, min(16384, 2**27 // (self.depth * self.width)))
 
     def _default_cache_tokens(self) -> int:
-        memory = 2**30
+        cache_bytes = 2**30
         if self.device.type == "cuda":
-            memory = torch.cuda.get_device_properties(self.device).total_memory // 8
-            memory = min(distributed.gather(memory)) if self.sharded else memory  # all must cut the same batches
+            cache_bytes = torch.cuda.get_device_properties(self.device).total_memory // 8
+            if self.sharded:  # every process must form the same batches
+                cache_bytes = min(distributed.gather(cache_bytes))
         config = self.model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
-        sharing = heads / (getattr(config, "num_key_value_heads", None) or heads)
-        return int(memory * sharing / (2 * self.depth * self.width * self.dtype.itemsize))
+        heads_per_key = heads / (getattr(config, "num_key_value_heads", None) or heads)
+        return int(cache_bytes * heads_per_key / (2 * self.depth * self.width * self.dtype.itemsize))
 
-    def _place(self) -> None:
+    def _blocks(self) -> list[Any]:
+        return [block for stack in self.stacks for block in stack.blocks]
+
+    def _move_to_device(self) -> None:
+        """Move the model to its device, after setting up activation checkpointing and sharding."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or some kernels would open a context on the first GPU too
-            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every batch has its own
-        for stack in self.stacks if self.checkpointing else ():
-            for block in stack.blocks:
-                block.forward = Recomputed(block.forward)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a new plan for each shape, and our shapes vary
+        if self.checkpointing:
+            for block in self._blocks():
+                block.forward = CheckpointedForward(block.forward)
         if self.sharded:
             if self.four_bit:
-                raise InputError("--shard cannot split a 4-bit model. Leave out one of the two.")
+                raise InputError(f"{argument('shard', True)} cannot split a 4-bit model. Leave out one of the two.")
             from torch.distributed.fsdp import fully_shard
 
             mesh = torch.distributed.init_device_mesh(self.device.type, (distributed.size(),))
-            for stack in self.stacks:
-                for block in stack.blocks:
-                    fully_shard(block, mesh=mesh, reshard_after_forward=True)
+            for block in self._blocks():
+                fully_shard(block, mesh=mesh, reshard_after_forward=True)
         if not self.four_bit:
             self.model.to(self.device)
 
     def layers(self, targets: str) -> list[Layer]:
-        """`qv` for the query and value projections, or `all` for every linear layer in the blocks."""
+        """Return the query and value projections for `qv`, or every linear layer in the blocks for `all`."""
         return layers.select(self.all_layers, targets, self._layer_rule)
 
-    def attach(self, layer: Layer, adapter: Adapt) -> None:
-        """From now on the layer gives `adapter(input, output)`. The model's own keys stay as they are.
+    def attach(self, layer: Layer, adapter: AdapterFunction) -> None:
+        """Make the layer return `adapter(input, output)` from now on. The model's state dict does not change.
 
-        An adapter adds to `output` something that depends on `input` alone.
+        The adapter must return `output` plus a function of `input` alone.
         """
         if layer.module not in self._adapters:
-            layer.module.register_forward_hook(self._adapt)
+            layer.module.register_forward_hook(self._apply_adapters)
         self._adapters.setdefault(layer.module, []).append(adapter)
 
-    def _adapt(self, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        for adapter in self._adapters_of(linear):
+    def _apply_adapters(self, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        for adapter in self._active_adapters(linear):
             output = adapter(inputs[0], output)
         return output
 
     @contextmanager
     def unadapted(self) -> Iterator[None]:
-        before, self._adapting = self._adapting, False
+        """Disable all adapters within the block."""
+        previous, self._adapters_enabled = self._adapters_enabled, False
         try:
             yield
         finally:
-            self._adapting = before
+            self._adapters_enabled = previous
 
     @contextmanager
     def watching(self, watched: Sequence[Layer], see: Callable[[Layer, Tensor, Tensor], None]) -> Iterator[None]:
-        """While `logits` runs, show `see` each layer's inputs and outputs at real tokens, as (tokens, size)."""
+        """Within the block, `logits` calls `see(layer, inputs, outputs)` for each of the watched layers.
 
-        def hook(layer: Layer) -> Callable[..., None]:
-            def show(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-                real = self._real[layer.reads_encoder].flatten() if self._real else slice(None)
+        Both tensors are float32, have the shape (tokens, size) and leave out padding.
+        """
+
+        def make_hook(layer: Layer) -> Callable[..., None]:
+            def hook(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+                real = self._token_masks[layer.reads_encoder].flatten() if self._token_masks else slice(None)
                 with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                     see(layer, inputs[0].flatten(0, -2)[real].float(), output.flatten(0, -2)[real].float())
 
-            return show
+            return hook
 
-        handles = [layer.module.register_forward_hook(hook(layer)) for layer in watched]
-        before, self._watched = self._watched, self._watched | {layer.module for layer in watched}
+        handles = [layer.module.register_forward_hook(make_hook(layer)) for layer in watched]
+        previous, self._watched = self._watched, self._watched | {layer.module for layer in watched}
         try:
             yield
         finally:
-            self._watched = before
+            self._watched = previous
             for handle in handles:
                 handle.remove()
 
     def set_training(self, training: bool, dropout: bool = False) -> None:
+        """Switch between training and inference. The model's own dropout stays off unless `dropout` is set."""
         self.model.train(training and dropout)
-        for stack in self.stacks if self.checkpointing else ():
-            for block in stack.blocks:
-                cast(Recomputed, block.forward).on = training
+        if self.checkpointing:
+            for block in self._blocks():
+                cast(CheckpointedForward, block.forward).enabled = training
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """Return this process's share of some work that needs no gradients.
+
+        With a sharded model that is all of it, because every process must take part in every forward pass.
+        """
+        return items if self.sharded else items[distributed.rank() :: distributed.size()]
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Sum, in place, the tensors that each process computed from its `share`."""
+        if self.sharded:
+            distributed.agree(tensors)
+        else:
+            distributed.add_up(tensors)
 
     def batches(self, rows: Sequence[Row], *, training: bool = False, added: int = 0) -> list[list[int]]:
-        """Indices of the rows of each pass, each row to gain `added` tokens. Without gradients, more rows fit."""
+        """Group the indices of the rows into forward passes. `added` is the tokens that a method adds to each row."""
         lengths = [added + len(row.prompt) + len(row.answer) for row in rows]
-        more = 1 if training else 2 if self.packed else 4  # more packed tokens outgrow a CPU's cache
-        return self.cut(lengths, more * self.micro_tokens)
+        if training:
+            return self.batch_by_length(lengths, self.micro_tokens)
+        # More rows fit without gradients, but a larger packed batch would outgrow a CPU's cache.
+        return self.batch_by_length(lengths, (2 if self.packed else 4) * self.micro_tokens)
 
-    def cut(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
-        return batching.fill(lengths, budget) if self.packed else super().cut(lengths, budget)
+    def batch_by_length(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
+        """Group indices into forward passes of at most `budget` tokens, including any padding."""
+        if self.packed:
+            return batching.packed_batches(lengths, budget)
+        return batching.padded_batches(lengths, budget, batching.pass_overhead(budget, self.device))
+
+    def pad(self, sequences: Sequence[Ids], *, left: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the padded ids and a boolean attention mask, on the model's device."""
+        return batching.pad(sequences, self.tokens.pad_id, self.device, left=left)
 
     def cross_entropy(self, rows: Sequence[Row]) -> Tensor:
-        """Summed over the rows' answer tokens."""
+        """Return the cross-entropy loss, summed over the rows' target tokens."""
         return nn.functional.cross_entropy(self.logits(rows), self.targets(rows), reduction="sum")
 
     def targets(self, rows: Sequence[Row]) -> Tensor:
+        """Return the rows' target tokens, concatenated in the same order as `logits`."""
         return torch.tensor([token for row in rows for token in row.targets], device=self.device)
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
-        """(answer tokens, vocabulary) in float32, row after row. No other position is projected."""
-        if self.encoder_decoder:
-            start = self.model.generation_config.decoder_start_token_id
-            prompts, answers = [row.prompt for row in rows], [(start, *row.answer[:-1]) for row in rows]
-            if packed := self.packed:
-                self._real = {}
-                return packed.logits(prompts, answers, watched=bool(self._watched))
-            (ids, mask), (shifted, real) = self.pad(prompts), self.pad(answers)
-            self._real, wanted = {True: mask, False: real}, self._places([range(len(one)) for one in answers])
-            inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
-            return self.forward(wanted, **inputs, use_cache=False).logits[0].float()
-        shared, cache = self.run_shared_prefix(rows)
-        # Padding is on the right, where causal attention never looks, so it needs no mask.
-        ids, mask = self.pad([(row.prompt + row.answer[:-1])[shared:] for row in rows])
-        wanted = self._places(
-            [[len(row.prompt) + at - 1 - shared for at in (*row.earlier, *range(len(row.answer)))] for row in rows]
-        )
-        self._real = {False: mask}
-        return self.forward(wanted, input_ids=ids, cache=cache, use_cache=shared > 0).logits[0].float()
+        """Return float32 logits for the rows' target tokens, concatenated: shape (targets, vocabulary)."""
+        return self._encoder_decoder_logits(rows) if self.encoder_decoder else self._decoder_logits(rows)
 
-    def _places(self, columns: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
-        """An index of each row's columns. With a mask in its place, both passes would wait for a GPU to count it."""
-        pairs = [(row, column) for row, own in enumerate(columns) for column in own]
+    def _encoder_decoder_logits(self, rows: Sequence[Row]) -> Tensor:
+        start = self.model.generation_config.decoder_start_token_id
+        prompts, decoder_inputs = [row.prompt for row in rows], [(start, *row.answer[:-1]) for row in rows]
+        if packed := self.packed:
+            self._token_masks = {}
+            return packed.logits(prompts, decoder_inputs, watched=bool(self._watched))
+        ids, mask = self.pad(prompts)
+        decoder_ids, decoder_mask = self.pad(decoder_inputs)
+        self._token_masks = {True: mask, False: decoder_mask}
+        positions = self._position_index([range(len(inputs)) for inputs in decoder_inputs])
+        inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
+        return self.forward(positions, **inputs, use_cache=False).logits[0].float()
+
+    def _decoder_logits(self, rows: Sequence[Row]) -> Tensor:
+        shared, cache = self.run_shared_prefix(rows)
+        # Padding is on the right, where causal attention never looks, so the model needs no mask.
+        ids, mask = self.pad([(row.prompt + row.answer[:-1])[shared:] for row in rows])
+        self._token_masks = {False: mask}
+        # Offsets count from the end of the prompt, and a token is predicted at the position before it.
+        columns = [
+            [len(row.prompt) + offset - 1 - shared for offset in (*row.earlier, *range(len(row.answer)))]
+            for row in rows
+        ]
+        output = self.forward(self._position_index(columns), input_ids=ids, cache=cache, use_cache=shared > 0)
+        return output.logits[0].float()
+
+    def _position_index(self, columns: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+        """Turn each row's columns into (row, column) index tensors. A boolean mask would force a GPU sync."""
+        pairs = [(row, column) for row, row_columns in enumerate(columns) for column in row_columns]
         return torch.tensor(pairs, dtype=torch.long, device=self.device).view(-1, 2).unbind(dim=1)
 
-    def forward(self, wanted: Any, **inputs: Any) -> Any:
-        """The model's output, with logits of shape (1, kept, vocabulary) for the positions `hidden[wanted]`."""
+    def forward(self, positions: Any, **inputs: Any) -> Any:
+        """Call the model, but apply its output head only to `hidden_states[positions]`.
+
+        The output's logits have the shape (1, selected positions, vocabulary).
+        """
         head = self.model.get_output_embeddings()
-        handle = head.register_forward_pre_hook(lambda _, hidden: hidden[0][wanted][None])
+        handle = head.register_forward_pre_hook(lambda _, head_inputs: head_inputs[0][positions][None])
         try:
             with self.autocast():
                 return self.model(**inputs)
@@ -232,10 +304,14 @@ class Generator(Encoder):
             handle.remove()
 
     def run_shared_prefix(self, rows: Sequence[Row]) -> tuple[int, Any]:
-        """Run a decoder once on the tokens that open all the rows. Gives their count, and a cache for the batch."""
-        shared = shared_length([row.prompt[: min(row.earlier, default=0) - 1] for row in rows])
-        exact = self._may_rearrange() and not self.model.training and self._plain_cache and not self._watched
-        if not exact or shared * (len(rows) - 1) < _WORTH_SHARING:
+        """Run a decoder once on the tokens that all the rows start with. Return their count and the batch's cache.
+
+        Returns (0, None) if that would change the result, or save too little.
+        """
+        # The prefix must end before the position that predicts a row's first target.
+        shared = common_prefix_length([row.prompt[: min(row.earlier, default=0) - 1] for row in rows])
+        exact = self._can_rearrange_pass() and not self.model.training and self._has_full_cache and not self._watched
+        if not exact or shared * (len(rows) - 1) < _MIN_SAVED_TOKENS:
             return 0, None
         ids = torch.tensor([rows[0].prompt[:shared]], device=self.device)
         with self.autocast():
@@ -245,29 +321,35 @@ class Generator(Encoder):
 
     @torch.no_grad()
     def features(self, rows: Sequence[Row], blocks: int | None = None) -> Tensor:
-        """(rows, width): the mean of the unadapted model's normalised states of a query after its first blocks."""
+        """Mean-pool the base model's hidden states over each row's query, giving the shape (rows, width).
+
+        The states are taken after the first `blocks` blocks, or all of them, and the final layer norm.
+        """
         stack, queries = self.stacks[0], [row.query for row in rows]
         if packed := self.packed:
             with self.unadapted():
                 states = packed.encode(queries, self.depth if blocks is None else blocks)
             return torch.stack([row.mean(dim=0) for row in states[0].float().split([*map(len, queries)])])
         ids, mask = self.pad(queries)
-        whole = stack.blocks
-        setattr(stack.module, stack.attribute, whole[:blocks])
+        all_blocks = stack.blocks
+        setattr(stack.module, stack.attribute, all_blocks[:blocks])
         try:
             with self.unadapted(), self.autocast():
                 states = stack.module(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
         finally:
-            setattr(stack.module, stack.attribute, whole)
+            setattr(stack.module, stack.attribute, all_blocks)
         return (mask[:, None].float() @ states.float())[:, 0] / mask.sum(dim=1, keepdim=True)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Only float32 weights need it: adapters cast their own factors to the type of their input."""
+        """Autocast to bf16 if the weights are float32. Adapters do not need it: they cast to their input's type."""
         mixed = self.dtype != self.embedding.weight.dtype
         return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed)
 
     def flops(self, rows: Sequence[Row], *, trains_weights: bool, added: int = 0) -> float:
-        """Of a training pass, by the linear layers and the head on real tokens: 2 a weight, each way."""
+        """Estimate the FLOPs of a training pass, counting the linear layers and the head, and no padding.
+
+        A weight costs 2 per token in the forward pass, 2 in the backward pass, and 2 more if it is trained.
+        """
         prompts, answers = sum(added + len(row.prompt) for row in rows), sum(len(row.answer) for row in rows)
         tokens = {True: prompts, False: answers if self.encoder_decoder else prompts + answers - len(rows)}
         products = sum(layer.d_in * layer.d_out * tokens[layer.reads_encoder] for layer in self.all_layers)

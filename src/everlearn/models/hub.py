@@ -1,4 +1,4 @@
-"""The Hugging Face hub: not waiting when it is out of reach, and telling an absent file from an uncached one."""
+"""Using the Hugging Face hub without long waits when it is unreachable, and telling absent files from uncached ones."""
 
 import logging
 import time
@@ -28,13 +28,13 @@ from everlearn.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_WAIT_IF_CACHED, _WAIT_IF_NOT = 2.0, 15.0  # seconds
-_REMEMBERED = 60  # seconds, so that one wait serves all of a model's files
-_silent_until: dict[str, float] = {}
+_TIMEOUT_IF_CACHED, _TIMEOUT_IF_NOT_CACHED = 2.0, 15.0  # seconds
+_RETRY_AFTER = 60  # seconds, so that one timeout covers all of a model's files
+_unreachable_until: dict[str, float] = {}
 
 
 class NotCachedError(InputError):
-    """The hub is out of reach, and the cache holds a part of a model but not this file."""
+    """The hub is unreachable, and the cache holds part of the model but not a file that is needed."""
 
     def __init__(self, name: str, file: str, exists: bool) -> None:
         problem = f"its {file} is not" if exists else f"the cache does not show whether it has a {file}"
@@ -43,28 +43,35 @@ class NotCachedError(InputError):
             "Run this once with a connection, or give a folder that holds the whole model."
         )
         self.exists = exists
-        """False if the model may have no such file."""
+        """Whether the model is known to have the file. If False, it may or may not."""
 
 
-class _NoBar(tqdm):
+class _HiddenProgressBar(tqdm):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords | {"disable": True})
 
 
-def for_model(name: str, revision: str | None) -> AbstractContextManager[None]:
-    """Offline if the hub is silent. Its client retries a file for 23 seconds, some despite `local_files_only`."""
-    return nullcontext() if Path(name).is_dir() or _answers(name, revision) else _offline()
+def offline_if_unreachable(name: str, revision: str | None) -> AbstractContextManager[None]:
+    """Return a context that puts the hub's client in offline mode if the hub does not respond for this model.
+
+    Otherwise the client retries each file for 23 seconds, and some files despite `local_files_only`.
+    """
+    return nullcontext() if Path(name).is_dir() or _is_reachable(name, revision) else _offline()
 
 
 def without_kernels() -> AbstractContextManager[None]:
-    """For importing bitsandbytes, which on some CPUs asks the hub for a kernel that we never run, with no timeout."""
+    """Return an offline context for importing bitsandbytes.
+
+    On some CPUs that import asks the hub, with no timeout, for a kernel that we never run.
+    """
     for library in ("bitsandbytes.backends.cpu.ops", "kernels"):  # they would advise fetching it
         logging.getLogger(library).setLevel(logging.ERROR)
     return _offline()
 
 
 def cached_commit(name: str, revision: str | None) -> str | None:
-    """The commit whose files are in the cache, if any are. A static encoder has no config.json."""
+    """Return the commit whose files are in the cache, or None if none are."""
+    # A static encoder has no config.json.
     paths = (cached_path(name, file, revision) for file in ("config.json", "modules.json"))
     return next((Path(path).parent.name for path in paths if path), None)
 
@@ -75,19 +82,21 @@ def cached_path(name: str, file: str, revision: str | None) -> str | None:
 
 
 def download(name: str, file: str, revision: str | None) -> str | None:
-    """The path of a hub model's file, or None if the model is known to have no such file."""
-    if revision and ((path := cached_path(name, file, revision)) or _exists(name, file, revision) is False):
-        return path  # a commit never changes
-    with for_model(name, revision):
+    """Return the local path of a hub model's file, or None if the model is known to have no such file."""
+    if revision:  # a commit never changes, so the cache can be trusted
+        path = cached_path(name, file, revision)
+        if path or _exists(name, file, revision) is False:
+            return path
+    with offline_if_unreachable(name, revision):
         try:
             return hf_hub_download(name, file, revision=revision)
         except RemoteEntryNotFoundError:
             return None
         except LocalEntryNotFoundError as error:
             if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
-                # The client does not remember a mirror's plain 404. A cached list of files serves offline instead.
+                # The client does not cache a mirror's plain 404, so cache the list of files for offline use.
                 with suppress(OSError, ValueError):
-                    snapshot_download(name, revision=revision, allow_patterns=[file], tqdm_class=_NoBar)
+                    snapshot_download(name, revision=revision, allow_patterns=[file], tqdm_class=_HiddenProgressBar)
                 return None
             if (exists := _exists(name, file, revision)) is False:
                 return None
@@ -97,7 +106,7 @@ def download(name: str, file: str, revision: str | None) -> str | None:
 
 
 def _exists(name: str, file: str, revision: str | None) -> bool | None:
-    """Whether the model has this file, or None if the cache does not say."""
+    """Return whether the model has this file, or None if the cache does not say."""
     if (cached := try_to_load_from_cache(name, file, revision=revision)) is not None:
         return isinstance(cached, str)  # anything else records that the hub has no such file
     try:
@@ -106,32 +115,33 @@ def _exists(name: str, file: str, revision: str | None) -> bool | None:
         return None
 
 
-def _answers(name: str, revision: str | None) -> bool:
-    if time.monotonic() < _silent_until.get(name, 0):
+def _is_reachable(name: str, revision: str | None) -> bool:
+    """Probe the hub. If the model is cached, the timeout is short and a failure is remembered for a while."""
+    if time.monotonic() < _unreachable_until.get(name, 0):
         return False
     cached = cached_commit(name, revision) is not None
-    if _reached(name, revision, _WAIT_IF_CACHED if cached else _WAIT_IF_NOT):
+    if _responds(name, revision, _TIMEOUT_IF_CACHED if cached else _TIMEOUT_IF_NOT_CACHED):
         return True
     if cached:
         log.info("The Hugging Face hub is out of reach, so %s is read from the cache.", name)
-        _silent_until[name] = time.monotonic() + _REMEMBERED
+        _unreachable_until[name] = time.monotonic() + _RETRY_AFTER
     return False
 
 
-def _reached(name: str, revision: str | None, seconds: float) -> bool:
+def _responds(name: str, revision: str | None, seconds: float) -> bool:
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision), timeout=seconds)
     except HfHubHTTPError as error:
-        return error.response.status_code < 500  # a refusal is an answer, which loading will explain
-    except Exception:  # the classes of a failed connection belong to the client's own HTTP library
+        return error.response.status_code < 500  # a 4xx is still a response, and loading will explain it
+    except Exception:  # connection errors are classes of whichever HTTP library the client uses
         return False
     return True
 
 
 @contextmanager
 def _offline() -> Iterator[None]:
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    previous, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before
+        constants.HF_HUB_OFFLINE = previous

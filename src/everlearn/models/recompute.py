@@ -1,6 +1,6 @@
 """Activation checkpointing that leaves a block in evaluation mode.
 
-Transformers' own needs a block in training mode, which also turns on the dropout of BART, OPT, Falcon and others.
+Transformers' own checkpointing needs training mode, which also turns on dropout in BART, OPT, Falcon and others.
 """
 
 from collections.abc import Callable
@@ -12,14 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 
 @dataclass
-class Recomputed:
-    """Stands in for a block's `forward`, so that the block's hooks, such as FSDP's, do not run again."""
+class CheckpointedForward:
+    """Replaces a block's `forward`. Wrapping the block itself would run its hooks, such as FSDP's, a second time."""
 
     forward: Callable[..., Any]
-    on: bool = False
-    """Only while learning, when there is no cache that a second run would write to again."""
+    enabled: bool = False
+    """True only during training, when there is no key-value cache that the recomputation would append to again."""
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if self.on and torch.is_grad_enabled():
+        if self.enabled and torch.is_grad_enabled():
             return checkpoint(self.forward, *args, use_reentrant=False, **keywords)
         return self.forward(*args, **keywords)

@@ -1,8 +1,6 @@
-"""Text to token ids and back. Training, scoring and serving all encode through here."""
+"""Converting examples to token ids and back. Training, scoring and serving all use this one encoding."""
 
 import copy
-import hashlib
-import json
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -11,80 +9,106 @@ from datetime import date
 from os.path import commonprefix
 from typing import Any
 
+from everlearn.caller import argument
 from everlearn.data.task import Example, Turns
 from everlearn.errors import InputError
 from everlearn.metrics.tool_calls import split_calls
-from everlearn.models import template_choices
-from everlearn.models.chat_template import SLOT, ChatTemplate, TemplateChoices, Turn, as_words, with_strings
-from everlearn.models.tool_calls import BETWEEN_PARTS, read_reply
-
-Ids = tuple[int, ...]
-_MOST_CHARACTERS_A_TOKEN = 32
+from everlearn.models.chat.detection import detect_choices
+from everlearn.models.chat.template import (
+    MARKER,
+    PLACEHOLDER,
+    ChatTemplate,
+    TemplateChoices,
+    Turn,
+    inline_tools,
+    map_strings,
+)
+from everlearn.models.chat.tool_calls import PART_SEPARATORS, read_reply
+from everlearn.models.text_tokenizer import MAX_CHARS_PER_TOKEN, Ids, TextTokenizer
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """An example as token ids."""
+    """A tokenized example."""
 
     prompt: Ids
     answer: Ids = ()
-    """With the end token. Empty when the answer is to be generated."""
+    """Includes the end token. It is empty when the answer is to be generated."""
     query: Ids = ()
-    """The input as it was sent, without the chat template or a task's instruction."""
+    """The user's input alone, without the chat template or a task's instruction."""
     task: str | None = None
-    """The task being learned; at inference the one told or routed to, if any."""
+    """The task being learned or, at inference, the task that the caller or the router chose, if any."""
     shortened: bool = False
+    """Whether the example was truncated to fit."""
     label: str | None = None
-    """Its answer, where that is one of its task's `classes`."""
+    """The answer's text, if it is one of the task's `classes`."""
     version: int | None = None
-    """Which of the task's adapters, from 0, where each stage has its own. None is the newest."""
+    """Which of the task's adapters to use, counting from 0, if each stage has its own. None means the newest."""
     earlier: tuple[int, ...] = ()
-    """The places in the prompt, from its end, of a chat's earlier replies, which are trained in the same pass."""
+    """Negative indices into `prompt` of the tokens of a chat's earlier replies, which are trained in the same pass."""
     thinks: bool = False
-    """Its answer opens with reasoning."""
+    """Whether the answer starts with reasoning."""
     tools: str = ""
-    """Those that its prompt offers, as OpenAI's JSON list."""
+    """The tools that the prompt offers, as a JSON list in OpenAI's format."""
 
     @property
     def route(self) -> tuple[str | None, int | None]:
+        """Identifies the adapter that answers this row."""
         return self.task, self.version
 
     @property
     def targets(self) -> Ids:
-        """The tokens that are trained."""
-        return (*(self.prompt[place] for place in self.earlier), *self.answer)
+        """The tokens that the loss is computed on."""
+        return (*(self.prompt[index] for index in self.earlier), *self.answer)
 
 
-class Tokens:
+class ExampleTokenizer(TextTokenizer):
+    """Encodes examples for a language model, through its chat template if it has one, and decodes its replies."""
+
     def __init__(self, tokenizer: Any, model: Any, today: date | None = None) -> None:
-        """`today` is the date that a chat template is told. A task is always asked as it was taught."""
-        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, today)
-        self.chat = bool(tokenizer.chat_template) and not model.config.is_encoder_decoder
-        special = {index: str(token) for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._special = re.compile("|".join(map(re.escape, sorted(special.values()))) or "(?!)")
-        self._hides = re.compile(f"{self._special.pattern}|{SLOT[0]}")
-        self._controls = {index: text for index, text in special.items() if index != tokenizer.unk_token_id}
-        whole, letter = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-        start = whole.index(letter[0])
-        self._around = tuple(whole[:start]), tuple(whole[start + len(letter) :])
+        """`today` fixes the date that the chat template sees, so that a task's prompts stay as they were trained."""
+        super().__init__(tokenizer)
         self._model = model
-        self._read_template()
+        self.template = ChatTemplate(tokenizer, today)
+        self.uses_chat_template = bool(tokenizer.chat_template) and not model.config.is_encoder_decoder
+        any_special = "|".join(map(re.escape, sorted(self._special_tokens.values()))) or "(?!)"
+        self._special_pattern = re.compile(any_special)
+        self._needs_escaping = re.compile(f"{any_special}|{PLACEHOLDER[0]}")
+        # The special tokens that the tokenizer puts around a text, for use when there is no chat template.
+        with_special, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        start = with_special.index(bare[0])
+        self._special_prefix, self._special_suffix = (
+            tuple(with_special[:start]),
+            tuple(with_special[start + len(bare) :]),
+        )
+        self._inspect_template()
 
-    def _read_template(self) -> None:
+    def _inspect_template(self) -> None:
+        """Find the tokens that end a reply, and those that the template puts around a user's message."""
         tokenizer, model = self.tokenizer, self._model
         configured = model.generation_config.eos_token_id if model.can_generate() else tokenizer.sep_token_id
-        recorded = self.template.recorded_choices if self.chat else None
-        self._template_end = self._turn_end()
-        ends = [tokenizer.convert_tokens_to_ids(recorded.end)] if recorded and recorded.end else []
-        ends += [self._template_end, tokenizer.eos_token_id]
-        ends += configured if isinstance(configured, list) else [configured]
-        self.stops = [end for end in dict.fromkeys(ends) if end is not None]
-        if not self.stops:
+        recorded = self.template.recorded_choices if self.uses_chat_template else None
+        self._turn_end_id = self._find_turn_end() if self.uses_chat_template else None
+        candidates = [tokenizer.convert_tokens_to_ids(recorded.end)] if recorded and recorded.end else []
+        candidates += [self._turn_end_id, tokenizer.eos_token_id]
+        candidates += configured if isinstance(configured, list) else [configured]
+        self.stop_ids = [token_id for token_id in dict.fromkeys(candidates) if token_id is not None]
+        """Generation stops at any of these. Answers are trained to end with the first, `end_id`."""
+        if not self.stop_ids:
             raise InputError("This model has no end token, so it cannot stop. Give its tokenizer an eos_token.")
-        self.end = self.stops[0]
-        # Padding is masked by position, so any real id will do.
-        self.pad = self.end if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        self._frame = self._find_frame() if self.chat else ((), ())
+        self.end_id = self.stop_ids[0]
+        self._template_frame = self._find_frame() if self.uses_chat_template else ((), ())
+
+    def _find_turn_end(self) -> int | None:
+        """Find the token that closes an assistant's turn. Gemma's is not its tokenizer's end token."""
+        closing = self._render([("user", "?"), ("assistant", PLACEHOLDER)]).partition(PLACEHOLDER)[2].strip()
+        match = self._special_pattern.match(closing)
+        return self.tokenizer.convert_tokens_to_ids(match.group()) if match else None
+
+    def _find_frame(self) -> tuple[Ids, Ids]:
+        """Find the tokens that the template puts before and after a lone user message."""
+        before, _, after = self._render([("user", PLACEHOLDER)]).partition(PLACEHOLDER)
+        return self._encode_markup(before), self._encode_markup(after)
 
     @property
     def today(self) -> date | None:
@@ -92,240 +116,236 @@ class Tokens:
 
     @property
     def can_reason(self) -> bool:
-        return self.chat and self.template.after_reasoning is not None
+        """Whether the template has a place for reasoning before an answer."""
+        return self.uses_chat_template and self.template.reasoning_end is not None
 
-    def answer_directly(self) -> None:
-        """Set the template up for a new learner, which then keeps it. That of an exported learner is ready."""
+    def prepare_template(self) -> None:
+        """Detect how a new learner should use the chat template, and record that in the template.
+
+        The learner then stores the result. The template of an exported learner is already prepared.
+        """
         if not self.template.recorded_choices:
-            ready = self.trying(template_choices.choose(self, self._model))
-            self.tokenizer.chat_template = ready.tokenizer.chat_template
+            prepared = self.with_template_choices(detect_choices(self, self._model))
+            self.tokenizer.chat_template = prepared.tokenizer.chat_template
             self.template = ChatTemplate(self.tokenizer, self.today)
-            self._read_template()
+            self._inspect_template()
 
-    def trying(self, choices: TemplateChoices) -> "Tokens":
-        """A copy whose template has these choices, and prompts that end where the answer begins."""
+    def with_template_choices(self, choices: TemplateChoices) -> "ExampleTokenizer":
+        """Return a copy whose template records `choices`, and whose prompts end where the answer begins."""
         tokens = copy.copy(self)
         tokens.tokenizer = tokenizer = copy.copy(self.tokenizer)
-        tokenizer.chat_template = self.template.with_choices(choices)
+        tokenizer.chat_template = self.template.source_with_choices(choices)
         tokens.template = ChatTemplate(tokenizer, self.today)
-        tokenizer.chat_template = tokens.template.answering_directly()
-        tokens._read_template()
+        tokenizer.chat_template = tokens.template.source_with_answer_prefix()
+        tokens._inspect_template()
         return tokens
 
-    def encode(self, example: Example, max_length: int, instruction: str | None = None) -> Row:
-        """The prompt alone. If it is too long its text is cut, and its instruction and closing cue survive."""
-        prompt, shortened = self._fit(example, max_length)
-        query = self.query(prompt)
-        if instruction:
-            instructed = replace(example, prefix=f"{instruction}\n{example.prefix}")
-            prompt, shortened = self._fit(instructed, max_length)
-        return Row(prompt, query=query, shortened=shortened, thinks=example.chat.thinks, tools=example.chat.tools)
-
-    def answer(self, text: str) -> Ids:
-        """Encoded apart from the prompt, so that the prompt's ids are the same with and without it."""
-        return (*self.plain(text), self.end)
-
-    def reply(self, example: Example) -> Ids:
-        """Its answer, with any reasoning and calls as the template writes them."""
-        tools, thinks = example.chat.tools, example.chat.thinks
-        native = tools and self.chat and self.template.takes_tools
-        if not (thinks or native and (split_calls(example.answer)[1] or self.template.chooses_channel)):
-            return self.answer(example.answer)
-        first, *rest = self.template.reply_parts(example.answer) if native else [example.answer]
-        ids = self._as_reply(first, tools, thinks, example.thought)
-        for part in rest:
-            between = self._template_ids(BETWEEN_PARTS.get(self.template.choices.tool_calls, "\n"))
-            ids = ids[:-1] + between + self._as_reply(part, tools, False)
-        return ids
-
-    def _as_reply(self, text: str, tools: str, thinks: bool, reasoning: str = "") -> Ids:
-        """What the template writes after its prompt, up to the token that ends the turn."""
-        turns = [("user", "?"), ("assistant", text)]
-        prompt, hidden_in_prompt = self._written(turns[:1], tools, thinks)
-        whole, hidden = self._written(turns, tools, thinks, reasoning)
-        if whole.startswith(prompt):
-            ids = self._revealed(whole[len(prompt) :], hidden)
-        else:  # by tokens, since two special tokens may begin with the same characters
-            ids = self._revealed(whole, hidden)
-            ids = ids[shared_length([self._revealed(prompt, hidden_in_prompt), ids]) :]
-        last = max((place for place, token in enumerate(ids) if token in self.stops), default=len(ids))
-        ending = ids[last] if last < len(ids) and ids[last] != self._template_end else self.end
-        return (*ids[:last], ending)
-
-    def said(self, row: Row, ids: Sequence[int], finished: bool = True) -> str:
-        """The text of a generated answer, without its reasoning. It is empty until that has ended.
-
-        Calls that are marked by special tokens are given as `with_calls` writes them, once the answer is `finished`.
-        """
-        if row.tools and self.chat and (response_template := self.template.response_template):
-            text = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-            prompt = self.template.render([{"role": "user", "content": "?"}], thinks=row.thinks)
-            return read_reply(text, response_template, prompt, row.tools, finished)
-        if not row.thinks:
-            return self.decode(ids)
-        text = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-        _, ended, answer = text.partition(self.template.after_reasoning)
-        # A model that skips its reasoning altogether has just answered.
-        return answer if ended else "" if self._opens_reasoning(text) else self.decode(ids)
-
-    def _opens_reasoning(self, text: str) -> bool:
-        turns = [("user", "?"), ("assistant", "?")]
-        prompt, whole = self._written(turns[:1], "", True)[0], self._written(turns, "", True, "\ue002")[0]
-        opening, start = whole[len(prompt) :].partition("\ue002")[0].strip(), text.strip()
-        return start.startswith(opening) or opening.startswith(start)
-
-    def plain(self, text: str) -> Ids:
-        """Users' text stays text: `</s>` in it is four characters, not the end token."""
-        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-        if self._controls.keys().isdisjoint(ids):
-            return tuple(ids)
-        return tuple(part for token in ids for part in self._spelled(token))
-
-    def _spelled(self, token: int) -> Sequence[int]:
-        """T5's ordinary vocabulary holds its control tokens too, so one is encoded in two parts."""
-        if (text := self._controls.get(token)) is None or len(text) < 2:
-            return [token]
-        return self.plain(text[0]) + self.plain(text[1:])
-
-    def cannot_read(self, text: str) -> bool:
-        """Whether over a third of its letters become the unknown token, as Chinese does on T5."""
-        if text.isascii() or self.tokenizer.unk_token_id not in (ids := self.plain(text[:2000])):
-            return False
-        return sum(map(str.isalpha, self.decode(ids))) < 2 / 3 * sum(map(str.isalpha, text[:2000]))
-
-    def undated(self) -> "Tokens":
-        """With a chat template that is told the true date."""
+    def with_current_date(self) -> "ExampleTokenizer":
+        """Return a copy whose chat template sees the real date."""
         tokens = copy.copy(self)
         tokens.template = ChatTemplate(self.tokenizer, None)
         return tokens
 
-    def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
+    def encode(self, example: Example, max_length: int, instruction: str | None = None) -> Row:
+        """Encode an example's prompt, without its answer.
 
-    def example(self, prompt: Ids) -> Example:
-        """The user's messages in a prompt that a caller has put through the chat template."""
-        if self.chat:
-            roles = ("user", "assistant", "user")
-            first, reply, second, last = self._render([(role, SLOT) for role in roles]).split(SLOT)
-            opening, closing = commonprefix([first[::-1], second[::-1]])[::-1], commonprefix([reply, last])
-            opening = opening.removeprefix(closing).strip() or opening
-            text = self.tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
-            pattern = f"{re.escape(opening)}(.*?){re.escape(closing.strip() or closing)}"
-            if opening and closing and (said := [one.strip() for one in re.findall(pattern, text, re.DOTALL)]):
-                return Example(said[-1], history=tuple(("user", one) for one in said[:-1]))
-        return Example(self.decode(self.query(prompt)))
+        A prompt that is too long loses old turns and then part of its text, but never its instruction or suffix.
+        """
+        prompt, shortened = self._encode_truncated(example, max_length)
+        query = self.strip_template(prompt)
+        if instruction:
+            instructed = replace(example, prefix=f"{instruction}\n{example.prefix}")
+            prompt, shortened = self._encode_truncated(instructed, max_length)
+        return Row(prompt, query=query, shortened=shortened, thinks=example.chat.thinks, tools=example.chat.tools)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _encode_truncated(self, example: Example, max_length: int) -> tuple[Ids, bool]:
+        """Encode a prompt in at most `max_length` tokens. Also return whether anything was left out."""
 
-    def query(self, prompt: Ids) -> Ids:
-        """`prompt` without the chat template's own opening and closing tokens."""
-        head, tail = self._frame
-        end = len(prompt) - shared_length([prompt[::-1], tail[::-1]])
-        return prompt[shared_length([prompt, head]) : end] or prompt
-
-    def _fit(self, example: Example, limit: int) -> tuple[Ids, bool]:
-        def cut(characters: int) -> Ids:
+        def with_text_length(characters: int) -> Ids:
             start = len(example.text) - characters if example.keep_end else 0
-            return self._prompt(replace(example, text=example.text[start : start + characters]))
+            return self._encode_prompt(replace(example, text=example.text[start : start + characters]))
 
-        def after(history: Turns) -> Ids:
-            return self._prompt(replace(example, text=example.text[: most + 1], history=history))
+        def with_history(history: Turns) -> Ids:
+            return self._encode_prompt(replace(example, text=example.text[: max_chars + 1], history=history))
 
-        most = min(len(example.text), limit * _MOST_CHARACTERS_A_TOKEN)
-        ids = cut(most)
-        if len(ids) <= limit:
-            return ids, most < len(example.text)
+        max_chars = min(len(example.text), max_length * MAX_CHARS_PER_TOKEN)
+        ids = with_text_length(max_chars)
+        if len(ids) <= max_length:
+            return ids, max_chars < len(example.text)
+
+        # The last message matters most, so first look for the longest history that fits beside all of it.
         histories = [example.history]
-        while histories[-1]:  # the last message matters more than any before it
-            histories.append(_without_oldest(histories[-1]))
-        kept = bisect_left(histories, True, lo=1, key=lambda history: len(after(history)) <= limit)
-        if kept < len(histories):
-            return after(histories[kept]), True
+        while histories[-1]:
+            histories.append(_drop_oldest_exchange(histories[-1]))
+        first_fit = bisect_left(histories, True, lo=1, key=lambda history: len(with_history(history)) <= max_length)
+        if first_fit < len(histories):
+            return with_history(histories[first_fit]), True
+
+        # The text must be cut. Of the history, keep only the system prompt, and only if it leaves room.
         if example.history:
             system = tuple(turn for turn in example.history[:1] if turn[0] == "system")
-            room = len(self._prompt(replace(example, text="", history=system))) < limit
-            example = replace(example, history=system if room else ())
-            ids = cut(most)
-        if (fixed := len(cut(0))) >= limit:
+            system_fits = len(self._encode_prompt(replace(example, text="", history=system))) < max_length
+            example = replace(example, history=system if system_fits else ())
+            ids = with_text_length(max_chars)
+        overhead = len(with_text_length(0))
+        if overhead >= max_length:
             raise InputError(
-                f"An instruction, tools and their template take {fixed} tokens, which leaves the text none of the "
-                f"{limit} allowed. Raise --max-length, or shorten them."
+                f"An instruction, tools and their template take {overhead} tokens, which leaves the text none of the "
+                f"{max_length} allowed. Raise {argument('max_length')}, or shorten them.",
+                argument="max_length",
             )
-        while len(ids) > limit:
-            most = min(most - 1, most * (limit - fixed) // (len(ids) - fixed))
-            ids = cut(most)
+        while len(ids) > max_length:
+            max_chars = min(max_chars - 1, max_chars * (max_length - overhead) // (len(ids) - overhead))
+            ids = with_text_length(max_chars)
         return ids, True
 
-    def _prompt(self, example: Example) -> Ids:
+    def _encode_prompt(self, example: Example) -> Ids:
         turns, tools = [*example.history, ("user", example.prompt), *example.chat.steps], example.chat.tools
-        if self.chat:
-            return self._revealed(*self._written(turns, tools, example.chat.thinks))
-        *earlier, (_, last) = as_words(turns, tools)
-        text = "".join(f"{role}: {content}\n" for role, content in earlier) + last
-        return self._around[0] + self.plain(text) + self._around[1] or (self.end,)
+        if self.uses_chat_template:
+            return self._encode_escaped(*self._render_escaped(turns, tools, example.chat.thinks))
+        *earlier_turns, (_, last_message) = inline_tools(turns, tools)
+        text = "".join(f"{role}: {content}\n" for role, content in earlier_turns) + last_message
+        ids = self._special_prefix + self.encode_text(text) + self._special_suffix
+        return ids or (self.end_id,)
 
-    def _written(self, turns: Sequence[Turn], tools: str, thinks: bool, reasoning: str = "") -> tuple[str, list[str]]:
-        """The template's text, in which a numbered slot hides each special token that a user's text spells."""
-        hidden: list[str] = []
+    def encode_answer(self, text: str) -> Ids:
+        """Encode text and append the end token. Answers are encoded separately, so they never change a prompt's ids."""
+        return (*self.encode_text(text), self.end_id)
 
-        def hide(found: re.Match[str]) -> str:
-            hidden.append(found[0])
-            return SLOT.format(len(hidden) - 1)
+    def encode_reply(self, example: Example) -> Ids:
+        """Encode an example's answer, with its reasoning and tool calls in the template's format."""
+        tools, thinks = example.chat.tools, example.chat.thinks
+        native_tools = tools and self.uses_chat_template and self.template.supports_tools
+        needs_markup = native_tools and (split_calls(example.answer)[1] or self.template.has_channels)
+        if not (thinks or needs_markup):
+            return self.encode_answer(example.answer)
+        first, *rest = self.template.split_reply(example.answer) if native_tools else [example.answer]
+        ids = self._encode_assistant_turn(first, tools, thinks, example.thought)
+        for part in rest:
+            separator = self._encode_markup(PART_SEPARATORS.get(self.template.choices.tool_calls, "\n"))
+            ids = ids[:-1] + separator + self._encode_assistant_turn(part, tools, False)
+        return ids
 
-        messages, listed = with_strings(
-            self.template.messages(turns, tools, reasoning), lambda text: self._hides.sub(hide, text)
-        )
-        return self.template.render(messages, listed, thinks), hidden
+    def _encode_assistant_turn(self, text: str, tools: str, thinks: bool, reasoning: str = "") -> Ids:
+        """Encode what the template writes after its generation prompt, up to the token that ends the turn."""
+        turns = [("user", "?"), ("assistant", text)]
+        prompt, escaped_in_prompt = self._render_escaped(turns[:1], tools, thinks)
+        chat, escaped = self._render_escaped(turns, tools, thinks, reasoning)
+        if chat.startswith(prompt):
+            ids = self._encode_escaped(chat[len(prompt) :], escaped)
+        else:  # compare tokens and not text, since two special tokens may begin with the same characters
+            ids = self._encode_escaped(chat, escaped)
+            ids = ids[common_prefix_length([self._encode_escaped(prompt, escaped_in_prompt), ids]) :]
+        last_stop = max((index for index, token in enumerate(ids) if token in self.stop_ids), default=len(ids))
+        has_special_ending = last_stop < len(ids) and ids[last_stop] != self._turn_end_id  # such as a call's own
+        return (*ids[:last_stop], ids[last_stop] if has_special_ending else self.end_id)
 
-    def _revealed(self, text: str, hidden: Sequence[str]) -> Ids:
-        pieces = re.split(SLOT.format(r"(\d+)"), text)
-        each = (
-            self.plain(hidden[int(piece)]) if index % 2 else self._template_ids(piece)
-            for index, piece in enumerate(pieces)
-        )
-        return tuple(token for ids in each for token in ids)
+    def decode_reply(self, row: Row, ids: Sequence[int], finished: bool = True) -> str:
+        """Decode a generated answer without its reasoning. The result is empty until the reasoning has ended.
+
+        Tool calls that special tokens mark are converted to the format of `with_calls` once the answer is `finished`.
+        """
+        if row.tools and self.uses_chat_template and (response_template := self.template.response_template):
+            prompt = self.template.render([{"role": "user", "content": "?"}], thinks=row.thinks)
+            return read_reply(self._decode_markup(ids), response_template, prompt, row.tools, finished)
+        if not (row.thinks and self.template.reasoning_end):
+            return self.decode(ids)
+        text = self._decode_markup(ids)
+        _, reasoning_end, answer = text.partition(self.template.reasoning_end)
+        if reasoning_end:
+            return answer
+        # Either the model is still reasoning, or it skipped its reasoning and has simply answered.
+        return "" if self._starts_reasoning(text) else self.decode(ids)
+
+    def _starts_reasoning(self, text: str) -> bool:
+        """Return whether the text starts as the template starts its reasoning, or could still come to."""
+        turns = [("user", "?"), ("assistant", "?")]
+        prompt, _ = self._render_escaped(turns[:1], "", True)
+        chat, _ = self._render_escaped(turns, "", True, MARKER)
+        opening, start = chat[len(prompt) :].partition(MARKER)[0].strip(), text.strip()
+        return start.startswith(opening) or opening.startswith(start)
+
+    def decode_example(self, prompt: Ids) -> Example:
+        """Recover the user's messages from a prompt that the caller has already put through the chat template."""
+        if self.uses_chat_template:
+            turns = [(role, PLACEHOLDER) for role in ("user", "assistant", "user")]
+            before_first, after_first, before_second, after_second = self._render(turns).split(PLACEHOLDER)
+            # What the template writes just before and just after both of the user's messages.
+            opening = commonprefix([before_first[::-1], before_second[::-1]])[::-1]
+            closing = commonprefix([after_first, after_second])
+            opening = opening.removeprefix(closing).strip() or opening
+            pattern = f"{re.escape(opening)}(.*?){re.escape(closing.strip() or closing)}"
+            messages = [message.strip() for message in re.findall(pattern, self._decode_markup(prompt), re.DOTALL)]
+            if opening and closing and messages:
+                return Example(messages[-1], history=tuple(("user", message) for message in messages[:-1]))
+        return Example(self.decode(self.strip_template(prompt)))
+
+    def strip_template(self, prompt: Ids) -> Ids:
+        """Remove the chat template's opening and closing tokens from a prompt, unless nothing would be left."""
+        before, after = self._template_frame
+        end = len(prompt) - common_prefix_length([prompt[::-1], after[::-1]])
+        return prompt[common_prefix_length([prompt, before]) : end] or prompt
 
     def _render(self, turns: Sequence[Turn]) -> str:
-        return self.template.render(*self.template.messages(turns, ""))
+        return self.template.render(*self.template.to_messages(turns, ""))
 
-    def _template_ids(self, text: str) -> Ids:
-        # The template holds the start token if the model has one.
+    def _render_escaped(
+        self, turns: Sequence[Turn], tools: str, thinks: bool, reasoning: str = ""
+    ) -> tuple[str, list[str]]:
+        """Render turns, replacing each special token that a user's text spells with a numbered placeholder.
+
+        Also returns the replaced strings, which `_encode_escaped` then encodes as plain text.
+        """
+        escaped: list[str] = []
+
+        def escape(match: re.Match[str]) -> str:
+            escaped.append(match[0])
+            return PLACEHOLDER.format(len(escaped) - 1)
+
+        messages, tool_list = map_strings(
+            self.template.to_messages(turns, tools, reasoning), lambda text: self._needs_escaping.sub(escape, text)
+        )
+        return self.template.render(messages, tool_list, thinks), escaped
+
+    def _encode_escaped(self, text: str, escaped: Sequence[str]) -> Ids:
+        ids: list[int] = []
+        for index, piece in enumerate(re.split(PLACEHOLDER.format(r"(\d+)"), text)):
+            is_placeholder = index % 2 == 1
+            ids += self.encode_text(escaped[int(piece)]) if is_placeholder else self._encode_markup(piece)
+        return tuple(ids)
+
+    def _encode_markup(self, text: str) -> Ids:
+        """Encode a template's output, in which special tokens count. It already has the start token, if any."""
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))
 
-    def _find_frame(self) -> tuple[Ids, Ids]:
-        head, _, tail = self._render([("user", SLOT)]).partition(SLOT)
-        return self._template_ids(head), self._template_ids(tail)
-
-    def _turn_end(self) -> int | None:
-        """The token that closes an assistant's turn. Gemma's is not its tokenizer's end token."""
-        if not self.chat:
-            return None
-        closing = self._render([("user", "?"), ("assistant", SLOT)]).partition(SLOT)[2].strip()
-        found = self._special.match(closing)
-        return self.tokenizer.convert_tokens_to_ids(found.group()) if found else None
+    def _decode_markup(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
 
-def shared_length(sequences: Sequence[Ids]) -> int:
-    """How many leading ids all the sequences have in common."""
-    first, last = min(sequences), max(sequences)
+def common_prefix_length(sequences: Sequence[Ids]) -> int:
+    """Count the leading ids that all the sequences have in common."""
+    first, last = min(sequences), max(sequences)  # what these two share, all those sorted between them share too
     return next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
-def _without_oldest(history: Turns) -> Turns:
-    """A chat without its first exchange. The system turn goes last of all."""
-    start = int(history[0][0] == "system" and len(history) > 1)
-    following = (place for place in range(start + 1, len(history)) if history[place][0] == "user")
-    return history[:start] + history[next(following, len(history)) :]
+def _drop_oldest_exchange(history: Turns) -> Turns:
+    """Remove the first user turn and the replies to it. The system turn is only removed when nothing else is left."""
+    start = 1 if history[0][0] == "system" and len(history) > 1 else 0
+    later_user_turns = (index for index in range(start + 1, len(history)) if history[index][0] == "user")
+    return history[:start] + history[next(later_user_turns, len(history)) :]
 
 
-def one_pass(rows: Sequence[Row]) -> list[Row]:
-    """A chat's replies in as few rows as give each the very same tokens before it."""
-    found: list[Row] = []
+def merge_turns(rows: Sequence[Row]) -> list[Row]:
+    """Merge the rows of a chat's successive replies, so that one forward pass trains several replies.
+
+    A row is merged into the next only if that one's prompt starts with exactly its prompt and answer.
+    """
+    merged: list[Row] = []
     for row in rows:
-        if found and row.prompt[: len(said := found[-1].prompt + found[-1].answer)] == said:
-            first, size = found.pop(), len(row.prompt)
-            places = [*(len(first.prompt) + place for place in first.earlier), *range(len(first.prompt), len(said))]
-            row = replace(row, earlier=tuple(place - size for place in places))
-        found.append(row)
-    return found
+        previous_ids = merged[-1].prompt + merged[-1].answer if merged else ()
+        if merged and row.prompt[: len(previous_ids)] == previous_ids:
+            previous = merged.pop()
+            offsets = (*previous.earlier, *range(len(previous.answer)))  # from the end of the previous prompt
+            row = replace(row, earlier=tuple(len(previous.prompt) + offset - len(row.prompt) for offset in offsets))
+        merged.append(row)
+    return merged

@@ -9,8 +9,8 @@ from typing import Any
 
 from everlearn.data.task import Example
 from everlearn.lm.predictor import Request, held_to
-from everlearn.models.generation import Generated, Writer
-from everlearn.models.tokens import Tokens
+from everlearn.models.decoding import Generated, SequenceState
+from everlearn.models.tokens import ExampleTokenizer
 from everlearn.serve import shapes
 from everlearn.serve.follower import Served
 from everlearn.serve.protocol import Ask, Classify, Refusal
@@ -47,7 +47,7 @@ class Job:
             likeliest = [(one["label"], _log(one["confidence"])) for one in first.pop("labels", ())]
             whole = Token(shapes.as_text(first["prediction"]), _log(first["confidence"]), likeliest)
             choice = replace(choice, logprobs=[] if first["abstained"] else [whole])
-        read = len(served.predictor.tokens.plain(self.examples[0].prompt))
+        read = len(served.predictor.tokens.encode_text(self.examples[0].prompt))
         self.end(Result(choices=[choice] * ask.n, prompt_tokens=read, facts=first | {"stage": stage}))
 
 
@@ -59,7 +59,7 @@ class Writing:
     served: Served
     request: Request
     others: Sequence[Request]
-    writers: list[Writer] = field(default_factory=list)
+    writers: list[SequenceState] = field(default_factory=list)
     sent: dict[int, int] = field(default_factory=dict)
     """By choice, the characters streamed so far."""
     ended: set[int] = field(default_factory=set)
@@ -77,12 +77,12 @@ class Writing:
                     logprobs=ask.alternatives,
                     **ask.model_dump(include={"temperature", "top_p", "frequency_penalty", "presence_penalty"}),
                 )
-            self.writers.append(Writer(request.row, decoding, partial(self._listen, index)))
+            self.writers.append(SequenceState(request.row, decoding, partial(self._listen, index)))
 
     def _listen(self, index: int, so_far: Generated) -> bool:
         """A job is answered as soon as its own rows end, and its fault is no other job's."""
         try:
-            if not self.job.over and (so_far.ended or so_far.full or self._hear(index, so_far)):
+            if not self.job.over and (so_far.ended or so_far.reached_limit or self._hear(index, so_far)):
                 self.ended.add(index)
                 if len(self.ended) == len(self.writers):
                     self.job.end(self._result())
@@ -98,7 +98,7 @@ class Writing:
         if self.request.abstained or not (ask.stream or ask.stop):
             return self.request.abstained
         tokens = self.served.predictor.tokens
-        text = self.request.from_start(tokens.said(self.request.row, so_far.tokens, finished=False))
+        text = self.request.from_start(tokens.decode_reply(self.request.row, so_far.tokens, finished=False))
         if before_stop(text, ask.stop) is not None:
             return True
         sent = self.sent.get(index, 0)
@@ -133,8 +133,8 @@ class Writing:
         if written.label is not None or abstained:
             choice = shapes.labelled(ask, written.label or "", written.confidence, abstained)
         else:
-            written.check()
-            text = self.request.from_start(tokens.said(self.request.row, written.tokens))
+            written.raise_if_stuck()
+            text = self.request.from_start(tokens.decode_reply(self.request.row, written.tokens))
             choice = _stopped(ask, Choice(text=text, finish_reason="stop" if written.ended else "length"))
             if calls := shapes.calls_of(ask, choice.text):
                 choice = Choice(text=shapes.words_of(ask, choice.text), calls=calls, finish_reason="tool_calls")
@@ -160,9 +160,11 @@ def _log(probability: float) -> float:
     return math.log(max(probability, sys.float_info.min))
 
 
-def _logprobs(tokens: Tokens, written: Generated) -> list[Token]:
+def _logprobs(tokens: ExampleTokenizer, written: Generated) -> list[Token]:
     """The rest of a label is certain once it has been told from the others, which may take its end token."""
-    ids = written.tokens if written.label is None else max([*tokens.plain(written.label)], written.tokens, key=len)
+    ids = (
+        written.tokens if written.label is None else max([*tokens.encode_text(written.label)], written.tokens, key=len)
+    )
     noted = [*written.logprobs, *((0.0, {}) for _ in ids)]
     found = []
     for place, (token, (own, likeliest)) in enumerate(zip(ids, noted, strict=False)):

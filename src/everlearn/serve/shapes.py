@@ -8,8 +8,8 @@ from everlearn.data.task import label_set
 from everlearn.errors import InputError
 from everlearn.lm.predictor import Request
 from everlearn.metrics.tool_calls import Call, calls_in
-from everlearn.models.schema import Grammar, Schema, follows
-from everlearn.models.tokens import Tokens
+from everlearn.models.decoding.schema import Grammar, Schema, matches_schema
+from everlearn.models.tokens import ExampleTokenizer
 from everlearn.serve.protocol import Ask, Chat, invalid
 from everlearn.serve.replies import Choice
 
@@ -17,7 +17,7 @@ _MAY_OPEN_A_CALL = re.compile(r"[<{\[`]")
 _OUT_OF_SCOPE = "The input is unlike every task that this learner was taught."
 
 
-def grammar_for(ask: Ask, request: Request, tokens: Tokens) -> Grammar | None:
+def grammar_for(ask: Ask, request: Request, tokens: ExampleTokenizer) -> Grammar | None:
     if not isinstance(ask, Chat) or request.decoding.labels or not (ask.must_call or ask.answer_schema is not None):
         return None
     name = "tool_choice" if ask.must_call else "response_format"
@@ -50,7 +50,7 @@ def calls_of(ask: Ask, text: str) -> list[Call]:
         if (tool := offered.get(call["name"])) is None:
             return []
         in_order = dict.fromkeys(key for key in tool.parameters.get("properties", ()) if key in call["arguments"])
-        if tool.strict and not follows(in_order | call["arguments"], tool.parameters):
+        if tool.strict and not matches_schema(in_order | call["arguments"], tool.parameters):
             return []
     return calls if ask.parallel_tool_calls else calls[:1]
 
@@ -91,6 +91,6 @@ def _filled(schema: Schema, label: str | list[str], confidence: float | None) ->
             value = {
                 key: given if key == own else round(confidence or 0, 4) for key in keys if key in (own, "confidence")
             }
-            if follows(value, schema):
+            if matches_schema(value, schema):
                 return value
     return None

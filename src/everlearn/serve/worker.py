@@ -9,8 +9,7 @@ from contextlib import nullcontext
 
 from everlearn.components.adapters import grouped
 from everlearn.lm.batched import engine_of, prompt_batches
-from everlearn.models.engine import Engine
-from everlearn.models.generation import Writer
+from everlearn.models.decoding import Engine, SequenceState
 from everlearn.serve.follower import Follower, Served
 from everlearn.serve.job import Job, Writing, together_or_alone
 from everlearn.serve.labelling import Labelling, top_of
@@ -29,7 +28,7 @@ class _Lane:
         self.served, self.unadapted, self.method = served, unadapted, served.predictor.method
         self.engine = self._new_engine()
         self.writings: list[Writing] = []
-        self.unread: deque[list[Writer]] = deque()
+        self.unread: deque[list[SequenceState]] = deque()
         """Batches of prompts that wait for room in the engine's cache."""
 
     def add(self, writings: Sequence[Writing]) -> None:
@@ -45,7 +44,7 @@ class _Lane:
     def _new_engine(self) -> Engine:
         return Engine(self.method.backbone) if self.unadapted else engine_of(self.method)
 
-    def _batches(self, writings: Sequence[Writing]) -> list[list[Writer]]:
+    def _batches(self, writings: Sequence[Writing]) -> list[list[SequenceState]]:
         return prompt_batches(self.method, [writer for one in writings for writer in one.writers if not writer.done])
 
     def _stepped(self) -> bool:
@@ -53,7 +52,7 @@ class _Lane:
         try:
             while self.unread and self.engine.has_room(self.unread[0]):
                 self.method.answer(self.unread.popleft(), self.engine)
-            if self.engine.writers:
+            if self.engine.sequences:
                 self.engine.step()
         except Exception as error:
             log.warning("A pass failed with %s. Its requests are answered one at a time.", type(error).__name__)
@@ -139,7 +138,7 @@ class Worker:
         for labelling in self._labellings:
             labelling.step()
         for lane in self._lanes if jobs or self._labellings else ():
-            lane.engine.disturb()
+            lane.engine.invalidate_conditioning()
         self._labellings = [labelling for labelling in self._labellings if labelling.jobs]
         if jobs:
             self._expected = min(self.limits.max_batch, len(self.waiting) + sum(job.over for job in jobs))

@@ -22,7 +22,7 @@ from everlearn.data.task import Example
 from everlearn.lm.batched import in_batches, write_all
 from everlearn.lm.predictor import Predictor
 from everlearn.models import Row
-from everlearn.models.generation import Decoding, Generated, Writer
+from everlearn.models.decoding import Decoding, Generated, SequenceState
 from everlearn.models.tokens import Ids
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ class HarnessModel(LM):
         self.predictor, method = predictor, predictor.method
         self.method, self.backbone, self.tokens = method, method.backbone, method.backbone.tokens
         self.description, self.stderr = description, sys.stderr
-        self.window = (self.backbone.positions or _WINDOW) - method.added_tokens
-        starts = self.tokens.tokenizer.bos_token_id, self.tokens.tokenizer.eos_token_id, self.tokens.end
+        self.window = (self.backbone.max_positions or _WINDOW) - method.added_tokens
+        starts = self.tokens.tokenizer.bos_token_id, self.tokens.tokenizer.eos_token_id, self.tokens.end_id
         self.start = next(token for token in starts if token is not None)
         self.shortened = 0
 
@@ -85,7 +85,7 @@ class HarnessModel(LM):
             newest = self.tokens.decode(so_far.tokens[-_STOP_TOKENS:])
             return any(stop in newest for stop in own)
 
-        writers = [*map(Writer, rows, decodings, (partial(stopped, own) for own in stops))]
+        writers = [*map(SequenceState, rows, decodings, (partial(stopped, own) for own in stops))]
         with redirect_stderr(self.stderr):
             texts = [self.tokens.decode(one.tokens) for one in write_all(self.method, writers, self.description)]
         return [
@@ -162,7 +162,7 @@ class HarnessModel(LM):
         self, rows: list[Row], lengths: list[int], work: Callable[[list[int], Sequence[Row]], list[Any]]
     ) -> list[Any]:
         def cut(indices: list[int]) -> list[list[int]]:
-            return self.backbone.cut([lengths[index] for index in indices], 4 * self.backbone.micro_tokens)
+            return self.backbone.batch_by_length([lengths[index] for index in indices], 4 * self.backbone.micro_tokens)
 
         def conditioned(batch: list[int]) -> list[Any]:
             return work(batch, self.method.condition([rows[index] for index in batch]))

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,12 +13,11 @@ from everlearn.data.language import needs_multilingual
 from everlearn.data.task import Example, Task
 from everlearn.errors import InputError
 from everlearn.models import Generator, Row
-from everlearn.models.encoder import Encoder
 from everlearn.models.loading import model_name
-from everlearn.models.sentences import FINGERPRINT_PREFIX, MULTILINGUAL, SMALL_ENCODER, SentenceEncoder
+from everlearn.models.sentence import MULTILINGUAL, SMALL_ENCODER, SentenceEncoder
+from everlearn.store.migrate.router_encoder import router_encoder_class
 
 _MAX_WINDOWS = 8  # a longer message loses its end
-_MEAN_POOLED_TOKENS = 256  # for routers of formats 1 and 2, which used mean pooling whatever the encoder's own was
 _MAX_DIMENSIONS = 1024  # stored statistics depend on this and on the random projection, so both are part of the format
 
 
@@ -40,7 +38,7 @@ class Features(NamedTuple):
 class FeatureExtractor:
     """Embeds with `encoder`, or if that is None, with the mean hidden state after `blocks` blocks of `backbone`."""
 
-    def __init__(self, backbone: Generator, blocks: int, encoder: Encoder | None) -> None:
+    def __init__(self, backbone: Generator, blocks: int, encoder: SentenceEncoder | None) -> None:
         self.backbone, self.blocks, self.encoder = backbone, blocks, encoder
         self._projection = None
         if backbone.width > _MAX_DIMENSIONS and encoder is None:  # keeps a wide model's scatter matrices small
@@ -51,35 +49,31 @@ class FeatureExtractor:
         """Embed the messages. In distributed runs every process must call this, and each gets the whole result."""
         if self.encoder:
             texts = [" ".join(message.prompt.casefold().split()) for message in messages]
-            if isinstance(self.encoder, SentenceEncoder):
-                counts = [sum(map(len, windows)) for windows in self.encoder.windows(texts, _MAX_WINDOWS)]
-                return Features(self.encoder.vectors(texts, 0, _MAX_WINDOWS), torch.tensor(counts).float())
-            messages, max_length = [Example(text) for text in texts], _MEAN_POOLED_TOKENS
-        model = self.encoder or self.backbone
-        embed = self.encoder.features if self.encoder else partial(self.backbone.features, blocks=self.blocks)
+            counts = [sum(map(len, windows)) for windows in self.encoder.windows(texts, _MAX_WINDOWS)]
+            return Features(self.encoder.vectors(texts, 0, _MAX_WINDOWS), torch.tensor(counts).float())
+        model = self.backbone
         rows = [model.tokens.encode(message, max_length) for message in messages]
         # The dtype is explicit because Transformers changes the default while another thread loads a model.
         means = torch.zeros(len(rows), model.width, dtype=torch.float32)
         for batch in model.share(model.batches([Row(row.query) for row in rows]) if rows else []):
-            means[batch] = embed([rows[index] for index in batch]).cpu()
+            means[batch] = model.features([rows[index] for index in batch], self.blocks).cpu()
         model.add_up([means])
         lengths = torch.tensor([len(row.query) for row in rows]).float()
         return Features(means if self._projection is None else means @ self._projection, lengths)
 
 
-def open_encoder(name: str, device: torch.device, revision: str | None = None, expected: str | None = None) -> Encoder:
+def open_encoder(
+    name: str, device: torch.device, revision: str | None = None, expected: str | None = None
+) -> SentenceEncoder:
     """Load a router's encoder, and check that it has the fingerprint `expected`, if that is given."""
     hardware = Hardware(device=str(device))
-    if expected is None or expected.startswith(FINGERPRINT_PREFIX):
-        encoder: Encoder = SentenceEncoder(name, hardware, revision=revision, expected=expected)
-    else:  # the fingerprint is from a router that mean-pools the encoder's states
-        encoder = Encoder(name, hardware, revision=revision)
+    encoder = router_encoder_class(expected)(name, hardware, revision=revision, expected=expected)
     if expected not in (None, encoder.fingerprint):
         raise InputError(f"{name} is no longer the encoder that this router was fitted on. Restore the original.")
     return encoder
 
 
-def choose_encoder(name: str, task: Task, device: torch.device) -> Encoder | None:
+def choose_encoder(name: str, task: Task, device: torch.device) -> SentenceEncoder | None:
     """Load the encoder for a new router, given its first task. None means the base model's hidden states.
 
     Those are the default for a benchmark, whose prompts name the task, which the hidden states show well.

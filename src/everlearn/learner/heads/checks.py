@@ -16,7 +16,7 @@ from everlearn.data.task import Task
 from everlearn.errors import InputError
 from everlearn.learner.heads.solving import Solved
 from everlearn.learner.history import LearnedTask, live_rows
-from everlearn.models.sentences import ENGLISH_ENCODERS, MULTILINGUAL
+from everlearn.models.sentence import ENGLISH_ENCODERS, MULTILINGUAL
 
 log = logging.getLogger(__name__)
 

@@ -132,7 +132,7 @@ def _logit_gaps(
     learner: Predictor, exported: Predictor, asked: list[list[Request]], answers: list[Answer]
 ) -> list[torch.Tensor]:
     """For each batch, the largest difference and the largest logit, along the learner's own answers."""
-    written = [learner.tokens.answer(answer.text)[:_TOKENS] for answer in answers]
+    written = [learner.tokens.encode_answer(answer.text)[:_TOKENS] for answer in answers]
     rows = [[replace(one.row, answer=ids) for one, ids in zip(own, written, strict=True)] for own in asked]
     gaps = []
     same_routes = grouped(range(len(answers)), lambda index: (rows[0][index].version, rows[1][index].version))

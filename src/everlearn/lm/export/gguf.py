@@ -116,11 +116,11 @@ def _add_tokenizer(writer: Any, backbone: Generator) -> None:
     writer.add_token_types([types.get(index, kinds.UNUSED) for index in range(size)])
     writer.add_token_merges([*map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])])
     # A template may write the tokenizer's own end token, so a turn's end, if it is another, is named apart.
-    writer.add_eos_token_id(tokens.end if tokenizer.eos_token_id is None else tokenizer.eos_token_id)
-    writer.add_eot_token_id(tokens.end)
+    writer.add_eos_token_id(tokens.end_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id)
+    writer.add_eot_token_id(tokens.end_id)
     start = tokenizer.encode("a")[0]
     opens = start in added and tokens.encode(Example("a"), 10**6).prompt[0] == start
     writer.add_bos_token_id(
-        start if opens else next(one for one in (tokenizer.bos_token_id, tokens.end) if one is not None)
+        start if opens else next(one for one in (tokenizer.bos_token_id, tokens.end_id) if one is not None)
     )
     writer.add_add_bos_token(opens)

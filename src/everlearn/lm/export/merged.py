@@ -13,7 +13,7 @@ from everlearn.lm.export.adapter import Update
 from everlearn.lm.live import batch_tokenizer, generation_config
 from everlearn.lm.predictor import Predictor
 from everlearn.models import Generator, loading
-from everlearn.models.portable_template import portable_template
+from everlearn.models.chat.portable import portable_template
 from everlearn.store.records import LearnerConfig
 
 
@@ -43,7 +43,7 @@ def write_merged(
     model.generation_config = generation_config(predictor)
     model.save_pretrained(folder)
     tokenizer = batch_tokenizer(backbone)
-    if backbone.tokens.chat:
+    if backbone.tokens.uses_chat_template:
         tokenizer.chat_template = portable_template(backbone.tokens, thinks)
     tokenizer.save_pretrained(folder)
 

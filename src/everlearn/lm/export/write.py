@@ -26,7 +26,7 @@ from everlearn.lm.export.router import FORMAT, MANIFEST, Adapter, write_router
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.routed import Routed
 from everlearn.models import Row
-from everlearn.models.portable_template import portable_template
+from everlearn.models.chat.portable import portable_template
 from everlearn.store import files
 from everlearn.store.records import LearnerConfig
 
@@ -112,7 +112,7 @@ def export(
         if whole:
             write_merged(checked, updates.get((None, None)), learner, config, hardware, thinks)
             adapters = {}
-        elif backbone.tokens.chat:
+        elif backbone.tokens.uses_chat_template:
             template = portable_template(backbone.tokens, thinks)
             text = template if isinstance(template, str) else template.get("tool_use", template["default"])
             (draft / TEMPLATE).write_text(text, encoding="utf-8")

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn.functional import embedding, normalize
 
 
-class Network(nn.Module):
-    """From windows of tokens to two vectors of length 1: the model's own, and the mean of its middle layer."""
+class EncoderNetwork(nn.Module):
+    """Embeds windows of tokens. A window's vector is the model's own, optionally joined to its middle layer's mean."""
 
     def __init__(
         self, modules: Iterable[nn.Module], *, prompt_length: int, dimensions: int | None, modality: str = "text"
@@ -21,44 +20,43 @@ class Network(nn.Module):
         self.dimensions, self.modality = dimensions, modality
         for module in self.steps:
             if hasattr(module, "include_prompt"):
-                module._exclude_prompt_from_mask = _without_prompt  # type: ignore[assignment]
+                module._exclude_prompt_from_mask = _mask_without_prompt  # type: ignore[assignment]
 
     def forward(self, ids: Tensor, mask: Tensor, middle: float) -> Tensor:
-        """(windows, dimensions), each times its count of tokens, so that a text's vector is their normalised sum."""
+        """Return each window's vector times its token count, shape (windows, dimensions).
+
+        A text's vector is the normalised sum over its windows. `middle` is the weight of the middle layer.
+        """
         features = {"input_ids": ids, "attention_mask": mask, "modality": self.modality}
         features |= {"output_hidden_states": bool(middle), "prompt_length": self.prompt_length}
         output = self.steps(features)
-        counted = _without_prompt(mask, self.prompt_length).float()[..., None]
+        pooled_mask = _mask_without_prompt(mask, self.prompt_length).float()[..., None]
         # Max pooling gives infinity if a window holds nothing but the prompt.
         parts = [normalize(output["sentence_embedding"][:, : self.dimensions].nan_to_num(0, 0, 0))]
         if middle and (layers := output.get("all_layer_embeddings")):
-            parts.append(middle * normalize((layers[(len(layers) - 1) // 2] * counted).sum(dim=1)))
-        return torch.cat(parts, dim=1) * self.weights(counted.sum(dim=1))
+            parts.append(middle * normalize((layers[(len(layers) - 1) // 2] * pooled_mask).sum(dim=1)))
+        return torch.cat(parts, dim=1) * self.window_weights(pooled_mask.sum(dim=1))
 
-    def weights(self, token_counts: Tensor) -> Tensor:
+    def window_weights(self, token_counts: Tensor) -> Tensor:
         return token_counts.clamp(min=1)
 
 
-def _without_prompt(mask: Tensor, prompt_length: int) -> Tensor:
-    """The library's version branches on the side of the padding, which cannot be exported. Ours is on the right."""
+def _mask_without_prompt(mask: Tensor, prompt_length: int) -> Tensor:
+    """Mask out the prompt of right-padded rows.
+
+    The library's version branches on which side is padded, so it cannot be exported.
+    """
     return mask * (torch.arange(mask.shape[1], device=mask.device) >= prompt_length)
 
 
-class StaticModel(nn.Module):
-    """A table of token vectors, with the few members of a Transformers model that `Encoder` and `Tokens` read."""
+class PaddedStaticEmbedding(nn.Module):
+    """Averages token vectors from a table, like sentence-transformers' `StaticEmbedding`, but accepts padding."""
 
     def __init__(self, table: nn.Parameter) -> None:
         super().__init__()
-        self.table, self.config = table, transformers.PreTrainedConfig(hidden_size=table.shape[1])
+        self.table = table
 
     def forward(self, features: dict[str, Any]) -> dict[str, Any]:
-        """As `StaticEmbedding`, which takes no padding."""
         mask = features["attention_mask"][..., None]
         total = (embedding(features["input_ids"], self.table) * mask).sum(dim=1)
         return features | {"sentence_embedding": total / mask.sum(dim=1)}
-
-    def can_generate(self) -> bool:
-        return False
-
-    def num_parameters(self) -> int:
-        return self.table.numel()

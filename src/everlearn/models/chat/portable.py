@@ -1,17 +1,17 @@
-"""A chat template that gives other programs the very prompts that a learner was trained on.
+"""Building a chat template with which other programs render exactly the prompts that a learner was trained on.
 
-everlearn passes its own arguments to a model's template, and rewrites the turns that it has no place for. Other
-programs do neither, so this template does both itself.
+everlearn passes its own arguments to a model's template, and rewrites the turns that the template does not support.
+Other programs do neither, so the exported template does both in Jinja.
 """
 
 import json
 from typing import Any
 
-from everlearn.models.chat_template import TOOLS_PROMPT, each_template
-from everlearn.models.tokens import Tokens
+from everlearn.models.chat.template import TOOLS_PROMPT, map_templates
+from everlearn.models.tokens import ExampleTokenizer
 
-# Each of these is followed by a newline, which Jinja drops. The first two mirror `ChatTemplate.messages`.
-_TOOLS_AS_WORDS = r"""{%- set everlearn = namespace(turns=[], text="", needed=tools) -%}
+# The first two snippets mirror `ChatTemplate.to_messages`. Each ends in a newline, which Jinja drops.
+_INLINE_TOOLS = r"""{%- set everlearn = namespace(turns=[], text="", needed=tools) -%}
 {%- for message in messages -%}
   {%- if message.role == "tool" or message.tool_calls -%}{%- set everlearn.needed = true -%}{%- endif -%}
 {%- endfor -%}
@@ -60,25 +60,30 @@ _NO_TEMPLATE = r"""{%- for message in messages -%}
 {%- endfor -%}"""
 
 
-def portable_template(tokens: Tokens, thinks: bool, *, forced: bool = False) -> Any:
-    """`thinks` is the default of `enable_thinking`. If it is `forced`, the caller's own value is ignored."""
+def portable_template(tokens: ExampleTokenizer, thinks: bool, *, forced: bool = False) -> Any:
+    """Return the source of a self-contained chat template.
+
+    `thinks` is the default of `enable_thinking`. If `forced` is set, the calling program cannot override it.
+    """
     before, after = map(json.dumps, TOOLS_PROMPT.format("\0").split("\0"))
-    tools_as_words = _TOOLS_AS_WORDS.replace("BEFORE_TOOLS", before).replace("AFTER_TOOLS", after)
-    if not tokens.chat:
-        return tools_as_words + _NO_TEMPLATE
+    inline_tools = _INLINE_TOOLS.replace("BEFORE_TOOLS", before).replace("AFTER_TOOLS", after)
+    if not tokens.uses_chat_template:
+        return inline_tools + _NO_TEMPLATE
     template, default = tokens.template, json.dumps(thinks)
     thinking = default if forced else f"enable_thinking if enable_thinking is defined else {default}"
 
-    def portable(text: str) -> str:
-        openings = [
-            f"{{% set enable_thinking = {thinking} %}}\n" * ("enable_thinking" in text),
-            tools_as_words * (not template.takes_tools and tools_as_words not in text),
-            _SYSTEM_AS_USER * (not template.takes_system),
-        ]
-        return "".join(openings) + template.dated(text)
+    def make_portable(source: str) -> str:
+        preamble = ""
+        if "enable_thinking" in source:
+            preamble += f"{{% set enable_thinking = {thinking} %}}\n"
+        if not template.supports_tools and inline_tools not in source:
+            preamble += inline_tools
+        if not template.supports_system:
+            preamble += _SYSTEM_AS_USER
+        return preamble + template.freeze_date(source)
 
-    # With the choices written down, a learner that is made from the export goes on in the same format.
-    recorded = template.with_choices(template.choices)
-    if isinstance(recorded, dict) and not template.takes_tools:
+    # The choices are recorded so that a learner created from the export keeps the same format.
+    recorded = template.source_with_choices(template.choices)
+    if isinstance(recorded, dict) and not template.supports_tools:
         recorded = recorded["default"]  # or a program would switch to the one named tool_use
-    return each_template(recorded, portable)
+    return map_templates(recorded, make_portable)

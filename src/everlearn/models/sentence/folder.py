@@ -1,12 +1,13 @@
 """Checking a sentence encoder's files, and loading them with sentence-transformers.
 
-Left to itself, that library unpickles weights, fills missing tensors with random values, and uses its defaults for
-any file that it cannot download. Each of those is refused here.
+By default, that library unpickles weights, fills missing tensors with random values, and uses its defaults for
+any file that it cannot download. Each of those is an error here.
 """
 
 import json
 import logging
 import warnings
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,40 +24,46 @@ _WITH_CONFIG = ("Pooling", "Dense", "LayerNorm")
 _RARE_TOKENIZER_FILES = ("chat_template.jinja", "added_tokens.json")
 
 
-class SentenceFolder:
+class EncoderFolder:
     """The files of an encoder, in a local folder or on the hub."""
 
     def __init__(self, name: str, revision: str | None, *, reopening: bool) -> None:
-        """When `reopening`, a stored fingerprint shows whether a file that is not cached mattered."""
+        """When `reopening` a learner offline, an uncached file that may not exist is treated as absent.
+
+        The stored fingerprint then shows whether that was right. If it was not, call `raise_if_incomplete`.
+        """
         self.name, self.revision, self._reopening = name, revision, reopening
         self._not_cached: hub.NotCachedError | None = None
 
     def find(self, *parts: str, rare: bool = False) -> str | None:
-        """A file's path, or None if the model has no such file. Offline, a `rare` one is taken to be absent."""
+        """Return a file's path, or None if the model has no such file. Offline, a `rare` file is assumed absent."""
         try:
             return loading.optional_file(self.name, str(PurePosixPath(*parts)), self.revision)
         except hub.NotCachedError as error:
             if error.exists or not (rare or self._reopening):
                 raise
-            self._not_cached = self._not_cached or (None if rare else error)
+            if not rare and self._not_cached is None:
+                self._not_cached = error
             return None
 
-    def json(self, *parts: str) -> Any:
+    def read_json(self, *parts: str) -> Any:
+        """Parse one of the model's JSON files. An absent file gives an empty dict."""
         path = self.find(*parts)
         try:
             return json.loads(Path(path).read_bytes()) if path else {}
         except ValueError:
             file = PurePosixPath(*parts)
-            raise InputError(f"The {file} of {self.name} is not valid JSON. Save the model again.") from None
+            raise InputError(f"The {file} of {self.name} is not valid JSON. Save the model again.", path=path) from None
 
-    def refuse_if_incomplete(self) -> None:
+    def raise_if_incomplete(self) -> None:
+        """Raise `NotCachedError` for the first file that was assumed absent because of `reopening`."""
         if self._not_cached:
             raise self._not_cached
 
     def modules(self) -> list[tuple[str, str]]:
-        """The full class name and the subfolder of each module. A plain Transformers model has none."""
+        """List the full class name and the subfolder of each module. A plain Transformers model has none."""
         try:
-            return [(str(module["type"]), str(module["path"])) for module in self.json("modules.json")]
+            return [(str(module["type"]), str(module["path"])) for module in self.read_json("modules.json")]
         except (KeyError, TypeError):
             raise InputError(f"The modules.json of {self.name} is damaged. Save the model again.") from None
 
@@ -68,12 +75,12 @@ class SentenceFolder:
             )
 
     def load(self, trust_remote_code: bool) -> Any:
-        """A frozen `SentenceTransformer`, in float32 on the CPU."""
+        """Check the files, and load them as a frozen `SentenceTransformer`, in float32 on the CPU."""
         self._check_modules(trust_remote_code)
-        library = sentence_transformers()
-        loading.quieten()
+        library = import_sentence_transformers()
+        loading.silence_libraries()
         try:
-            with hub.for_model(self.name, self.revision), warnings.catch_warnings(action="ignore"):
+            with hub.offline_if_unreachable(self.name, self.revision), warnings.catch_warnings(action="ignore"):
                 model = library.SentenceTransformer(
                     self.name,
                     revision=self.revision,
@@ -83,20 +90,21 @@ class SentenceFolder:
                     model_card_data=library.SentenceTransformerModelCardData(local_files_only=True),
                 )
         except Exception as error:  # a damaged file surfaces as an error of almost any class
-            raise loading.explain(self.name, error) from error
+            raise loading.explain_failure(self.name, error) from error
         if isinstance(transformer := model.transformers_model, transformers.PreTrainedModel):
             # sentence-transformers drops the loading report, but Transformers marks each tensor that it has read.
             tensors = transformer.named_parameters()
             missing = [key for key, tensor in tensors if not getattr(tensor, "_is_hf_initialized", False)]
             uses_pooler = "pooler_output" in str(getattr(model[0], "modality_config", ""))
-            loading.refuse_missing_weights(self.name, transformer, missing, uses_pooler=uses_pooler)
+            check_missing_weights(self.name, transformer, missing, uses_pooler=uses_pooler)
         return model.float().requires_grad_(False).eval()
 
     def _check_modules(self, trust_remote_code: bool) -> None:
+        """Fetch every file that the library will read, and reject modules that are unsupported or unsafe."""
         if not (modules := self.modules()):
             self._check_transformer("")
             return
-        self.json("config_sentence_transformers.json")
+        self.read_json("config_sentence_transformers.json")
         for index, (class_name, path) in enumerate(modules):
             kind = class_name.rpartition(".")[2]
             if not class_name.startswith("sentence_transformers."):
@@ -107,7 +115,7 @@ class SentenceFolder:
                     f"{' or a '.join(_FIRST_MODULES)}, followed by any of: {', '.join(_LATER_MODULES)}."
                 )
             if kind == "Transformer":
-                self.json(path, "sentence_bert_config.json")
+                self.read_json(path, "sentence_bert_config.json")
                 self._check_transformer(path)
             if kind in _WITH_WEIGHTS:
                 self.require_safetensors(path)
@@ -115,7 +123,7 @@ class SentenceFolder:
                 self.find(path, "config.json", rare=True)
             if kind in _WITH_CONFIG:
                 # sentence-transformers would replace an untrusted activation function with Tanh.
-                activation = self.json(path, "config.json").get("activation_function", "torch.nn.Tanh")
+                activation = self.read_json(path, "config.json").get("activation_function", "torch.nn.Tanh")
                 if not activation.startswith("torch."):
                     self._require_trust(activation, trust_remote_code)
 
@@ -129,14 +137,23 @@ class SentenceFolder:
 
     def _require_trust(self, class_name: str, trust_remote_code: bool) -> None:
         if not trust_remote_code:
-            raise InputError(
-                f"The model {self.name} runs Python code of its own ({class_name}). "
-                "To allow it, pass --trust-remote-code."
-            )
+            raise loading.untrusted_code(self.name, class_name)
 
 
-def sentence_transformers() -> Any:
-    """The library. Importing it takes seconds, so that waits until an encoder is loaded."""
+def check_missing_weights(name: str, model: Any, missing_keys: Collection[str], *, uses_pooler: bool = False) -> None:
+    """Raise an error if the model's files lack a weight that it needs, which Transformers would leave random.
+
+    An unused pooler may be missing. It is set to zero, so that the fingerprint is stable.
+    """
+    if needed := [key for key in missing_keys if uses_pooler or not key.startswith("pooler.")]:
+        message = f"The model {name} has no weights for {min(needed)}. Choose a complete encoder."
+        raise InputError(message, argument="model")
+    for key in missing_keys:
+        model.get_parameter(key).data.zero_()
+
+
+def import_sentence_transformers() -> Any:
+    """Import the library. That takes seconds, so it is put off until an encoder is loaded."""
     logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
     with hub.without_kernels():  # it imports PEFT, which may import bitsandbytes
         import sentence_transformers

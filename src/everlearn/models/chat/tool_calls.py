@@ -1,4 +1,4 @@
-"""Reading tool calls that a model marks with special tokens, through Transformers' response parser.
+"""Parsing tool calls that a model marks with special tokens, using Transformers' response parser.
 
 Calls that are JSON or Qwen's XML can be read from plain text, by `metrics.tool_calls.calls_in`.
 """
@@ -12,7 +12,7 @@ from transformers.utils.chat_parsing import ResponseParser, parse_response
 from everlearn.metrics.tool_calls import as_call, with_calls
 
 ResponseTemplate = dict[str, Any]
-"""Transformers' description of the parts of a reply. Few tokenizers ship one, so those below stand in."""
+"""Transformers' description of the parts of a reply. Few tokenizers ship one, so common ones are defined here."""
 
 _NAME = r"(?P<name>[\w.-]+)"
 _CALL = {
@@ -57,25 +57,27 @@ RESPONSE_TEMPLATES = {
         content={"close_pattern": r"<\|start\|>assistant|<\|channel\|>(?:final|commentary)<\|message\|>|<\|end\|>"},
     ),
 }
-BETWEEN_PARTS = {"mistral": "", "gemma4": "", "harmony": "<|end|><|start|>assistant"}
-"""What separates a reply's words and calls, where a template writes only one at a time. The default is a newline."""
+PART_SEPARATORS = {"mistral": "", "gemma4": "", "harmony": "<|end|><|start|>assistant"}
+"""What goes between a reply's text and each call, if the template writes one per turn. The default is a newline."""
 
 
 def read_reply(text: str, template: ResponseTemplate, prompt: str, tools: str, finished: bool) -> str:
-    """The reply's words and calls as `with_calls` writes them, or only its words so far if it is not `finished`."""
+    """Convert a reply to the format of `with_calls`. If it is not `finished`, return only its text so far."""
+    # First split the reply into regions without parsing the calls, which may be incomplete or malformed.
     fields = template["fields"]
     unparsed = {"content": "text", "content_args": {}, "transform": "{content}", "transform_each": False}
     parser = ResponseParser(template | {"fields": fields | {"tool_calls": fields["tool_calls"] | unparsed}}, prompt)
     events = parser.feed(text) + (parser.finalize()[1] if finished else [])
-    words, written_calls = (
+    content, raw_calls = (
         "".join(event["text"] for event in events if event["type"] == "region_chunk" and event["field"] == field)
         for field in ("content", "tool_calls")
     )
-    if not (finished and written_calls):
-        return words
+    if not (finished and raw_calls):
+        return content
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         message = parse_response(text, template, prefix=prompt, tools=json.loads(tools))
         calls = [as_call(call["function"]) for call in message["tool_calls"]]
         if all(calls):
-            return with_calls(words.rstrip(), [*filter(None, calls)])
-    return f"{words}\n<tool_call>\n{written_calls}"  # a broken call is shown as text, and never counts as plain words
+            return with_calls(content.rstrip(), [*filter(None, calls)])
+    # A malformed call is shown under an unclosed tag, so that it is never mistaken for an ordinary answer.
+    return f"{content}\n<tool_call>\n{raw_calls}"

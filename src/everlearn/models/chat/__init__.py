@@ -1,0 +1,1 @@
+"""Chat templates: rendering conversations, reading tool calls back, and exporting a template."""
