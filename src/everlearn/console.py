@@ -1,41 +1,40 @@
-"""Progress bars, and users' text made safe for a terminal."""
+"""Terminal output: progress bars, tables, and escaping of users' text."""
 
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-# Persian, the Indic scripts and emoji are spelled with these. They change only how their neighbours join.
+# Persian, the Indic scripts and emoji need the zero-width joiners, which only affect how adjacent characters connect.
 _JOINERS = "\u200c\u200d"
 
 
 def is_printable(text: str) -> bool:
-    """Whether `text` is one line with nothing in it that could drive a terminal or reorder what it shows."""
+    """Return whether `text` is one line, with no character that could control a terminal or reorder its display."""
     return all(char.isprintable() or char in _JOINERS for char in text)
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters spelled out so that they cannot drive a terminal."""
+    """Escape line breaks and control characters, so that `text` is one line and cannot control a terminal."""
     return "".join(char if is_printable(char) else repr(char)[1:-1] for char in text)
 
 
 def csv_cell(text: str) -> str:
-    """`text` for a CSV file. A spreadsheet would run a cell that opens like a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+    """Prefix an apostrophe to text that starts like a formula, so that a spreadsheet does not run it."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
-    """Aligned columns. With `numbers`, all but the first are set to the right."""
+    """Format rows as aligned columns. With `numbers`, all columns but the first are right-aligned."""
     from tabulate import tabulate
 
     cells = [[printable(cell) for cell in row] for row in rows]
-    sides = ["right" if numbers and index else "left" for index in range(max(map(len, rows), default=0))]
-    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True)
+    alignments = ["right" if numbers and index else "left" for index in range(max(map(len, rows), default=0))]
+    return tabulate(cells, tablefmt="plain", colalign=alignments, disable_numparse=True, preserve_whitespace=True)
 
 
 def progress(description: str | None, total: int, unit: str, done: int = 0) -> Any:
-    """A bar on standard error with the time left. Only the first process shows one, and not for quick work."""
-
+    """Return a tqdm bar on standard error. It appears after a second, on rank 0 only, and never without a description."""
     from tqdm import tqdm
 
     interactive = sys.stderr.isatty()

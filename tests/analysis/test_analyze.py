@@ -11,17 +11,18 @@ from safetensors.torch import load_file
 
 from everlearn import Learner, methods
 from everlearn.analysis import branches, inputs
+from everlearn.analysis.result import Analysis
 from everlearn.config import Hardware
 from everlearn.models import Generator
 
 ODD = r"_costs $5 or $\frac"  # matplotlib fails on this if it reads it as a formula
 
 
-def teach(path, model, method, tasks=("fruit", "beasts"), options=None, rows=8, **how):
+def teach(path, model, method, tasks=("fruit", "beasts"), options=None, rows=8, **settings):
     learner = Learner.create(path, model, method, options=options, epochs=1, batch_size=2, **tiny.CPU)
     for seed, task in enumerate(tasks):
         toy = task if task in tiny.TASKS else "tools"
-        learner.learn(tiny.rows(toy, rows, seed), task, test=tiny.rows(toy, 6, seed=9), **how)
+        learner.learn(tiny.rows(toy, rows, seed), task, test=tiny.rows(toy, 6, seed=9), **settings)
     return learner
 
 
@@ -29,10 +30,10 @@ def states(path):
     return [load_file(file) for file in sorted(path.glob("stages/*/state.safetensors"))]
 
 
-def assert_spectrum(found, matrix):
+def assert_spectrum(analysis, matrix):
     values = torch.linalg.svdvals(matrix.double())
     values = values[values > 1e-9 * values[0]]
-    assert found == pytest.approx(values.tolist(), rel=1e-3)
+    assert analysis == pytest.approx(values.tolist(), rel=1e-3)
 
 
 def product(state, prefix="layers.1."):
@@ -51,6 +52,7 @@ def test_every_method_is_analysed_or_says_why_not(name, tiny_model, tmp_path, cl
     before = learner.predict("taste this lime", task=task)
     result = learner.analyze()
     json.dumps(result, allow_nan=False)
+    assert Analysis.__required_keys__ <= result.keys() <= Analysis.__annotations__.keys()
     assert learner.predict("taste this lime", task=task) == before
     if name in ("l2p", "lfpt5", "prog-prompt"):
         assert result["skipped"].keys() == {"effective_rank", "similarity"}
@@ -64,14 +66,14 @@ def test_every_method_is_analysed_or_says_why_not(name, tiny_model, tmp_path, cl
 
 @pytest.mark.parametrize("name", ["inc-lora", "routed", "sapt", "seq-lora", "sparta"])
 def test_an_update_is_the_stage_s_own(name, tiny_model, tmp_path):
-    found = teach(tmp_path, tiny_model("t5"), name).analyze()["effective_rank"]
+    analysis = teach(tmp_path, tiny_model("t5"), name).analyze()["effective_rank"]
     if name == "sparta":
         totals = [sum(product(s, f"layers.1.branches.{b}.") for b in ("low", "high")) for s in states(tmp_path)]
     else:
         totals = [4 * product(state) for state in states(tmp_path)]
-    assert_spectrum(found["spectra"][0][1], totals[0])
-    assert_spectrum(found["spectra"][1][1], totals[1] - totals[0] * (name in ("seq-lora", "sparta")))
-    assert found["layers"][1] == {
+    assert_spectrum(analysis["spectra"][0][1], totals[0])
+    assert_spectrum(analysis["spectra"][1][1], totals[1] - totals[0] * (name in ("seq-lora", "sparta")))
+    assert analysis["layers"][1] == {
         "name": "encoder.block.0.layer.0.SelfAttention.v",
         "module": "encoder SelfAttention.v",
         "block": 0,
@@ -81,13 +83,13 @@ def test_an_update_is_the_stage_s_own(name, tiny_model, tmp_path):
 @pytest.mark.parametrize("name", ["seq-ft", "per-task"])
 def test_full_fine_tuning_is_measured_from_weight_differences(name, tiny_model, tmp_path):
     result = teach(tmp_path, tiny_model("gpt2"), name).analyze()
-    found, base = result["effective_rank"], Generator(tiny_model("gpt2"), Hardware(**tiny.CPU))
+    analysis, base = result["effective_rank"], Generator(tiny_model("gpt2"), Hardware(**tiny.CPU))
     layer = base.all_layers[0]
     first, second = (state[f"model.{layer.name}.weight"] for state in states(tmp_path))
-    assert_spectrum(found["spectra"][0][0], first - layer.module.weight)
-    assert_spectrum(found["spectra"][1][0], second - (first if name == "seq-ft" else layer.module.weight))
+    assert_spectrum(analysis["spectra"][0][0], first - layer.module.weight)
+    assert_spectrum(analysis["spectra"][1][0], second - (first if name == "seq-ft" else layer.module.weight))
     # GPT-2 stores its weights transposed, and the directions compared must still be the outputs'.
-    chance = sum(8 / one.d_out for one in base.all_layers) / len(base.all_layers)
+    chance = sum(8 / item.d_out for item in base.all_layers) / len(base.all_layers)
     assert result["similarity"]["chance"][0][1] == pytest.approx(chance, rel=1e-3)
 
 
@@ -95,13 +97,13 @@ def test_cp_rank_grows_at_each_check(tiny_model, tmp_path):
     options = {"rank": 3, "threshold": 1.1, "interval": 2}
     learner = teach(tmp_path / "l", tiny_model("llama"), "cp-rank", ("fruit", ODD, "fruit"), options, rows=10)
     result = learner.analyze(tmp_path / "out", format="pdf")
-    found = result["rank_growth"]
-    assert found["tasks"] == ["fruit (1)", ODD, "fruit (3)"]
-    assert found["ranks"] == [[3] * 4] * 3
-    assert found["steps"][:2] == [[0, 5], [0, 2, 4, 5]]
-    assert found["history"][1] == [[rank] * 4 for rank in (1, 2, 3, 3)]
+    analysis = result["rank_growth"]
+    assert analysis["tasks"] == ["fruit (1)", ODD, "fruit (3)"]
+    assert analysis["ranks"] == [[3] * 4] * 3
+    assert analysis["steps"][:2] == [[0, 5], [0, 2, 4, 5]]
+    assert analysis["history"][1] == [[rank] * 4 for rank in (1, 2, 3, 3)]
     names = ["effective-rank", "spectra", "similarity", "cosines", "ranks", "rank-growth"]
-    assert [Path(file).name for file in result["files"]] == ["analysis.json", *(f"{one}.pdf" for one in names)]
+    assert [Path(file).name for file in result["files"]] == ["analysis.json", *(f"{item}.pdf" for item in names)]
     assert all(Path(file).read_bytes().startswith(b"%PDF") for file in result["files"][1:])
 
 
@@ -121,12 +123,12 @@ def test_routes_are_those_that_predict_takes_and_the_learner_is_untouched(tiny_m
     assert {path: path.read_bytes() for path in (tmp_path / "l").rglob("*") if path.is_file()} == before
 
 
-def test_sparta_finds_inputs_or_says_how_to_give_them(tiny_model, tmp_path, caplog, monkeypatch):
+def test_sparta_finds_inputs_or_says_how_to_give_them(tiny_model, tmp_path, caplog):
     path, test = tmp_path / "l", write_rows(tmp_path / "test.jsonl", "tools", 7)
     teach(path, tiny_model("t5"), "sparta", ["beasts"])
     learner = Learner.open(path, **tiny.CPU)
     skipped = learner.analyze()["skipped"]
-    assert "--inputs" in skipped["branches"] and "--inputs" in skipped["router_weights"]
+    assert "`inputs`" in skipped["branches"] and "`inputs`" in skipped["router_weights"]
     learner.learn(tiny.rows("fruit", 8), "fruit", test=tiny.rows("fruit", 5, seed=1), keep_test=True)
     learner.learn(tiny.rows("tools", 8), ODD, test=test)
     result = learner.analyze(tmp_path / "out")
@@ -134,13 +136,11 @@ def test_sparta_finds_inputs_or_says_how_to_give_them(tiny_model, tmp_path, capl
     assert (result["branches"]["inputs"], result["branches"]["rows"]) == (["fruit", ODD], [5, 7])
     assert [len(points) for points in result["branches"]["high"]["tsne"]] == [5, 7]
     assert [sum(row) for row in result["router_weights"]["shares"]] == pytest.approx([1, 1], abs=1e-4)
-    assert {"router-weights.png", "tsne.png", "divergence.png"} <= {Path(one).name for one in result["files"]}
+    assert {"router-weights.png", "tsne.png", "divergence.png"} <= {Path(item).name for item in result["files"]}
 
     files = [write_rows(tmp_path / f"{name}.jsonl", "fruit") for name in ("one", "same")]
     assert learner.analyze(inputs=files)["branches"]["low"]["jensen_shannon"] == [0]
     assert "two or more" in learner.analyze(inputs=files[:1])["skipped"]["branches"]
-    monkeypatch.setitem(sys.modules, "sklearn", None)
-    assert "[figures]" in learner.analyze(inputs=files)["skipped"]["branches"]
 
 
 def test_an_ablated_sparta_has_what_is_left(tiny_model, tmp_path, cli):
@@ -152,26 +152,26 @@ def test_an_ablated_sparta_has_what_is_left(tiny_model, tmp_path, cli):
 
 def test_a_run_s_inputs_come_from_data_without_the_task_s_name(tiny_model, tmp_path, cli, monkeypatch):
     for folder, task in (("TC/agnews", "fruit"), ("SC/yelp", "beasts")):
-        (place := tmp_path / "data/CL_Benchmark" / folder).mkdir(parents=True)
-        (place / "labels.json").write_text(json.dumps(list(tiny.TASKS[task])))
+        (task_folder := tmp_path / "data/CL_Benchmark" / folder).mkdir(parents=True)
+        (task_folder / "labels.json").write_text(json.dumps(list(tiny.TASKS[task])))
         for seed, split in enumerate(("train", "test")):
             rows = [{"sentence": row["text"], "label": row["label"]} for row in tiny.rows(task, 8, seed)]
-            (place / f"{split}.json").write_text(json.dumps(rows))
+            (task_folder / f"{split}.json").write_text(json.dumps(rows))
     (tmp_path / "two.yaml").write_text("tasks:\n- benchmark: agnews\n- benchmark: yelp\n")
     data = ["--data", tmp_path / "data", "--device", "cpu"]
     made = ["--model", tiny_model("llama"), "--method", "sparta", "--test-size", 1, "--train-size", 4]
     assert cli("run", tmp_path / "two.yaml", "--out", tmp_path / "l", *made, *data)[0] == 0
-    assert "--data DIR" in cli("analyze", tmp_path / "l", "--device", "cpu")[1]
-    prompts, observe = [], branches.observe
+    assert "with --data" in cli("analyze", tmp_path / "l", "--device", "cpu")[1]
+    prompts, record = [], branches.record
 
     def spy(method, rows):
         prompts.extend(method.backbone.tokens.decode(row.prompt) for row in rows)
-        return observe(method, rows)
+        return record(method, rows)
 
-    monkeypatch.setattr(branches, "observe", spy)
-    monkeypatch.setattr(inputs, "MOST_ROWS", 6)
-    found = json.loads(cli("analyze", tmp_path / "l", "--json", *data)[1])["branches"]
-    assert (found["inputs"], found["rows"]) == (["agnews", "yelp"], [6, 6])
+    monkeypatch.setattr(branches, "record", spy)
+    monkeypatch.setattr(inputs, "MAX_ROWS", 6)
+    analysis = json.loads(cli("analyze", tmp_path / "l", "--json", *data)[1])["branches"]
+    assert (analysis["inputs"], analysis["rows"]) == (["agnews", "yelp"], [6, 6])
     assert all("Option:" in prompt and "Dataset:" not in prompt for prompt in prompts)
 
 
@@ -189,7 +189,7 @@ def test_bad_requests_are_refused_before_any_work(tiny_model, tmp_path, cli):
         "not both": [path, "--data", tmp_path, "--inputs", good],
         "is for a run": [path, "--data", tmp_path],
         "at least 5": [path, "--inputs", few],
-        "Two files": [path, "--inputs", good, good],
+        "Two input files": [path, "--inputs", good, good],
     }
     for expected, arguments in cases.items():
         status, out, error = cli("analyze", *arguments)

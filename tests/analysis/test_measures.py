@@ -9,7 +9,7 @@ import torch
 
 from everlearn.analysis import branches
 from everlearn.analysis.divergence import h_divergence, jensen_shannon, tsne
-from everlearn.analysis.routes import confusion
+from everlearn.analysis.routes import confusion_matrix
 from everlearn.analysis.subspaces import effective_rank, similarity, spectrum
 from everlearn.analysis.updates import rank_growth
 from everlearn.components.adapters import Factors, concatenate
@@ -42,16 +42,16 @@ def test_the_spectrum_of_factors_is_that_of_their_product(ranks):
     dense = new.B.double() @ new.A.double() - old.B.double() @ old.A.double()
     U, values, _ = torch.linalg.svd(dense)
     rank = min(10, sum(ranks))
-    for found in (spectrum(new, old), spectrum(dense)):
-        torch.testing.assert_close(found.values, values[:rank])
+    for result in (spectrum(new, old), spectrum(dense)):
+        torch.testing.assert_close(result.values, values[:rank])
         kept = min(rank, 8)
-        torch.testing.assert_close(found.directions[:, :kept].abs(), U[:, :kept].abs().float())
-        assert not found.directions[:, kept:].any()
+        torch.testing.assert_close(result.directions[:, :kept].abs(), U[:, :kept].abs().float())
+        assert not result.directions[:, kept:].any()
 
 
 def test_frozen_earlier_tasks_cancel_exactly():
-    earlier, own = factors(6), factors(2)
-    small = Factors(own.A, 1e-5 * own.B)
+    earlier, latest = factors(6), factors(2)
+    small = Factors(latest.A, 1e-5 * latest.B)
     torch.testing.assert_close(spectrum(concatenate([earlier, small]), earlier).values, spectrum(small).values)
     assert len(spectrum(earlier, earlier).values) == len(spectrum(factors(0)).values) == 0
 
@@ -60,25 +60,25 @@ def test_similarity_of_known_subspaces():
     nothing = spectrum(torch.zeros(10, 10))
     # Four tasks of two layers. The second layer counts only for the pair that both changed it.
     tasks = [[along(0, 1), along(0)], [along(1, 0), along(1)], [along(1, 2, 3, 4), nothing], [nothing, nothing]]
-    found = similarity(tasks)
-    assert found["phi"][0][:3] == pytest.approx([1, (1 + 0) / 2, 1 / 2])
-    assert found["chance"][0][:3] == pytest.approx([0.15, 0.15, 0.4])
-    assert math.isnan(found["phi"][0][3])
-    cosines = np.array(found["cosines"][0][2])
+    result = similarity(tasks)
+    assert result["phi"][0][:3] == pytest.approx([1, (1 + 0) / 2, 1 / 2])
+    assert result["chance"][0][:3] == pytest.approx([0.15, 0.15, 0.4])
+    assert math.isnan(result["phi"][0][3])
+    cosines = np.array(result["cosines"][0][2])
     np.testing.assert_allclose(cosines[:2, :4], [[0, 0, 0, 0], [1, 0, 0, 0]], atol=1e-6)
     assert np.isnan(cosines[2:]).all() and np.isnan(cosines[:, 4:]).all()
 
 
 def test_random_subspaces_lie_at_the_chance_level():
-    found = similarity([[spectrum(factors(rank, d_out=32)) for _ in range(300)] for rank in (3, 8)])
-    assert found["chance"][0][1] == pytest.approx(8 / 32)
-    assert found["phi"][0][1] == pytest.approx(8 / 32, rel=0.05)
-    assert np.nanmean(found["cosines"][0][1]) == pytest.approx(found["cosine_chance"], rel=0.03)
+    result = similarity([[spectrum(factors(rank, d_out=32)) for _ in range(300)] for rank in (3, 8)])
+    assert result["chance"][0][1] == pytest.approx(8 / 32)
+    assert result["phi"][0][1] == pytest.approx(8 / 32, rel=0.05)
+    assert np.nanmean(result["cosines"][0][1]) == pytest.approx(result["cosine_chance"], rel=0.03)
 
 
 def test_growth_runs_to_the_last_step():
-    found = rank_growth([[[0, 8, 8]], [[0, 1, 1], [4, 2, 1], [8, 3, 1]]], steps=[5, 8])
-    assert found == {
+    result = rank_growth([[[0, 8, 8]], [[0, 1, 1], [4, 2, 1], [8, 3, 1]]], steps=[5, 8])
+    assert result == {
         "ranks": [[8, 8], [3, 1]],
         "steps": [[0, 5], [0, 4, 8]],
         "history": [[[8, 8], [8, 8]], [[1, 1], [2, 1], [3, 1]]],
@@ -86,14 +86,14 @@ def test_growth_runs_to_the_last_step():
 
 
 def test_confusion_counts_the_base_model_apart():
-    found = confusion({"a": ["a", "a", "b", None], "b": [None, None, "b"]}, ["a", "b"])
-    assert (found["counts"], found["base"]) == ([[2, 1], [0, 1]], [1, 2])
+    result = confusion_matrix({"a": ["a", "a", "b", None], "b": [None, None, "b"]}, ["a", "b"])
+    assert (result["counts"], result["base"]) == ([[2, 1], [0, 1]], [1, 2])
 
 
 @pytest.mark.parametrize("shift", [0, 1, 2, 20])
 def test_h_divergence_of_two_gaussians(shift):
-    random = np.random.default_rng(0)
-    first, second = random.normal(size=(6000, 2)), random.normal(size=(2000, 2)) + [shift, 0]
+    rng = np.random.default_rng(0)
+    first, second = rng.normal(size=(6000, 2)), rng.normal(size=(2000, 2)) + [shift, 0]
     # The best classifier errs with Φ(−shift/2). Neither the scale nor the unequal sizes may matter.
     expected = 2 * math.erf(shift / 2 / math.sqrt(2))
     assert h_divergence(1e-6 * first, 1e-6 * second) == pytest.approx(expected, abs=0.08)
@@ -121,7 +121,7 @@ def test_sparta_is_observed_as_its_equations_say(model):
         tiny.teach(method, task)
     rows, backbone = tiny.encoded(method, "fruit", 5), method.backbone
     assert len({len(row.prompt) for row in rows}) > 1
-    adapters = [one for one in method.adapters if one.layer.in_encoder == backbone.encoder_decoder]
+    adapters = [adapter for adapter in method.adapters if adapter.layer.in_encoder == backbone.encoder_decoder]
     seen, alphas, features = {}, [], {"low": [], "high": []}
     for adapter in adapters:
         adapter.layer.module.register_forward_pre_hook(lambda module, x: seen.update({module: x[0][0]}))
@@ -136,10 +136,10 @@ def test_sparta_is_observed_as_its_equations_say(model):
             for name, branch in adapter.branches.items():
                 gate = 1 + math.sqrt(len(branch.B)) * alpha @ branch.values()
                 features[name].append((gate * (x @ branch.A.T @ branch.B.T)).mean(dim=0))
-    observed = branches.observe(method, rows)
+    activations = branches.record(method, rows)
     for name, expected in features.items():
-        np.testing.assert_allclose(observed.features[name], torch.stack(expected), rtol=1e-3, atol=1e-6)
+        np.testing.assert_allclose(activations.features[name], torch.stack(expected), rtol=1e-3, atol=1e-6)
     expected = torch.stack(alphas).mean(dim=0)
-    found = branches.router_weights({"some": observed}, ["fruit", "beasts"])
-    np.testing.assert_allclose(found["weights"], [[expected[:2], expected[2:]]], rtol=1e-4)
-    np.testing.assert_allclose(found["shares"], [[expected[:2].sum(), expected[2:].sum()]], rtol=1e-4)
+    result = branches.router_weights({"some": activations}, ["fruit", "beasts"])
+    np.testing.assert_allclose(result["weights"], [[expected[:2], expected[2:]]], rtol=1e-4)
+    np.testing.assert_allclose(result["shares"], [[expected[:2].sum(), expected[2:].sum()]], rtol=1e-4)

@@ -32,7 +32,7 @@ def make_run(
     **config,
 ):
     """Task j scores `learned - loss_a_stage * (i - j)` after stage i, give or take `noise`."""
-    folder, chance = Folder(path), random.Random(f"{method}{stream}{seed}")
+    folder, rng = Folder(path), random.Random(f"{method}{stream}{seed}")
     planned = {"stream": stream, "tasks": list(tasks), "task_names": True, "dev": False, "sha256": "0"}
     defaults = {"model": "google/flan-t5-small", "revision": None, "fingerprint": "f", "four_bit": False}
     defaults |= {"options": {"rank": 8}, "needs_task_id": False, "keeps_examples": False, "settings": {}}
@@ -41,16 +41,16 @@ def make_run(
     def sha(name):
         return hashlib.sha256((name + test_set).encode()).hexdigest()
 
-    def score(name, level, guessed=False):
-        level += random.Random(name).uniform(-6, 6) * noise + chance.gauss(0, noise)
-        right = [100.0 * (100 * (row + 0.5) / rows < level + chance.gauss(0, 4 * noise)) for row in range(rows)]
+    def score(name, level, is_estimate=False):
+        level += random.Random(name).uniform(-6, 6) * noise + rng.gauss(0, noise)
+        right = [100.0 * (100 * (row + 0.5) / rows < level + rng.gauss(0, 4 * noise)) for row in range(rows)]
         return Score(
             task=name,
             metric="exact_match",
             score=fmean(right),
-            row_scores=[] if guessed else right,
+            row_scores=[] if is_estimate else right,
             test_sha256=sha(name),
-            estimated=guessed,
+            estimated=is_estimate,
             ms_per_row=4.0,
             predictions=["a private answer"],
         )
@@ -69,7 +69,7 @@ def make_run(
             )
             for name in names
         ]
-        losses = [{"step": k, "loss": 0.3 + math.exp(-k / 20) + chance.random() / 9} for k in range(1, 126)]
+        losses = [{"step": k, "loss": 0.3 + math.exp(-k / 20) + rng.random() / 9} for k in range(1, 126)]
         stage = Stage(
             number=index + 1,
             tasks=records,

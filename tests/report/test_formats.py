@@ -46,7 +46,7 @@ def test_a_results_file_is_small_and_holds_no_text_or_path(tmp_path):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 10_000), min_size=1) | st.lists(st.sampled_from([0, 10_000]), min_size=1))
 def test_row_scores_survive_packing(rows):
-    assert results.unpack(results.pack(rows), len(rows)) == rows
+    assert results.unpack_row_scores(results.pack_row_scores(rows), len(rows)) == rows
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,9 @@ def test_row_scores_survive_packing(rows):
 def test_a_damaged_results_file_is_one_clear_error(tmp_path, old, new, message):
     path = write_report(make_run(tmp_path / "run").path, tmp_path / "results.json")
     path.write_text(path.read_text().replace(old, new))
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as error:
         find_runs([path])
+    assert error.value.path == str(path)
 
 
 def test_names_stay_text_in_markdown(tmp_path):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from report.made_runs import TASKS, make_run
 
-from everlearn import InputError
-from everlearn.report import tables, words
-from everlearn.report.bootstrap import difference
+from everlearn.errors import UnknownNameError
+from everlearn.report import prose, tables
+from everlearn.report.bootstrap import paired_difference
 from everlearn.report.groups import make_groups
 from everlearn.report.runs import read_run
 from everlearn.report.sources import find_runs
@@ -34,9 +34,9 @@ def test_orders_and_seeds_of_a_benchmark_are_averaged(tmp_path):
     make_run(tmp_path / "a", loss_a_stage=10)
     make_run(tmp_path / "b", stream="standard-3", tasks=TASKS[::-1], seed=1, loss_a_stage=2)
     [group] = groups_of(tmp_path)
-    [entry] = group.entries
-    assert (entry.mean("fp"), entry.mean("ap"), entry.mean("forget")) == (71, 80, 9)
-    assert entry.figures["fp"].spread == pytest.approx(stdev([65, 77]))
+    [method] = group.methods
+    assert (method.mean("fp"), method.mean("ap"), method.mean("forget")) == (71, 80, 9)
+    assert method.metrics["fp"].std == pytest.approx(stdev([65, 77]))
     assert tables.by_order(group).rows == [["seq-lora", "65.0", "77.0"]]
     assert cells(tables.by_task(group))["seq-lora"]["dbpedia"] == "65.0"  # 50 in one order and 80 in the other
 
@@ -66,7 +66,7 @@ def test_variants_of_a_method_are_named_by_what_differs(tmp_path):
     make_run(tmp_path / "b", options={"rank": 2})
     make_run(tmp_path / "c", settings={"lr": 0.01})
     [group] = groups_of(tmp_path)
-    assert {entry.label for entry in group.entries} == {
+    assert {method.label for method in group.methods} == {
         "seq-lora (lr=0.001, rank=8)",
         "seq-lora (lr=0.001, rank=2)",
         "seq-lora (lr=0.01, rank=8)",
@@ -80,7 +80,7 @@ def test_the_verdict_says_what_the_winner_was_given(tmp_path):
     make_run(tmp_path / "b", "mtl", learned=90)
     make_run(tmp_path / "c", "o-lora", learned=40, loss_a_stage=0)
     make_run(tmp_path / "d", "sparta", loss_a_stage=2)
-    verdict = words.verdict(groups_of(tmp_path)[0])
+    verdict = prose.verdict(groups_of(tmp_path)[0])
     assert verdict[:3] == [
         "mtl ends highest, at 90.0.",
         "It was given all tasks at once.",
@@ -92,13 +92,13 @@ def test_the_verdict_says_what_the_winner_was_given(tmp_path):
 def test_the_verdict_admits_a_tie(tmp_path):
     make_run(tmp_path / "a", noise=0.4)
     make_run(tmp_path / "b", "sparta", noise=0.4)
-    assert "do not tell them apart" in words.verdict(groups_of(tmp_path)[0])[1]
+    assert "do not tell them apart" in prose.verdict(groups_of(tmp_path)[0])[1]
 
 
 def test_equal_scores_are_not_called_a_lead(tmp_path):
     make_run(tmp_path / "a")
     make_run(tmp_path / "b", "sparta")
-    first, second, *_ = words.verdict(groups_of(tmp_path)[0])
+    first, second, *_ = prose.verdict(groups_of(tmp_path)[0])
     assert "ends equal highest" in first and " is level with " in second
 
 
@@ -109,18 +109,19 @@ def test_estimates_are_marked_and_have_no_interval(tmp_path):
     row = cells(tables.scores(group))["routed"]
     assert (row["Final (FP)"], row["Learned (AP)"], row["Final vs seq-lora"]) == ("~77.0", "80.0", "–")
     assert tables.by_task(group).rows[0] == ["routed", "~74.0", "~76.0", "~78.0", "80.0"]
-    assert "an estimated 77.0" in words.verdict(group)[0]
+    assert "an estimated 77.0" in prose.verdict(group)[0]
 
 
 def test_a_missing_score_gives_no_final_score(tmp_path):
     (make_run(tmp_path).scores_path(4) / "amazon.json").unlink()
-    assert "no final score" in words.verdict(groups_of(tmp_path)[0])[0]
+    assert "no final score" in prose.verdict(groups_of(tmp_path)[0])[0]
 
 
 def test_an_unknown_baseline_is_refused(tmp_path):
     make_run(tmp_path)
-    with pytest.raises(InputError, match="Did you mean 'seq-lora'"):
+    with pytest.raises(UnknownNameError) as error:
         groups_of(tmp_path, "seqlora")
+    assert (error.value.kind, error.value.suggestion) == ("baseline", "seq-lora")
 
 
 def test_published_figures_follow_the_orders_that_were_run(tmp_path):
@@ -151,16 +152,16 @@ def test_only_runs_with_the_same_order_seed_and_rows_are_paired(tmp_path):
     [group] = groups_of(tmp_path)
     [gap] = group.differences.values()
     assert (gap.pairs, gap.wins, gap.mean) == (1, 1, pytest.approx(12))
-    assert sum("A difference uses only" in caution for caution in words.cautions(group)) == 2
+    assert sum("A difference uses only" in caution for caution in prose.cautions(group)) == 2
 
 
 @pytest.mark.parametrize("pairs", [1, 4])
 def test_the_interval_matches_a_literal_bootstrap(tmp_path, pairs):
-    random = np.random.default_rng(1)
+    rng = np.random.default_rng(1)
     template = read_run(make_run(tmp_path, tasks=["a", "b"], rows=40))
-    shared = random.integers(0, 7000, size=(2, 40))  # how hard each row is, for every run
-    scores = shared + random.integers(0, 2000, size=(2, pairs, 2, 40)) + random.integers(0, 500, size=(2, pairs, 1, 1))
-    ours, theirs = (
+    shared = rng.integers(0, 7000, size=(2, 40))  # how hard each row is, for every run
+    scores = shared + rng.integers(0, 2000, size=(2, pairs, 2, 40)) + rng.integers(0, 500, size=(2, pairs, 1, 1))
+    method_runs, baseline_runs = (
         [
             replace(
                 template,
@@ -173,10 +174,10 @@ def test_the_interval_matches_a_literal_bootstrap(tmp_path, pairs):
     )
     literal = []
     for _ in range(4000):
-        runs, rows = random.integers(pairs, size=pairs), random.integers(40, size=(2, 40))
+        runs, rows = rng.integers(pairs, size=pairs), rng.integers(40, size=(2, 40))
         fp = [np.mean([side[runs, task][:, rows[task]].mean() for task in range(2)]) for side in scores]
         literal.append((fp[0] - fp[1]) / 100)
     low, high = np.percentile(literal, [2.5, 97.5])
-    gap = difference(ours, theirs)
+    gap = paired_difference(method_runs, baseline_runs)
     assert gap.mean == pytest.approx((scores[0].mean() - scores[1].mean()) / 100)
     assert (gap.low, gap.high) == pytest.approx((low, high), abs=0.05 * (high - low))

@@ -1,4 +1,4 @@
-"""A figure or two for each analysis, drawn from its numbers alone."""
+"""The figures of each analysis, drawn from its JSON result alone."""
 
 import math
 from collections.abc import Callable
@@ -11,167 +11,169 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from everlearn.analysis import plotting
-from everlearn.analysis.plotting import heat_map, highest, room, sheet, short
-from everlearn.palette import BLUE, COLOURS, GRID, MUTED, ORANGE, save, styled
+from everlearn.analysis.plotting import heat_map, max_value, label_width, panel_grid, short_name
+from everlearn.palette import BLUE, COLOURS, GRID, MUTED, ORANGE, save_figure, figure_style
 from everlearn.store.files import replacing
 
-Numbers = dict[str, Any]
+AnalysisData = dict[str, Any]
 _BRANCHES = {"low": "Low-rank branch", "high": "High-rank branch"}
 
 
-def write_figures(result: Numbers, out: Path, format: str) -> list[Path]:
+def write_figures(result: AnalysisData, out: Path, format: str) -> list[Path]:
     paths = []
-    with styled(plotting.STYLE, "analysis.json"):
-        for name, (analysis, draw) in FIGURES.items():
-            if analysis in result:
-                figure = draw(result[analysis])
+    with figure_style(plotting.STYLE, text_alternative="analysis.json"):
+        for name, (key, draw) in FIGURES.items():
+            if key in result:
+                figure = draw(result[key])
                 paths.append(out / f"{name}.{format}")
                 with replacing(paths[-1]) as temporary:
-                    save(figure, temporary, min(150, 6000 / max(figure.get_size_inches())))
+                    save_figure(figure, temporary, min(150, 6000 / max(figure.get_size_inches())))
     return paths
 
 
-def _whole_ticks() -> MaxNLocator:
+def _integer_ticks() -> MaxNLocator:
     return MaxNLocator(5, integer=True, steps=[1, 2, 5, 10])
 
 
-def _by_layer(found: Numbers, key: str, title: str, note: str, unit: str) -> Figure:
-    """A panel for each module, with a row for each task and a column for each block."""
-    tasks, layers, values = found["tasks"], found["layers"], np.array(found[key], dtype=float)
+def _layer_heat_maps(analysis: AnalysisData, key: str, title: str, note: str, unit: str) -> Figure:
+    """Draw a heat map for each module, with a row for each task and a column for each block."""
+    tasks, layers, values = analysis["tasks"], analysis["layers"], np.array(analysis[key], dtype=float)
     modules = list(dict.fromkeys(layer["module"] for layer in layers))
     blocks = 1 + max(layer["block"] for layer in layers)
     size = (max(2.4, min(4.2, 0.3 * blocks)), 0.75 + 0.19 * len(tasks))
-    across = 3 if len(modules) <= 9 else 4
-    figure, panels = sheet(title, note, len(modules), size, across=across, margin=(1 + room(tasks), 0.1))
+    tick_step = math.ceil(blocks / 12)
+    max_columns = 3 if len(modules) <= 9 else 4
+    figure, panels = panel_grid(title, note, len(modules), size, max_columns=max_columns, margin=(1 + label_width(tasks), 0.1))
     for axes, module in zip(panels, modules, strict=True):
         cells = np.full((len(tasks), blocks), math.nan)
-        for place, layer in enumerate(layers):
+        for index, layer in enumerate(layers):
             if layer["module"] == module:
-                cells[:, layer["block"]] = values[:, place]
+                cells[:, layer["block"]] = values[:, index]
         image = heat_map(
             axes,
             cells,
             tasks if axes.get_subplotspec().is_first_col() else [],
-            [str(block) * (block % math.ceil(blocks / 12) == 0) for block in range(blocks)],
-            top=highest(values),
-            number="{:.0f}".format if blocks <= 14 else None,
-            upright=True,
+            [str(block) if block % tick_step == 0 else "" for block in range(blocks)],
+            vmax=max_value(values),
+            format_cell="{:.0f}".format if blocks <= 14 else None,
+            horizontal_labels=True,
         )
         axes.set(title=module, xlabel="block")
-    figure.colorbar(image, ax=panels, label=unit, fraction=0.02, aspect=30, ticks=_whole_ticks())
+    figure.colorbar(image, ax=panels, label=unit, fraction=0.02, aspect=30, ticks=_integer_ticks())
     return figure
 
 
-def _effective_rank(found: Numbers) -> Figure:
-    note = f"How many singular values hold 90% of the energy of {found['measured']}."
-    return _by_layer(found, "r90", "Effective rank by layer and task", note, "r90")
+def _effective_rank(analysis: AnalysisData) -> Figure:
+    note = f"How many singular values hold 90% of the energy of {analysis['measured']}."
+    return _layer_heat_maps(analysis, "r90", "Effective rank by layer and task", note, "r90")
 
 
-def _ranks(found: Numbers) -> Figure:
+def _ranks(analysis: AnalysisData) -> Figure:
     note = "The rank that each task ended with. The first task's is fixed, and each later one starts at 1."
-    return _by_layer(found, "ranks", "CP-Rank's rank by layer and module", note, "rank")
+    return _layer_heat_maps(analysis, "ranks", "CP-Rank's rank by layer and module", note, "rank")
 
 
-def _spectra(found: Numbers) -> Figure:
+def _spectra(analysis: AnalysisData) -> Figure:
     note = (
-        f"Of {found['measured']}, each over its largest. "
+        f"The singular values of {analysis['measured']}, divided by the largest. "
         "A thin line is one layer, the thick line is their mean, and the dashed line is the mean r90."
     )
-    figure, panels = sheet("Singular values", note, len(found["tasks"]), (2.5, 1.9))
-    longest = max(2, *(len(values) for task in found["spectra"] for values in task))
-    places = np.arange(1, longest + 1)
-    for axes, task, spectra, r90 in zip(panels, found["tasks"], found["spectra"], found["mean"], strict=True):
+    figure, panels = panel_grid("Singular values", note, len(analysis["tasks"]), (2.5, 1.9))
+    longest = max(2, *(len(values) for task in analysis["spectra"] for values in task))
+    positions = np.arange(1, longest + 1)
+    for axes, task, spectra, r90 in zip(panels, analysis["tasks"], analysis["spectra"], analysis["mean"], strict=True):
         if lines := [np.pad(values, (0, longest - len(values))) / values[0] for values in spectra if values]:
-            axes.plot(places, np.transpose(lines), color=MUTED, linewidth=0.4, alpha=0.3)
-            axes.plot(places, np.mean(lines, axis=0), color=BLUE, linewidth=2)
+            axes.plot(positions, np.transpose(lines), color=MUTED, linewidth=0.4, alpha=0.3)
+            axes.plot(positions, np.mean(lines, axis=0), color=BLUE, linewidth=2)
             axes.axvline(r90, color=ORANGE, linestyle="--", linewidth=1.2)
         axes.text(0.98, 0.97, f"r90 {r90:.1f}", transform=axes.transAxes, ha="right", va="top")
-        axes.set(title=short(task), xlim=(0.8, longest), ylim=(0, 1.02))
-        axes.xaxis.set_major_locator(_whole_ticks())
-    figure.supxlabel("place in the spectrum", size=9)
+        axes.set(title=short_name(task), xlim=(0.8, longest), ylim=(0, 1.02))
+        axes.xaxis.set_major_locator(_integer_ticks())
+    figure.supxlabel("index of the singular value", size=9)
     figure.supylabel("σ / σ₁", size=9)
     return figure
 
 
-def _square(title: str, note: str, rows: list[str], columns: list[str], count: int = 1) -> tuple[Figure, list]:
-    size = (max(2.6, 0.37 * len(columns)) + room(rows) + 1, max(2.2, 0.32 * len(rows)))
-    return sheet(title, note, count, size, margin=(0.2, 0.6 + 0.7 * room(columns)))
+def _matrix_grid(title: str, note: str, rows: list[str], columns: list[str], n_panels: int = 1) -> tuple[Figure, list]:
+    """Create a figure whose panels fit a heat map with these row and column names."""
+    size = (max(2.6, 0.37 * len(columns)) + label_width(rows) + 1, max(2.2, 0.32 * len(rows)))
+    return panel_grid(title, note, n_panels, size, margin=(0.2, 0.6 + 0.7 * label_width(columns)))
 
 
-def _similarity(found: Numbers) -> Figure:
-    tasks, phi = found["tasks"], np.array(found["phi"], dtype=float)
+def _similarity(analysis: AnalysisData) -> Figure:
+    tasks, phi = analysis["tasks"], np.array(analysis["phi"], dtype=float)
     np.fill_diagonal(phi, math.nan)
     note = (
         "φ = ‖UaᵀUb‖² / rank for the leading output directions of two updates, as a mean over the layers. "
         "It is 1 for the same subspace and 0 for orthogonal ones. Chance is φ of random subspaces."
     )
-    figure, panels = _square("Similarity of the tasks' subspaces", note, tasks, tasks, 2)
+    figure, panels = _matrix_grid("Similarity of the tasks' subspaces", note, tasks, tasks, 2)
     views = (
         ("φ", phi, lambda value: f"{value:.{3 if value < 0.9995 else 1}f}".removeprefix("0")),
-        ("φ over chance", phi / np.array(found["chance"], dtype=float), "{:.1f}".format),
+        ("φ over chance", phi / np.array(analysis["chance"], dtype=float), "{:.1f}".format),
     )
-    for axes, (title, values, number) in zip(panels, views, strict=True):
-        figure.colorbar(heat_map(axes, values, tasks, tasks, top=highest(values), number=number), aspect=30)
+    for axes, (title, values, format_cell) in zip(panels, views, strict=True):
+        figure.colorbar(heat_map(axes, values, tasks, tasks, vmax=max_value(values), format_cell=format_cell), aspect=30)
         axes.set_title(title)
     return figure
 
 
-def _cosines(found: Numbers) -> Figure:
-    tasks, cosines = found["tasks"], np.array(found["cosines"], dtype=float)  # (a, b, i, j)
+def _cosines(analysis: AnalysisData) -> Figure:
+    tasks, cosines = analysis["tasks"], np.array(analysis["cosines"], dtype=float)  # (a, b, i, j)
     cosines[range(len(tasks)), range(len(tasks))] = math.nan
     note = (
         f"|UaᵀUb| as a mean over the layers. A square has two tasks' top {cosines.shape[-1]} directions, "
-        f"the strongest at its top left. Random directions give {found['cosine_chance']:.3f}. "
+        f"the strongest at its top left. Random directions give {analysis['cosine_chance']:.3f}. "
         "Grey is a task against itself, or a direction beyond an update's rank."
     )
     side = max(4.2, 0.5 * len(tasks))
-    margin = (1.2 + room(tasks), 0.3 + 0.7 * room(tasks))
-    figure, (axes,) = sheet("Cosines between singular vectors", note, 1, (side, side), margin=margin)
+    margin = (1.2 + label_width(tasks), 0.3 + 0.7 * label_width(tasks))
+    figure, (axes,) = panel_grid("Cosines between singular vectors", note, 1, (side, side), margin=margin)
     joined = cosines.transpose(0, 2, 1, 3).reshape(len(tasks) * cosines.shape[-1], -1)
-    figure.colorbar(heat_map(axes, joined, tasks, tasks, top=highest(joined)), aspect=30, label="|cosine|")
+    figure.colorbar(heat_map(axes, joined, tasks, tasks, vmax=max_value(joined)), aspect=30, label="|cosine|")
     return figure
 
 
-def _growth(found: Numbers) -> Figure:
-    note = "The line is the mean over the layers, and the band runs from the least rank to the greatest."
-    figure, panels = sheet("CP-Rank's growth", note, len(found["tasks"]), (2.5, 1.9))
-    for axes, task, steps, ranks in zip(panels, found["tasks"], found["steps"], found["history"], strict=True):
+def _growth(analysis: AnalysisData) -> Figure:
+    note = "The line is the mean over the layers, and the band runs from the lowest rank to the highest."
+    figure, panels = panel_grid("CP-Rank's growth", note, len(analysis["tasks"]), (2.5, 1.9))
+    for axes, task, steps, ranks in zip(panels, analysis["tasks"], analysis["steps"], analysis["history"], strict=True):
         axes.fill_between(steps, np.min(ranks, axis=1), np.max(ranks, axis=1), step="post", color=GRID)
         axes.step(steps, np.mean(ranks, axis=1), where="post", color=BLUE, linewidth=2)
-        axes.set(title=short(task), ylim=(0, np.max(found["ranks"]) + 0.5))
+        axes.set(title=short_name(task), ylim=(0, np.max(analysis["ranks"]) + 0.5))
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(_whole_ticks())
+            axis.set_major_locator(_integer_ticks())
     figure.supxlabel("step of the task", size=9)
     figure.supylabel("rank", size=9)
     return figure
 
 
-def _router_weights(found: Numbers) -> Figure:
-    inputs, tasks = found["inputs"], found["tasks"]
+def _router_weights(analysis: AnalysisData) -> Figure:
+    inputs, tasks = analysis["inputs"], analysis["tasks"]
     note = (
         "Percent of the routers' weight on the components that each task added, as a mean over prompt tokens "
         f"and layers. An even spread gives each task {100 / len(tasks):.0f}."
     )
-    figure, panels = _square("SPARTA's router weights", note, inputs, tasks, 2)
+    figure, panels = _matrix_grid("SPARTA's router weights", note, inputs, tasks, 2)
     views = (("By task", "shares", "{:.0f}".format), ("By component", "weights", None))
-    for axes, (title, key, number) in zip(panels, views, strict=True):
-        values = 100 * np.reshape(found[key], (len(inputs), -1))
-        figure.colorbar(heat_map(axes, values, inputs, tasks, top=highest(values), number=number), aspect=30)
+    for axes, (title, key, format_cell) in zip(panels, views, strict=True):
+        values = 100 * np.reshape(analysis[key], (len(inputs), -1))
+        figure.colorbar(heat_map(axes, values, inputs, tasks, vmax=max_value(values), format_cell=format_cell), aspect=30)
         axes.set(title=title, xlabel="components added by", ylabel="inputs of")
     return figure
 
 
-def _tsne(found: Numbers) -> Figure:
-    inputs, branches = found["inputs"], [branch for branch in _BRANCHES if branch in found]
+def _tsne(analysis: AnalysisData) -> Figure:
+    inputs, branches = analysis["inputs"], [branch for branch in _BRANCHES if branch in analysis]
     note = (
         "t-SNE of each branch's gated output in the last adapted layer that reads the prompt. "
         "A point is one input, and a number stands on the most central point of its set."
     )
-    margin = (1.1 + room(inputs), 0.3)
-    figure, panels = sheet("What SPARTA's branches put out", note, len(branches), (4.4, 4.4), margin=margin)
-    area = min(24, max(5, 8000 / sum(found["rows"])))
+    margin = (1.1 + label_width(inputs), 0.3)
+    figure, panels = panel_grid("Outputs of SPARTA's branches", note, len(branches), (4.4, 4.4), margin=margin)
+    area = min(24, max(5, 8000 / sum(analysis["rows"])))
     for axes, branch in zip(panels, branches, strict=True):
-        marks = [
+        handles = [
             axes.scatter(
                 *np.transpose(points),
                 s=area,
@@ -180,55 +182,59 @@ def _tsne(found: Numbers) -> Figure:
                 alpha=0.75,
                 linewidths=0,
             )
-            for index, points in enumerate(found[branch]["tsne"])
+            for index, points in enumerate(analysis[branch]["tsne"])
         ]
         badge = {"boxstyle": "round,pad=0.2", "facecolor": "white", "edgecolor": MUTED, "linewidth": 0.5}
-        for number, points in enumerate(map(np.array, found[branch]["tsne"]), 1):
+        for set_number, points in enumerate(map(np.array, analysis[branch]["tsne"]), 1):
             central = np.linalg.norm(points[:, None] - points, axis=2).sum(axis=1).argmin()
-            axes.text(*points[central], str(number), ha="center", va="center", size=8, bbox=badge)
+            axes.text(*points[central], str(set_number), ha="center", va="center", size=8, bbox=badge)
         axes.set(title=_BRANCHES[branch], xticks=[], yticks=[])
         axes.spines[:].set(visible=True, color=GRID)
-    names = [f"{number}  {short(name)}" for number, name in enumerate(inputs, 1)]
+    names = [f"{set_number}  {short_name(name)}" for set_number, name in enumerate(inputs, 1)]
     scale = math.sqrt(40 / area)
-    axes.legend(marks, names, loc="upper left", bbox_to_anchor=(1, 1), markerscale=scale, handletextpad=0)
+    axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), markerscale=scale, handletextpad=0)
     return figure
 
 
-def _divergence(found: Numbers) -> Figure:
-    pairs = [f"{short(first)} → {short(second)}" for first, second in pairwise(found["inputs"])]
-    branches = [branch for branch in _BRANCHES if branch in found]
+def _divergence(analysis: AnalysisData) -> Figure:
+    pairs = [f"{short_name(first)} → {short_name(second)}" for first, second in pairwise(analysis["inputs"])]
+    branches = [branch for branch in _BRANCHES if branch in analysis]
     note = "Between consecutive sets of inputs, on each branch's output. Lower means more alike."
     margin = (0.3 + 0.075 * max(map(len, pairs)), 1.1)
-    figure, panels = sheet("How far apart tasks lie", note, 2, (3.0, 0.3 + 0.3 * len(pairs)), margin=margin)
+    figure, panels = panel_grid("Divergence between tasks", note, 2, (3.0, 0.3 + 0.3 * len(pairs)), margin=margin)
     views = (("h_divergence", "H-divergence", 2), ("jensen_shannon", "Jensen-Shannon, nats", math.log(2)))
-    for axes, (key, title, most) in zip(panels, views, strict=True):
+    for axes, (key, title, maximum) in zip(panels, views, strict=True):
         for index, branch in enumerate(branches):
-            places = np.arange(len(pairs)) + 0.38 * (index - (len(branches) - 1) / 2)
+            positions = np.arange(len(pairs)) + 0.38 * (index - (len(branches) - 1) / 2)
             colour, hatch = (BLUE, None) if branch == "low" else (ORANGE, "///")
-            axes.barh(places, found[branch][key], 0.36, color=colour, hatch=hatch, edgecolor="white")
-        axes.set(title=title, xlim=(0, most), ylim=(len(pairs) - 0.5, -0.5))
+            axes.barh(positions, analysis[branch][key], 0.36, color=colour, hatch=hatch, edgecolor="white")
+        axes.set(title=title, xlim=(0, maximum), ylim=(len(pairs) - 0.5, -0.5))
         axes.set_yticks(range(len(pairs)), pairs if axes is panels[0] else [])
-    figure.legend(axes.containers, [_BRANCHES[one] for one in branches], loc="outside lower center", ncols=2)
+    figure.legend(axes.containers, [_BRANCHES[branch] for branch in branches], loc="outside lower center", ncols=2)
     return figure
 
 
-def _routes(found: Numbers) -> Figure:
-    counts = np.column_stack([found["counts"], found["base"]])
-    inputs, targets = found["inputs"], [*found["tasks"], "(base model)"]
+def _routes(analysis: AnalysisData) -> Figure:
+    counts = np.column_stack([analysis["counts"], analysis["base"]])
+    inputs, targets = analysis["inputs"], [*analysis["tasks"], "(base model)"]
     note = "Percent of each task's test rows, after the newest stage. An empty cell has none."
-    figure, (axes,) = _square("Where the router sends inputs", note, inputs, targets)
+    figure, (axes,) = _matrix_grid("Where the router sends inputs", note, inputs, targets)
     shares = 100 * counts / counts.sum(axis=1, keepdims=True)
 
-    def number(share: float) -> str:
-        return "" if not share else "<1" if share < 1 else ">99" if 99 < share < 100 else f"{share:.0f}"
+    def format_cell(share: float) -> str:
+        if share == 0:
+            return ""
+        if share < 1:
+            return "<1"
+        return ">99" if 99 < share < 100 else f"{share:.0f}"
 
-    figure.colorbar(heat_map(axes, shares, inputs, targets, top=100, number=number), aspect=30)
+    figure.colorbar(heat_map(axes, shares, inputs, targets, vmax=100, format_cell=format_cell), aspect=30)
     axes.axvline(len(targets) - 1.5, color=MUTED, linewidth=0.8)
     axes.set(xlabel="sent to", ylabel="test rows of")
     return figure
 
 
-FIGURES: dict[str, tuple[str, Callable[[Numbers], Figure]]] = {
+FIGURES: dict[str, tuple[str, Callable[[AnalysisData], Figure]]] = {
     "effective-rank": ("effective_rank", _effective_rank),
     "spectra": ("effective_rank", _spectra),
     "similarity": ("similarity", _similarity),
@@ -240,3 +246,4 @@ FIGURES: dict[str, tuple[str, Callable[[Numbers], Figure]]] = {
     "divergence": ("branches", _divergence),
     "routes": ("routes", _routes),
 }
+"""For each figure's file name: the key of its analysis, and the function that draws it."""

@@ -1,14 +1,14 @@
-"""Where a router sent each task's test rows."""
+"""The confusion matrix of a router."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def confusion(routes: Mapping[str, Sequence[str | None]], tasks: Sequence[str]) -> dict[str, Any]:
-    """`counts[input][task]` of each set's rows went to a task, and `base[input]` to the base model."""
+def confusion_matrix(routes: Mapping[str, Sequence[str | None]], tasks: Sequence[str]) -> dict[str, Any]:
+    """Count the rows of each set that went to each task (`counts[input][task]`) or the base model (`base[input]`)."""
     return {
         "inputs": list(routes),
         "tasks": list(tasks),
-        "counts": [[sent.count(task) for task in tasks] for sent in routes.values()],
-        "base": [sent.count(None) for sent in routes.values()],
+        "counts": [[targets.count(task) for task in tasks] for targets in routes.values()],
+        "base": [targets.count(None) for targets in routes.values()],
     }

@@ -1,4 +1,4 @@
-"""What each stage did to the weights, found by replaying the stages in order."""
+"""The weight update of each stage, measured by loading the stages one after another."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,13 +19,13 @@ from everlearn.methods.sparta import Sparta
 from everlearn.models import Layer
 from everlearn.store.records import Stage
 
-Replay = Callable[[Sequence[Stage]], Predictor]
-"""Gives the learner as some first stages left it."""
-_LISTED_VALUES = 128
+LoadStages = Callable[[Sequence[Stage]], Predictor]
+"""Loads the learner as it was after the given stages, which are the first ones of its history."""
+_MAX_LISTED_VALUES = 128
 
 
 def stage_names(stages: Sequence[Stage]) -> list[str]:
-    """A task that was learned more than once is told apart by its stage's number."""
+    """Name each stage after its task, and add the stage's number if that task was learned more than once."""
     names = [stage.names[0] if len(stage.names) == 1 else "all tasks" for stage in stages]
     counts = Counter(names)
     return [
@@ -33,61 +33,65 @@ def stage_names(stages: Sequence[Stage]) -> list[str]:
     ]
 
 
-def analyze_updates(stages: Sequence[Stage], replay: Replay) -> dict[str, Any]:
-    """`effective_rank`, `similarity` and `rank_growth`, each as numbers or the reason for none."""
-    method = replay([]).method
-    measured, separate = _measured(method), method.traits.isolated or isinstance(method, TaskLoras)
+def analyze_updates(stages: Sequence[Stage], load_stages: LoadStages) -> dict[str, Any]:
+    """Return `effective_rank`, `similarity` and `rank_growth`. Each is a dict, or the reason why it was skipped."""
+    method = load_stages([]).method
+    measured = _describe_update(method)
+    # If every task starts from the base model, an update is not measured from the stage before.
+    independent_tasks = method.traits.isolated or isinstance(method, TaskLoras)
     before = _snapshot(method) if method.traits.trains == "weights" else {}
     spectra: list[list[Spectrum]] = []
     histories = []
     with progress("decomposing updates", len(stages), "stage") as bar:
         for count in range(1, len(stages) + 1):
-            method = replay(stages[:count]).method
-            if not (now := _snapshot(method)):
+            method = load_stages(stages[:count]).method
+            if not (after := _snapshot(method)):
                 reason = "This method makes no fixed change to the weights, so it has no update to decompose."
                 return dict.fromkeys(("effective_rank", "similarity"), reason)
-            spectra.append([spectrum(state, before.get(layer)) for layer, state in now.items()])
-            before = before if separate else now
+            spectra.append([spectrum(state, before.get(layer)) for layer, state in after.items()])
+            if not independent_tasks:
+                before = after
             if isinstance(method, CpRank):
                 histories.append(method.history.tolist())
             bar.update()
     names = stage_names(stages)
-    axes = {"tasks": names, "layers": [_describe(layer, method.backbone.encoder_decoder) for layer in now]}
-    found: dict[str, Any] = {
+    axes = {"tasks": names, "layers": [_describe_layer(layer, method.backbone.encoder_decoder) for layer in after]}
+    analyses: dict[str, Any] = {
         "effective_rank": axes | {"measured": measured} | effective_ranks(spectra),
-        "similarity": {"tasks": names} | similarity(spectra)
-        if len(stages) > 1
-        else "There is one stage, and this compares two or more.",
     }
+    if len(stages) > 1:
+        analyses["similarity"] = {"tasks": names} | similarity(spectra)
+    else:
+        analyses["similarity"] = "There is one stage, and this compares two or more."
     if histories:
-        found["rank_growth"] = axes | rank_growth(histories, [stage.cost.steps for stage in stages])
-    return found
+        analyses["rank_growth"] = axes | rank_growth(histories, [stage.cost.steps for stage in stages])
+    return analyses
 
 
 def effective_ranks(spectra: Sequence[Sequence[Spectrum]]) -> dict[str, Any]:
-    """Of `spectra[task][layer]`. `r90` counts every singular value, and `spectra` lists the largest."""
-    r90 = [[effective_rank(one.values) for one in task] for task in spectra]
+    """Summarise `spectra[task][layer]`. `r90` uses every singular value, but only the largest are listed."""
+    r90 = [[effective_rank(layer.values) for layer in task] for task in spectra]
     return {
         "r90": r90,
         "mean": [fmean(task) for task in r90],
-        "spectra": [[one.values[:_LISTED_VALUES].tolist() for one in task] for task in spectra],
+        "spectra": [[layer.values[:_MAX_LISTED_VALUES].tolist() for layer in task] for task in spectra],
     }
 
 
 def rank_growth(histories: Sequence[Sequence[Sequence[int]]], steps: Sequence[int]) -> dict[str, Any]:
-    """From each task's `CpRank.history` and its number of steps, which closes the history."""
-    closed = [
-        [*rows, [last, *rows[-1][1:]]] if last > rows[-1][0] else rows
-        for rows, last in zip(histories, steps, strict=True)
+    """Rearrange each task's `CpRank.history`, whose rows are [step, *ranks], and extend it to the task's last step."""
+    extended = [
+        [*rows, [last_step, *rows[-1][1:]]] if last_step > rows[-1][0] else rows
+        for rows, last_step in zip(histories, steps, strict=True)
     ]
     return {
-        "ranks": [list(rows[-1][1:]) for rows in closed],
-        "steps": [[row[0] for row in rows] for rows in closed],
-        "history": [[list(row[1:]) for row in rows] for rows in closed],
+        "ranks": [list(rows[-1][1:]) for rows in extended],
+        "steps": [[row[0] for row in rows] for rows in extended],
+        "history": [[list(row[1:]) for row in rows] for rows in extended],
     }
 
 
-def _measured(method: Method) -> str:
+def _describe_update(method: Method) -> str:
     if isinstance(method, Sparta):
         return "the change over each stage in the sum of both branches' B·A, without the gate"
     if method.traits.trains == "weights":
@@ -99,7 +103,7 @@ def _measured(method: Method) -> str:
 
 
 def _snapshot(method: Method) -> dict[Layer, Factors | Tensor]:
-    """A copy, on the CPU, of what the method has made of each layer. Empty if it changes no weight."""
+    """Copy each layer's trained weights or factors to the CPU. The result is empty if the method changes no weight."""
     if method.traits.trains == "weights":
         weights = {layer: layer.module.weight.detach() for layer in method.backbone.all_layers}
         return {layer: (W.T if layer.transposed else W).to("cpu", copy=True) for layer, W in weights.items()}
@@ -117,8 +121,9 @@ def _snapshot(method: Method) -> dict[Layer, Factors | Tensor]:
     }
 
 
-def _describe(layer: Layer, two_stacks: bool) -> dict[str, Any]:
-    """`module` is the same for the layer's like in every block, such as `decoder EncDecAttention.v`."""
-    stack = ("encoder " if layer.in_encoder else "decoder ") * two_stacks
+def _describe_layer(layer: Layer, encoder_decoder: bool) -> dict[str, Any]:
+    """Return a layer's name, block and `module`, which is its role in any block, like `decoder EncDecAttention.v`."""
     module = ".".join(part for part in layer.name.split(".")[-2:] if not part.isdigit())
-    return {"name": layer.name, "module": stack + module, "block": layer.block}
+    if encoder_decoder:
+        module = f"{'encoder' if layer.in_encoder else 'decoder'} {module}"
+    return {"name": layer.name, "module": module, "block": layer.block}

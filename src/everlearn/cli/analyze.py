@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from everlearn.analysis.result import Analysis
 from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware
@@ -34,7 +35,7 @@ def main(args: argparse.Namespace) -> None:
     show(result, args.json, "\n\n".join(_sections(result)))
 
 
-def _sections(result: dict[str, Any]) -> Iterator[str]:
+def _sections(result: Analysis) -> Iterator[str]:
     yield printable(f"{result['method']} on {result['model']}")
     if found := result.get("effective_rank"):
         yield _section(f"Effective rank r90 of {found['measured']}:", _over_layers(found, "r90"))

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from everlearn import distributed
-from everlearn.analysis import analyze
+from everlearn.analysis.analyze import analyze
+from everlearn.analysis.result import Analysis
 from everlearn.classifier.model import Analytic
 from everlearn.classifier.onnx import export_onnx
 from everlearn.classifier.predictor import Classifier
@@ -364,7 +365,7 @@ class Learner:
         data: str | Path | None = None,
         inputs: Sequence[str | Path] | None = None,
         format: str = "png",
-    ) -> dict[str, Any]:
+    ) -> Analysis:
         """Ranks, subspaces and routers as numbers. The folder `out` also gets them, with their figures.
 
         SPARTA's analyses need inputs. If the test rows are gone, give a run's `data`, or files as `inputs`.

@@ -1,8 +1,8 @@
-"""Sorting runs into groups that may be compared, and within a group into entries that may be averaged."""
+"""Groups of runs that can be compared and, within a group, the runs of each method that can be averaged."""
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,53 +10,54 @@ from statistics import fmean, stdev
 from typing import Any
 
 from everlearn.errors import UnknownNameError
-from everlearn.report.bootstrap import Difference, difference
+from everlearn.report.bootstrap import Difference, paired_difference
+from everlearn.report.formatting import format_setting
 from everlearn.report.runs import Run
 
-_SIZES = ("train_size", "test_size")  # a group's runs have equal row counts, whatever limit led to them
+# These limits do not distinguish runs, because the runs of a group have equal row counts anyway.
+_IGNORED_SETTINGS = ("train_size", "test_size")
 
 
 @dataclass(frozen=True)
 class Average:
-    """A number over several runs."""
-
     mean: float
-    spread: float | None
-    """The sample standard deviation; None for one run."""
+    std: float | None
+    """The sample standard deviation, or None for a single value."""
 
 
-def over(values: Iterable[float | None]) -> Average | None:
-    """None if any value is missing, because a mean over some runs would pass for one over all."""
-    given = list(values)
-    known = [value for value in given if value is not None]
-    if not known or len(known) < len(given):
+def average(values: Iterable[float | None]) -> Average | None:
+    """Average the values, or return None if any is missing, since a mean over some runs would be misleading."""
+    values = list(values)
+    known = [value for value in values if value is not None]
+    if not known or len(known) < len(values):
         return None
     return Average(fmean(known), stdev(known) if len(known) > 1 else None)
 
 
-def mean(values: Iterable[float | None]) -> float | None:
-    figure = over(values)
-    return figure.mean if figure else None
+def mean_or_none(values: Iterable[float | None]) -> float | None:
+    result = average(values)
+    return result.mean if result else None
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
-    """One method under one configuration: its runs differ only in order and seed."""
+class MethodRuns:
+    """The runs of one method with one configuration, which differ only in task order and seed. It is a table's row."""
 
     label: str
     runs: list[Run]
 
     @cached_property
-    def figures(self) -> dict[str, Average | None]:
+    def metrics(self) -> dict[str, Average | None]:
+        """FP, AP and the other metrics of `summarise`, averaged over the runs."""
         summaries = [run.summary() for run in self.runs]
-        return {key: over(summary[key] for summary in summaries) for key in summaries[0]}
+        return {key: average(summary[key] for summary in summaries) for key in summaries[0]}
 
-    def mean(self, key: str) -> float | None:
-        figure = self.figures[key]
-        return figure.mean if figure else None
+    def mean(self, metric: str) -> float | None:
+        result = self.metrics[metric]
+        return result.mean if result else None
 
     @property
-    def first(self) -> Run:
+    def first_run(self) -> Run:
         return self.runs[0]
 
     @property
@@ -64,124 +65,127 @@ class Entry:
         return any(run.estimated for run in self.runs)
 
     @property
-    def help(self) -> list[str]:
-        """What it is given that a method without old data or task names is not."""
-        run = self.first
-        given = {
+    def advantages(self) -> list[str]:
+        """What the method is given beyond the strict setting, which has no old data and no task ids."""
+        run = self.first_run
+        candidates = {
             "all tasks at once": run.joint,
             "old examples": run.keeps_examples and not run.joint,
             "each input's task": run.needs_task_id,
         }
-        return [name for name, has in given.items() if has]
+        return [advantage for advantage, applies in candidates.items() if applies]
 
-    def on(self, order: str) -> list[Run]:
+    def runs_on(self, order: str) -> list[Run]:
         return [run for run in self.runs if run.order == order]
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Entries with the same model, tasks and amount of data, best first."""
+    """The methods that were run with the same model, tasks and amount of data, from the highest FP to the lowest."""
 
-    entries: list[Entry]
-    baseline: Entry | None
+    methods: list[MethodRuns]
+    baseline: MethodRuns | None
 
     @property
-    def first(self) -> Run:
-        return self.entries[0].first
+    def first_run(self) -> Run:
+        return self.methods[0].first_run
 
     @property
     def runs(self) -> list[Run]:
-        return [run for entry in self.entries for run in entry.runs]
+        return [run for method in self.methods for run in method.runs]
 
     @property
     def orders(self) -> list[str]:
         return sorted({run.order for run in self.runs})
 
     @property
-    def names(self) -> list[str]:
-        """The tasks, as in the first order."""
+    def tasks(self) -> list[str]:
+        """The names of the tasks, in the first of `orders`."""
         return min(self.runs, key=lambda run: run.order).names
 
+    @property
+    def has_estimates(self) -> bool:
+        """Whether a score after any stage is an estimate."""
+        return any(any(stage.estimated) for run in self.runs for stage in run.stages)
+
     @cached_property
-    def differences(self) -> dict[Entry, Difference | None]:
+    def differences(self) -> dict[MethodRuns, Difference | None]:
+        """Each method's difference from the baseline."""
         if self.baseline is None:
             return {}
-        others = (entry for entry in self.entries if entry is not self.baseline)
-        return {entry: difference(entry.runs, self.baseline.runs) for entry in others}
+        others = (method for method in self.methods if method is not self.baseline)
+        return {method: paired_difference(method.runs, self.baseline.runs) for method in others}
 
-    def base(self, name: str) -> float | None:
-        """The untrained model's score on a task."""
-        scores = (task.base for run in self.runs for task in run.tasks if task.name == name)
-        return mean(score for score in scores if score is not None)
+    def base_score(self, task_name: str) -> float | None:
+        """Return the untrained model's score on a task."""
+        scores = (task.base for run in self.runs for task in run.tasks if task.name == task_name)
+        return mean_or_none(score for score in scores if score is not None)
 
     @property
     def base_fp(self) -> float | None:
-        return mean(map(self.base, self.names))
+        return mean_or_none(map(self.base_score, self.tasks))
 
 
 def make_groups(runs: Sequence[Run], baseline: str | None = None) -> list[Group]:
-    """Without a `baseline`, plain sequential LoRA is the baseline of each group that has it once."""
-    grouped = [_entries(alike) for alike in _split(runs, _comparable)]
-    labels = [entry.label for entries in grouped for entry in entries]
+    """Split the runs into comparable groups. `baseline` is a method's label, and defaults to plain `seq-lora`."""
+    grouped = [_by_method(comparable) for comparable in _group_by(runs, _comparison_key)]
+    labels = [method.label for methods in grouped for method in methods]
     if baseline is not None and baseline not in labels:
         raise UnknownNameError("baseline", baseline, labels)
-    groups = [Group(entries, _baseline(entries, baseline)) for entries in grouped]
-    return sorted(groups, key=lambda group: (group.first.dev, group.first.model, -len(group.entries)))
+    groups = [Group(methods, _find_baseline(methods, baseline)) for methods in grouped]
+    return sorted(groups, key=lambda group: (group.first_run.dev, group.first_run.model, -len(group.methods)))
 
 
-def _split(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+def _group_by(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
     parts = defaultdict(list)
     for run in runs:
         parts[key(run)].append(run)
     return list(parts.values())
 
 
-def _comparable(run: Run) -> Hashable:
+def _comparison_key(run: Run) -> Hashable:
     tasks = frozenset((task.name, task.metric, task.train_rows, task.test_rows) for task in run.tasks)
     return run.fingerprint, run.four_bit, run.benchmark, run.dev, run.task_names, tasks
 
 
 def _configuration(run: Run) -> dict[str, Any]:
     values = {"method": run.method, "trials": run.trials} | run.options | run.settings
-    return {key: value for key, value in values.items() if key not in _SIZES}
+    return {key: value for key, value in values.items() if key not in _IGNORED_SETTINGS}
 
 
-def _entries(runs: list[Run]) -> list[Entry]:
+def _by_method(runs: list[Run]) -> list[MethodRuns]:
+    """Collect the runs of each configuration. Where two have the same name, their labels show what differs."""
     ordered = sorted(runs, key=lambda run: (run.order, run.seed))
-    parts = _split(ordered, lambda run: (_name(run), json.dumps(_configuration(run), sort_keys=True)))
-    namesakes = Counter(_name(part[0]) for part in parts)
-    entries = []
+    parts = _group_by(ordered, lambda run: (_name(run), json.dumps(_configuration(run), sort_keys=True)))
+    methods = []
     for part in parts:
         label = _name(part[0])
-        if namesakes[label] > 1:
-            label += f" ({_distinction(part[0], [other[0] for other in parts if _name(other[0]) == label])})"
-        entries.append(Entry(label, part))
-    return sorted(entries, key=_rank)
+        same_name = [other[0] for other in parts if _name(other[0]) == label]
+        if len(same_name) > 1:
+            label += f" ({_differing_settings(part[0], same_name)})"
+        methods.append(MethodRuns(label, part))
+    return sorted(methods, key=_ranking_key)
 
 
 def _name(run: Run) -> str:
     return run.label or run.method
 
 
-def _distinction(run: Run, namesakes: list[Run]) -> str:
-    values, others = _configuration(run), [_configuration(other) for other in namesakes]
+def _differing_settings(run: Run, other_runs: list[Run]) -> str:
+    values, others = _configuration(run), [_configuration(other) for other in other_runs]
     keys = sorted({key for other in others for key in values | other if values.get(key) != other.get(key)})
-    return ", ".join(f"{key}={shown(values.get(key))}" for key in keys)
+    return ", ".join(f"{key}={format_setting(values.get(key))}" for key in keys)
 
 
-def shown(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+def _ranking_key(method: MethodRuns) -> tuple:
+    """Sort by descending FP, and then by label with numbers in numeric order."""
+    fp = method.mean("fp")
+    return fp is None, -(fp or 0), re.sub(r"\d+", lambda digits: digits[0].zfill(9), method.label)
 
 
-def _rank(entry: Entry) -> tuple:
-    fp = entry.mean("fp")
-    return fp is None, -(fp or 0), re.sub(r"\d+", lambda digits: digits[0].zfill(9), entry.label)
-
-
-def _baseline(entries: list[Entry], label: str | None) -> Entry | None:
-    if label is None:
-        found = [entry for entry in entries if entry.label == "seq-lora"]
-        found = found or [entry for entry in entries if entry.first.method == "seq-lora" and not entry.help]
-    else:
-        found = [entry for entry in entries if entry.label == label]
-    return found[0] if len(found) == 1 and len(entries) > 1 else None
+def _find_baseline(methods: list[MethodRuns], label: str | None) -> MethodRuns | None:
+    """Return the baseline, or None if it is missing, ambiguous, or the only method."""
+    matches = [method for method in methods if method.label == ("seq-lora" if label is None else label)]
+    if label is None and not matches:
+        matches = [method for method in methods if method.first_run.method == "seq-lora" and not method.advantages]
+    return matches[0] if len(matches) == 1 and len(methods) > 1 else None

@@ -13,22 +13,35 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from everlearn.console import printable
-from everlearn.palette import styled
-from everlearn.report import classifier, details, tables, words
+from everlearn.palette import figure_style
+from everlearn.report import classifier, method_charts, prose, tables
 from everlearn.report.drawing import STYLE, WIDTH, Panel
+from everlearn.report.formatting import format_count
 from everlearn.report.groups import Group
-from everlearn.report.overview import overview
+from everlearn.report.overview import overview_panels
 from everlearn.store.folder import Folder
 
 
-def page(groups: Sequence[Group]) -> str:
-    return _render("page.html", groups=groups, words=words, tables=tables, details=details, overview=overview)
+def comparison_page(groups: Sequence[Group]) -> str:
+    return _render(
+        "page.html",
+        groups=groups,
+        prose=prose,
+        tables=tables,
+        method_charts=method_charts,
+        overview_panels=overview_panels,
+        format_count=format_count,
+    )
 
 
 def classifier_page(folder: Folder) -> str:
     model = Path(folder.config().model)
-    named = {"name": folder.path.resolve().name, "model": model.name if model.is_absolute() else model.as_posix()}
-    return _render("classifier.html", sections=classifier.sections(folder), **named)
+    return _render(
+        "classifier.html",
+        name=folder.path.resolve().name,
+        model=model.name if model.is_absolute() else model.as_posix(),
+        sections=classifier.head_sections(folder),
+    )
 
 
 def _render(template: str, **values: Any) -> str:
@@ -40,18 +53,19 @@ def _render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    numbers = count()
-    templates.filters["shapes"] = lambda panel: _shapes(panel, next(numbers))
+    panel_numbers = count()
+    templates.filters["svg_body"] = lambda panel: _svg_body(panel, next(panel_numbers))
     templates.globals["width"] = WIDTH
-    with styled(STYLE):
+    with figure_style(STYLE):
         return templates.get_template(template).render(values)
 
 
-def _shapes(panel: Panel, number: int) -> Markup:
-    """The inside of the panel's SVG. Its ids are the same on every run, and differ from other panels'."""
+def _svg_body(panel: Panel, number: int) -> Markup:
+    """Render the content of a panel's `<svg>`. Seeding its ids with `number` makes them reproducible and unique."""
     figure, svg = Figure((WIDTH / 72, panel.height / 72), frameon=False), io.StringIO()
     panel.draw(figure)
     with rc_context({"svg.hashsalt": str(number)}):
         figure.savefig(svg, format="svg")
-    inside = svg.getvalue().partition("</defs>")[2].removesuffix("</svg>\n")
-    return Markup(re.sub(r'(?<=<g) id="[^"]*"|(?<=>)\n *', "", inside))
+    body = svg.getvalue().partition("</defs>")[2].removesuffix("</svg>\n")
+    # Drop the ids of groups, which repeat across panels, and the indentation.
+    return Markup(re.sub(r'(?<=<g) id="[^"]*"|(?<=>)\n *', "", body))

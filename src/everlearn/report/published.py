@@ -1,4 +1,4 @@
-"""The papers' figures for the methods and orders of a group."""
+"""The scores that the papers report for the methods and orders of a group."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,55 +7,59 @@ from typing import Any
 
 import yaml
 
-from everlearn.report.groups import Entry, Group, mean
+from everlearn.report.groups import Group, MethodRuns, mean_or_none
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedScores:
     sources: list[str]
-    """Each a model and a paper."""
-    figures: dict[Entry, list[float | None]]
+    """The column titles, each naming a model and a paper."""
+    fp: dict[MethodRuns, list[float | None]]
+    """Each method's final performance in each source."""
     notes: list[str]
 
 
 @cache
-def _record() -> dict[str, Any]:
+def _load_published() -> dict[str, Any]:
     return yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
 
 
-def published(group: Group) -> Published | None:
-    record, benchmark = _record(), group.first.benchmark
-    orders = record["orders"].get(benchmark, [])
-    if group.first.dev or not set(group.orders) <= set(orders):
+def published_scores(group: Group) -> PublishedScores | None:
+    """Look up the group's methods in published.yaml. Return None if no paper reports them on these orders."""
+    published, benchmark = _load_published(), group.first_run.benchmark
+    orders = published["orders"].get(benchmark, [])
+    if group.first_run.dev or not set(group.orders) <= set(orders):
         return None
-    entries = [entry for entry in group.entries if _stands_for_its_method(entry, group)]
+    methods = [method for method in group.methods if _matches_published_method(method, group)]
 
-    def fp(source: dict[str, Any], entry: Entry) -> float | None:
-        value = source["fp"].get(entry.first.method, {}).get(benchmark)
-        return mean(value[orders.index(run.order)] for run in entry.runs) if isinstance(value, list) else value
+    def fp(source: dict[str, Any], method: MethodRuns) -> float | None:
+        value = source["fp"].get(method.first_run.method, {}).get(benchmark)
+        return mean_or_none(value[orders.index(run.order)] for run in method.runs) if isinstance(value, list) else value
 
-    sources = [source for source in record["sources"] if any(fp(source, entry) for entry in entries)]
+    sources = [source for source in published["sources"] if any(fp(source, method) for method in methods)]
     if not sources:
         return None
-    figures = {entry: [fp(source, entry) for source in sources] for entry in entries}
-    sizes = record["rows_a_task"][benchmark]
+    scores = {method: [fp(source, method) for source in sources] for method in methods}
+    sizes = published["rows_a_task"][benchmark]
     notes = [
         f"The papers train these models under their own recipes, on data sets of {sizes} rows a task. "
         "Their figures are context, not a like-for-like comparison.",
         "Where a paper reports each order, this is the mean of the orders run here; otherwise of all.",
-        *([record["cautions"][benchmark]] if benchmark in record["cautions"] else []),
-        *(f"{paper}: “{record['papers'][paper]}”." for paper in dict.fromkeys(s["paper"] for s in sources)),
     ]
-    return Published(
+    if benchmark in published["cautions"]:
+        notes.append(published["cautions"][benchmark])
+    for paper in dict.fromkeys(source["paper"] for source in sources):
+        notes.append(f"{paper}: “{published['papers'][paper]}”.")
+    return PublishedScores(
         [f"{source['model']}, {source['paper']} paper" for source in sources],
-        {entry: row for entry, row in figures.items() if any(row)},
+        {method: row for method, row in scores.items() if any(row)},
         notes,
     )
 
 
-def _stands_for_its_method(entry: Entry, group: Group) -> bool:
-    """Not one of several variants, and not given old examples that the published method lacks."""
-    run = entry.first
+def _matches_published_method(method: MethodRuns, group: Group) -> bool:
+    """Return False for one of several variants of a method, or if it adds replay that the published method lacks."""
+    run = method.first_run
     if run.options.get("replay") and "replay" not in run.method:
         return False
-    return entry.label == run.method or sum(other.first.method == run.method for other in group.entries) == 1
+    return method.label == run.method or sum(other.first_run.method == run.method for other in group.methods) == 1

@@ -1,4 +1,7 @@
-"""One run, reduced to what a report needs. It holds no path and no example."""
+"""A learner's folder reduced to what a report needs, with no local path and no example.
+
+The fields of these dataclasses are the keys of the results file, so they cannot be renamed.
+"""
 
 import re
 from collections.abc import Sequence
@@ -15,9 +18,9 @@ from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Score, Stage, TaskRecord
 
 CELL = "cell.json"
-"""What `compare` adds to a learner's folder once its run is finished: `label`, `trials` and `tuned`."""
-_LOSS_POINTS = 24
-_ORDER_OF_A_BENCHMARK = re.compile(r"(standard|long|math)-\d")
+"""The file that `compare` adds to a learner's folder when its run finishes. It holds `label`, `trials` and `tuned`."""
+_MAX_LOSS_POINTS = 24
+_BENCHMARK_ORDER = re.compile(r"(standard|long|math)-\d")
 
 Number = Annotated[float, Field(gt=-1e300, lt=1e300)]  # not NaN, and small enough to add up
 
@@ -32,22 +35,22 @@ class TaskResult:
     """The untrained model's score."""
     test_sha256: str
     row_scores: list[int] | None
-    """After the last stage, in hundredths of a point. None unless the score is measured and is their mean."""
+    """Scores after the last stage, in hundredths of a point. None if the task's score is estimated or is not their mean."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageResult:
     tasks: list[str]
     scores: list[Number | None]
-    """One for each task of the run."""
+    """The score of each task of the run after this stage."""
     estimated: list[bool]
     steps: int
     losses: list[Number]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ability:
-    """One suite of general ability, before the first task and after the last."""
+class SuiteResult:
+    """The score on a general-ability suite, before the first task and after the last."""
 
     suite: str
     rows: int
@@ -58,36 +61,40 @@ class Ability:
 @dataclass(frozen=True, kw_only=True)
 class RunCost:
     trainable_share: Number | None
-    """Percent of the model's parameters, as a mean over the stages."""
+    """The percentage of the model's parameters that were trained, averaged over the stages."""
     flops: Number
     seconds: Number
     stored_bytes: int
     ms_per_row: Number | None
     device: str
-    """What trained it, such as `cpu in bf16`."""
+    """The device and precision of training, such as `cpu in bf16`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    """One learner: its configuration, its score matrix and its cost."""
+
     label: str | None
     method: str
     stream: str | None
-    """None for a learner that was taught with `learn`."""
+    """The stream that `run` was given, or None for a learner that was trained with `learn`."""
     seed: int
     model: str
     fingerprint: str
     four_bit: bool
     dev: bool
     task_names: bool | None
+    """Whether the prompts named their task, or None if there was no stream."""
     options: dict[str, Any]
     settings: dict[str, Any]
     trials: int
     tuned: dict[str, Any]
+    """The values that `compare` chose in its `trials`."""
     needs_task_id: bool
     keeps_examples: bool
     tasks: list[TaskResult]
     stages: list[StageResult]
-    general: list[Ability]
+    general: list[SuiteResult]
     cost: RunCost
 
     @property
@@ -96,11 +103,12 @@ class Run:
 
     @property
     def order(self) -> str:
+        """The name of the task order: the stream's name, or else the list of tasks."""
         return self.stream or ", ".join(self.names)
 
     @property
     def benchmark(self) -> str | None:
-        return self.stream and benchmark_of(self.stream)
+        return benchmark_of(self.stream) if self.stream else None
 
     @property
     def joint(self) -> bool:
@@ -112,6 +120,7 @@ class Run:
         return any(self.stages[-1].estimated)
 
     def summary(self) -> dict[str, float | None]:
+        """Return FP, AP, forgetting, BWT and FWT. A task that was learned again counts from its last stage."""
         learned_at = {name: row for row, stage in enumerate(self.stages) for name in stage.tasks}
         return summarise(
             [stage.scores for stage in self.stages],
@@ -121,13 +130,13 @@ class Run:
 
 
 def benchmark_of(stream: str) -> str:
-    """`standard` for standard-1 to standard-3, which are orders of the same tasks. Others stand alone."""
-    match = _ORDER_OF_A_BENCHMARK.fullmatch(stream)
+    """Return the benchmark that a stream is an order of, such as `standard` for `standard-2`, or else the stream."""
+    match = _BENCHMARK_ORDER.fullmatch(stream)
     return match[1] if match else stream
 
 
 def read_run(folder: Folder) -> Run | None:
-    """The run in a learner's folder, or None while it has learned nothing."""
+    """Read the run in a learner's folder, or return None if it has learned nothing yet."""
     config, stages = folder.config(), folder.stages()
     if not stages:
         return None
@@ -139,7 +148,7 @@ def read_run(folder: Folder) -> Run | None:
     return Run(
         label=cell.get("label"),
         method=config.method,
-        stream=_stream(config, list(records)),
+        stream=_stream_name(config, list(records)),
         seed=int(stages[0].settings.get("seed", 0)),
         model=_without_path(config.model),
         fingerprint=config.fingerprint,
@@ -147,27 +156,28 @@ def read_run(folder: Folder) -> Run | None:
         dev=bool(planned.get("dev")),
         task_names=planned.get("task_names"),
         options={key: _without_path(value) for key, value in config.options.items()} | anchor,
-        settings=_settings(stages),
+        settings=_merge_settings(stages),
         trials=cell.get("trials", 0),
         tuned=cell.get("tuned", {}),
         needs_task_id=config.needs_task_id or stages[-1].needs_task_id,
         keeps_examples=config.keeps_examples,
-        tasks=[_task(record, base.get(name), scores[-1].get(name)) for name, record in records.items()],
-        stages=[_stage(stage, found, list(records)) for stage, found in zip(stages, scores, strict=True)],
-        general=_general(folder.general(0), folder.general(stages[-1].number)),
-        cost=_cost(stages, scores, folder.size()),
+        tasks=[_task_result(record, base.get(name), scores[-1].get(name)) for name, record in records.items()],
+        stages=[_stage_result(stage, stage_scores, list(records)) for stage, stage_scores in zip(stages, scores, strict=True)],
+        general=_suite_results(folder.general(0), folder.general(stages[-1].number)),
+        cost=_run_cost(stages, scores, folder.size()),
     )
 
 
-def _stream(config: LearnerConfig, learned: list[str]) -> str | None:
+def _stream_name(config: LearnerConfig, learned: list[str]) -> str | None:
     if config.run is None:
         return None
     name, planned = _without_path(config.run["stream"]), config.run["tasks"]
-    # Under another name, a run that stopped early or went on is never averaged with whole ones.
+    # A run that stopped early or learned extra tasks gets another name, so that it is not averaged with the others.
     return name if set(learned) == set(planned) else f"{name} ({len(learned)} tasks, not its {len(planned)})"
 
 
 def _without_path(value: Any) -> Any:
+    """Reduce a local path to its last part, or to the model's id if it is in the Hugging Face cache."""
     if not isinstance(value, str):
         return value
     if cached := re.search(r"models--([^/\\]+)[/\\]snapshots", value):
@@ -176,8 +186,8 @@ def _without_path(value: Any) -> Any:
     return PureWindowsPath(value).name if is_path or value.startswith(("~", ".")) else value
 
 
-def _settings(stages: Sequence[Stage]) -> dict[str, Any]:
-    """One value for each setting. One that varies is listed by task name, to be the same in any order."""
+def _merge_settings(stages: Sequence[Stage]) -> dict[str, Any]:
+    """Merge the stages' settings. Values that vary are joined in order of task name, so task order does not matter."""
     by_name = sorted(stages, key=lambda stage: stage.names)
     merged = {}
     for key in sorted({key for stage in stages for key in stage.settings} - {"seed"}):
@@ -186,7 +196,7 @@ def _settings(stages: Sequence[Stage]) -> dict[str, Any]:
     return merged
 
 
-def _task(record: TaskRecord, base: Score | None, final: Score | None) -> TaskResult:
+def _task_result(record: TaskRecord, base: Score | None, final: Score | None) -> TaskResult:
     rows = None
     if final and final.row_scores and not final.estimated and abs(fmean(final.row_scores) - final.score) < 0.01:
         rows = [round(100 * score) for score in final.row_scores]
@@ -201,46 +211,46 @@ def _task(record: TaskRecord, base: Score | None, final: Score | None) -> TaskRe
     )
 
 
-def _stage(stage: Stage, scores: dict[str, Score], names: list[str]) -> StageResult:
+def _stage_result(stage: Stage, scores: dict[str, Score], names: list[str]) -> StageResult:
     losses = [point["loss"] for point in stage.losses]
-    count = min(len(losses), _LOSS_POINTS)
-    spans = [losses[k * len(losses) // count : (k + 1) * len(losses) // count] for k in range(count)]
+    count = min(len(losses), _MAX_LOSS_POINTS)
+    windows = [losses[k * len(losses) // count : (k + 1) * len(losses) // count] for k in range(count)]
     return StageResult(
         tasks=stage.names,
         scores=[round(scores[name].score, 4) if name in scores else None for name in names],
         estimated=[name in scores and scores[name].estimated for name in names],
         steps=stage.cost.steps,
-        losses=[_rounded(fmean(span)) for span in spans],
+        losses=[_round_significant(fmean(window)) for window in windows],
     )
 
 
-def _general(before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]]) -> list[Ability]:
+def _suite_results(before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]]) -> list[SuiteResult]:
     def score(results: dict[str, dict[str, Any]], suite: str, rows: int) -> float | None:
         return round(results[suite]["score"], 4) if results.get(suite, {}).get("rows") == rows else None
 
     sizes = {suite: result["rows"] for suite, result in (before | after).items()}
     return [
-        Ability(
+        SuiteResult(
             suite=_without_path(suite), rows=rows, before=score(before, suite, rows), after=score(after, suite, rows)
         )
         for suite, rows in sizes.items()
     ]
 
 
-def _cost(stages: Sequence[Stage], scores: Sequence[dict[str, Score]], size: int) -> RunCost:
+def _run_cost(stages: Sequence[Stage], scores: Sequence[dict[str, Score]], size: int) -> RunCost:
     costs = [stage.cost for stage in stages]
     shares = [100 * cost.trainable_parameters / cost.model_parameters for cost in costs if cost.model_parameters]
-    # Each task's newest timing: a stage that reused answers has none.
-    timings = {name: s.ms_per_row for found in scores for name, s in found.items() if s.ms_per_row is not None}
+    # Keep each task's latest timing. A stage that reused earlier answers has none.
+    timings = {name: score.ms_per_row for stage_scores in scores for name, score in stage_scores.items() if score.ms_per_row is not None}
     return RunCost(
-        trainable_share=_rounded(fmean(shares)) if shares else None,
-        flops=_rounded(sum(cost.flops for cost in costs)),
+        trainable_share=_round_significant(fmean(shares)) if shares else None,
+        flops=_round_significant(sum(cost.flops for cost in costs)),
         seconds=round(float(sum(cost.seconds for cost in costs)), 1),
         stored_bytes=size,
-        ms_per_row=_rounded(fmean(timings.values())) if timings else None,
+        ms_per_row=_round_significant(fmean(timings.values())) if timings else None,
         device=", ".join(sorted({" in ".join(filter(None, (cost.device, cost.precision))) for cost in costs})),
     )
 
 
-def _rounded(value: float) -> float:
+def _round_significant(value: float) -> float:
     return float(f"{value:.3g}")

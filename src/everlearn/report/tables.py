@@ -1,192 +1,216 @@
-"""A group's tables, as cells of plain text that each format then escapes in its own way."""
+"""The tables of a report on a group. Cells are plain text, which each output format escapes in its own way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from everlearn.report.groups import Average, Entry, Group, mean, over, shown
-from everlearn.report.published import published
-from everlearn.report.runs import Run
-from everlearn.report.words import MISSING, count, points, span
+from everlearn.report.formatting import MISSING, format_count, format_range, format_score, format_setting, mark_estimate
+from everlearn.report.groups import Average, Group, MethodRuns, average, mean_or_none
+from everlearn.report.published import published_scores
+from everlearn.report.runs import Run, SuiteResult
+
+_METRIC_TITLES = {"fp": "Final (FP)", "ap": "Learned (AP)", "forget": "Forgot", "bwt": "BWT", "fwt": "FWT"}
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     title: str
     header: list[str]
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
     text_columns: int = 0
-    """How many of the last columns hold words. The first always does, and the rest hold numbers."""
+    """The number of columns at the right that hold text. The first column does too, and the others hold numbers."""
 
-    def holds_words(self, column: int) -> bool:
+    def is_text(self, column: int) -> bool:
         return column == 0 or column >= len(self.header) - self.text_columns
 
 
-def all_tables(group: Group) -> list[Table]:
-    makers = (scores, by_order, by_task, general_ability, given, cost, beside_published)
-    return [table for make in makers if (table := make(group))]
+def all_tables(group: Group) -> list[ReportTable]:
+    """Return every table that applies to the group. The first is always `scores`."""
+    builders = (scores, by_order, by_task, general_ability, settings, cost, beside_published)
+    return [table for build in builders if (table := build(group))]
 
 
-def scores(group: Group) -> Table:
-    keys = {"fp": "Final (FP)", "ap": "Learned (AP)", "forget": "Forgot", "bwt": "BWT", "fwt": "FWT"}
-    keys = {key: name for key, name in keys.items() if key == "fp" or any(e.figures[key] for e in group.entries)}
-    header = ["Method", *keys.values()]
-    rows = [
-        [entry.label, *(_figure(entry.figures[key], entry.estimated and key != "ap") for key in keys)]
-        for entry in group.entries
-    ]
+def scores(group: Group) -> ReportTable:
+    metrics = [key for key in _METRIC_TITLES if key == "fp" or any(method.metrics[key] for method in group.methods)]
+    header = ["Method", *(_METRIC_TITLES[key] for key in metrics)]
     notes = [
         "Scores run from 0 to 100. Final is the mean over tasks after the last stage, Learned the mean of "
         "each task's score just after its own stage, and Forgot is Learned minus Final."
     ]
-    if any(len(entry.runs) > 1 for entry in group.entries):
+    if any(len(method.runs) > 1 for method in group.methods):
         notes.append("± is the standard deviation over runs.")
     if group.baseline:
         header.append(f"Final vs {group.baseline.label}")
         notes.append("The difference has a 95% paired bootstrap interval in brackets.")
-        for row, entry in zip(rows, group.entries, strict=True):
-            row.append(_difference(group, entry))
-    for row, entry in zip(rows, group.entries, strict=True):
-        trials = [count(entry.first.trials, "trial")] if entry.first.trials else []
-        anchor = ["anchor text"] if entry.first.options.get("anchor") else []
-        row += [str(len(entry.runs)), ", ".join(entry.help + anchor + trials) or MISSING]
-    return Table("Scores", [*header, "Runs", "Given"], rows, notes, text_columns=1)
+    rows = []
+    for method in group.methods:
+        row = [method.label]
+        row += [_format_average(method.metrics[key], method.estimated and key != "ap") for key in metrics]
+        if group.baseline:
+            row.append(_format_difference(group, method))
+        advantages = list(method.advantages)
+        if method.first_run.options.get("anchor"):
+            advantages.append("anchor text")
+        if method.first_run.trials:
+            advantages.append(format_count(method.first_run.trials, "trial"))
+        rows.append([*row, str(len(method.runs)), ", ".join(advantages) or MISSING])
+    return ReportTable("Scores", [*header, "Runs", "Given"], rows, notes, text_columns=1)
 
 
-def _figure(figure: Average | None, estimated: bool = False) -> str:
-    if figure is None:
+def _format_average(value: Average | None, estimated: bool) -> str:
+    if value is None:
         return MISSING
-    return "~" * estimated + points(figure.mean) + ("" if figure.spread is None else f" ± {figure.spread:.1f}")
+    text = mark_estimate(format_score(value.mean), estimated)
+    return text if value.std is None else f"{text} ± {value.std:.1f}"
 
 
-def _difference(group: Group, entry: Entry) -> str:
-    if entry is group.baseline:
+def _format_difference(group: Group, method: MethodRuns) -> str:
+    if method is group.baseline:
         return "baseline"
-    gap = group.differences[entry]
-    return f"{points(gap.mean, signed=True)} [{points(gap.low)}, {points(gap.high)}]" if gap else MISSING
+    difference = group.differences[method]
+    if difference is None:
+        return MISSING
+    interval = f"[{format_score(difference.low)}, {format_score(difference.high)}]"
+    return f"{format_score(difference.mean, signed=True)} {interval}"
 
 
-def by_order(group: Group) -> Table | None:
+def by_order(group: Group) -> ReportTable | None:
     if len(group.orders) == 1:
         return None
 
     def cell(runs: list[Run]) -> str:
-        return _figure(over(run.summary()["fp"] for run in runs), any(run.estimated for run in runs))
+        return _format_average(average(run.summary()["fp"] for run in runs), any(run.estimated for run in runs))
 
-    rows = [[entry.label, *(cell(entry.on(order)) for order in group.orders)] for entry in group.entries]
-    return Table("Final score by order", ["Method", *group.orders], rows)
-
-
-def by_task(group: Group) -> Table:
-    def cell(entry: Entry, name: str) -> str:
-        finals = [(run.stages[-1], run.names.index(name)) for run in entry.runs]
-        estimated = any(stage.estimated[column] for stage, column in finals)
-        return "~" * estimated + points(mean(stage.scores[column] for stage, column in finals))
-
-    rows = [[entry.label, *(cell(entry, name) for name in group.names)] for entry in group.entries]
-    base = [group.base(name) for name in group.names]
-    if any(score is not None for score in base):
-        rows.append(["untrained model", *map(points, base)])
-    metrics = ", ".join(sorted({task.metric for task in group.first.tasks}))
-    return Table("Final score by task", ["Method", *group.names], rows, [f"Scored by {metrics}."])
+    rows = [[method.label, *(cell(method.runs_on(order)) for order in group.orders)] for method in group.methods]
+    return ReportTable("Final score by order", ["Method", *group.orders], rows)
 
 
-def general_ability(group: Group) -> Table | None:
-    suites = sorted({(ability.suite, ability.rows) for run in group.runs for ability in run.general})
+def by_task(group: Group) -> ReportTable:
+    def cell(method: MethodRuns, task: str) -> str:
+        finals = [(run.stages[-1], run.names.index(task)) for run in method.runs]
+        score = mean_or_none(stage.scores[column] for stage, column in finals)
+        return mark_estimate(format_score(score), any(stage.estimated[column] for stage, column in finals))
+
+    rows = [[method.label, *(cell(method, task) for task in group.tasks)] for method in group.methods]
+    base_scores = [group.base_score(task) for task in group.tasks]
+    if any(score is not None for score in base_scores):
+        rows.append(["untrained model", *map(format_score, base_scores)])
+    metrics = ", ".join(sorted({task.metric for task in group.first_run.tasks}))
+    return ReportTable("Final score by task", ["Method", *group.tasks], rows, [f"Scored by {metrics}."])
+
+
+def general_ability(group: Group) -> ReportTable | None:
+    suites = sorted({(result.suite, result.rows) for run in group.runs for result in run.general})
     if not suites:
         return None
 
+    def results_on(suite: tuple[str, int], runs: list[Run]) -> list[SuiteResult]:
+        return [result for run in runs for result in run.general if (result.suite, result.rows) == suite]
+
     def cell(runs: list[Run], suite: tuple[str, int]) -> str:
-        found = [a for run in runs for a in run.general if (a.suite, a.rows) == suite and a.after is not None]
-        after, before = mean(ability.after for ability in found), mean(ability.before for ability in found)
+        results = [result for result in results_on(suite, runs) if result.after is not None]
+        before = mean_or_none(result.before for result in results)
+        after = mean_or_none(result.after for result in results)
         if after is None or before is None:
-            return points(after)
-        return f"{points(after)} ({points(after - before, signed=True)})"
+            return format_score(after)
+        return f"{format_score(after)} ({format_score(after - before, signed=True)})"
 
     def untrained(suite: tuple[str, int]) -> str:
-        found = (a.before for run in group.runs for a in run.general if (a.suite, a.rows) == suite)
-        return points(mean(score for score in found if score is not None))
+        results = results_on(suite, group.runs)
+        return format_score(mean_or_none(result.before for result in results if result.before is not None))
 
     rows = [["untrained model", *map(untrained, suites)]]
-    rows += [[entry.label, *(cell(entry.runs, suite) for suite in suites)] for entry in group.entries]
-    header = ["Method", *(f"{suite} ({count(size, 'row')})" for suite, size in suites)]
-    note = "After the last task, over the runs that were scored on it. The change is in brackets."
-    return Table("General ability", header, rows, [note])
+    rows += [[method.label, *(cell(method.runs, suite) for suite in suites)] for method in group.methods]
+    header = ["Method", *(f"{suite} ({format_count(size, 'row')})" for suite, size in suites)]
+    note = "Scores after the last task, over the runs that were scored on the suite. The change is in brackets."
+    return ReportTable("General ability", header, rows, [note])
 
 
-def given(group: Group) -> Table:
-    def old_examples(run: Run) -> str:
-        share = run.options.get("replay")
-        if run.joint or not run.keeps_examples:
-            return "all, at once" if run.joint else "none"
-        return f"{100 * share:g}%" if isinstance(share, float) and 0 < share <= 1 else "yes"
-
-    settings = [entry.first.settings for entry in group.entries]
-    shared = {key: value for key, value in settings[0].items() if all(s.get(key) == value for s in settings)}
+def settings(group: Group) -> ReportTable:
+    """Tabulate each method's tuning budget, advantages and settings. Settings that all share go in a note."""
+    runs = [method.first_run for method in group.methods]
+    shared = {
+        key: value for key, value in runs[0].settings.items() if all(run.settings.get(key) == value for run in runs)
+    }
+    any_tuned = any(run.tuned for run in runs)
+    header = ["Method", "Tuning trials", "Told the task", "Old examples"]
+    if any_tuned:
+        header.append("Tuning chose")
+    header.append("Settings and options")
     rows = []
-    for entry in group.entries:
-        run = entry.first
-        particular = {key: value for key, value in run.settings.items() if key not in shared} | run.options
-        task = "yes" if run.needs_task_id else "no"
-        rows.append([entry.label, str(run.trials), task, old_examples(run), _listed(run.tuned), _listed(particular)])
-    header = ["Method", "Tuning trials", "Told the task", "Old examples", "Tuning chose", "Settings and options"]
-    notes = [f"Shared settings: {_listed(shared)}."] if _listed(shared) != MISSING else []
-    if group.first.task_names is not None:
-        notes.append(
-            "Task names were on: where the stream's prompts name their task, every method can read it there."
-            if group.first.task_names
-            else "Task names were left out of the prompts."
-        )
-    if not any(entry.first.tuned for entry in group.entries):
-        header, *rows = ([*row[:4], *row[5:]] for row in (header, *rows))
-    return Table("What each method was given", header, rows, notes, text_columns=len(header) - 2)
+    for method, run in zip(group.methods, runs, strict=True):
+        row = [method.label, str(run.trials), "yes" if run.needs_task_id else "no", _old_examples(run)]
+        if any_tuned:
+            row.append(_format_settings(run.tuned))
+        specific = {key: value for key, value in run.settings.items() if key not in shared} | run.options
+        rows.append([*row, _format_settings(specific)])
+    notes = []
+    if _format_settings(shared) != MISSING:
+        notes.append(f"Shared settings: {_format_settings(shared)}.")
+    if group.first_run.task_names:
+        notes.append("Task names were on: where the stream's prompts name their task, every method can read it there.")
+    elif group.first_run.task_names is not None:
+        notes.append("Task names were left out of the prompts.")
+    return ReportTable("What each method was given", header, rows, notes, text_columns=len(header) - 2)
 
 
-def _listed(values: dict) -> str:
-    return ", ".join(f"{key}={shown(value)}" for key, value in values.items() if value is not None) or MISSING
+def _old_examples(run: Run) -> str:
+    if run.joint:
+        return "all, at once"
+    if not run.keeps_examples:
+        return "none"
+    share = run.options.get("replay")
+    return f"{100 * share:g}%" if isinstance(share, float) and 0 < share <= 1 else "yes"
 
 
-def cost(group: Group) -> Table:
+def _format_settings(values: dict) -> str:
+    return ", ".join(f"{key}={format_setting(value)}" for key, value in values.items() if value is not None) or MISSING
+
+
+def cost(group: Group) -> ReportTable:
     columns: dict[str, tuple[str, Callable[[float], str]]] = {
         "Trainable": ("trainable_share", lambda share: f"{share:.3g}%"),
         "FLOPs": ("flops", lambda flops: f"{flops:.1e}".replace("e+", "e")),
-        "Training time": ("seconds", lambda time: _scaled(time, [("s", 120, 60), ("min", 120, 60)], "h")),
-        "Stored": ("stored_bytes", lambda size: _scaled(size / 1e3, [("kB", 999, 1e3), ("MB", 999, 1e3)], "GB")),
-        "Prediction": ("ms_per_row", lambda time: f"{_short(time)} ms"),
+        "Training time": ("seconds", lambda seconds: _with_unit(seconds, ["s", "min", "h"], factor=60, limit=120)),
+        "Stored": ("stored_bytes", lambda size: _with_unit(size / 1e3, ["kB", "MB", "GB"], factor=1e3, limit=999)),
+        "Prediction": ("ms_per_row", lambda milliseconds: f"{_format_short(milliseconds)} ms"),
     }
 
-    def cell(entry: Entry, name: str, show: Callable[[float], str]) -> str:
-        value = mean(getattr(run.cost, name) for run in entry.runs)
-        return show(value) if value else MISSING
+    def cell(method: MethodRuns, name: str, format_value: Callable[[float], str]) -> str:
+        value = mean_or_none(getattr(run.cost, name) for run in method.runs)
+        return format_value(value) if value else MISSING
 
-    rows = [[entry.label, *(cell(entry, *column) for column in columns.values())] for entry in group.entries]
+    rows = [[method.label, *(cell(method, *column) for column in columns.values())] for method in group.methods]
     devices = "; ".join(sorted({run.cost.device for run in group.runs} - {""})) or "an unrecorded device"
     note = (
         "For one run. Trainable is a share of the model, Stored counts every stage, and Prediction is per "
         f"row, in batches. Times are on {devices}, and include the effect of whatever else ran there."
     )
-    return Table("Cost", ["Method", *columns], rows, [note])
+    return ReportTable("Cost", ["Method", *columns], rows, [note])
 
 
-def _scaled(value: float, steps: Iterable[tuple[str, float, float]], last_unit: str) -> str:
-    for unit, limit, factor in steps:
+def _with_unit(value: float, units: list[str], *, factor: float, limit: float) -> str:
+    """Format `value` in the first unit that brings it below `limit`. Each unit is `factor` times the one before."""
+    for unit in units[:-1]:
         if value < limit:
-            return f"{_short(value)} {unit}"
+            return f"{_format_short(value)} {unit}"
         value /= factor
-    return f"{_short(value)} {last_unit}"
+    return f"{_format_short(value)} {units[-1]}"
 
 
-def _short(value: float) -> str:
+def _format_short(value: float) -> str:
     return f"{value:.0f}" if value >= 10 else f"{value:.2g}"
 
 
-def beside_published(group: Group) -> Table | None:
-    if (found := published(group)) is None:
+def beside_published(group: Group) -> ReportTable | None:
+    published = published_scores(group)
+    if published is None:
         return None
-    run = group.first
-    ours = f"Here: {run.model}, {span(task.train_rows for task in run.tasks)} rows a task"
+    run = group.first_run
+    here = f"Here: {run.model}, {format_range(task.train_rows for task in run.tasks)} rows a task"
     rows = [
-        [entry.label, "~" * entry.estimated + points(entry.mean("fp")), *map(points, figures)]
-        for entry, figures in found.figures.items()
+        [method.label, mark_estimate(format_score(method.mean("fp")), method.estimated), *map(format_score, fps)]
+        for method, fps in published.fp.items()
     ]
-    return Table("Final score beside published figures", ["Method", ours, *found.sources], rows, found.notes)
+    header = ["Method", here, *published.sources]
+    return ReportTable("Final score beside published figures", header, rows, published.notes)

@@ -1,0 +1,36 @@
+"""Formatting of the numbers in a report."""
+
+from collections.abc import Iterable
+from typing import Any
+
+MISSING = "–"
+
+
+def format_score(value: float | None, *, signed: bool = False) -> str:
+    if value is None:
+        return MISSING
+    rounded = round(value, 1) + 0.0  # adding 0.0 turns -0.0 into 0.0
+    return f"{rounded:+.1f}" if signed and rounded else f"{rounded:.1f}"
+
+
+def mark_estimate(text: str, estimated: bool) -> str:
+    return f"~{text}" if estimated else text
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"{number:,} {plural(noun, number)}"
+
+
+def plural(noun: str, number: int) -> str:
+    return noun if number == 1 else f"{noun}s"
+
+
+def format_range(values: Iterable[int]) -> str:
+    ordered = sorted(values)
+    low, high = ordered[0], ordered[-1]
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def format_setting(value: Any) -> str:
+    """Format the value of a setting or option for a label, such as the `0.001` of `lr=0.001`."""
+    return f"{value:g}" if isinstance(value, float) else str(value)
