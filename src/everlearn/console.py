@@ -34,7 +34,7 @@ def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
 
 
 def progress(description: str | None, total: int, unit: str, done: int = 0) -> Any:
-    """Return a tqdm bar on standard error. It appears after a second, on rank 0 only, and never without a description."""
+    """Return a tqdm bar on standard error. It shows after a second, on rank 0 only, and only with a description."""
     from tqdm import tqdm
 
     interactive = sys.stderr.isatty()

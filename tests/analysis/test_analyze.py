@@ -1,7 +1,6 @@
 """`analyze` on saved learners."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest

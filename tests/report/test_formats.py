@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib import image
-from report.made_runs import make_run
+from report.made_runs import TASKS, make_run
 
 from everlearn import InputError
 from everlearn.cli import main
@@ -22,8 +22,8 @@ AWKWARD = ["<b>x</b> & y", "a|b *c* [d](e)", r"$5 \frac{$ 100%_#", "`t` ~~u~~ &a
 @pytest.fixture
 def runs(tmp_path):
     for seed in range(2):
-        make_run(tmp_path / f"runs/a{seed}", seed=seed, noise=2)
-        make_run(tmp_path / f"runs/b{seed}", "sparta", seed=seed, loss_a_stage=2, noise=2)
+        make_run(tmp_path / f"runs/a{seed}", tasks=TASKS[:2], seed=seed, noise=2)
+        make_run(tmp_path / f"runs/b{seed}", "sparta", tasks=TASKS[:2], seed=seed, loss_a_stage=2, noise=2)
     return tmp_path / "runs"
 
 

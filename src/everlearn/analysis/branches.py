@@ -1,4 +1,4 @@
-"""SPARTA's activations on features of inputs: the routers' weights, and the output of each branch."""
+"""SPARTA's activations on sets of inputs: the routers' weights, and the output of each branch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from everlearn.models import Layer, Row
 
 
 class Activations(NamedTuple):
-    """What SPARTA computed on recorded set of inputs."""
+    """What SPARTA computed on one set of inputs."""
 
     weights: Tensor | None
     """(components,): α averaged over prompt tokens, layers and rows. None if the router does not use attention."""
@@ -25,7 +25,7 @@ class Activations(NamedTuple):
 
 
 def _prompt_adapters(method: Sparta) -> list[GatedBranches]:
-    """Return the adapters that the prompt passes through: the encoder's if there is recorded, and otherwise all."""
+    """Return the adapters that the prompt passes through: the encoder's if there is one, and otherwise all."""
     return [adapter for adapter in method.adapters if adapter.layer.in_encoder] or method.adapters
 
 
@@ -34,7 +34,7 @@ def record(method: Sparta, rows: Sequence[Row]) -> Activations:
     """Run the model on the prompts, and record the router weights and the last layer's branch outputs."""
     backbone, adapters = method.backbone, {adapter.layer: adapter for adapter in _prompt_adapters(method)}
     last_adapter = [*adapters.values()][-1]
-    # With an answer of recorded token, a decoder's input is the prompt and nothing else.
+    # With an answer of one token, a decoder's input is the prompt and nothing else.
     rows = [replace(row, answer=(backbone.tokens.end_id,)) for row in rows]
     features = {name: torch.zeros(len(rows), last_adapter.layer.d_out) for name in last_adapter.branches}
     weights: list[Tensor] = []
@@ -81,7 +81,7 @@ def router_weights(activations: Mapping[str, Activations], tasks: Sequence[str])
 
 
 def compare_branches(activations: Mapping[str, Activations]) -> dict[str, Any]:
-    """For each branch, return `tsne[input][row]` and the two divergences between consecutive features of inputs."""
+    """For each branch, return `tsne[input][row]` and the two divergences between consecutive sets of inputs."""
     names = list(activations)
     branch_names = list(activations[names[0]].features)
     rows = [len(next(iter(recorded.features.values()))) for recorded in activations.values()]

@@ -46,7 +46,7 @@ def tsne(features: np.ndarray) -> np.ndarray:
 
 def _equal_samples(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Subsample both sets to the same size, so that a classifier gains nothing by always predicting the larger."""
-    count, rng = min(len(first), len(second)), np.rng.default_rng(0)
+    count, rng = min(len(first), len(second)), np.random.default_rng(0)
     return first[rng.permutation(len(first))[:count]], second[rng.permutation(len(second))[:count]]
 
 

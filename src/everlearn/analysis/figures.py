@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from everlearn.analysis import plotting
-from everlearn.analysis.plotting import heat_map, max_value, label_width, panel_grid, short_name
-from everlearn.palette import BLUE, COLOURS, GRID, MUTED, ORANGE, save_figure, figure_style
+from everlearn.analysis.plotting import heat_map, label_width, max_value, panel_grid, short_name
+from everlearn.palette import BLUE, COLOURS, GRID, MUTED, ORANGE, figure_style, save_figure
 from everlearn.store.files import replacing
 
 AnalysisData = dict[str, Any]
@@ -43,7 +43,9 @@ def _layer_heat_maps(analysis: AnalysisData, key: str, title: str, note: str, un
     size = (max(2.4, min(4.2, 0.3 * blocks)), 0.75 + 0.19 * len(tasks))
     tick_step = math.ceil(blocks / 12)
     max_columns = 3 if len(modules) <= 9 else 4
-    figure, panels = panel_grid(title, note, len(modules), size, max_columns=max_columns, margin=(1 + label_width(tasks), 0.1))
+    figure, panels = panel_grid(
+        title, note, len(modules), size, max_columns=max_columns, margin=(1 + label_width(tasks), 0.1)
+    )
     for axes, module in zip(panels, modules, strict=True):
         cells = np.full((len(tasks), blocks), math.nan)
         for index, layer in enumerate(layers):
@@ -113,7 +115,9 @@ def _similarity(analysis: AnalysisData) -> Figure:
         ("φ over chance", phi / np.array(analysis["chance"], dtype=float), "{:.1f}".format),
     )
     for axes, (title, values, format_cell) in zip(panels, views, strict=True):
-        figure.colorbar(heat_map(axes, values, tasks, tasks, vmax=max_value(values), format_cell=format_cell), aspect=30)
+        figure.colorbar(
+            heat_map(axes, values, tasks, tasks, vmax=max_value(values), format_cell=format_cell), aspect=30
+        )
         axes.set_title(title)
     return figure
 
@@ -158,7 +162,9 @@ def _router_weights(analysis: AnalysisData) -> Figure:
     views = (("By task", "shares", "{:.0f}".format), ("By component", "weights", None))
     for axes, (title, key, format_cell) in zip(panels, views, strict=True):
         values = 100 * np.reshape(analysis[key], (len(inputs), -1))
-        figure.colorbar(heat_map(axes, values, inputs, tasks, vmax=max_value(values), format_cell=format_cell), aspect=30)
+        figure.colorbar(
+            heat_map(axes, values, inputs, tasks, vmax=max_value(values), format_cell=format_cell), aspect=30
+        )
         axes.set(title=title, xlabel="components added by", ylabel="inputs of")
     return figure
 

@@ -63,7 +63,10 @@ def _load_run_tests(config: LearnerConfig, data: Path | None) -> InputSets:
     """
     entries = _run_entries(config)
     if data is not None and not any(entry.benchmark for entry in entries):
-        raise InputError(f"{argument('data')} is for a run on benchmarks, and this learner is not one. Use {argument('inputs')}.", argument="data")
+        raise InputError(
+            f"{argument('data')} is for a run on benchmarks, and this learner is not one. Use {argument('inputs')}.",
+            argument="data",
+        )
     readable = tuple(entry for entry in entries if data is not None or not entry.benchmark)
     if not (config.run and readable):
         return {}

@@ -9,10 +9,20 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from everlearn.palette import BAND, BLUE, GRID, MUTED
-from everlearn.report.drawing import WIDTH, Canvas, Panel, add_axes, add_text, set_axis_range, shorten, label_columns, text_width
+from everlearn.report.drawing import (
+    WIDTH,
+    Canvas,
+    Panel,
+    add_axes,
+    add_text,
+    label_columns,
+    set_axis_range,
+    shorten,
+    text_width,
+)
+from everlearn.report.formatting import format_score, mark_estimate
 from everlearn.report.groups import Group, mean_or_none
 from everlearn.report.runs import Run
-from everlearn.report.formatting import format_score, mark_estimate
 
 _WHITE_TEXT_ABOVE = 77  # the cells of higher scores are too dark for black text
 
@@ -78,7 +88,7 @@ def matrix(label: str, runs: list[Run]) -> Panel:
     def draw(canvas: Canvas) -> None:
         _add_title(canvas, label, runs)
         axes = add_axes(canvas, left, top, 0, 4, ylim=(len(scores), first_row))
-        # YlGnBu darkens steadily, which suits colour-blind readers. `vmax` skips its last eighth, which is nearly black.
+        # YlGnBu darkens steadily, which suits colour-blind readers. `vmax` skips its nearly black last eighth.
         axes.pcolor(scores, cmap="YlGnBu", vmin=0, vmax=100 * 8 / 7, edgecolors="white", linewidth=1, snap=False)
         label_columns(axes, column_names, size, vertical, above=True)
         axes.set_yticks(np.arange(first_row, len(scores)) + 0.5, names, size=size)
@@ -86,7 +96,7 @@ def matrix(label: str, runs: list[Run]) -> Panel:
             if not math.isnan(score):
                 learned = row > 0 and run.names[column] in run.stages[row - 1].tasks
                 number = format_score(float(score)) if width > 42 else f"{score:.0f}"
-                text = mark_estimate(number, estimated[row, column])
+                text = mark_estimate(number, bool(estimated[row, column]))
                 axes.text(column + 0.5, row + 0.5, text, ha="center", va="center_baseline").set(
                     size=round(min(size, (width - 2) / text_width(text, 1.12 if learned else 1)), 1),
                     color="white" if score > _WHITE_TEXT_ABOVE else "black",

@@ -104,7 +104,11 @@ def cautions(group: Group) -> list[str]:
     if len({method.first_run.trials for method in methods}) > 1:
         notes.append("The methods did not all have the same number of tuning trials.")
     if len(methods) > 1 and max_runs == 1:
-        notes.append("With one run of each method, an interval covers the choice of test rows, but not seeds or orders.")
+        notes.append(
+            "With one run of each method, an interval covers the choice of test rows, but not seeds or orders."
+        )
     elif len(methods) > 1 and max_runs < _MIN_RELIABLE_RUNS:
-        notes.append(f"With only {max_runs} runs of a method, an interval understates how much seeds and orders matter.")
+        notes.append(
+            f"With only {max_runs} runs of a method, an interval understates how much seeds and orders matter."
+        )
     return notes

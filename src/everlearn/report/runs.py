@@ -35,7 +35,7 @@ class TaskResult:
     """The untrained model's score."""
     test_sha256: str
     row_scores: list[int] | None
-    """Scores after the last stage, in hundredths of a point. None if the task's score is estimated or is not their mean."""
+    """The final scores, in hundredths of a point. None if the task's score is estimated or is not their mean."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +162,10 @@ def read_run(folder: Folder) -> Run | None:
         needs_task_id=config.needs_task_id or stages[-1].needs_task_id,
         keeps_examples=config.keeps_examples,
         tasks=[_task_result(record, base.get(name), scores[-1].get(name)) for name, record in records.items()],
-        stages=[_stage_result(stage, stage_scores, list(records)) for stage, stage_scores in zip(stages, scores, strict=True)],
+        stages=[
+            _stage_result(stage, stage_scores, list(records))
+            for stage, stage_scores in zip(stages, scores, strict=True)
+        ],
         general=_suite_results(folder.general(0), folder.general(stages[-1].number)),
         cost=_run_cost(stages, scores, folder.size()),
     )
@@ -241,7 +244,12 @@ def _run_cost(stages: Sequence[Stage], scores: Sequence[dict[str, Score]], size:
     costs = [stage.cost for stage in stages]
     shares = [100 * cost.trainable_parameters / cost.model_parameters for cost in costs if cost.model_parameters]
     # Keep each task's latest timing. A stage that reused earlier answers has none.
-    timings = {name: score.ms_per_row for stage_scores in scores for name, score in stage_scores.items() if score.ms_per_row is not None}
+    timings = {
+        name: score.ms_per_row
+        for stage_scores in scores
+        for name, score in stage_scores.items()
+        if score.ms_per_row is not None
+    }
     return RunCost(
         trainable_share=_round_significant(fmean(shares)) if shares else None,
         flops=_round_significant(sum(cost.flops for cost in costs)),

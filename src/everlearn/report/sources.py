@@ -26,7 +26,7 @@ def find_runs(paths: Sequence[str | Path]) -> list[Run]:
         new_runs = results.load(path) if path.is_file() else list(_runs_in_folder(path, _MAX_DEPTH))
         if not new_runs:
             raise InputError(
-                f"{path} holds no learner that has learned a task, and no finished run of a comparison. Check the path.",
+                f"{path} holds no learner that has learned a task, and no finished run of a comparison.",
                 path=str(path),
             )
         for run in new_runs:

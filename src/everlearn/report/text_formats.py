@@ -13,7 +13,9 @@ from everlearn.report.runs import RunCost
 from everlearn.report.tables import ReportTable
 
 # Only characters that could act as markup are escaped, so that the table also reads well in a terminal.
-_MARKDOWN_SPECIAL = re.compile(r"[\\`*|<$]|~(?!-?\d)|&(?=#?\w+;)|(?<=\])[(\[:]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
+_MARKDOWN_SPECIAL = re.compile(
+    r"[\\`*|<$]|~(?!-?\d)|&(?=#?\w+;)|(?<=\])[(\[:]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@"
+)
 _LATEX_ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -90,7 +92,9 @@ def _latex_table(table: ReportTable, caption: str) -> str:
         return "p{7cm}" if any(len(row[column]) > 45 for row in table.rows) else "l"
 
     def cell(text: str, column: int) -> str:
-        return _escape_latex(text) if table.is_text(column) else re.sub(r"(?<![\w-])-(?=\d)", "$-$", _escape_latex(text))
+        return (
+            _escape_latex(text) if table.is_text(column) else re.sub(r"(?<![\w-])-(?=\d)", "$-$", _escape_latex(text))
+        )
 
     lines = [
         r"\begin{table}[tbp]",

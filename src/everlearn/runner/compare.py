@@ -14,7 +14,7 @@ import torch
 from everlearn import distributed, methods
 from everlearn.config import Hardware
 from everlearn.errors import DivergedError, EverlearnError, InputError
-from everlearn.report.groups import shown
+from everlearn.report.formatting import format_setting
 from everlearn.report.sources import FINAL_RUNS
 from everlearn.runner.comparison import TRIALS, Comparison
 from everlearn.runner.grid import Grid, Order, Variant
@@ -38,7 +38,7 @@ class Cell:
 
     @property
     def label(self) -> str:
-        return " ".join([self.variant.label, *(f"{k}={shown(v)}" for k, v in (self.values or {}).items())])
+        return " ".join([self.variant.label, *(f"{k}={format_setting(v)}" for k, v in (self.values or {}).items())])
 
     def __str__(self) -> str:
         kind = "" if self.values is None else "the trial of "

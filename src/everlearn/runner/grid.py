@@ -10,7 +10,7 @@ from everlearn import methods
 from everlearn.config import Settings, build, option
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.methods.base import Method
-from everlearn.report.groups import shown
+from everlearn.report.formatting import format_setting
 from everlearn.report.runs import benchmark_of
 from everlearn.runner.tuning import candidates, search_space
 from everlearn.streams import load_stream
@@ -161,7 +161,7 @@ def _expanded(item: Mapping[str, Any], trials: int) -> Iterator[Variant]:
     for chosen in product(_combinations(item["options"]), _combinations(item["settings"])):
         values = _typed(method, *chosen)
         options, settings = ({key: values[key] for key in part} for part in chosen)
-        label = " ".join([item.get("label", method), *(f"{key}={shown(values[key])}" for key in varying)])
+        label = " ".join([item.get("label", method), *(f"{key}={format_setting(values[key])}" for key in varying)])
         variant = Variant(label, method, options, settings, item["anchor"], [])
         for trial in candidates(search_space(method, values, item.get("search"), trials), trials, label):
             checked = _typed(method, *variant.changed(trial))
