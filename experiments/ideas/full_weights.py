@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from everlearn.components.adapters import grouped
-from everlearn.components.moments import measure, sample
+from everlearn.components.moments import measure_layers, sample_rows
 from everlearn.config import option
 from everlearn.methods.base import Method, Options, Traits
 from everlearn.models import Generator, Layer, Row
@@ -28,7 +28,7 @@ class LinearWeights(Method):
         return {layer: layer.module.weight.detach().clone() for layer in self.backbone.all_layers}
 
     def traffic(self, rows: list[Row]) -> Any:
-        return measure(self.backbone, self.backbone.all_layers, sample(rows, 256), self.condition)
+        return measure_layers(self.backbone, self.backbone.all_layers, sample_rows(rows, 256), self.condition)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ class AnchoredWeights(LinearWeights):
 
     def end_task(self, rows: list[Row]) -> None:
         for one in self.traffic(rows):
-            self.moments[one.source] = self.moments.get(one.source, 0) + one.moment
+            self.moments[one.input_name] = self.moments.get(one.input_name, 0) + one.moment
             self.sizes |= {layer: self.sizes.get(layer, 0) + size for layer, size in one.output_sizes.items()}
 
 
@@ -95,7 +95,7 @@ class MergedByMoments(LinearWeights):
             diagonal = one.moment.diag()
             own = one.moment.lerp(diagonal.diag(), self.options.shrinkage)
             own.diagonal().add_(1e-6 * diagonal.mean())  # a unit that never fires leaves it singular
-            total = self.moments[one.source] = self.moments.get(one.source, 0) + own
+            total = self.moments[one.input_name] = self.moments.get(one.input_name, 0) + own
             share = torch.linalg.solve(total.double(), own.double(), left=False).float()
             for layer in one.output_sizes:
                 layer.module.weight.copy_(self.merged[layer] + (layer.module.weight - self.merged[layer]) @ share)

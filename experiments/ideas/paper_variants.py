@@ -23,14 +23,14 @@ class CpRankReadings(CpRank):
     def __init__(self, backbone: Any, options: Any) -> None:
         super().__init__(backbone, options)
         for group in self.groups if options.side == "input" else ():
-            group.B = lambda loras=group.loras: torch.stack([lora.A.T for lora in loras])
+            group.stacked_B = lambda loras=group.loras: torch.stack([lora.A.T for lora in loras])
 
     def begin_task(self, rows: Any) -> None:
         self.spans = [basis(torch.cat(group.bases, dim=-1)) for group in self.groups if group.bases]
 
     def after_step(self, step: int, steps: int) -> None:
         for group, span in zip(self.groups, self.spans, strict=False) if self.options.project else ():
-            own = group.B()
+            own = group.stacked_B()
             factors = [lora.A.T if self.options.side == "input" else lora.B for lora in group.loras]
             torch._foreach_copy_(factors, list(own - span @ (span.mT @ own)))
         super().after_step(step, steps)

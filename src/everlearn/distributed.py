@@ -1,21 +1,20 @@
-"""The processes that `torchrun` started, if any. In a single process every function here is trivial.
+"""Collective operations over the processes that `torchrun` started. They also work in a single process.
 
-Methods' parameters are small and replicated, so gradients are summed by hand once a step. DDP would add
-nothing, and it silently skips parameters that are created after it wraps a model.
+Methods' parameters are small and replicated, so the training loop sums the gradients itself, once a step. DDP would
+add nothing, and it silently skips parameters that are created after it wraps a model.
 """
 
 import atexit
 import json
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from everlearn import errors
 
-T = TypeVar("T")
-
 
 def size() -> int:
+    """Return the number of processes."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -24,19 +23,28 @@ def rank() -> int:
 
 
 def start(device: str) -> None:
-    """Join the other processes. Calling it again does nothing."""
-    if size() > 1:
-        import torch
-        from accelerate import PartialState
+    """Join the process group. Calling it again does nothing."""
+    if size() == 1:
+        return
+    import torch
+    from accelerate import PartialState
 
-        ours = not torch.distributed.is_initialized()
-        PartialState(cpu=device == "cpu" or not torch.cuda.is_available())
-        if ours:  # a group whose threads outlive the interpreter can abort a process that has done its work
-            atexit.register(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
+    already_initialized = torch.distributed.is_initialized()
+    PartialState(cpu=device == "cpu" or not torch.cuda.is_available())
+    if not already_initialized:
+        atexit.register(_stop)
+
+
+def _stop() -> None:
+    """Destroy the process group. If its threads outlive the interpreter, they can abort a finished process."""
+    import torch
+
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def add_up(tensors: Sequence[Any]) -> None:
-    """Replace each tensor by its sum over the processes."""
+    """Replace each tensor, in place, by its sum over the processes (an all-reduce)."""
     if size() == 1 or not tensors:
         return
     import torch
@@ -47,15 +55,16 @@ def add_up(tensors: Sequence[Any]) -> None:
         tensor.copy_(total.view_as(tensor))
 
 
-def agree(tensors: Sequence[Any]) -> None:
-    """Give each tensor the first process's value, since unlike machines round differently."""
-    for tensor in tensors if rank() else ():
-        tensor.zero_()
+def broadcast(tensors: Sequence[Any]) -> None:
+    """Overwrite each tensor with rank 0's value. Use it after a computation that machines may round differently."""
+    if rank() != 0:
+        for tensor in tensors:
+            tensor.zero_()
     add_up(tensors)
 
 
 def gather(value: Any) -> list[Any]:
-    """Every process's value, by rank. Values travel as JSON, so that nothing is unpickled."""
+    """Return every process's value, in order of rank. Values travel as JSON, so that nothing is unpickled."""
     if size() == 1:
         return [value]
     import torch
@@ -64,26 +73,28 @@ def gather(value: Any) -> list[Any]:
     lengths = torch.zeros(size(), dtype=torch.long)
     lengths[rank()] = len(payload)
     add_up([lengths])
-    texts = torch.zeros(size(), int(lengths.max()), dtype=torch.uint8)
-    texts[rank(), : len(payload)] = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-    add_up([texts])
-    return [json.loads(text[:length].numpy().tobytes()) for text, length in zip(texts, lengths, strict=True)]
+    payloads = torch.zeros(size(), int(lengths.max()), dtype=torch.uint8)
+    payloads[rank(), : len(payload)] = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+    add_up([payloads])
+    return [json.loads(row[:length].numpy().tobytes()) for row, length in zip(payloads, lengths, strict=True)]
 
 
 def once(action: Callable[[], object]) -> None:
-    """Change the disk from the first process while the others wait. If it fails, it fails on all."""
+    """Run `action`, which writes to the disk, on rank 0 while the others wait. If it fails, all processes raise."""
     if size() == 1:
         action()
         return
-    gather(None)  # the others may still be reading what is about to change
-    failure = None
+    gather(None)  # a barrier: the others may still be reading what is about to change
+    failure: dict[str, Any] | None = None
     try:
         if rank() == 0:
             action()
     except (errors.EverlearnError, OSError) as error:
-        failure = [isinstance(error, errors.InputError), str(error)]
-    if failure := gather(failure)[0]:
-        raise (errors.InputError if failure[0] else errors.EverlearnError)(failure[1])
+        failure = {"is_input_error": isinstance(error, errors.InputError), "message": str(error)}
+    failure = gather(failure)[0]
+    if failure:
+        error_class = errors.InputError if failure["is_input_error"] else errors.EverlearnError
+        raise error_class(failure["message"])
 
 
 def _device() -> Any:

@@ -34,7 +34,7 @@ def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tin
     variant = {key: value for key, value in run.options.items() if key in ("weights", "fisher_rows")}
     method = tiny.method_on(tiny_model("t5"), run.method, **variant)
     if method.traits.trains == "prompts":
-        method.soft.scale = T5_SMALL_EMBEDDING_RMS
+        method.soft_prompts.scale = T5_SMALL_EMBEDDING_RMS
     assert method.learning_rate() == pytest.approx(rate_of(run), rel=0.02)  # a prompt's is rounded to two digits
     # On a benchmark, `auto` is the model's own states, which the trials read.
     tried = (

@@ -89,7 +89,7 @@ def test_the_copy_of_the_model_is_held_only_while_training(tiny_model, name):
     tiny.teach(method, "fruit")
     tiny.teach(method, "beasts")
     add_task(method, "tools", 0)  # as loading does
-    assert not getattr(method, {"ewc": "anchor", "lwf": "teacher"}[name])
+    assert not getattr(method, {"ewc": "old_weights", "lwf": "teacher"}[name])
 
 
 @pytest.mark.parametrize("weights", ["full", "lora"])
@@ -139,7 +139,7 @@ def test_keep_weights_bounds_the_folder_and_changes_no_answer(tiny_model, name, 
     assert status["matrix"] == whole.status()["matrix"]
     again = Learner.open(tmp_path / "b", **tiny.CPU)
     for refused in (lambda: again.rollback("fruit", erase=True), again.analyze):
-        with pytest.raises(InputError, match="stage 1, which --keep-weights deleted"):
+        with pytest.raises(InputError, match="stage 1, which .*keep.weights.* deleted"):
             refused()
     assert again.predict("mango") == whole.predict("mango")
     for learner in (again, whole):
@@ -150,7 +150,7 @@ def test_keep_weights_bounds_the_folder_and_changes_no_answer(tiny_model, name, 
 @pytest.mark.parametrize(("name", "count"), [("anchored", 1), ("per-task", 1), ("seq-ft", 0)])
 def test_keep_weights_never_deletes_what_a_learner_needs(tiny_model, name, count, tmp_path):
     learner = Learner.create(tmp_path, tiny_model("llama"), name, **tiny.CPU)
-    with pytest.raises(InputError, match="--keep-weights"):
+    with pytest.raises(InputError, match="keep.weights"):
         learner.learn(tiny.rows("fruit"), "fruit", keep_weights=count)
     assert learner.stages() == []
 

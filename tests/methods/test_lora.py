@@ -60,9 +60,9 @@ def test_o_loras_penalty_keeps_the_new_inputs_orthogonal_to_the_old(tiny_model):
     assert overlap("o-lora") < 0.2 * overlap("inc-lora")
 
 
-@pytest.mark.parametrize("most_entries", [2**28, 1])
-def test_anchoreds_penalty_is_the_relative_change_of_outputs_on_old_inputs(model, most_entries, monkeypatch):
-    monkeypatch.setattr(moments, "_MOST_ENTRIES", most_entries)
+@pytest.mark.parametrize("max_entries", [2**28, 1])
+def test_anchoreds_penalty_is_the_relative_change_of_outputs_on_old_inputs(model, max_entries, monkeypatch):
+    monkeypatch.setattr(moments, "_MAX_ENTRIES", max_entries)
     method, old = tiny.method_on(model, "anchored", targets="all", strength=2.0), []
     for task in ("fruit", "beasts"):
         tiny.teach(method, task)

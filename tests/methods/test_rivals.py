@@ -32,8 +32,9 @@ def test_n_loras_penalty_is_the_l1_norm_of_the_newest_product(tiny_model, kind, 
 
 
 def test_n_loras_code_form_is_refused_on_a_layer_that_is_not_square(tiny_model):
-    with pytest.raises(InputError, match="_proj is not. Use --set form=paper"):
+    with pytest.raises(InputError, match='_proj is not.*"form": "paper"') as caught:
         tiny.method_on(tiny_model("llama"), "n-lora", form="code")
+    assert caught.value.argument == "options"
 
 
 def test_ellas_penalty_weighs_each_entry_by_the_sum_of_earlier_updates(model):
@@ -98,9 +99,9 @@ def test_a_basis_gives_zeros_for_the_directions_that_are_not_left():
     basis, moment = Basis(9), x.T @ x
     basis.grow(moment, 1.0)
     assert basis.M.shape == (9, 4)
-    assert basis.free(moment, 3).norm(dim=1).tolist() == pytest.approx([1, 0, 0])
+    assert basis.top_free_directions(moment, 3).norm(dim=1).tolist() == pytest.approx([1, 0, 0])
     basis.grow(moment, 1.0)
-    assert basis.M.shape == (9, 5) and not basis.free(moment, 3).any()
+    assert basis.M.shape == (9, 5) and not basis.top_free_directions(moment, 3).any()
 
 
 def test_an_adopted_lora_is_kept_whole_by_inf_lora(tiny_model):
@@ -142,7 +143,7 @@ def test_gain_lora_projects_its_gates_step_and_keeps_each_rows_length(tiny_model
     with torch.no_grad():
         method.before_step()
         expected = []
-        for weight, basis in zip(method.gate.maps(), method.gate_bases, strict=True):
+        for weight, basis in zip(method.gate.matrices(), method.gate_bases, strict=True):
             step = 0.1 * torch.randn_like(weight)
             projected = weight + step @ (torch.eye(len(basis.M)) - basis.M @ basis.M.T)
             weight += step
@@ -150,7 +151,7 @@ def test_gain_lora_projects_its_gates_step_and_keeps_each_rows_length(tiny_model
                 torch.stack([new * old.norm() / new.norm() for new, old in zip(projected, weight, strict=True)])
             )
         method.after_step(1, 1)
-    torch.testing.assert_close([weight.detach() for weight in method.gate.maps()], expected)
+    torch.testing.assert_close([weight.detach() for weight in method.gate.matrices()], expected)
 
 
 def test_gain_loras_new_gate_opens_for_its_task_and_stays_shut_for_the_old_one(tiny_model):

@@ -45,7 +45,7 @@ def test_the_penalty_is_the_divergence_from_each_tasks_stored_attention(model):
         stored.append(torch.stack(each).mean(dim=0))
     expected = 0
     for stage in (0, 1):
-        generated = method.imitate(stage)
+        generated = method.generate_inputs(stage)
         assert len(generated) == 3
         for row in generated:
             now = literal_attention(method, row, keys)
@@ -70,7 +70,7 @@ def test_generated_inputs_keep_an_old_task_on_its_own_lora(tiny_model, monkeypat
     assert 1 - reflected < 0.5 * (1 - plain)
     add_task(method, "tools", 0)
     for stage, task in enumerate(["fruit", "beasts"]):
-        text = " ".join(method.backbone.tokens.decode(row.query) for row in method.imitate(stage))
+        text = " ".join(method.backbone.tokens.decode(row.query) for row in method.generate_inputs(stage))
         counts = {
             name: sum(map(text.count, " ".join([tiny.OPENINGS[name], *labels.values()]).split()))
             for name, labels in tiny.TASKS.items()
@@ -79,5 +79,6 @@ def test_generated_inputs_keep_an_old_task_on_its_own_lora(tiny_model, monkeypat
 
 
 def test_sapt_cannot_adopt_an_adapter(tiny_model):
-    with pytest.raises(InputError, match="generator"):
+    with pytest.raises(InputError, match="generator") as caught:
         tiny.method_on(tiny_model("t5"), "sapt").adopt({})
+    assert caught.value.argument == "adopt"

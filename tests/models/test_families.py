@@ -104,7 +104,7 @@ def test_a_soft_prompt_is_padding_in_gemma_4s_second_table(tiny_model):
     tiny.teach(method, "fruit", epochs=1)
     (row,) = method.condition(tiny.encoded(method, "fruit", 1))
     ids, model = torch.tensor([row.prompt + row.answer[:-1]]), method.backbone.model
-    text = ids.where(ids < method.soft.first, method.backbone.tokens.pad_id)
+    text = ids.where(ids < method.soft_prompts.first_virtual_id, method.backbone.tokens.pad_id)
     second = model.get_decoder().get_per_layer_inputs(text, None)
     states = model.get_decoder()(inputs_embeds=method.backbone.embedding(ids), per_layer_inputs=second)[0]
     expected = model.lm_head(states)[0, -len(row.answer) :]

@@ -6,7 +6,7 @@ import torch
 
 from everlearn import InputError, Learner, methods
 from everlearn.config import Hardware
-from everlearn.errors import EverlearnError
+from everlearn.errors import OutOfMemoryError
 from everlearn.models import Generator
 from everlearn.models.decoding import engine
 from everlearn.models.loading import choose_dtype
@@ -123,7 +123,7 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(mo
     with_room_for(3)
     assert method.backbone.micro_tokens < 1024
     torch.testing.assert_close([parameter.grad for parameter in parameters], expected, atol=1e-5, rtol=1e-4)
-    with pytest.raises(EverlearnError, match="--checkpointing"):
+    with pytest.raises(OutOfMemoryError, match="checkpointing=True"):
         with_room_for(0)
 
 

@@ -1,4 +1,4 @@
-"""Low-rank adapters. Each is called with a frozen layer's input and output, and gives the new output."""
+"""Low-rank adapters. Each takes a frozen layer's input and output, and returns the adapted output."""
 
 import math
 from collections import defaultdict
@@ -16,19 +16,22 @@ T = TypeVar("T")
 
 
 class Factors(NamedTuple):
-    """The update B·A of one layer. Any scale is already in B."""
+    """Holds the factors of one layer's update B·A. Any scale is already in B."""
 
     A: Tensor  # (rank, d_in)
     B: Tensor  # (d_out, rank)
 
 
 def concatenate(parts: Sequence[Factors]) -> Factors:
-    """The factors of the sum of the updates."""
+    """Join factors along the rank, which gives the factors of the sum of their updates."""
     return Factors(torch.cat([part.A for part in parts]), torch.cat([part.B for part in parts], dim=1))
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """Penalties use this to stack the layers of one shape, and handle them in one batched product."""
+    """Group the items that have equal keys, in order of first appearance.
+
+    Penalties use this to stack the layers of one shape, and handle them in one batched product.
+    """
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -36,14 +39,15 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def add_product(output: Tensor, hidden: Tensor, B: Tensor, scale: float = 1.0) -> Tensor:
-    """output + scale·hidden·Bᵀ in one pass over the output."""
+    """Compute output + scale·hidden·Bᵀ in one pass over the output."""
     up = B.to(hidden.dtype).T
     if up.requires_grad and torch.is_grad_enabled():
-        up = up.contiguous()  # a CPU finds the gradient several times as fast in this layout
+        up = up.contiguous()  # a CPU computes the gradient several times as fast in this layout
     return torch.addmm(output.flatten(0, -2), hidden.flatten(0, -2), up, alpha=scale).view_as(output)
 
 
 def project(x: Tensor, A: Tensor) -> Tensor:
+    """Compute x·Aᵀ in the dtype of x."""
     return nn.functional.linear(x, A.to(x.dtype))
 
 
@@ -55,49 +59,51 @@ class Lora(nn.Module):
         self.layer, self.scale, self.dropout = layer, scale, dropout
         self.A = nn.Parameter(torch.empty(0, layer.d_in))
         self.B = nn.Parameter(torch.empty(layer.d_out, 0))
-        # All earlier tasks side by side, so that any number of them costs two products. It is neither a
-        # parameter nor saved: loading a learner replays its stages, and so freezes them again.
+        # The factors of all earlier tasks, concatenated so that any number of tasks costs two products. They are
+        # not saved from here: loading a learner restores each stage in turn and freezes it again.
         self.earlier: Factors | None = None
 
-    def renew(self, rank: int) -> None:
-        """Fresh factors that add nothing yet. A is drawn on the CPU, so that a seed means the same anywhere."""
+    def reset(self, rank: int) -> None:
+        """Start again with a random A and B = 0. A is drawn on the CPU, so a seed gives the same A on any device."""
         bound = 1 / math.sqrt(self.layer.d_in)
         self.assign(torch.empty(rank, self.layer.d_in).uniform_(-bound, bound), torch.zeros(self.layer.d_out, rank))
 
     def assign(self, A: Tensor, B: Tensor) -> None:
+        """Replace the parameters with copies of A and B, which may have a different rank."""
         self.A, self.B = (nn.Parameter(factor.to(self.A).clone()) for factor in (A, B))
 
     def update(self) -> Factors:
-        """The newest task's update, without the ranks that it does not use."""
+        """Return the newest task's factors, detached and scaled, without the ranks whose row of A is zero."""
         used = self.A.detach().any(dim=1)
         return Factors(self.A.detach()[used], self.scale * self.B.detach()[:, used])
 
     def total(self) -> Factors:
+        """Return the factors of all tasks together."""
         return concatenate([self.earlier, self.update()]) if self.earlier else self.update()
 
     def freeze(self) -> None:
+        """Add the newest update to `earlier`. Call `reset` or `assign` next, or it is applied twice."""
         self.earlier = self.total()
 
     def forward(self, x: Tensor, output: Tensor) -> Tensor:
         if self.training:
-            x = drop(x, self.dropout)  # one mask feeds the old and the new, as in O-LoRA
-        if self.earlier is None:
-            return add_product(output, project(x, self.A), self.B, self.scale)
-        output = add_product(output, project(x, self.earlier.A), self.earlier.B)
+            x = drop(x, self.dropout)  # the frozen and the new factors share one mask, as in O-LoRA
+        if self.earlier is not None:
+            output = add_product(output, project(x, self.earlier.A), self.earlier.B)
         return add_product(output, project(x, self.A), self.B, self.scale)
 
 
 @dataclass
 class Selection:
-    """Which tasks' adapters are on. One is shared by all the layers of a model."""
+    """Says which tasks' adapters are active. All the layers of a model share one instance."""
 
     tasks: Sequence[Hashable] = ()
     weights: Tensor | None = None
-    """(rows, tasks). None gives every row each of the tasks in full."""
+    """The weight of each active adapter for each row, (rows, tasks). None means that all weights are 1."""
 
 
 class SelectedLora(Lora):
-    """A separate update for each task, of which a `Selection` applies some."""
+    """Keeps separate factors for each task, and applies those that the `Selection` names."""
 
     def __init__(self, layer: Layer, scale: float, dropout: float, selection: Selection) -> None:
         super().__init__(layer, scale, dropout)
@@ -106,7 +112,7 @@ class SelectedLora(Lora):
         self.newest: Hashable = None
 
     def begin(self, task: Hashable, rank: int) -> None:
-        """Freeze the newest task's factors and start `task`'s. A task learned before goes on from its own."""
+        """Freeze the newest task's factors and start training `task`, from its earlier factors if it has any."""
         if self.newest is not None:
             self.finished[self.newest] = self.update()
         self.newest = task
@@ -114,12 +120,14 @@ class SelectedLora(Lora):
             self.start_from(task)
             del self.finished[task]
         else:
-            self.renew(rank)
+            self.reset(rank)
 
     def start_from(self, task: Hashable) -> None:
+        """Initialise the trainable factors with a copy of a finished task's."""
         self.assign(self.finished[task].A, self.finished[task].B / self.scale)
 
-    def of(self, task: Hashable) -> Factors:
+    def factors_of(self, task: Hashable) -> Factors:
+        """Return a finished task's frozen factors, or else the trainable ones."""
         return self.finished[task] if task in self.finished else Factors(self.A, self.scale * self.B)
 
     def forward(self, x: Tensor, output: Tensor) -> Tensor:
@@ -127,13 +135,14 @@ class SelectedLora(Lora):
             return output
         if self.training:
             x = drop(x, self.dropout)
-        parts = [self.of(task) for task in self.selection.tasks]
+        parts = [self.factors_of(task) for task in self.selection.tasks]
         A, B = parts[0] if len(parts) == 1 else concatenate(parts)
-        if not len(A):  # a layer that these tasks left as it was
+        if not len(A):  # rank 0: these tasks did not adapt this layer
             return output
         hidden = project(x, A)
         if (weights := self.selection.weights) is not None:
-            by_rank = torch.cat([weights[:, [i]].expand(-1, len(part.A)) for i, part in enumerate(parts)], dim=1)
-            # A row's tokens lie together, whether beams repeat it, experts flatten it or DeepSeek adds an axis.
-            hidden = hidden.reshape(len(weights), -1, len(A)) * by_rank[:, None].to(hidden.dtype)
+            rank_weights = torch.cat([weights[:, [i]].expand(-1, len(part.A)) for i, part in enumerate(parts)], dim=1)
+            # A row's tokens are contiguous, even if beam search repeats rows, a mixture of experts flattens them
+            # or DeepSeek adds an axis. So this shape, (rows, tokens, rank), fits them all.
+            hidden = hidden.reshape(len(weights), -1, len(A)) * rank_weights[:, None].to(hidden.dtype)
         return add_product(output, hidden, B)

@@ -31,8 +31,8 @@ from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.records import STATE, Cost, Stage
 from everlearn.store.unfinished import CHECKPOINT
-from everlearn.training.checkpoint import Checkpoint, Progress
-from everlearn.training.loop import plan_steps, thin, train
+from everlearn.training.checkpoint import Checkpoint, TrainingProgress
+from everlearn.training.loop import downsample_log, plan_steps, train
 from everlearn.training.seeds import seed_of, seeded
 from everlearn.training.tracking import tracking
 
@@ -119,7 +119,7 @@ def fit(
 ) -> FitResult:
     method, backbone = predictor.method, predictor.backbone
     part, started = plan.parts[0], time.perf_counter()
-    progress, trained = Progress(), list[Row]()
+    progress, trained = TrainingProgress(), list[Row]()
 
     def run(steps: list[list[Row]], checkpoint: Checkpoint) -> None:
         with tracking(plan.choices.track, logs, f"{plan.number:03d}-{files.slug(plan.names[0])}") as track:
@@ -159,10 +159,10 @@ def fit(
         precision=backbone.precision,
     )
     if plan.router is None:
-        return FitResult([part.taught for part in plan.parts], cost, thin(progress.log), None, method.state())
+        return FitResult([part.taught for part in plan.parts], cost, downsample_log(progress.log), None, method.state())
     taught, ms_per_row = probed or score_test_rows(predictor, plan)
     return FitResult(
-        [with_taught_scores(predictor, plan, taught)], cost, thin(progress.log), ms_per_row, method.state()
+        [with_taught_scores(predictor, plan, taught)], cost, downsample_log(progress.log), ms_per_row, method.state()
     )
 
 

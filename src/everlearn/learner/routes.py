@@ -61,7 +61,7 @@ def with_router(
         described = Features.cat([features, more])
         classes, keys = classes.repeat(2), [*keys, *(row.prompt for row in varied)]
     profile = fit_profile(described, classes, keys, states=extractor.encoder is None, general=general)
-    distributed.agree(list(vars(profile).values()))
+    distributed.broadcast(list(vars(profile).values()))
     assert profile.scatter is not None
     vectors = None
     if recall and general is not None:
@@ -112,7 +112,7 @@ def solve_router(
     ]
     vectors = {number: kept.vectors for number, kept in inputs.items() if kept.vectors is not None}
     solution = Router.solved(with_scatter, vectors, tolerance, extractor).stages[-1].solution or {}
-    distributed.agree(list(solution.values()))
+    distributed.broadcast(list(solution.values()))
     return Router([*stages[:-1], replace(stages[-1], solution=solution)], tolerance, extractor)
 
 

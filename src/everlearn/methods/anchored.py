@@ -1,4 +1,4 @@
-"""anchored: each task's LoRA is penalised by how far it moves every layer's output on earlier inputs."""
+"""anchored: each task's LoRA is penalised for changing the layers' outputs on earlier tasks' inputs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +15,20 @@ from everlearn.models import Generator, Row
 @dataclass(frozen=True, kw_only=True)
 class AnchoredOptions(LoraOptions):
     rehearsal: float | None = option(
-        None, "the base model's general replies to mix in, a row (default: 0.5 on a chat model)", low=0, high=4
+        None,
+        "rehearsal examples of the base model's replies per training example (default: 0.5 on a chat model)",
+        low=0,
+        high=4,
     )
-    strength: float = option(3.0, "λ, on the relative squared change of the layers' outputs", low=0)
-    directions: int = option(DIRECTIONS, "eigenvectors kept of each input's second moment", low=1)
-    moment_rows: int = option(MOMENT_ROWS, "rows of a task that its moments are measured on", low=1)
+    strength: float = option(3.0, "λ, the weight of the relative squared change in the layers' outputs", low=0)
+    directions: int = option(DIRECTIONS, "eigenvectors to keep of each input's second moment", low=1)
+    moment_rows: int = option(
+        MOMENT_ROWS, "rows of each task on which the second moments of the layers' inputs are measured", low=1
+    )
 
 
 class Anchored(LoraMethod, Anchoring):
-    """One set of weights, whose every update is held back where it would move the outputs on earlier inputs."""
+    """Trains one model, and penalises each update for changing the layers' outputs on earlier inputs."""
 
     Options = AnchoredOptions
     small_t5_rate = 3e-3
@@ -36,8 +41,8 @@ class Anchored(LoraMethod, Anchoring):
     def penalty(self) -> Tensor | None:
         if not self.options.strength or not self.is_anchored():
             return None
-        changes = {lora.layer: Factors(lora.A, lora.B) for lora in self.loras}
-        return self.options.strength * self.options.scale**2 * self.movement(changes)
+        updates = {lora.layer: Factors(lora.A, lora.B) for lora in self.loras}
+        return self.options.strength * self.options.scale**2 * self.output_change(updates)
 
     def protect(self, rows: list[Row]) -> None:
         self.add_anchor(rows)

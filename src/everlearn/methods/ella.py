@@ -1,4 +1,4 @@
-"""ELLA (arXiv 2601.02232). Its authors' code is not known, so λ follows JumpLoRA's re-implementation."""
+"""ELLA (arXiv 2601.02232). We know of no code from its authors, so λ follows JumpLoRA's re-implementation."""
 
 from dataclasses import dataclass
 
@@ -13,18 +13,18 @@ from everlearn.methods.lora import LoraMethod, LoraOptions
 
 @dataclass(frozen=True, kw_only=True)
 class EllaOptions(LoraOptions):
-    penalty: float = option(300.0, "λ, on the mean over layers of ‖new update ⊙ earlier updates‖²", low=0)
+    penalty: float = option(300.0, "λ, the weight of the mean over layers of ‖new update ⊙ earlier updates‖²", low=0)
 
 
 class Ella(LoraMethod):
-    """A new LoRA for each task, held back at each weight as far as earlier tasks moved that weight."""
+    """Trains a new LoRA for each task, and penalises changing the weights that earlier tasks changed most."""
 
     Options = EllaOptions
     small_t5_rate = 3e-3
     search = {"lr_scale": (1.0, 0.3, 3.0), "penalty": (300.0, 3e4, 3e3)}
 
     def penalty(self) -> Tensor | None:
-        # Recomputed, so that only one layer's dense updates are held at a time.
+        # Checkpointed, so that only one layer's dense updates are in memory at a time.
         terms = [
             checkpoint(_overlap, lora.A, lora.B, lora.earlier, use_reentrant=False, preserve_rng_state=False)
             for lora in self.loras

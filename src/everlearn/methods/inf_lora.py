@@ -1,4 +1,4 @@
-"""InfLoRA (Liang and Li 2024), with each layer's moment taken from its own input and from real tokens only."""
+"""InfLoRA (Liang and Li 2024). Here each layer's second moment comes from its own input, and excludes padding."""
 
 import math
 from collections.abc import Iterator
@@ -7,25 +7,31 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from everlearn.components.moments import Basis, Traffic, measure, sample
+from everlearn.components.moments import Basis, LayerStatistics, measure_layers, sample_rows
 from everlearn.config import option
 from everlearn.methods.base import TrainedMap
 from everlearn.methods.lora import LoraMethod, LoraOptions
 from everlearn.models import Generator, Row
 
-_ROW_LENGTH = 1 / math.sqrt(3)  # that of a standard LoRA's random A
+_ROW_NORM = 1 / math.sqrt(3)  # the norm of a row of a standard LoRA's random A
 
 
 @dataclass(frozen=True, kw_only=True)
 class InfLoraOptions(LoraOptions):
-    energy: float = option(0.995, "ε, the share of a task's squared moment that is kept from later ones", low=0, high=1)
-    horizon: int = option(15, "N, the tasks over which ε rises towards 1", low=1)
-    start: Literal["inputs", "random"] = option("inputs", "A spans the task's main inputs, or random directions")
-    moment_rows: int = option(256, "rows of a task that its moments are measured on", low=1)
+    energy: float = option(
+        0.995, "ε, the fraction of a task's squared moment that later tasks may not use", low=0, high=1
+    )
+    horizon: int = option(15, "N, the number of tasks over which ε rises towards 1", low=1)
+    start: Literal["inputs", "random"] = option(
+        "inputs", "initialise A with the task's main input directions, or random ones"
+    )
+    moment_rows: int = option(
+        256, "rows of each task on which the second moments of the layers' inputs are measured", low=1
+    )
 
 
 class InfLora(LoraMethod):
-    """A new LoRA for each task, whose frozen A reads only directions that earlier tasks' inputs do not use."""
+    """Trains a new LoRA for each task, with a frozen A that is orthogonal to earlier tasks' inputs."""
 
     Options = InfLoraOptions
     small_t5_rate = 3e-3
@@ -45,39 +51,41 @@ class InfLora(LoraMethod):
         if any(lora.B.any() for lora in self.loras):  # an adopted LoRA keeps its A
             return
         if self.options.start == "inputs":
-            free = {
-                one.source: self.basis_of[one.source].free(one.moment, self.options.rank) for one in self._traffic(rows)
+            directions = {
+                name: self.basis_of[name].top_free_directions(moment, self.options.rank)
+                for name, moment, _ in self._measure(rows)
             }
             for lora in self.loras:
-                lora.A.copy_(_ROW_LENGTH * free[lora.layer.input])
+                lora.A.copy_(_ROW_NORM * directions[lora.layer.input])
         elif len(self.tasks) > 1:
             for lora in self.loras:
-                # The floor leaves a row near 0 when only rounding is left of it.
-                outside = self.basis_of[lora.layer.input].outside(lora.A)
-                lora.A.copy_(_ROW_LENGTH * nn.functional.normalize(outside, dim=1, eps=1e-3))
+                # If only rounding error is left of a row, `eps` keeps it near 0 instead of scaling it up.
+                projected = self.basis_of[lora.layer.input].project_out(lora.A)
+                lora.A.copy_(_ROW_NORM * nn.functional.normalize(projected, dim=1, eps=1e-3))
 
     def end_task(self, rows: list[Row]) -> None:
-        for one in self._traffic(rows):
-            self.basis_of[one.source].grow(one.moment, self.share())
+        for name, moment, _ in self._measure(rows):
+            self.basis_of[name].grow(moment, self.energy_threshold())
 
-    def share(self) -> float:
-        """ε for the newest task. It stays short of 1, at which no direction would be left."""
+    def energy_threshold(self) -> float:
+        """Return ε for the newest task. It stays below 1, where no free direction would be left."""
         energy, horizon = self.options.energy, self.options.horizon
         return energy + (1 - energy) * (min(len(self.tasks), horizon) - 1) / horizon
 
-    def _traffic(self, rows: list[Row]) -> Iterator[Traffic]:
+    def _measure(self, rows: list[Row]) -> Iterator[LayerStatistics]:
         layers = [lora.layer for lora in self.loras]
-        return measure(self.backbone, layers, sample(rows, self.options.moment_rows), self.condition)
+        return measure_layers(self.backbone, layers, sample_rows(rows, self.options.moment_rows), self.condition)
 
     def trained_maps(self) -> list[TrainedMap]:
         return [TrainedMap(lora.layer, lora.B) for lora in self.loras]
 
     def state(self) -> dict[str, Tensor]:
+        """Include A, which is frozen but depends on the task's rows, so `add_task` cannot rebuild it."""
         return super().state() | {f"layers.{index}.A": lora.A for index, lora in enumerate(self.loras)}
 
     def details(self) -> dict[str, Any]:
-        taken = [basis.M.shape[1] / len(basis.M) for basis in self.basis_of.values()]
-        return {"directions_taken": round(sum(taken) / len(taken), 4)}
+        fractions = [basis.M.shape[1] / len(basis.M) for basis in self.basis_of.values()]
+        return {"directions_taken": round(sum(fractions) / len(fractions), 4)}
 
     def keeps(self) -> list[str]:
         return ["the main directions of each adapted layer's inputs"]

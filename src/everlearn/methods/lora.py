@@ -1,4 +1,4 @@
-"""Plain LoRA, trained on and on (seq-lora) or anew for each task (inc-lora). Most other methods build on these."""
+"""Plain LoRA: one for all tasks (seq-lora), or a new one for each task (inc-lora). Most methods build on these."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
+from everlearn.caller import method_option
 from everlearn.components.adapters import Factors, Lora
 from everlearn.config import option
 from everlearn.errors import InputError
@@ -22,15 +23,15 @@ class AdapterOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class LoraOptions(AdapterOptions):
-    """The options of a `LoraMethod`: `targets`, `rank`, `scale` and `dropout`."""
+    """Holds the options of a `LoraMethod`: `targets`, `rank`, `scale` and `dropout`."""
 
-    rank: int = option(8, "of each task's update", low=1, high=4096)
-    scale: float = option(4.0, "multiplies B·A; PEFT's alpha over rank", low=1e-6)
-    dropout: float = option(0.0, "on the adapter's input", low=0, high=0.99)
+    rank: int = option(8, "LoRA rank of each task's update", low=1, high=4096)
+    scale: float = option(4.0, "multiplies B·A; in PEFT, lora_alpha / r", low=1e-6)
+    dropout: float = option(0.0, "dropout probability on the adapter's input", low=0, high=0.99)
 
 
 class LoraMethod(Method):
-    """A LoRA on each target layer. Each task freezes the one before and trains its own on top."""
+    """Puts a LoRA on each target layer. Each task freezes the earlier factors and trains new ones on top."""
 
     Options: ClassVar[type[Options]] = LoraOptions
     mergeable = True
@@ -43,13 +44,14 @@ class LoraMethod(Method):
             backbone.attach(lora.layer, lora)
 
     def new_lora(self, layer: Layer) -> Lora:
+        """Create the adapter for one layer. Override this to use a subclass of `Lora`."""
         return Lora(layer, self.options.scale, self.options.dropout)
 
     def add_task(self) -> None:
         for lora in self.loras:
             if len(self.tasks) > 1:
                 lora.freeze()
-            lora.renew(self.options.rank)
+            lora.reset(self.options.rank)
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
         return {lora.layer: lora.total() for lora in self.loras}
@@ -59,28 +61,31 @@ class LoraMethod(Method):
 
     def adopt(self, update: Mapping[str, Factors]) -> None:
         update = match_layer_names(update, self.backbone.all_layers)
-        if outside := sorted(update.keys() - {lora.layer.name for lora in self.loras}):
+        if unadapted := sorted(update.keys() - {lora.layer.name for lora in self.loras}):
             raise InputError(
-                f"The adapter changes {outside[0]}, which this learner does not adapt. "
-                "Check that it was made for this model; if so, use --set targets=all."
+                f"The adapter changes {unadapted[0]}, which this learner does not adapt. "
+                f"Check that it was made for this model; if so, use {method_option('targets', 'all')}.",
+                argument="adopt",
             )
         rank = max(len(factors.A) for factors in update.values())
         for lora in self.loras:
-            lora.renew(rank)  # layers and ranks that the adapter lacks add nothing, and can be trained later
+            lora.reset(rank)  # layers and ranks that the adapter lacks add nothing, and can be trained later
             if factors := update.get(lora.layer.name):
                 if (factors.A.shape[1], len(factors.B)) != (lora.layer.d_in, lora.layer.d_out):
-                    raise InputError(f"The adapter's {lora.layer.name} has another size: it is for another model.")
+                    raise InputError(
+                        f"The adapter's {lora.layer.name} has another size: it is for another model.", argument="adopt"
+                    )
                 with torch.no_grad():
                     lora.A[: len(factors.A)] = factors.A
                     lora.B[:, : len(factors.A)] = factors.B / lora.scale
 
 
 class IncLora(LoraMethod):
-    """A new LoRA for each task, on top of the frozen earlier ones."""
+    """Trains a new LoRA for each task, on top of the frozen earlier ones."""
 
 
 class SeqLora(LoraMethod):
-    """One LoRA, trained on each task in turn."""
+    """Trains one LoRA on each task in turn."""
 
     def add_task(self) -> None:
         if len(self.tasks) == 1:

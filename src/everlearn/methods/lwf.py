@@ -16,12 +16,12 @@ from everlearn.models import Generator, Row
 
 @dataclass(frozen=True, kw_only=True)
 class LwfOptions(Options):
-    penalty: float = option(1.0, "weight of the divergence from the teacher", low=0)
+    penalty: float = option(1.0, "weight of the KL divergence from the teacher", low=0)
     temperature: float = option(2.0, "softens the teacher's and the student's distributions", low=0.01)
 
 
 class Lwf(SeqFt):
-    """Full fine-tuning that keeps its outputs on the new rows near those it gave before the task."""
+    """Fine-tunes all weights, and distils the model's own earlier predictions on the new task's rows."""
 
     Options = LwfOptions
     small_t5_rate = 3e-4
@@ -29,10 +29,10 @@ class Lwf(SeqFt):
     teacher: Generator | None = None
 
     def begin_task(self, rows: list[Row]) -> None:
-        # Here and not in `add_task`, so that a learner that only answers holds no second model.
+        # Not in `add_task`, so that a learner loaded only for inference holds no second model.
         if len(self.tasks) > 1:
             tokens = self.backbone.tokens
-            self.teacher = copy.deepcopy(self.backbone, {id(tokens): tokens})
+            self.teacher = copy.deepcopy(self.backbone, {id(tokens): tokens})  # the memo shares the tokenizer
             self.teacher.set_training(False)
 
     def loss(self, rows: Sequence[Row]) -> Tensor:
@@ -40,12 +40,12 @@ class Lwf(SeqFt):
             return super().loss(rows)
         temperature = self.options.temperature
         with torch.no_grad():
-            before = (self.teacher.logits(rows) / temperature).log_softmax(dim=1)
+            teacher_log_probs = (self.teacher.logits(rows) / temperature).log_softmax(dim=1)
         logits = self.backbone.logits(rows)
-        now = (logits / temperature).log_softmax(dim=1)
-        divergence = kl_div(now, before, reduction="sum", log_target=True)  # KL(teacher ‖ student)
-        own = cross_entropy(logits, self.backbone.targets(rows), reduction="sum")
-        return own + self.options.penalty * temperature**2 * divergence
+        log_probs = (logits / temperature).log_softmax(dim=1)
+        divergence = kl_div(log_probs, teacher_log_probs, reduction="sum", log_target=True)  # KL(teacher ‖ student)
+        task_loss = cross_entropy(logits, self.backbone.targets(rows), reduction="sum")
+        return task_loss + self.options.penalty * temperature**2 * divergence
 
     def flops(self, rows: Sequence[Row]) -> float:
         return super().flops(rows) * (4 / 3 if len(self.tasks) > 1 else 1)  # the teacher's forward pass

@@ -21,7 +21,7 @@ class ProgPromptOptions(Options):
 
 
 class ProgPrompt(PromptMethod):
-    """A new soft prompt for each task, put before the frozen prompts of the earlier ones."""
+    """Trains a new soft prompt for each task, placed before the frozen prompts of the earlier tasks."""
 
     Options = ProgPromptOptions
     needs_task_id = True
@@ -36,28 +36,28 @@ class ProgPrompt(PromptMethod):
         self.reserve(len(self.tasks) * self.options.length)
         if len(self.tasks) > 1:
             self.earlier = self.vectors()
-        self.prompt = nn.Parameter(self.soft.fresh(self.options.length))
+        self.prompt = nn.Parameter(self.soft_prompts.random_embeddings(self.options.length))
         if self.options.mlp:
             self.down = nn.Parameter(
-                self.soft.scale * torch.randn(self.options.mlp, self.backbone.width).to(self.prompt)
+                self.soft_prompts.scale * torch.randn(self.options.mlp, self.backbone.width).to(self.prompt)
             )
             self.up = nn.Parameter(torch.zeros_like(self.down))
 
     def vectors(self) -> Tensor:
-        """The newest task's prompt first."""
+        """Return all tasks' prompts, from the newest to the oldest."""
         prompt: Tensor = self.prompt
         if self.options.mlp:
-            # The MLP's weights are held at the embeddings' scale, so that the prompt's rate suits them too.
+            # The MLP's weights have the embeddings' scale, so that the prompt's learning rate suits them too.
             with torch.autocast(prompt.device.type, enabled=False):
-                hidden = prompt @ self.down.T / (self.soft.scale**2 * math.sqrt(self.backbone.width))
+                hidden = prompt @ self.down.T / (self.soft_prompts.scale**2 * math.sqrt(self.backbone.width))
                 prompt = prompt + hidden.relu() @ self.up / self.options.mlp
         return torch.cat([prompt, self.earlier])
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
-        """A task gets its newest prompt and all before it. A row of no known task gets every prompt."""
+        """Prepend the newest prompt of the row's task and all older prompts. A row of no known task gets them all."""
         newest_first = self.tasks[::-1]
-        skipped = [newest_first.index(row.task) if row.task in newest_first else 0 for row in rows]
+        later_prompt_counts = [newest_first.index(row.task) if row.task in newest_first else 0 for row in rows]
         return [
-            self.soft.prepend(row, range(skip * self.options.length, self.added_tokens))
-            for row, skip in zip(rows, skipped, strict=True)
+            self.soft_prompts.prepend(row, range(n_later * self.options.length, self.added_tokens))
+            for row, n_later in zip(rows, later_prompt_counts, strict=True)
         ]

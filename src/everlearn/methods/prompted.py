@@ -1,4 +1,4 @@
-"""The base of methods that leave the model frozen and train vectors to put before its input."""
+"""The base class of methods that freeze the model and train soft prompts."""
 
 from typing import Any
 
@@ -12,26 +12,29 @@ from everlearn.models import Generator, Layer
 
 
 class PromptMethod(Method):
+    """Trains vectors to put before the input. A subclass defines `vectors`, and prepends them in `condition`."""
+
     traits = Traits(trains="prompts")
-    t5_share = 0.18
-    """The default rate on an encoder-decoder, as a share of an embedding's entries."""
+    t5_relative_rate = 0.18
+    """The default learning rate on an encoder-decoder, divided by the root mean square of the embeddings."""
 
     def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
-        self.soft = SoftPrompts(backbone, self.vectors)
+        self.soft_prompts = SoftPrompts(backbone, self.vectors)
 
     def vectors(self) -> Tensor:
-        """(virtual tokens, width): what the numbers given to `soft.prepend` stand for."""
+        """Return the table that `soft_prompts.prepend` indexes, (virtual tokens, width)."""
         raise NotImplementedError
 
-    def reserve(self, count: int) -> None:
-        self.soft.check_room(count)
-        self.added_tokens = count
+    def reserve(self, length: int) -> None:
+        """Declare the longest soft prompt that a row can get, and check that the model has room for it."""
+        self.soft_prompts.check_length(length)
+        self.added_tokens = length
 
     def learning_rate(self) -> float:
-        """It follows the embeddings, which are large on a T5. experiments/README.md has the trials."""
-        share = self.t5_share if self.backbone.encoder_decoder else 0.02
-        return float(f"{share * self.soft.scale:.2g}")
+        """Scale the rate with the embeddings, which are large on a T5. experiments/README.md has the trials."""
+        relative_rate = self.t5_relative_rate if self.backbone.encoder_decoder else 0.02
+        return float(f"{relative_rate * self.soft_prompts.scale:.2g}")
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
         raise NotLowRankError(

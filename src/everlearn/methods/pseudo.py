@@ -1,4 +1,4 @@
-"""What LFPT5 and SAPT share: teaching the model to write a task's inputs, and sampling them later."""
+"""Pseudo-rehearsal for LFPT5 and SAPT: teaches the model to generate a task's inputs, and samples them later."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,32 +10,41 @@ from everlearn.models import Generator, Row
 from everlearn.models.decoding import Decoding, Generated, generate
 from everlearn.models.tokens import Ids
 
-
-def as_target(backbone: Generator, ids: Ids, limit: int) -> Ids:
-    """An input without its special tokens. A long one loses its middle, so that its closing cue survives."""
-    plain = backbone.tokens.encode_text(backbone.tokens.decode(ids))
-    if len(plain) <= limit:
-        return plain
-    tail = limit // 8
-    return plain[: limit - tail] + plain[len(plain) - tail :]
+NO_LIMIT = 2**20  # a length in tokens that no text reaches
 
 
-def writing_loss(backbone: Generator, logits: Tensor, written: Sequence[Row], rows: Sequence[Row]) -> Tensor:
-    """The mean cross-entropy of each of `written`, counted once for each answer token of its row in `rows`.
+def as_target(backbone: Generator, ids: Ids, max_tokens: int) -> Ids:
+    """Turn an input into a target for generation, by removing its special tokens and truncating it.
 
-    The loop divides by those tokens, so a long input to write does not drown a one-word answer.
+    A long input loses its middle, so that an ending such as "Answer:" survives.
     """
-    shares = [
-        len(row.answer) / len(target.answer) for target, row in zip(written, rows, strict=True) for _ in target.answer
-    ]
-    each = torch.nn.functional.cross_entropy(logits, backbone.targets(written), reduction="none")
-    return each @ torch.tensor(shares, device=each.device)
+    plain = backbone.tokens.encode_text(backbone.tokens.decode(ids))
+    if len(plain) <= max_tokens:
+        return plain
+    n_tail = max_tokens // 8
+    return plain[: max_tokens - n_tail] + plain[len(plain) - n_tail :]
 
 
-def sample(backbone: Generator, cue: Row, seeds: Sequence[int], limit: int, top_k: int) -> list[Generated]:
-    """A continuation of `cue` for each seed, under whatever adapters are on."""
-    found: list[Generated] = []
-    for batch in backbone.batches([replace(cue, answer=(0,) * limit)] * len(seeds)):
-        decodings = [Decoding(max_new_tokens=limit, temperature=1.0, top_k=top_k, seed=seeds[index]) for index in batch]
-        found += generate(backbone, [cue] * len(batch), decodings)
-    return found
+def generation_loss(backbone: Generator, logits: Tensor, generation_rows: Sequence[Row], rows: Sequence[Row]) -> Tensor:
+    """Sum each generation row's mean cross-entropy, weighted by the answer length of the matching row in `rows`.
+
+    The loop divides by the total answer length, so a long input to generate does not outweigh a one-word answer.
+    """
+    token_weights = []
+    for generation_row, row in zip(generation_rows, rows, strict=True):
+        n_tokens = len(generation_row.answer)
+        token_weights += [len(row.answer) / n_tokens] * n_tokens
+    token_losses = torch.nn.functional.cross_entropy(logits, backbone.targets(generation_rows), reduction="none")
+    return token_losses @ torch.tensor(token_weights, device=token_losses.device)
+
+
+def sample(backbone: Generator, cue: Row, seeds: Sequence[int], max_tokens: int, top_k: int) -> list[Generated]:
+    """Sample one continuation of `cue` for each seed, with the adapters that are currently active."""
+    samples: list[Generated] = []
+    full_length_row = replace(cue, answer=(0,) * max_tokens)  # sizes the batches for the longest possible sample
+    for indices in backbone.batches([full_length_row] * len(seeds)):
+        decodings = [
+            Decoding(max_new_tokens=max_tokens, temperature=1.0, top_k=top_k, seed=seeds[index]) for index in indices
+        ]
+        samples += generate(backbone, [cue] * len(indices), decodings)
+    return samples

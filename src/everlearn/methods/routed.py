@@ -1,4 +1,4 @@
-"""routed: a LoRA for each stage that is never trained again. `everlearn.components.routing` chooses among them."""
+"""routed: each stage trains its own LoRA, which is then frozen. `everlearn.components.routing` chooses among them."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,25 +11,28 @@ from everlearn.methods.selected import TaskLoras
 
 @dataclass(frozen=True, kw_only=True)
 class RoutedOptions(LoraOptions):
-    encoder: str = option("auto", "the sentence encoder that the router reads; none for the base model's own states")
-    blocks: int = option(2, "of the base model that the router reads, where it has no encoder", low=0)
+    encoder: str = option("auto", "the router's sentence encoder; none uses the base model's hidden states")
+    blocks: int = option(2, "blocks of the base model that compute the router's features, if it has no encoder", low=0)
     tolerance: float | None = option(
-        3.0, "how unlike every task an input may be before it goes to the base model; none for never", low=0
+        3.0, "how far out of scope an input may be before it goes to the base model; none for never", low=0
     )
 
 
 class Routed(TaskLoras):
-    """A LoRA for each stage, and a router that sends an input to the stage with the nearest label."""
+    """Trains a LoRA for each stage, and routes each input to the stage with the nearest label."""
 
     Options = RoutedOptions
     small_t5_rate = small_decoder_rate = 3e-3
     mixes_routes = True
     traits = Traits(tasks="routed")
 
-    def adapter(self, task: str, version: int | None = None) -> Hashable:
-        return task, self.tasks.count(task) - 1 if version is None else version
+    def adapter_key(self, task: str, version: int | None = None) -> Hashable:
+        """Key LoRAs by task and version. A task's stages are its versions, from 0, and the default is the newest."""
+        if version is None:
+            version = self.tasks.count(task) - 1
+        return task, version
 
     def start_from(self, version: int) -> None:
-        """Begin the newest stage with a copy of one of its task's earlier adapters."""
+        """Initialise the newest stage's LoRA with a copy of an earlier version of the same task."""
         for lora in self.loras:
             lora.start_from((self.tasks[-1], version))

@@ -1,7 +1,7 @@
-"""routed-full: as routed, but a stage trains a dense update of each layer, and then keeps only its main directions.
+"""routed-full: like routed, but each stage trains a dense update of every layer, and then compresses it to a LoRA.
 
-With C the second moment of a layer's inputs, the update of rank r that best keeps the outputs of D is U·Uᵀ·D,
-where U holds the top r left singular vectors of D·C^½.
+Let D be the dense update and C the second moment of the layer's inputs. The update of rank r that best preserves
+the outputs of D is U·Uᵀ·D, where U holds the top r left singular vectors of D·C^½.
 """
 
 from collections.abc import Hashable, Sequence
@@ -13,43 +13,47 @@ from torch import Tensor, nn
 
 from everlearn import distributed
 from everlearn.components.adapters import Factors, SelectedLora, project
-from everlearn.components.moments import measure, precise, sample, signed
+from everlearn.components.moments import fix_signs, measure_layers, sample_rows, to_float64
 from everlearn.config import option
 from everlearn.methods.base import TrainedMap
 from everlearn.methods.routed import Routed, RoutedOptions
 from everlearn.models import Layer, Row
 from everlearn.models.dropout import drop
 
-_DAMPING = 1e-3  # of C's mean eigenvalue, so that a direction which the rows missed still counts
+_DAMPING = 1e-3  # times C's mean eigenvalue, so that directions which the sampled rows missed still count
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoutedFullOptions(RoutedOptions):
     targets: Literal["qv", "all"] = option("all", "adapt the query and value projections, or all linear layers")
-    rank: int = option(32, "that is kept of each stage's update", low=1, high=4096)
-    moment_rows: int = option(256, "rows of a task that its moments are measured on", low=1)
+    rank: int = option(32, "rank to which each stage's update is compressed", low=1, high=4096)
+    moment_rows: int = option(
+        256, "rows of each task on which the second moments of the layers' inputs are measured", low=1
+    )
 
 
 class DenseLora(SelectedLora):
-    """While a stage trains, one dense matrix stands in for its factors."""
+    """Trains one dense matrix in place of the newest stage's factors. Between stages, `dense` is None."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.register_parameter("dense", None)
 
-    def widen(self) -> None:
+    def to_dense(self) -> None:
+        """Freeze the factors, and train their product instead."""
         self.requires_grad_(False)
         self.dense: Any = nn.Parameter(self.scale * self.B @ self.A)
 
-    def narrow(self, moment: Tensor, rank: int) -> None:
-        A, B = compress(self.dense.detach(), moment, max(rank, len(self.A)))  # an adopted LoRA may have more
-        distributed.agree([A, B])
+    def to_low_rank(self, moment: Tensor, rank: int) -> None:
+        """Compress the dense update back into the factors."""
+        A, B = compress(self.dense.detach(), moment, max(rank, len(self.A)))  # an adopted LoRA's rank may be higher
+        distributed.broadcast([A, B])
         self.assign(A, B / self.scale)
         self.dense = None
 
-    def of(self, task: Hashable) -> Factors:
+    def factors_of(self, task: Hashable) -> Factors:
         if self.dense is None or task != self.newest:
-            return super().of(task)
+            return super().factors_of(task)
         return Factors(self.dense, torch.eye(self.layer.d_out, device=self.dense.device))
 
     def forward(self, x: Tensor, output: Tensor) -> Tensor:
@@ -59,15 +63,16 @@ class DenseLora(SelectedLora):
 
 
 def compress(update: Tensor, moment: Tensor, rank: int) -> Factors:
-    C = precise(moment)
+    """Return the factors of this rank that best preserve the outputs of `update` on inputs with this moment."""
+    C = to_float64(moment)
     damping = _DAMPING * C.diagonal().mean().clamp(min=1e-12)
     root = torch.linalg.cholesky(C + damping * torch.eye(len(C), device=C.device)).to(update)
-    U = signed(torch.svd_lowrank(update @ root, min(2 * rank, *update.shape), niter=4)[0][:, :rank])
+    U = fix_signs(torch.svd_lowrank(update @ root, min(2 * rank, *update.shape), niter=4)[0][:, :rank])
     return Factors(U.T @ update, U.contiguous())
 
 
 class RoutedFull(Routed):
-    """routed, with each stage trained as a full update of every linear layer, and compressed to a LoRA."""
+    """Works like routed, but trains a dense update of every linear layer and compresses it to a LoRA."""
 
     Options = RoutedFullOptions
     small_t5_rate = 1e-3
@@ -81,13 +86,15 @@ class RoutedFull(Routed):
 
     def begin_task(self, rows: list[Row]) -> None:
         for lora in self.loras:
-            lora.widen()
+            lora.to_dense()
 
     def end_task(self, rows: list[Row]) -> None:
         by_layer = {lora.layer: lora for lora in self.loras}
-        for traffic in measure(self.backbone, [*by_layer], sample(rows, self.options.moment_rows), self.condition):
-            for layer in traffic.output_sizes:
-                by_layer[layer].narrow(traffic.moment, self.options.rank)
+        for statistics in measure_layers(
+            self.backbone, [*by_layer], sample_rows(rows, self.options.moment_rows), self.condition
+        ):
+            for layer in statistics.output_sizes:
+                by_layer[layer].to_low_rank(statistics.moment, self.options.rank)
 
     def trained_maps(self) -> list[TrainedMap]:
         return [TrainedMap(lora.layer, lora.dense) for lora in self.loras]
@@ -96,5 +103,5 @@ class RoutedFull(Routed):
         return sum(lora.layer.d_in * lora.layer.d_out for lora in self.loras)
 
     def flops(self, rows: Sequence[Row]) -> float:
-        """The frozen weights' passes, and about those of full fine-tuning beside them."""
+        """Count the frozen weights' passes, plus the dense updates, which cost about as much as full fine-tuning."""
         return super().flops(rows) + self.backbone.flops(rows, trains_weights=True)

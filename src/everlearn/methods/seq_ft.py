@@ -11,7 +11,7 @@ from everlearn.models import Generator, Layer
 
 
 class SeqFt(Method):
-    """All the model's weights, trained on each task in turn."""
+    """Fine-tunes all the model's weights on each task in turn."""
 
     small_t5_rate = 1e-4
     mergeable = True
@@ -20,7 +20,7 @@ class SeqFt(Method):
     def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__(backbone, options)
         self.model = backbone.model
-        # The text stacks and the head. A vision tower sees no input here, so it stays frozen.
+        # Train the text stacks and the output head. A vision tower sees no input here, so it stays frozen.
         for part in (*(stack.module for stack in backbone.stacks), self.model.get_output_embeddings()):
             part.requires_grad_(True)
 
@@ -28,7 +28,7 @@ class SeqFt(Method):
         return self._full_rate()
 
     def weights(self) -> dict[str, nn.Parameter]:
-        """Those that train, by name. Tied weights are there once."""
+        """Return the trainable weights by name. A tied weight appears once."""
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def trained_maps(self) -> list[TrainedMap]:

@@ -225,7 +225,7 @@ class Generator:
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Sum, in place, the tensors that each process computed from its `share`."""
         if self.sharded:
-            distributed.agree(tensors)
+            distributed.broadcast(tensors)
         else:
             distributed.add_up(tensors)
 

@@ -1,1 +1,1 @@
-"""The one training loop, and what it can add to any method."""
+"""The training loop that all methods share, with its checkpoints, seeds and metric tracking."""

@@ -1,4 +1,4 @@
-"""The state in the middle of a task, as one file that is replaced whole."""
+"""Saves and restores the state in the middle of a task, so that interrupted training can resume."""
 
 import hashlib
 import json
@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Progress:
+class TrainingProgress:
+    """Counts the steps and seconds trained so far. `log` has the loss and gradient norms of each step."""
+
     step: int = 0
     seconds: float = 0.0
     log: list[dict[str, float]] = field(default_factory=list)
@@ -30,49 +32,53 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Keeps the method's state, the optimizer's state and the progress in one file, which each save replaces."""
+
     path: Path
     private: PrivateFolder
 
-    def save(self, method: Method, optimizer: torch.optim.Optimizer | None, progress: Progress) -> None:
-        """After the last step there is no need of the optimizer."""
+    def save(self, method: Method, optimizer: torch.optim.Optimizer | None, progress: TrainingProgress) -> None:
+        """Write the checkpoint. Pass None for the optimizer after the last step, when its state is no longer needed."""
         tensors = {f"method/{name}": tensor for name, tensor in method.state().items()}
-        for index, state in optimizer.state_dict()["state"].items() if optimizer else ():
-            tensors |= {f"optimizer/{index}/{name}": tensor for name, tensor in state.items()}
-        record = json.dumps(asdict(progress))
-        metadata = {"progress": record, "sha256": _digest(tensors, record)}
+        if optimizer is not None:
+            for index, state in optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer/{index}/{name}": tensor for name, tensor in state.items()}
+        progress_json = json.dumps(asdict(progress))
+        metadata = {"progress": progress_json, "sha256": _digest(tensors, progress_json)}
         self.private.write(self.path, tensor_bytes(tensors, metadata))
 
-    def load(self, method: Method, optimizer: torch.optim.Optimizer) -> Progress:
+    def load(self, method: Method, optimizer: torch.optim.Optimizer) -> TrainingProgress:
+        """Restore the method and the optimizer. If the file is missing or damaged, training starts from step 0."""
         if not self.path.exists():
-            return Progress()
+            return TrainingProgress()
         try:
             content = self.private.read(self.path)
             tensors = {name: tensor.clone() for name, tensor in load(content).items()}
             metadata = metadata_of(content)
-            whole = metadata["sha256"] == _digest(tensors, metadata["progress"])
+            intact = metadata["sha256"] == _digest(tensors, metadata["progress"])
         except (SafetensorError, InputError, KeyError, TypeError):
-            whole = False
-        if not whole:
+            intact = False
+        if not intact:
             log.warning("%s is damaged, so this task starts from its beginning.", self.path)
-            return Progress()
-        own: dict[str, Tensor] = {}
-        moments: dict[int, dict[str, Tensor]] = {}
+            return TrainingProgress()
+        method_state: dict[str, Tensor] = {}
+        optimizer_state: dict[int, dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
             owner, name = key.split("/", 1)
             if owner == "method":
-                own[name] = tensor
+                method_state[name] = tensor
             else:
                 index, name = name.split("/")
-                moments.setdefault(int(index), {})[name] = tensor
-        method.restore(own)
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        progress = Progress(**json.loads(metadata["progress"]))
+                optimizer_state.setdefault(int(index), {})[name] = tensor
+        method.restore(method_state)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": optimizer_state})
+        progress = TrainingProgress(**json.loads(metadata["progress"]))
         log.info("Resuming after step %d.", progress.step)
         return progress
 
 
-def _digest(tensors: Mapping[str, Tensor], record: str) -> str:
-    hasher = hashlib.sha256(record.encode())
+def _digest(tensors: Mapping[str, Tensor], progress_json: str) -> str:
+    hasher = hashlib.sha256(progress_json.encode())
     for name in sorted(tensors):
         hasher.update(name.encode())
         hasher.update(tensors[name].detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
@@ -80,8 +86,9 @@ def _digest(tensors: Mapping[str, Tensor], record: str) -> str:
 
 
 def checkpoint_seconds() -> float:
-    given = os.environ.get("EVERLEARN_CHECKPOINT_SECONDS", "60")
+    """Return the seconds of training between two checkpoints."""
+    value = os.environ.get("EVERLEARN_CHECKPOINT_SECONDS", "60")
     try:
-        return float(given)
+        return float(value)
     except ValueError:
-        raise InputError(f"EVERLEARN_CHECKPOINT_SECONDS is {given!r}. Give it a number, or unset it.") from None
+        raise InputError(f"EVERLEARN_CHECKPOINT_SECONDS is {value!r}. Set it to a number, or unset it.") from None

@@ -1,4 +1,4 @@
-"""One step's gradient. It is the same however the rows are cut into micro-batches or dealt to processes."""
+"""Computes one step's gradient, which does not depend on how rows are split among micro-batches or processes."""
 
 import logging
 from collections.abc import Sequence
@@ -17,41 +17,44 @@ log = logging.getLogger(__name__)
 
 
 def compute_gradient(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) -> dict[str, Tensor]:
-    """Set each parameter's `grad` for the mean loss over the rows' answer tokens, plus the penalty."""
+    """Set each parameter's `grad` for the mean loss over the rows' answer tokens, plus the method's penalty.
+
+    Returns the loss, the penalty and the norm of the penalty's gradient. If the device runs out of memory, the
+    micro-batch size is halved, for later steps too, and the step is tried again.
+    """
     backbone = method.backbone
     while True:
         try:
-            return _attempt(method, parameters, rows)
+            return _accumulate_gradient(method, parameters, rows)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             longest = method.added_tokens + max(len(row.prompt) + len(row.answer) for row in rows)
-            # The other processes of a sharded model would wait for ever in the pass that failed here.
+            # A sharded model cannot retry: the other processes are still waiting in the pass that failed here.
             if backbone.sharded or backbone.micro_tokens <= min(len(row.prompt) for row in rows):
                 raise OutOfMemoryError from None
             backbone.micro_tokens = min(backbone.micro_tokens, longest * len(rows)) // 2
             log.warning("Out of memory: going on with micro-batches of %d tokens.", backbone.micro_tokens)
 
 
-def _attempt(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) -> dict[str, Tensor]:
+def _accumulate_gradient(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) -> dict[str, Tensor]:
     for parameter in parameters:
         parameter.grad = None
-    # Where each task has its own weights, other tasks must not change how it is trained.
-    stages = method.tasks.count(method.tasks[-1]) if method.traits.isolated else len(method.tasks)
-    migu = Migu(method) if method.options.migu and stages > 1 else None
+    migu = Migu(method) if _uses_migu(method) else None
     loss, penalty, penalty_norm = torch.zeros(3, device=method.backbone.device)
-    if (term := method.penalty()) is not None:
-        # Every process adds its share, so that after the sum all hold the very same gradient.
-        (term / distributed.size()).backward()
-        penalty = term.detach()
+    if (penalty_term := method.penalty()) is not None:
+        # Every process computes the same penalty, and the gradients are summed over the processes below.
+        (penalty_term / distributed.size()).backward()
+        penalty = penalty_term.detach()
         grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
         penalty_norm = torch.nn.utils.get_total_norm(grads) * distributed.size()
     answer_tokens = sum(len(row.targets) for row in rows)
-    for batch, real in _micro_batches(method, rows):
-        with migu.watching() if migu and real else nullcontext():
-            part = method.loss(batch) * (real / answer_tokens)
-        part.backward()
-        loss = loss + part.detach()
+    for batch, is_real in _micro_batches(method, rows):
+        weight = 1 / answer_tokens if is_real else 0.0
+        with migu.watching() if migu and is_real else nullcontext():
+            batch_loss = method.loss(batch) * weight
+        batch_loss.backward()
+        loss = loss + batch_loss.detach()
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
@@ -61,15 +64,28 @@ def _attempt(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) 
     return {"loss": loss, "penalty": penalty, "penalty_grad_norm": penalty_norm}
 
 
+def _uses_migu(method: Method) -> bool:
+    """MIGU masks gradients from the second stage that trains the same weights."""
+    if not method.options.migu:
+        return False
+    if method.traits.isolated:  # each task has its own weights, so other tasks' stages do not count
+        return method.tasks.count(method.tasks[-1]) > 1
+    return len(method.tasks) > 1
+
+
 def _micro_batches(method: Method, rows: Sequence[Row]) -> list[tuple[list[Row], bool]]:
-    """This process's batches, each with whether it counts. A sharded model runs as many on every process."""
+    """Return this process's micro-batches, each with a flag that is False for a dummy batch.
+
+    A sharded model must run the same number of passes on every process, so dummy batches make up the difference.
+    """
     backbone = method.backbone
     by_length = sorted(rows, key=lambda row: len(row.prompt) + len(row.answer))
-    mine = by_length[distributed.rank() :: distributed.size()]
+    local_rows = by_length[distributed.rank() :: distributed.size()]
     batches = [
-        ([mine[index] for index in batch], True)
-        for batch in backbone.batches(mine, training=True, added=method.added_tokens)
+        ([local_rows[index] for index in indices], True)
+        for indices in backbone.batches(local_rows, training=True, added=method.added_tokens)
     ]
     if backbone.sharded:
-        batches += [(by_length[:1], False)] * (max(distributed.gather(len(batches))) - len(batches))
+        n_dummies = max(distributed.gather(len(batches))) - len(batches)
+        batches += [(by_length[:1], False)] * n_dummies
     return batches

@@ -1,4 +1,4 @@
-"""Training metrics for TensorBoard, Weights & Biases or MLflow, through Accelerate's trackers."""
+"""Logs training metrics to TensorBoard, Weights & Biases or MLflow, through Accelerate's trackers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,23 +6,32 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from everlearn import distributed
+from everlearn.caller import argument
 from everlearn.errors import InputError, UnknownNameError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
-Track = Callable[[dict[str, float], int], None]
+LogMetrics = Callable[[dict[str, float], int], None]
 
 
 def check_tracker(name: str | None) -> None:
-    if name is not None and name not in TRACKERS:
+    """Raise an error if the tracker is unknown or its package is not installed."""
+    if name is None:
+        return
+    if name not in TRACKERS:
         raise UnknownNameError("tracker", name, TRACKERS)
-    if name is not None and find_spec(name) is None:
-        raise InputError(f"--track {name} needs the {name} package. Run: pip install {name}")
+    if find_spec(name) is None:
+        raise InputError(
+            f"{argument('track', name)} needs the {name} package. Run: pip install {name}", argument="track"
+        )
 
 
 @contextmanager
-def tracking(name: str | None, folder: Path, run: str) -> Iterator[Track | None]:
-    """A function that logs numbers at a step. It is given no text of the data."""
-    if name is None or distributed.rank():
+def tracking(name: str | None, folder: Path, run: str) -> Iterator[LogMetrics | None]:
+    """Start a run and yield a function that logs metrics at a step. The tracker never sees the data's text.
+
+    Yields None if `name` is None, and on every process but rank 0.
+    """
+    if name is None or distributed.rank() != 0:
         yield None
         return
     from accelerate import PartialState
@@ -30,12 +39,13 @@ def tracking(name: str | None, folder: Path, run: str) -> Iterator[Track | None]
 
     PartialState()  # the trackers log through it
     project = folder.resolve().name
-    make = LOGGER_TYPE_TO_CLASS[name]
-    tracker = {
-        "tensorboard": lambda: make(run, folder / "logs"),
-        "wandb": lambda: make(project, name=run),
-        "mlflow": lambda: make(project, run_name=run),
-    }[name]()
+    tracker_class = LOGGER_TYPE_TO_CLASS[name]
+    if name == "tensorboard":
+        tracker = tracker_class(run, folder / "logs")
+    elif name == "wandb":
+        tracker = tracker_class(project, name=run)
+    else:
+        tracker = tracker_class(project, run_name=run)
     tracker.start()
     try:
         yield lambda values, step: tracker.log(values, step=step)
