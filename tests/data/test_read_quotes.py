@@ -18,6 +18,7 @@ SWALLOWING = {
     "spaces": 'prompt, reply\nHi, Hello there\n"Why, It broke\nWhen, On Monday\nIs it 15", Yes\n',
     "blank and short rows": 'text,label\na,x\n"opens\n\nb\nc,x\nscreen 15",y\n',
     "trailing separators": 'prompt,reply,\nHi,Hello,\n"Why,It broke,\nWhen,Monday,\nIs it 15",Yes,\n',
+    "a column with gaps": 'text,reply,note\nHi,Hello,\n"Why,Broke,\nWhen,Now,\nIs it 15",Yes,a\nOk,Bye,b\nNo,So,c\n',
     "beside a real one": 'prompt,reply\nHi,Hello\n"Why,It broke\nIs it 15",Yes\n"Dear all\nit broke",Sorry\n',
 }
 WITHOUT_ANSWERS = {
@@ -62,9 +63,14 @@ def test_a_text_of_several_lines_is_read_whole(tmp_path, text, header, separator
     with (tmp_path / "a.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, header, extrasaction="ignore", delimiter=separator)
         writer.writeheader()
-        writer.writerows({"id": n, "text": one, "label": "billing", "reply": "So"} for n, one in enumerate(texts))
+        writer.writerows({"id": n, "text": row, "label": "billing", "reply": "So"} for n, row in enumerate(texts))
     data = read_examples(tmp_path / "a.csv", need_answers=len(header) > 1)
     assert [example.text for example in data.examples] == texts
+
+
+def test_a_line_break_at_the_edge_of_a_cell_swallows_no_row(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,reply\nHi,Hello\n"\nWhy","It broke"\nWhen,"Monday\n"\n')
+    assert [example.answer for example in read_examples(tmp_path / "a.csv").examples] == ["Hello", "It broke", "Monday"]
 
 
 def test_among_many_texts_of_several_lines_one_may_look_like_rows(tmp_path):
