@@ -1,43 +1,49 @@
-"""Whether text is English, as far as the choice of a sentence encoder needs to know."""
+"""Detects text that is not English, to choose a sentence encoder or to reject a file that it cannot read."""
 
-import re
+import functools
+import random
 from collections.abc import Sequence
+from typing import Any
 
-_START = 400  # characters
-_MULTILINGUAL_SHARE = 0.1  # of the texts
-_WORD = re.compile(r"[^\W\d_]+")
-_ENGLISH = re.compile(
-    "the|a|an|i|you|we|it|my|your|is|are|was|be|do|does|can|how|what|why|when|where|who|to|of|for|and|or|not|with|"
-    "this|that|have|has|please|on|in|at|me|from|will|would"
-)
-# Common in German, Dutch, the Nordic and Romance languages, Polish, Czech, Turkish and Indonesian, and not in English.
-_OTHER = re.compile(
-    "ich|der|das|und|nicht|ist|ein|eine|mein|meine|meinen|wie|kann|bitte|wurde|ik|het|een|mijn|niet|jag|jeg|och|ikke|"
-    "inte|je|le|les|mon|est|pas|une|pour|vous|el|los|las|que|por|una|mi|es|puedo|de|la|un|il|che|di|non|mio|sono|meu|"
-    "minha|uma|eu|nao|nie|jest|czy|moje|jak|jsem|bir|ve|bu|ne|saya|yang|tidak|dan|bisa"
-)
+_MAX_CHARACTERS = 400
+_MAX_SAMPLE = 1000
+_MULTILINGUAL_SHARE = 0.1
+_NO_LANGUAGE = "zxx"  # the ISO 639 code for identifiers, markup and the like
+# The detector's top guess is wrong for half of all two-word English texts, so English must be positively unlikely.
+# This is under half of what a uniform guess over its 140 languages gives.
+_MAX_ENGLISH_PROBABILITY = 0.003
 
 
 def is_non_latin(text: str) -> bool:
-    """Whether most of its letters are not Latin ones."""
+    """Return whether most letters are outside the Latin script. This loads no model, so it suits prediction."""
     if text.isascii():
         return False
-    letters = [char for char in text[:_START] if char.isalpha()]
-    return 2 * sum(char > "\u024f" and not "\u1e00" <= char <= "\u1eff" for char in letters) > len(letters)
-
-
-def _is_foreign(text: str) -> bool:
-    found = _WORD.findall(text[:_START])
-    # A name, such as El Paso or José, says nothing of the language around it.
-    words = [word.lower() for place, word in enumerate(found) if not (place and word.istitle())]
-    other = sum(bool(_OTHER.fullmatch(word)) or not word.isascii() for word in words)
-    return other > sum(bool(_ENGLISH.fullmatch(word)) for word in words) or is_non_latin(text)
+    letters = [char for char in text[:_MAX_CHARACTERS] if char.isalpha()]
+    n_non_latin = sum(char > "\u024f" and not "\u1e00" <= char <= "\u1eff" for char in letters)
+    return n_non_latin > len(letters) / 2
 
 
 def non_english_share(texts: Sequence[str]) -> float:
-    return sum(map(_is_foreign, texts)) / len(texts)
+    """Estimate the share of the texts that are clearly not English, from a sample if there are many."""
+    if len(texts) > _MAX_SAMPLE:
+        texts = random.Random(0).sample(texts, _MAX_SAMPLE)
+    return sum(map(_is_non_english, texts)) / len(texts)
 
 
 def needs_multilingual(texts: Sequence[str]) -> bool:
-    """Whether so many of the texts are not English that a default encoder should be a multilingual one."""
+    """Return whether so many texts are not English that the default encoder should be a multilingual one."""
     return bool(texts) and non_english_share(texts) > _MULTILINGUAL_SHARE
+
+
+def _is_non_english(text: str) -> bool:
+    if is_non_latin(text):
+        return True
+    ranking = _detector().rank(text[:_MAX_CHARACTERS].lower())  # (language, probability), likeliest first
+    return ranking[0][0] != _NO_LANGUAGE and dict(ranking)["en"] < _MAX_ENGLISH_PROBABILITY
+
+
+@functools.cache
+def _detector() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier  # loading it takes 0.7 s and 100 MB
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

@@ -22,10 +22,12 @@ PINNED_REVISIONS = {
 
 def default_encoder(texts: Sequence[str] = ()) -> str:
     """Choose the encoder for a new classifier from the language of its first task's texts."""
-    multilingual = needs_multilingual(texts)
-    if multilingual:
+    if name := os.environ.get("EVERLEARN_ENCODER"):
+        return name
+    if needs_multilingual(texts):
         log.info(
             "Over a tenth of the rows seem not to be English, so the encoder is multilingual. Use %s to change it.",
             argument("model"),
         )
-    return os.environ.get("EVERLEARN_ENCODER") or (MULTILINGUAL if multilingual else DEFAULT_ENCODER)
+        return MULTILINGUAL
+    return DEFAULT_ENCODER
