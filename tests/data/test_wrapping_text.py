@@ -1,4 +1,4 @@
-"""Unwrapping removes markup and fixed formulas, and never a word of the message. The examples are model-written."""
+"""Unwrapping removes markup and fixed phrases, and never a word of the message. The examples are model-written."""
 
 import time
 
@@ -6,7 +6,14 @@ import pytest
 
 from everlearn.data.keys import key_of
 from everlearn.data.task import Example
-from everlearn.data.wrapping import Assessment, drop_out_of_scope_parts, normalize_text, split_parts, unwrap
+from everlearn.data.wrapping import (
+    Assessment,
+    drop_out_of_scope_parts,
+    normalize_text,
+    split_parts,
+    unwrap,
+    visible_text,
+)
 
 REQUEST, OTHER = "the dryer gives no heat", "my card was charged two times"
 
@@ -23,7 +30,7 @@ REQUEST, OTHER = "the dryer gives no heat", "my card was charged two times"
         'Hi,<div><br></div><div dir="ltr"><b>{}</b></div>',
     ],
 )
-def test_markup_and_formulas_are_removed_in_any_case(wrapping):
+def test_markup_and_fixed_phrases_are_removed_in_any_case(wrapping):
     text = wrapping.format(REQUEST)
     assert unwrap(text) == REQUEST and unwrap(text.upper()) == REQUEST.upper()
 
@@ -57,23 +64,30 @@ def test_html_keeps_what_a_person_sees_and_emoji_become_words():
     assert normalize_text(unwrap(html)) == "ask <jo@x.com> & sam 50% off win thumbs up sign"
 
 
+def test_emoji_are_named_alike_in_every_python():
+    """Row hashes depend on it. Python 3.11 has Unicode 14, and the pink heart came in Unicode 15."""
+    named = [char for char in map(chr, range(0x20000)) if visible_text(char) != char]
+    assert len(named) == 1840
+    assert unwrap("so\U0001fa77nice") == "so\U0001fa77nice"
+
+
 def test_a_sentence_that_a_mail_program_wrapped_is_one_part():
     text = "I wrote to you last week about this order, and I really do not\nwant to cancel it. Sam"
     assert split_parts(text) == [text.replace("\n", " ").removesuffix(" Sam"), "Sam"]
 
 
 def read(text, one_sentence=False, quotations=False):
-    """With a model that knows two requests, and finds a text familiar by the share of its words that are theirs."""
-    known, judged = {*REQUEST.split(), *OTHER.split()}, []
+    """Shorten with a fake model that scores a text by the share of its words that come from two known requests."""
+    known, assessed = {*REQUEST.split(), *OTHER.split()}, []
 
-    def judge(texts):
-        judged.extend(texts)
+    def assess(texts):
+        assessed.extend(texts)
         shares = [sum(word.strip(".") in known for word in text.split()) / len(text.split()) for text in texts]
         return [Assessment(-share, share > 0.7) for share in shares]
 
-    [reading] = drop_out_of_scope_parts([unwrap(text)], judge, one_sentence=one_sentence, quotations=quotations)
-    assert len(judged) == len(set(judged))
-    return reading, len(judged)
+    [reading] = drop_out_of_scope_parts([unwrap(text)], assess, one_sentence=one_sentence, quotations=quotations)
+    assert len(assessed) == len(set(assessed))
+    return reading, len(assessed)
 
 
 def test_only_parts_that_are_out_of_scope_are_left_out():
@@ -88,7 +102,7 @@ def test_a_model_of_longer_rows_is_not_given_one_sentence_of_a_strange_paragraph
     assert read(paragraph) == (paragraph, 1) and read(paragraph, one_sentence=True)[0] == f"{REQUEST}."
 
 
-def test_a_familiar_text_or_a_single_sentence_is_judged_once():
+def test_a_familiar_text_or_a_single_sentence_is_assessed_once():
     for text in (f"{REQUEST}. Oh dear. {OTHER}", "what is the capital of Peru?"):
         assert read(text) == read(text, one_sentence=True) == (text, 1)
 

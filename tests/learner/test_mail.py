@@ -80,8 +80,8 @@ COVERS = [
 def rows(texts, forms=("{}",)):
     return [
         {"text": forms[index % len(forms)].format(text), "label": label}
-        for label, some in texts.items()
-        for index, text in enumerate(some)
+        for label, examples in texts.items()
+        for index, text in enumerate(examples)
     ]
 
 
@@ -113,7 +113,7 @@ def test_a_request_under_a_cover_line_is_read(desk):
     ],
 )
 def test_a_wrapped_request_gets_the_answer_of_the_bare_one(desk, form):
-    bare, wrapped = (desk.predict([row["text"] for row in rows(TEST, [one])]) for one in ("{}", form))
+    bare, wrapped = (desk.predict([row["text"] for row in rows(TEST, [template])]) for template in ("{}", form))
     assert wrapped == [pytest.approx(answer, abs=1e-4) for answer in bare]
     assert not any(answer["abstained"] for answer in bare)
 
@@ -148,20 +148,20 @@ def test_spam_under_a_sign_off_is_spam(taught):
 
 @pytest.mark.parametrize(("confidence", "lines_read"), [(0.99, 2), (0.6, 1)])
 def test_an_unfamiliar_line_is_read_if_it_decides_the_label(confidence, lines_read):
-    def judge(texts):
+    def assess(texts):
         return [
             Assessment(-0.2, False, 1, confidence) if "crypto" in text else Assessment(-0.9, True, 0, 1.0)
             for text in texts
         ]
 
     lines = ["Lunch is booked.", "Double your crypto in a week"]
-    [read] = drop_out_of_scope_parts(["\n".join(lines)], judge, one_sentence=True, quotations=False)
+    [read] = drop_out_of_scope_parts(["\n".join(lines)], assess, one_sentence=True, quotations=False)
     assert read.splitlines() == lines[:lines_read]
 
 
 def test_emoji_are_read(taught):
     things = ["my parcel", "the menu", "that haircut", "the bus ride", "our room", "the concert", "this update"]
     faces = {"pleased": "😍👍😊", "upset": "😡👎😞"}
-    texts = {label: [f"{thing} {face}" for thing in things for face in some] for label, some in faces.items()}
+    texts = {label: [f"{thing} {face}" for thing in things for face in emoji] for label, emoji in faces.items()}
     answers = taught(rows(texts)).predict(["the soup 😍", "the soup 😡"])
     assert [answer["prediction"] for answer in answers] == ["pleased", "upset"]

@@ -32,9 +32,9 @@ def from_nothing(rows, folder):
 
 
 def assert_same_sums(*learners):
-    ours, theirs = (vars(read_sums(learner._folder, learner.stages()[-1])) for learner in learners)
-    assert ours.pop("labels") == theirs.pop("labels")
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    actual, expected = (vars(read_sums(learner._folder, learner.stages()[-1])) for learner in learners)
+    assert actual.pop("labels") == expected.pop("labels")
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 def shortened(rows):

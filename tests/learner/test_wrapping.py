@@ -51,15 +51,17 @@ def desk(request, tiny_model, tmp_path_factory):
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_wrapping_changes_neither_the_route_nor_the_label(desk, wrapping):
     plain = desk.predict(TEXTS, abstain=0)
-    assert [one["task"] for one in plain] == ["fruit"] * 10 + ["beasts"] * 10
+    assert [answer["task"] for answer in plain] == ["fruit"] * 10 + ["beasts"] * 10
     assert desk.predict([*map(WRAPPINGS[wrapping], TEXTS)], abstain=0) == plain
 
 
 def test_a_task_of_one_sentence_finds_its_sentence_in_any_wrapping(tiny_model, tmp_path):
     learner, wrapping = create(tmp_path, tiny_model("llama")), "Me again. {}\nMaria Lopez | Acme | Confidential."
     learner.learn(tiny.rows("fruit", 60), "fruit")
-    plain = {text: one for text, one in zip(TEXTS, learner.predict(TEXTS), strict=True) if not one["abstained"]}
-    expected = [one | {"confidence": pytest.approx(one["confidence"], abs=1e-5)} for one in plain.values()]
+    plain = {
+        text: answer for text, answer in zip(TEXTS, learner.predict(TEXTS), strict=True) if not answer["abstained"]
+    }
+    expected = [answer | {"confidence": pytest.approx(answer["confidence"], abs=1e-5)} for answer in plain.values()]
     assert len(plain) >= 8 and learner.predict([*map(wrapping.format, plain)]) == expected
     assert learner.predict(wrapping.format(GENERAL[0]))[0]["abstained"]
     below = "Please see my question below.\nThanks,\nJo\n\n{}"
@@ -81,15 +83,15 @@ def test_a_signature_keeps_no_question_from_its_task_of_free_text(desk):
 
 
 def test_a_tasks_system_prompt_draws_no_general_question_to_it(desk):
-    found = desk.predict([[SYSTEM, *chat(text)] for text in GENERAL], max_new_tokens=4)
-    assert found == desk.predict([[SYSTEM, *chat(text)] for text in GENERAL], max_new_tokens=4, base=True)
+    answers = desk.predict([[SYSTEM, *chat(text)] for text in GENERAL], max_new_tokens=4)
+    assert answers == desk.predict([[SYSTEM, *chat(text)] for text in GENERAL], max_new_tokens=4, base=True)
     assert desk.predict(tiny.rows("tools", 1, 1)[0]["text"], max_new_tokens=1)[0]["task"] == "tools"
 
 
 def test_a_follow_up_stays_with_its_conversation(desk):
     openings = {"tools": tiny.rows("tools", 1, 1)[0]["text"], "fruit": TEXTS[0], None: GENERAL[0]}
     chats = [chat(text, "Here.", "and the second one?", "Here.", "why?") for text in openings.values()]
-    assert [one["task"] for one in desk.predict(chats, max_new_tokens=1)] == list(openings)
+    assert [answer["task"] for answer in desk.predict(chats, max_new_tokens=1)] == list(openings)
     assert desk.predict([chat(openings["tools"], "Here.", GENERAL[1])], max_new_tokens=1)[0]["task"] is None
 
 
@@ -118,7 +120,7 @@ def test_labels_that_depend_on_capitals_or_earlier_turns_still_see_them(tiny_mod
         for n, row in enumerate(tiny.rows("fruit", 40))
     ]
     learner.learn(rows, "tone")
-    assert [one["prediction"] for one in learner.predict([text, text.upper()])] == ["a", "b"]
+    assert [answer["prediction"] for answer in learner.predict([text, text.upper()])] == ["a", "b"]
     rows = [
         {"messages": chat(row["text"], "Oh?", "which kind of beast was seen today", row["label"])}
         for row in tiny.rows("beasts", 60)

@@ -1,6 +1,6 @@
-"""Labels from an everlearn ONNX export, with onnxruntime and tokenizers alone. Each export holds a copy of this file.
+"""Predicts labels from an everlearn ONNX export, using only onnxruntime and tokenizers. Each export has a copy.
 
-python classify.py "a text" "another text"
+Usage: python classify.py "a text" "another text"
 """
 
 import json
@@ -18,103 +18,117 @@ from tokenizers import Tokenizer
 _BATCH_TOKENS = 1024
 
 Outputs = tuple[np.ndarray, np.ndarray]
-"""For one text: the probability of every head's labels, and each head's familiarity."""
+"""The graph's outputs for one text: the probabilities of all heads' labels, and each head's familiarity."""
 
 
 class Classifier:
+    """An exported classifier. Each of its heads answers one question, with its own labels and abstention threshold."""
+
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
         folder = Path(folder)
         self.manifest = json.loads((folder / "everlearn.json").read_text(encoding="utf-8"))
+        self.heads = self.manifest["heads"]
+        # These are loaded by path, so that two exports in one process each use their own copy.
         self.wrapping = runpy.run_path(str(folder / "wrapping.py"))
-        if any(head["old_rule"] for head in self.manifest["heads"]):
-            self.old_plain = runpy.run_path(str(folder / "old_wrapping.py"))["classifier_input"]
+        if any(head["old_rule"] for head in self.heads):
+            self.old_wrapping = runpy.run_path(str(folder / "old_wrapping.py"))
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.encode_special_tokens = True  # `[SEP]` in a text is five characters
+        self.tokenizer.encode_special_tokens = True  # treat "[SEP]" in a text as ordinary characters
         self.session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
 
     def predict(self, texts: Sequence[str]) -> list[dict[str, Any]]:
-        """As everlearn's `predict`."""
-        texts, outputs = [texts] if isinstance(texts, str) else texts, dict[str, Outputs]()
-        heads = {
-            head["name"]: self._answers(index, texts, outputs) for index, head in enumerate(self.manifest["heads"])
-        }
+        """Return what `everlearn predict --json` gives: the first head's answer, and every head's if there are more."""
+        if isinstance(texts, str):
+            texts = [texts]
+        cache: dict[str, Outputs] = {}
+        by_head = [self._predict_head(index, texts, cache) for index in range(len(self.heads))]
+        if len(by_head) == 1:
+            return by_head[0]
         results = []
-        for row in zip(*heads.values(), strict=True):
-            answers = dict(zip(heads, row, strict=True))
-            each = {"answers": {name: answer["prediction"] for name, answer in answers.items()}, "heads": answers}
-            results.append(row[0] | each if len(answers) > 1 else row[0])
+        for row in zip(*by_head, strict=True):
+            answers = {head["name"]: answer for head, answer in zip(self.heads, row, strict=True)}
+            predictions = {name: answer["prediction"] for name, answer in answers.items()}
+            results.append(row[0] | {"answers": predictions, "heads": answers})
         return results
 
-    def _answers(self, index: int, texts: Sequence[str], outputs: dict[str, Outputs]) -> list[dict[str, Any]]:
-        """Of one head, which chooses for itself which parts of each text to read."""
-        head = self.manifest["heads"][index]
-        if head["old_rule"]:
-            texts = [*map(self.old_plain, texts)]
+    def _predict_head(self, index: int, texts: Sequence[str], cache: dict[str, Outputs]) -> list[dict[str, Any]]:
+        head = self.heads[index]
+        if head["old_rule"]:  # it was learned by an earlier release
+            texts = [self.old_wrapping["classifier_input"](text) for text in texts]
         else:
             texts = self.wrapping["drop_out_of_scope_parts"](
-                [*map(self.wrapping["unwrap"], texts)],
-                partial(self._judge, index, outputs),
+                [self.wrapping["unwrap"](text) for text in texts],
+                partial(self._assess, index, cache=cache),
                 one_sentence=head["one_sentence"],
                 quotations=head["quotations"],
             )
-        rows = zip(texts, self._outputs(texts, outputs), self._judge(index, outputs, texts), strict=True)
+        outputs = self._head_outputs(index, texts, cache)
         return [
-            _answer(head, probabilities[self._columns(index)], -fit.ood_score, abstained=not (text and fit.in_scope))
-            for text, (probabilities, _), fit in rows
+            _answer(head, probabilities, familiarity, abstained=not (text and _in_scope(head, familiarity)))
+            for text, (probabilities, familiarity) in zip(texts, outputs, strict=True)
         ]
 
-    def _judge(self, index: int, outputs: dict[str, Outputs], texts: Sequence[str]) -> list[Any]:
-        least, fits = self.manifest["heads"][index]["threshold"], []
-        for probabilities, familiarities in self._outputs(texts, outputs):
-            value, scores = float(familiarities[index]), probabilities[self._columns(index)]
-            fits.append(
-                self.wrapping["Assessment"](-value, least is None or value >= least, scores.argmax(), scores.max())
+    def _assess(self, index: int, texts: Sequence[str], cache: dict[str, Outputs]) -> list[Any]:
+        return [
+            self.wrapping["Assessment"](
+                ood_score=-familiarity,
+                in_scope=_in_scope(self.heads[index], familiarity),
+                label=probabilities.argmax(),
+                confidence=probabilities.max(),
             )
-        return fits
+            for probabilities, familiarity in self._head_outputs(index, texts, cache)
+        ]
 
-    def _columns(self, index: int) -> slice:
-        """Where one head's labels are among the probabilities."""
-        counts = [len(head["labels"]) for head in self.manifest["heads"]]
-        return slice(sum(counts[:index]), sum(counts[: index + 1]))
-
-    def _outputs(self, texts: Sequence[str], known: dict[str, Outputs]) -> list[Outputs]:
-        """The graph is run only on texts that are not yet `known`."""
-        texts = [*map(self.wrapping["normalize_text"], texts)]
-        new = [text for text in dict.fromkeys(texts) if text not in known]
-        known.update(zip(new, self._run(new), strict=True))
-        return [known[text] for text in texts]
+    def _head_outputs(
+        self, index: int, texts: Sequence[str], cache: dict[str, Outputs]
+    ) -> list[tuple[np.ndarray, float]]:
+        """Return one head's probabilities and familiarity for each text. Only texts not in `cache` are run."""
+        texts = [self.wrapping["normalize_text"](text) for text in texts]
+        new_texts = [text for text in dict.fromkeys(texts) if text not in cache]
+        cache.update(zip(new_texts, self._run(new_texts), strict=True))
+        start = sum(len(head["labels"]) for head in self.heads[:index])
+        end = start + len(self.heads[index]["labels"])
+        outputs = [cache[text] for text in texts]
+        return [(probabilities[start:end], float(familiarities[index])) for probabilities, familiarities in outputs]
 
     def _run(self, texts: Sequence[str]) -> list[Outputs]:
-        rows = [self._row(encoding) for encoding in self.tokenizer.encode_batch(texts)]
-        order = sorted(range(len(rows)), key=lambda place: -len(rows[place][0]))
+        """Run the graph in batches of similar length."""
+        rows = [self._ids_and_mask(encoding) for encoding in self.tokenizer.encode_batch(texts)]
+        lengths = [len(ids) for ids, _ in rows]
+        pending = sorted(range(len(rows)), key=lambda row: -lengths[row])
         results: dict[int, Outputs] = {}
-        while order:
-            tokens = len(rows[order[0]][0])
-            count = max(1, _BATCH_TOKENS // tokens)
-            batch, order = order[:count], order[count:]
-            ids = np.full((len(batch), tokens), self.manifest["pad"], dtype=np.int64)
+        while pending:
+            n_tokens = lengths[pending[0]]
+            batch_size = max(1, _BATCH_TOKENS // n_tokens)
+            batch, pending = pending[:batch_size], pending[batch_size:]
+            ids = np.full((len(batch), n_tokens), self.manifest["pad"], dtype=np.int64)
             mask = np.zeros_like(ids)
-            for index, place in enumerate(batch):
-                ids[index, : len(rows[place][0])], mask[index, : len(rows[place][0])] = rows[place]
+            for position, row in enumerate(batch):
+                ids[position, : lengths[row]], mask[position, : lengths[row]] = rows[row]
             outputs = self.session.run(None, {"input_ids": ids, "attention_mask": mask})
             results.update(zip(batch, zip(*outputs, strict=True), strict=True))
-        return [results[place] for place in range(len(rows))]
+        return [results[row] for row in range(len(rows))]
 
-    def _row(self, encoding: Any) -> tuple[list[int], list[int]]:
-        """Ids and their mask. A text of several windows has them side by side, each padded to a whole one."""
+    def _ids_and_mask(self, encoding: Any) -> tuple[list[int], list[int]]:
+        """Return one row of input. A text longer than one window has its windows concatenated, each padded in full."""
         windows = [part.ids or [self.manifest["end"]] for part in [encoding, *encoding.overflowing]]
-        size = self.manifest["window"] if windows[1:] else len(windows[0])
-        ids, mask = list[int](), list[int]()
+        size = self.manifest["window"] if len(windows) > 1 else len(windows[0])
+        ids: list[int] = []
+        mask: list[int] = []
         for window in windows[: self.manifest["windows"]]:
             ids += window + [self.manifest["pad"]] * (size - len(window))
             mask += [1] * len(window) + [0] * (size - len(window))
         return ids, mask
 
 
+def _in_scope(head: dict[str, Any], familiarity: float) -> bool:
+    return head["threshold"] is None or familiarity >= head["threshold"]
+
+
 def _answer(head: dict[str, Any], probabilities: np.ndarray, familiarity: float, abstained: bool) -> dict[str, Any]:
     best, labels = int(probabilities.argmax()), head["labels"]
     prediction, confidence = labels[best], probabilities[best]
-    if head["several"]:
+    if head["several"]:  # multi-label: the confidence is that of the whole set
         prediction = [labels[index] for index in np.flatnonzero(probabilities > 0.5)]
         confidence = np.maximum(probabilities, 1 - probabilities).prod()
     return {

@@ -1,4 +1,4 @@
-"""The built-in general prompts. Those of `drift` only measure: nothing is trained or fitted on them."""
+"""Built-in general chat prompts, which belong to no task."""
 
 import functools
 from importlib import resources
@@ -10,5 +10,6 @@ from everlearn.data.task import Example
 
 @functools.cache
 def prompts(purpose: str) -> list[Example]:
+    """Return the "rehearsal" prompts, for training and fitting, or the "drift" prompts, which are only scored."""
     text = resources.files("everlearn.data").joinpath("general_prompts.yaml").read_text(encoding="utf-8")
-    return [*map(Example, yaml.safe_load(text)[purpose])]
+    return [Example(prompt) for prompt in yaml.safe_load(text)[purpose]]

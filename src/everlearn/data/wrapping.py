@@ -1,19 +1,20 @@
-"""Reading a message through its HTML, greeting, signature and quoted mail, without losing what it says.
+"""Removes a message's wrapping (HTML, greeting, signature and quoted mail) without losing any of its content.
 
-`unwrap` is the same in training and prediction, and removes only markup and fixed formulas. Learners hold hashes
-of its results, so a change to it needs a new `TaskSpec.text_rule`. No rule can tell a name or a footer from a request,
-so at prediction `drop_out_of_scope_parts` asks the model which parts of a message are in its scope.
+`unwrap` runs in both training and prediction. It removes only markup and fixed phrases, such as "Best regards".
+Learners store hashes of its results, so changing them needs a new `TEXT_RULE`, and they must not depend on the version
+of Python or of a library. No fixed rule can tell a name or a footer from a request, so in prediction
+`drop_out_of_scope_parts` also asks the model which parts of a message are in its scope.
 
-An ONNX export holds a copy of this file, so it imports only from the standard library.
+This file is copied into ONNX exports, so it imports only from the standard library.
 """
 
 import html
-import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+# HTML. Only known tags are removed. A parser would also delete "<jo@x.com>", and all that follows the "<" in "a<b".
 _BLOCK_TAGS = (
     "html|head|body|title|div|p|br|hr|h[1-6]|ul|ol|li|dl|dt|dd|table|thead|tbody|tfoot|tr|td|th|blockquote|pre|center"
     "|section|article|header|footer|main|nav|figure|figcaption|meta|link|!doctype"
@@ -29,11 +30,16 @@ _BLOCK_TAG = re.compile(rf"</?(?:{_BLOCK_TAGS}){_ATTRIBUTES}", re.I)
 _INLINE_TAG = re.compile(rf"</?(?:{_INLINE_TAGS}){_ATTRIBUTES}", re.I)
 _IMAGE_CAPTION = re.compile(r"""<img\s(?=[^<>]*>)[^<>]*?\balt=("[^"<>]*"|'[^'<>]*')[^<>]*>""", re.I)
 _ENTITY = re.compile(r"&(?:[a-z]{2,8}|#\d{1,7}|#x[0-9a-f]{1,6});", re.I)
+# The emoji of Unicode 14, which every supported Python can name. A newer one would be named by only some of them.
 _EMOJI = re.compile(
-    "([\u231a\u231b\u23e9-\u23fa\u2600-\u27bf\u2b50\u2b55\U0001f300-\U0001faff])"
-    "[\ufe0f\u200d\U0001f3fb-\U0001f3ff]*"  # presentation, joiner and skin tone
+    "([\u231a\u231b\u23e9-\u23fa\u2600-\u27bf\u2b50\u2b55\U0001f300-\U0001f6d7\U0001f6dd-\U0001f6ec"
+    "\U0001f6f0-\U0001f6fc\U0001f7e0-\U0001f7eb\U0001f7f0\U0001f900-\U0001f9ff\U0001fa70-\U0001fa74"
+    "\U0001fa78-\U0001fa7c\U0001fa80-\U0001fa86\U0001fa90-\U0001faac\U0001fab0-\U0001faba\U0001fac0-\U0001fac5"
+    "\U0001fad0-\U0001fad9\U0001fae0-\U0001fae7\U0001faf0-\U0001faf6])"
+    "[\ufe0f\u200d\U0001f3fb-\U0001f3ff]*"  # variation selector, joiner and skin tones
 )
 
+# Fixed phrases: greetings and sign-offs.
 _HELLO = (
     r"(?:hi|hiya|hello|hey|howdy|greetings|(?:good )?(?:morning|afternoon|evening)(?= (?:all|team|everyone|folks))"
     r"|good (?:morning|afternoon|evening|day)|dear|to whom it may concern"
@@ -67,39 +73,41 @@ _SIGN_OFF = (
     r"|atentamente|grazie(?: mille)?|(?:cordiali|distinti) saluti|obrigad[oa]|atenciosamente"
     r"|(?:met )?vriendelijke groet(?:en)?|(?:alvast )?bedankt)\b"
 )
-_PAUSE = r"[ ,.!:;–—-]"
-_FORMULA_LINE = re.compile(rf"(?:(?:{_GREETING}|{_SIGN_OFF}){_PAUSE}*){{1,4}}|best,|--", re.I)
+_PUNCTUATION = r"[ ,.!:;–—-]"
+_PHRASE_LINE = re.compile(rf"(?:(?:{_GREETING}|{_SIGN_OFF}){_PUNCTUATION}*){{1,4}}|best,|--", re.I)
 _OPENING = re.compile(rf"(?:{_GREETING}(?: ?[,.!:;]| [–—-]+) +){{1,4}}", re.I)
 _CLOSING = re.compile(rf"(?:(?<=[,.!?;]) {_SIGN_OFF}[,.!]*){{1,4}}\Z", re.I)
-_LONGEST_FORMULA = 200  # characters
+_MAX_PHRASE_CHARACTERS = 200
 _NAME = r"(?-i:(?:[A-Z][a-z]*\.? ){0,2}[A-Z][a-z]+|[A-Z]+)"
 _NAMED_GREETING = re.compile(rf"\A({_GREETING}) {_NAME}(?= ?[,!:\n])", re.I)
 _NAMED_SIGN_OFF = re.compile(rf"\b({_SIGN_OFF}|best(?=,))[,.!\r\n]\s*{_NAME}\.?\Z", re.I)
 
+# Splitting a message into parts.
 _SIGNATURE_START = re.compile(rf" \| | (?={_SIGN_OFF}(?:,|[.!]*\Z))", re.I)
 _SENTENCE_END = re.compile(rf"(?<=[.!?。！？]) |{_SIGNATURE_START.pattern}", re.I)
 _SALUTATION = re.compile(rf"{_GREETING}((?: [^\s,!:]+){{1,3}}[,!:] |(?: [^\s,!:]+){{1,3}}[,!:]\Z)", re.I)
-_LEADING_FORMULA = re.compile(rf"(?:(?:{_GREETING}|{_SIGN_OFF})(?: ?[,.!:;]+ ?|\Z)){{1,4}}", re.I)
-_LIKE_MAIL = re.compile(rf"\n|\A{_GREETING}| {_SIGN_OFF},", re.I)
-_WRAPPED_LINE = re.compile(r"(?<=[^\n]{60})(?<![.!?:])\n(?=[a-z])")
+_LEADING_PHRASES = re.compile(rf"(?:(?:{_GREETING}|{_SIGN_OFF})(?: ?[,.!:;]+ ?|\Z)){{1,4}}", re.I)
+_LOOKS_LIKE_MAIL = re.compile(rf"\n|\A{_GREETING}| {_SIGN_OFF},", re.I)
+_SOFT_LINE_BREAK = re.compile(r"(?<=[^\n]{60})(?<![.!?:])\n(?=[a-z])")
 _QUOTATION_HEADER = re.compile(
     r"on .{5,200} wrote:|am .{5,200} schrieb.{0,80}:|le .{5,200} a écrit ?:|el .{5,200} escribió:"
     r"|-+ ?(?:original|forwarded) message ?-*|begin forwarded message:|from: .{0,200}@.{0,200}",
     re.I,
 )
 _MAIL_HEADER = re.compile(r"(?:from|to|cc|date|sent): .*", re.I)
-_LONGEST_NAME = 4  # words
-_SURE = 0.9  # confidence
-_MOST_PARTS = 40  # a message with more is read in its lines, or else whole
+_MAX_NAME_WORDS = 4
+_HIGH_CONFIDENCE = 0.9
+_MAX_PARTS = 40  # a message with more sentences is split into lines, and one with more lines is not split
 
 
 class Assessment(NamedTuple):
-    """How well a text fits what a model has learned."""
+    """A model's verdict on one text."""
 
     ood_score: float
+    """Higher is further out of scope."""
     in_scope: bool
     label: int | None = None
-    """The index of its likeliest label, where the judge can tell."""
+    """The index of the likeliest label, if the model is a classifier."""
     confidence: float = 0.0
 
 
@@ -111,144 +119,177 @@ def has_content(text: str) -> bool:
 
 
 def visible_text(text: str) -> str:
-    """What a person would see: HTML as its text, and each emoji as its name, since few tokenizers know emoji."""
+    """Replace HTML by its visible text, and each emoji by its name, since few tokenizers know emoji."""
     if "<" in text and _IS_HTML.search(text):
         rendered = _IMAGE_CAPTION.sub(lambda image: f" {image[1][1:-1]} ", _INVISIBLE.sub("", text))
         rendered = _BLOCK_TAG.sub("\n", _INLINE_TAG.sub("", rendered))
         text = rendered if rendered.strip() else text
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0].lower() if entity[0].isupper() else entity[0]), text)
-    return _EMOJI.sub(lambda emoji: f" {unicodedata.name(emoji[1], emoji[1]).lower()} ", text)
+    return _EMOJI.sub(lambda emoji: f" {unicodedata.name(emoji[1]).lower()} ", text)
 
 
 def unwrap(text: str) -> str:
-    """The visible text, without the lines and the opening and closing clauses that are only a greeting or a sign-off.
+    """Return the visible text, without any line or opening or closing clause that is only a greeting or a sign-off.
 
-    If that would leave fewer than two words, the formula is the message, and it stays.
+    If fewer than two words would remain, the phrase is itself the message, so it is kept.
     """
-    return _without_formulas(visible_text(text).strip())
-
-
-def _without_formulas(text: str) -> str:
-    rest = "\n".join(line for line in text.split("\n") if not _is_formula(line)).strip()
-    if opening := _OPENING.match(rest):
-        rest = rest[opening.end() :]
-    if closing := _CLOSING.search(rest, max(0, len(rest) - _LONGEST_FORMULA)):
-        rest = rest[: closing.start()].rstrip(",;")
-    return rest if sum(map(has_content, rest.split())) > 1 else text
-
-
-def _is_formula(line: str) -> bool:
-    return len(line) <= _LONGEST_FORMULA and bool(_FORMULA_LINE.fullmatch(line.strip()))
+    return _without_phrases(visible_text(text).strip())
 
 
 def without_names(text: str) -> str:
-    """`unwrap`, and also without what looks like a name beside a formula. That is a guess, so no model reads it."""
+    """Unwrap, and also drop what looks like a name beside a greeting or a sign-off.
+
+    That is a guess, so the result is only used to find near-duplicates, and is never shown to a model.
+    """
     text = _NAMED_GREETING.sub(r"\1", visible_text(text).strip())
-    if signature := _NAMED_SIGN_OFF.search(text, max(0, len(text) - _LONGEST_FORMULA)):
+    if signature := _NAMED_SIGN_OFF.search(text, max(0, len(text) - _MAX_PHRASE_CHARACTERS)):
         text = f"{text[: signature.start()]}\n{signature[1]},"
-    return _without_formulas(text)
+    return _without_phrases(text)
+
+
+def _without_phrases(text: str) -> str:
+    rest = "\n".join(line for line in text.split("\n") if not _is_only_phrases(line)).strip()
+    if opening := _OPENING.match(rest):
+        rest = rest[opening.end() :]
+    if closing := _CLOSING.search(rest, max(0, len(rest) - _MAX_PHRASE_CHARACTERS)):
+        rest = rest[: closing.start()].rstrip(",;")
+    n_words = sum(map(has_content, rest.split()))
+    return rest if n_words > 1 else text
+
+
+def _is_only_phrases(line: str) -> bool:
+    return len(line) <= _MAX_PHRASE_CHARACTERS and bool(_PHRASE_LINE.fullmatch(line.strip()))
 
 
 def normalize_text(text: str) -> str:
-    """In lower case and on one line."""
+    """Lowercase the text and collapse its white space."""
     return " ".join(text.lower().split())
 
 
 def without_quotation(text: str) -> str:
-    """The lines that the sender wrote. After a quotation's header that is none, unless ">" marks the quoted lines."""
+    """Remove quoted mail: the lines that start with ">", or if there are none, everything from its header on."""
     lines = [line.strip() for line in text.split("\n")]
-    marked = any(line.startswith(">") for line in lines)
-    written = []
+    has_markers = any(line.startswith(">") for line in lines)
+    kept = []
     for line in lines:
         if _QUOTATION_HEADER.fullmatch(line):
-            if not marked:
+            if not has_markers:
                 break
         elif not line.startswith(">"):
-            written.append(line)
-    return text if len(written) == len(lines) else "\n".join(written).strip()
+            kept.append(line)
+    return text if len(kept) == len(lines) else "\n".join(kept).strip()
 
 
 def split_parts(text: str, sentences: bool = True) -> list[str]:
-    """Its lines, or their `sentences`. Formulas are split off, since a learner may have a label for thanks."""
-    lines = [" ".join(line.lstrip("> ").split()) for line in _WRAPPED_LINE.sub(" ", text).split("\n")]
+    """Split a message into sentences, or else into lines. Either way, a signature starts a new part.
+
+    Mail headers are dropped. So are greetings and sign-offs that open a part, which a learner with a label for thanks
+    would otherwise find in scope.
+    """
+    lines = [" ".join(line.lstrip("> ").split()) for line in _SOFT_LINE_BREAK.sub(" ", text).split("\n")]
     lines = [line for line in lines if not (_QUOTATION_HEADER.fullmatch(line) or _MAIL_HEADER.fullmatch(line))]
-    parts, boundary = [], _SENTENCE_END if sentences else _SIGNATURE_START
-    for sentence in (sentence for line in lines for sentence in boundary.split(line)):
-        if formula := _LEADING_FORMULA.match(sentence):
-            parts.append(sentence[formula.end() :])
-        elif salutation := _SALUTATION.match(sentence):
-            parts += [salutation[1].strip(), sentence[salutation.end() :]]
+    boundary = _SENTENCE_END if sentences else _SIGNATURE_START
+    parts = []
+    for piece in (piece for line in lines for piece in boundary.split(line)):
+        if phrases := _LEADING_PHRASES.match(piece):
+            parts.append(piece[phrases.end() :])
+        elif salutation := _SALUTATION.match(piece):  # "Hi Sam, ...", where the name becomes a part
+            parts += [salutation[1].strip(), piece[salutation.end() :]]
         else:
-            parts.append(sentence)
-    parts = [*filter(has_content, parts if len(parts) <= _MOST_PARTS else lines)]
-    return parts if len(parts) <= _MOST_PARTS else [text]
+            parts.append(piece)
+    if len(parts) > _MAX_PARTS:
+        parts = lines
+    parts = [part for part in parts if has_content(part)]
+    return parts if len(parts) <= _MAX_PARTS else [text]
 
 
 def lacks_only_a_name(shortened: str, whole: str) -> bool:
-    """Whether no more words are left out than a name has, and fewer than are kept."""
-    kept = len(shortened.split())
-    return len(whole.split()) - kept <= min(_LONGEST_NAME, kept - 1)
+    """Return whether the dropped words are few enough to be a name, and fewer than the words that remain."""
+    n_kept = len(shortened.split())
+    n_dropped = len(whole.split()) - n_kept
+    return n_dropped <= _MAX_NAME_WORDS and n_dropped < n_kept
 
 
 def drop_out_of_scope_parts(
-    texts: Sequence[str], judge: Assessor, *, one_sentence: bool, quotations: bool
+    texts: Sequence[str], assess: Assessor, *, one_sentence: bool, quotations: bool
 ) -> list[str]:
-    """What a model should read of each `unwrap` text. `judge` is given no text twice.
+    """Return what a model should read of each unwrapped text. `assess` is never called on the same text twice.
 
-    A text that is out of scope as a whole is read without its parts that are out of scope by themselves. All its other
-    parts stay, and so does any that decides the label, so a harmless line cannot hide the next one.
+    A text that is out of scope as a whole loses the parts that are out of scope by themselves. Its other parts stay,
+    and so does any part that decides the label, so that a harmless first line cannot hide the second.
 
-    For a model whose rows were `one_sentence`, a mail that is
-    in scope loses such parts too, but only those as short as a name. Unless the model's rows had `quotations`, quoted
-    mail is left out wherever the sender's own lines are in scope.
+    `one_sentence` says that the model was trained on single sentences. Then even an email that is in scope loses such
+    parts, but only those as short as a name. `quotations` says that it was trained on quoted mail. If it was not,
+    quoted mail is dropped wherever the sender's own lines are in scope.
     """
-    fits: dict[str, Assessment] = {}
+    shortener = _Shortener(assess, one_sentence)
+    results = {}
+    if not quotations:
+        own_lines = {text: rest for text in texts if (rest := without_quotation(text)) not in ("", text)}
+        shortened = shortener.shorten(list(own_lines.values()))
+        results = {text: shortened[rest] for text, rest in own_lines.items() if shortener.in_scope(shortened[rest])}
+    results |= shortener.shorten([text for text in texts if text not in results])
+    return [results[text] for text in texts]
 
-    def assess(candidates: Iterable[str]) -> None:
-        if new := [text for text in dict.fromkeys(candidates) if text not in fits]:
-            fits.update(zip(new, judge(new), strict=True))
 
-    def ood_score(text: str) -> float:
-        return fits[text].ood_score
+class _Shortener:
+    """Shortens texts for one model, which it calls in batches and whose assessments it caches."""
 
-    def in_scope_parts(whole: str, parts: Sequence[str]) -> str:
-        most_words = _LONGEST_NAME if fits[whole].in_scope else math.inf
-        kept = "\n".join(part for part in parts if fits[part].in_scope or len(part.split()) > most_words)
-        # With none in scope the model abstains either way, and its best guess is from the likeliest sentence.
-        return kept or (min(parts, key=ood_score) if one_sentence else "\n".join(parts))
+    def __init__(self, assess: Assessor, one_sentence: bool) -> None:
+        self._assess, self._one_sentence = assess, one_sentence
+        self._assessments: dict[str, Assessment] = {}
 
-    def bears_on_the_answer(whole: str, shortened: str) -> bool:
-        """Whether a left-out part, longer than a name, is surely of another label and turns the whole text to it."""
-        if shortened == whole or (label := fits[whole].label) == fits[shortened].label:
-            return False
-        longer = (
-            fits[part] for part in split_parts(whole, sentences=one_sentence) if len(part.split()) > _LONGEST_NAME
-        )
-        return any(not fit.in_scope and fit.label == label and fit.confidence >= _SURE for fit in longer)
+    def shorten(self, texts: Sequence[str]) -> dict[str, str]:
+        """Map each text to its shortened form, or to itself if that is better."""
+        self._assess_new(texts)
+        parts_by_text = {}
+        for text in texts:
+            if not self.in_scope(text) or (self._one_sentence and _LOOKS_LIKE_MAIL.search(text)):
+                parts = self._split(text)
+                if parts and parts != [" ".join(text.split())]:
+                    parts_by_text[text] = parts
+        self._assess_new(part for parts in parts_by_text.values() for part in parts)
+        shortened = {text: self._join_in_scope(text, parts) for text, parts in parts_by_text.items()}
+        self._assess_new(shortened.values())
+        return {text: self._choose(text, shortened[text]) if text in shortened else text for text in texts}
 
-    def better(whole: str, shortened: str) -> str:
-        if bears_on_the_answer(whole, shortened):
+    def in_scope(self, text: str) -> bool:
+        return self._assessments[text].in_scope
+
+    def _ood_score(self, text: str) -> float:
+        return self._assessments[text].ood_score
+
+    def _assess_new(self, texts: Iterable[str]) -> None:
+        if new_texts := [text for text in dict.fromkeys(texts) if text not in self._assessments]:
+            self._assessments.update(zip(new_texts, self._assess(new_texts), strict=True))
+
+    def _split(self, text: str) -> list[str]:
+        # A model of longer rows assesses whole lines, or any paragraph would have some sentence in scope by chance.
+        return split_parts(text, sentences=self._one_sentence)
+
+    def _join_in_scope(self, whole: str, parts: Sequence[str]) -> str:
+        keep_long_parts = self.in_scope(whole)
+        if kept := [part for part in parts if self.in_scope(part) or (keep_long_parts and _longer_than_a_name(part))]:
+            return "\n".join(kept)
+        # With no part in scope the model abstains anyway, and the closest sentence gives its best guess.
+        return min(parts, key=self._ood_score) if self._one_sentence else "\n".join(parts)
+
+    def _choose(self, whole: str, shortened: str) -> str:
+        if self._dropped_part_decides_label(whole, shortened):
             return whole
-        # A name can make a text a little more familiar by chance, and the answer should not depend on it.
-        if one_sentence and lacks_only_a_name(shortened, whole):
+        # A name can lower the OOD score a little by chance, and the answer should not depend on it.
+        if self._one_sentence and lacks_only_a_name(shortened, whole):
             return shortened
-        return min(whole, shortened, key=ood_score)
+        return min(whole, shortened, key=self._ood_score)
 
-    def read(wholes: Sequence[str]) -> dict[str, str]:
-        assess(wholes)
-        doubtful = [text for text in wholes if not fits[text].in_scope or (one_sentence and _LIKE_MAIL.search(text))]
-        # A model of longer rows judges whole lines, or any paragraph would have some sentence in scope by chance.
-        parts = {text: split_parts(text, sentences=one_sentence) for text in doubtful}
-        parts = {text: some for text, some in parts.items() if some and some != [" ".join(text.split())]}
-        assess(part for some in parts.values() for part in some)
-        shortened = {text: in_scope_parts(text, some) for text, some in parts.items()}
-        assess(shortened.values())
-        return {text: better(text, shortened.get(text, text)) for text in wholes}
+    def _dropped_part_decides_label(self, whole: str, shortened: str) -> bool:
+        """Return whether shortening changes the label, and a dropped part confidently has the whole text's label."""
+        label = self._assessments[whole].label
+        if label == self._assessments[shortened].label:
+            return False
+        parts = (self._assessments[part] for part in self._split(whole) if _longer_than_a_name(part))
+        return any(not part.in_scope and part.label == label and part.confidence >= _HIGH_CONFIDENCE for part in parts)
 
-    unquoted = (
-        {} if quotations else {text: rest for text in texts if (rest := without_quotation(text)) not in ("", text)}
-    )
-    replies = read(list(unquoted.values()))
-    readings = {text: replies[rest] for text, rest in unquoted.items() if fits[replies[rest]].in_scope}
-    readings |= read([text for text in texts if text not in readings])
-    return [readings[text] for text in texts]
+
+def _longer_than_a_name(text: str) -> bool:
+    return len(text.split()) > _MAX_NAME_WORDS
