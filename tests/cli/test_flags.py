@@ -1,4 +1,4 @@
-"""A repeated flag is never dropped."""
+"""A flag that is given twice is an error, so that no value is silently dropped."""
 
 import argparse
 from importlib import import_module
