@@ -74,7 +74,7 @@ def test_the_development_split_needs_no_test_file_and_shares_no_prompt(put, load
     assert len(task.train) == min(85 * copies, train_size or 300)
 
 
-def test_a_development_run_trains_on_the_ordinary_rows_when_enough_are_over(put, load):
+def test_a_development_run_trains_on_the_ordinary_rows_when_enough_are_left_over(put, load):
     put("cb", classification(["x"], [(f"row {n}", "x") for n in range(100)], [("test", "x")]))
     development = load("cb", dev=True, train_size=50, test_size=40)
     assert development.train == load("cb", train_size=50).train
@@ -138,15 +138,16 @@ def test_math_is_the_same_from_lines_and_from_folders(put, load, tmp_path):
         (b"\xff\xfe", "not valid JSON"),
         (b"{}", "list of rows"),
         (b"[]", "no usable rows"),
-        (b"[3]", "Row 1 .* 'prompt'"),
-        (b'[{"prompt": "x", "answer": null}]', "Row 1 .* 'answer'"),
+        (b"[3]", "'prompt' in row 1"),
+        (b'[{"prompt": "x", "answer": null}]', "'answer' in row 1"),
     ],
 )
 def test_a_damaged_file_is_refused(put, load, tmp_path, content, message):
     put("fomc", {"train.json": []})
     (tmp_path / "TRACE/FOMC/train.json").write_bytes(content)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as raised:
         load("fomc", dev=True)
+    assert raised.value.path == str(tmp_path / "TRACE/FOMC/train.json")
 
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN_STREAMS if name not in ("long-5", "long-6")])
@@ -169,7 +170,7 @@ def test_real_trace_prompts_are_unchanged_by_splitting(shared_data):
         assert [{"prompt": row.prompt, "answer": row.answer} for row in task.test] == rows
 
 
-def test_the_assistants_public_skills_are_read_as_their_makers_lay_them_out(put, load):
+def test_the_assistants_public_skills_are_read_from_their_original_files(put, load):
     def fold(number):
         slots = {"time": {"text": f"at {number}", "span": [0, 4], "value": {}}, "date": {"text": "today"}}
         return [{"text": f"at {number} today", "slots": slots}, {"text": "no slots", "intents": ["deny"]}]
@@ -188,7 +189,7 @@ def test_the_assistants_public_skills_are_read_as_their_makers_lay_them_out(put,
         ("busy?", "traffic"),
     ]
     put("intent", {"domains.json": ["gas"]})
-    with pytest.raises(InputError, match="not laid out as their makers'"):
+    with pytest.raises(InputError, match="not in the benchmark's format"):
         load("intent")
 
 

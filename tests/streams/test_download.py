@@ -9,12 +9,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pandas as pd
 import pytest
 
+from everlearn.caller import command_line
 from everlearn.errors import EverlearnError, InputError
 from everlearn.streams import download, hub_math, load_stream, load_tasks
 from everlearn.streams.catalog import BENCHMARKS
-from everlearn.streams.layouts import files_of
+from everlearn.streams.layouts import required_files
 
-ADDRESSES, BLOB_IDS = download.ADDRESSES, download.BLOB_IDS
+BASE_URLS, BLOB_IDS = download.BASE_URLS, download.BLOB_IDS
 TRAIN = "math/gsm8k/train.jsonl"
 FILES = {
     f"{split}.jsonl": "".join(
@@ -46,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def point_at(monkeypatch, port):
-    monkeypatch.setattr(download, "ADDRESSES", dict.fromkeys(ADDRESSES, f"http://127.0.0.1:{port}/"))
+    monkeypatch.setattr(download, "BASE_URLS", dict.fromkeys(BASE_URLS, f"http://127.0.0.1:{port}/"))
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +68,7 @@ def server(monkeypatch, tmp_path):
 
 
 def fetch():
-    return (download.locate([BENCHMARKS["gsm8k"]], ["train"], None) / TRAIN).read_bytes()
+    return (download.ensure_files([BENCHMARKS["gsm8k"]], ["train"], None) / TRAIN).read_bytes()
 
 
 def test_a_stream_downloads_once_and_shows_the_licence(server, tmp_path, caplog):
@@ -85,7 +86,7 @@ def test_a_stream_downloads_once_and_shows_the_licence(server, tmp_path, caplog)
     ("faults", "starts"),
     [(["cut", "cut"], [0, 100, 200]), (["cut", "no ranges"], [0, 100]), (["cut", "corrupt"], [0, 100, 0])],
 )
-def test_passing_faults_are_mended(server, faults, starts):
+def test_a_download_recovers_from_transient_faults(server, faults, starts):
     server.faults += faults
     assert fetch() == FILES["train.jsonl"]
     assert server.starts == starts
@@ -93,11 +94,11 @@ def test_passing_faults_are_mended(server, faults, starts):
 
 @pytest.mark.parametrize(
     ("faults", "message", "resumes_at"),
-    [(["cut"] * 3, "cut short", 300), (["corrupt"] * 3, "hash", 0), (["missing"], "404", 0)],
+    [(["cut"] * 3, "interrupted", 300), (["corrupt"] * 3, "hash", 0), (["missing"], "404", 0)],
 )
 def test_a_lasting_fault_leaves_no_file_and_the_next_call_recovers(server, tmp_path, faults, message, resumes_at):
     server.faults += faults
-    with pytest.raises(EverlearnError, match=f"{message}.*--data DIR"):
+    with pytest.raises(EverlearnError, match=f'{message}.*data="DIR"'):
         fetch()
     assert not (tmp_path / TRAIN).exists()
     assert fetch() == FILES["train.jsonl"]
@@ -109,7 +110,7 @@ def test_a_lasting_fault_leaves_no_file_and_the_next_call_recovers(server, tmp_p
     [("", b"damaged"), (".partial", b"wrong start"), (".partial", b"x" * 9999), (".partial", FILES["train.jsonl"])],
     ids=["damaged", "wrong start", "too long", "whole but not renamed"],
 )
-def test_leftovers_in_the_cache_are_mended(tmp_path, suffix, content):
+def test_leftovers_in_the_cache_are_repaired(tmp_path, suffix, content):
     (tmp_path / TRAIN).parent.mkdir(parents=True)
     (tmp_path / (TRAIN + suffix)).write_bytes(content)
     assert fetch() == FILES["train.jsonl"]
@@ -125,39 +126,46 @@ def test_offline_says_how_to_use_a_data_folder(monkeypatch):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         point_at(monkeypatch, not_listening.getsockname()[1])
-        with pytest.raises(InputError, match=f"Cannot reach.*DIR/{TRAIN} and pass --data DIR"):
+        with (
+            pytest.raises(InputError, match=f"Cannot reach.*DIR/{TRAIN} and pass --data DIR") as raised,
+            command_line(),
+        ):
             fetch()
+    assert raised.value.argument == "data"
 
 
 def test_data_with_no_address_is_asked_for_before_any_download(server, tmp_path):
     (tmp_path / "s.yaml").write_text("tasks: [benchmark: gsm8k-a, benchmark: c-stance]")
     with pytest.raises(InputError, match="BeyonderXX/TRACE") as raised:
         load_tasks(load_stream(str(tmp_path / "s.yaml")))
-    assert str(tmp_path / "TRACE/C-STANCE/train.json") in str(raised.value)
+    assert raised.value.path == str(tmp_path / "TRACE/C-STANCE/train.json")
+    assert raised.value.path in str(raised.value)
     assert server.starts == []
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Stands in for the hub's client. Each file holds one problem, which names it."""
-    asked = []
+    """Stands in for the hub's client. Each file holds subject problem, which names it."""
+    requested = []
 
     def get(repo_id, filename, *, repo_type, revision):
-        asked.append(filename)
+        requested.append(filename)
         assert (repo_id, repo_type, len(revision)) == ("EleutherAI/hendrycks_math", "dataset", 40)
-        path = tmp_path / f"{len(asked)}.parquet"
+        path = tmp_path / f"{len(requested)}.parquet"
         pd.DataFrame([{"problem": f"é {filename}", "level": "Level 1", "solution": r"\boxed{2}"}]).to_parquet(path)
         return str(path)
 
     monkeypatch.setattr(hub_math, "hf_hub_download", get)
-    return asked
+    return requested
 
 
 def test_math_is_joined_from_the_hubs_subjects_once(hub, tmp_path):
     (tmp_path / "s.yaml").write_text("tasks: [benchmark: math]")
     (task,) = load_tasks(load_stream(str(tmp_path / "s.yaml")))
     for split, rows in (("train", task.train), ("test", task.test)):
-        assert {row.text for row in rows} == {f"é {one}/{split}-00000-of-00001.parquet" for one in hub_math.SUBJECTS}
+        assert {row.text for row in rows} == {
+            f"é {subject}/{split}-00000-of-00001.parquet" for subject in hub_math.SUBJECTS
+        }
     assert load_tasks(load_stream(str(tmp_path / "s.yaml"))) == [task]
     assert len(hub) == 14
 
@@ -171,13 +179,13 @@ def test_a_failed_download_of_math_leaves_no_part_of_it(hub, monkeypatch, tmp_pa
         return get(*names, **keywords)
 
     monkeypatch.setattr(hub_math, "hf_hub_download", fails_late)
-    with pytest.raises(EverlearnError, match="cut.*DIR/math/MATH/train.jsonl and pass --data DIR"):
-        download.locate([BENCHMARKS["math"]], ["train"], None)
+    with pytest.raises(EverlearnError, match="cut.*DIR/math/MATH/train.jsonl and pass data="):
+        download.ensure_files([BENCHMARKS["math"]], ["train"], None)
     assert not (tmp_path / "math/MATH/train.jsonl").exists()
 
 
 def test_a_data_folder_is_never_downloaded_into(server, tmp_path):
-    with pytest.raises(InputError, match="dbpedia.train.json is missing.*leave out --data"):
+    with pytest.raises(InputError, match="dbpedia.train.json is missing.*leave out `data`"):
         load_tasks(load_stream("standard-1"), data=tmp_path)
     with pytest.raises(InputError, match="data folder.*does not exist"):
         load_tasks(load_stream("standard-1"), data=tmp_path / "typo")
@@ -195,8 +203,8 @@ def test_the_shipped_hashes_are_exactly_those_needed(tmp_path):
     needed = {
         path.relative_to(tmp_path).as_posix()
         for benchmark in BENCHMARKS.values()
-        if benchmark.folder.startswith(tuple(start.rstrip("/") for start in ADDRESSES))
-        for path in files_of(benchmark, tmp_path, ["train", "test"])
+        if benchmark.folder.startswith(tuple(start.rstrip("/") for start in BASE_URLS))
+        for path in required_files(benchmark, tmp_path, ["train", "test"])
     }
     assert needed == set(BLOB_IDS)
 
@@ -206,7 +214,7 @@ def test_addresses_and_hashes_are_the_recorded_ones(shared_data):
     shipped = {
         url + name.removeprefix(start): blob
         for name, blob in BLOB_IDS.items()
-        for start, url in ADDRESSES.items()
+        for start, url in BASE_URLS.items()
         if name.startswith(start)
     }
     assert shipped.items() <= {file["url"]: file["git_blob_sha1"] for file in recorded}.items()

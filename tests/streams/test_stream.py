@@ -8,7 +8,7 @@ import pytest
 
 from everlearn.cli import main
 from everlearn.data.splits import held_out_count
-from everlearn.errors import InputError
+from everlearn.errors import InputError, UnknownNameError
 from everlearn.streams import BUILT_IN_STREAMS, load_stream, load_tasks
 
 ROOT = Path(__file__).parents[2]
@@ -120,13 +120,22 @@ def test_an_entry_overrides_its_benchmark(stream_file, tmp_path):
     ],
 )
 def test_a_mistake_in_a_stream_is_named(stream_file, text, message):
-    with pytest.raises(InputError, match=f"mine.yaml.*{message}"):
+    with pytest.raises(InputError, match=f"mine.yaml.*{message}") as raised:
+        load_stream(path := stream_file(text))
+    assert raised.value.path == str(path)
+
+
+@pytest.mark.parametrize("text", ["tasks:\n- a: [", "tasks:\n- train: a.csv\n  train: b.csv"])
+def test_a_yaml_error_carries_its_line(stream_file, text):
+    with pytest.raises(InputError) as raised:
         load_stream(stream_file(text))
+    assert raised.value.line == 2
 
 
 def test_a_wrong_stream_or_data_file_is_named(stream_file):
-    with pytest.raises(InputError, match="Did you mean 'long-4'"):
+    with pytest.raises(UnknownNameError) as raised:
         load_stream("long4")
+    assert raised.value.suggestion == "long-4"
     with pytest.raises(InputError, match="no stream file absent.yaml"):
         load_stream("absent.yaml")
     with pytest.raises(InputError, match="absent.csv"):

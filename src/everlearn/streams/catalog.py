@@ -1,4 +1,4 @@
-"""The published tasks: where each lies in a data folder, whose it is, and how it is asked and scored."""
+"""The catalog of benchmarks: each one's files, authors, licence, prompt and metric."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,9 +8,12 @@ NO_LICENCE = "none found"
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """A task that a stream can name in place of the user's own files."""
+
     layout: Literal["classification", "trace", "gsm8k", "math", "nlupp", "clinc", "generated"]
+    """The format of the files, which selects their reader in layouts.py."""
     folder: str
-    """Of generated rows, their skill."""
+    """The files' location in the data folder. For the "generated" layout, the name of the skill to generate."""
     authors: str
     licence: str
     metric: str
@@ -18,16 +21,17 @@ class Benchmark:
     max_length: int = 512
     max_new_tokens: int = 50
     question: str | None = None
-    """Classification: what comes before the options. Without one the prompt lists no options."""
-    opening: str = ""
-    closing: str = ""
-    """TRACE: the text of a finished prompt lies between these. With neither, it is code to be continued."""
+    """For classification, the question that precedes the list of labels. If None, the prompt lists no labels."""
+    before_text: str = ""
+    after_text: str = ""
+    """TRACE's files hold whole prompts, with the input text between these markers. Code completion has neither."""
     half: int | None = None
-    """Train on this half of the training file, 0 or 1."""
+    """If 0 or 1, train on only that half of the training file."""
     published: bool = True
-    """Whether its prompts are a paper's. If not, it is learned as a user's file would be."""
+    """Whether the prompts come from a paper. If not, the task is learned in the same way as a user's file."""
 
 
+# O-LoRA's instructions, word for word.
 _QUESTIONS = {
     "TC": "What is the topic of the following paragraph?",
     "SC": "What is the sentiment of the following paragraph?",
@@ -52,7 +56,7 @@ def _classification(folder: str, authors: str, licence: str = NO_LICENCE) -> Ben
 
 
 def _trace(
-    folder: str, authors: str, licence: str, metric: str, epochs: int, opening: str = "", closing: str = ""
+    folder: str, authors: str, licence: str, metric: str, epochs: int, before_text: str = "", after_text: str = ""
 ) -> Benchmark:
     return Benchmark(
         layout="trace",
@@ -62,25 +66,26 @@ def _trace(
         metric=metric,
         epochs=epochs,
         max_length=1024,
-        # TRACE allows 512 throughout, but a letter or a number that runs to 50 tokens is already wrong.
+        # TRACE allows 512 tokens for every task, but where the answer is a letter or a number, 50 is plenty.
         max_new_tokens=50 if metric == "accuracy" else 512,
-        opening=opening,
-        closing=closing,
+        before_text=before_text,
+        after_text=after_text,
     )
 
 
 def _with_halves(name: Literal["gsm8k", "math"], folder: str, authors: str) -> dict[str, Benchmark]:
+    """Return a maths benchmark and its two halves, NAME-a and NAME-b."""
     whole = Benchmark(layout=name, folder=folder, authors=authors, licence="MIT", metric=name, max_new_tokens=512)
     return {name: whole, f"{name}-a": replace(whole, half=0), f"{name}-b": replace(whole, half=1)}
 
 
-def _skill(
+def _assistant_skill(
     layout: Literal["nlupp", "clinc", "generated"], folder: str, authors: str, licence: str, metric: str
 ) -> Benchmark:
     return Benchmark(layout=layout, folder=folder, authors=authors, licence=licence, metric=metric, published=False)
 
 
-_GENERATED = ("generated from model-written patterns", "everlearn's")
+_GENERATED_CREDIT = ("generated from model-written patterns", "everlearn's")
 _NUMGLUE = ("Mishra et al. 2022", "ODC-By", "accuracy", 5, "\nQuestion:\n", "\nAnswer:")
 
 # fmt: off
@@ -118,9 +123,9 @@ BENCHMARKS = {
     ),
     **_with_halves("gsm8k", "math/gsm8k", "Cobbe et al. 2021"),
     **_with_halves("math", "math/MATH", "Hendrycks et al. 2021"),
-    "slots": _skill("nlupp", "support/nlupp-banking", "NLU++: Casanueva et al. 2022", "CC BY 4.0", "json"),
-    "intent": _skill("clinc", "support/clinc150", "CLINC150: Larson et al. 2019", "CC BY 3.0", "accuracy"),
-    "calls": _skill("generated", "calls", *_GENERATED, "tool_call"),
-    "passive": _skill("generated", "passive", *_GENERATED, "accuracy"),
+    "slots": _assistant_skill("nlupp", "support/nlupp-banking", "NLU++: Casanueva et al. 2022", "CC BY 4.0", "json"),
+    "intent": _assistant_skill("clinc", "support/clinc150", "CLINC150: Larson et al. 2019", "CC BY 3.0", "accuracy"),
+    "calls": _assistant_skill("generated", "calls", *_GENERATED_CREDIT, "tool_call"),
+    "passive": _assistant_skill("generated", "passive", *_GENERATED_CREDIT, "accuracy"),
 }
 # fmt: on

@@ -1,4 +1,4 @@
-"""The benchmarks' files: found in a data folder, or downloaded into a cache that is laid out alike."""
+"""Find the benchmarks' files in the user's data folder, or download them into a cache with the same layout."""
 
 import hashlib
 import json
@@ -13,21 +13,23 @@ from urllib.request import Request, urlopen
 
 from filelock import FileLock
 
+from everlearn.caller import argument
 from everlearn.console import progress
 from everlearn.errors import EverlearnError, InputError
 from everlearn.streams import hub_math
 from everlearn.streams.catalog import Benchmark
-from everlearn.streams.layouts import files_of
+from everlearn.streams.layouts import required_files
 
 log = logging.getLogger(__name__)
 
-# A folder of the data -> its address, at a fixed commit.
-ADDRESSES = {
+# The URL of each downloadable subfolder of the data folder, pinned to a commit.
+BASE_URLS = {
     "CL_Benchmark/": "https://raw.githubusercontent.com/cmnfriend/O-LoRA/"
     "07117e1fc4a5f5ad9308a815a42cee8f46502dc8/CL_Benchmark/",
     "math/gsm8k/": "https://raw.githubusercontent.com/openai/grade-school-math/"
     "3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/",
 }
+# The expected hash of each file under those URLs, by its path in the data folder.
 BLOB_IDS: dict[str, str] = json.loads(Path(__file__).with_name("blob_ids.json").read_bytes())
 
 _WHERE_TO_GET = {
@@ -39,96 +41,117 @@ _WHERE_TO_GET = {
     "nlupp": "Get nlupp/data/banking from https://github.com/PolyAI-LDN/task-specific-datasets",
     "clinc": "Get data_full.json and domains.json from the data folder of https://github.com/clinc/oos-eval",
 }
-_USE_DATA = "Or copy the file from another machine to DIR/{} and pass --data DIR."
-_ATTEMPTS, _TIMEOUT_SECONDS, _CHUNK_BYTES = 3, 30, 2**16
+_MAX_ATTEMPTS, _TIMEOUT_SECONDS, _CHUNK_BYTES = 3, 30, 2**16
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("EVERLEARN_CACHE"):
-        return Path(chosen).expanduser()
+    if folder := os.environ.get("EVERLEARN_CACHE"):
+        return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "everlearn"
 
 
-def locate(benchmarks: Sequence[Benchmark], splits: Sequence[str], data: Path | None) -> Path:
-    """The folder that holds these benchmarks' files: `data` as it is, or else the cache, once filled."""
-    root = cache_folder() if data is None else data
+def ensure_files(benchmarks: Sequence[Benchmark], splits: Sequence[str], data: Path | None) -> Path:
+    """Return a folder that holds the benchmarks' files.
+
+    That is `data`, which is never written to. If `data` is None it is the cache, after downloading what is missing.
+    """
+    use_cache = data is None
     if data is not None and not data.is_dir():
-        raise InputError(f"The data folder {data} does not exist, or is not a folder. Check --data.")
-    wanted = {
+        raise InputError(
+            f"The data folder {data} does not exist, or is not a folder. Check {argument('data')}.",
+            argument="data",
+            path=str(data),
+        )
+    root = data or cache_folder()
+    benchmark_by_file = {
         path.relative_to(root).as_posix(): benchmark
         for benchmark in benchmarks
-        for path in files_of(benchmark, root, splits)
+        for path in required_files(benchmark, root, splits)
     }
-    offered = [name for name in wanted if data is None and _has_address(wanted[name], name)]
-    for name, benchmark in wanted.items():
-        if name not in offered and not (root / name).exists():
-            raise _missing(benchmark, root, name, in_cache=data is None)
+    to_download = {}
+    for name, benchmark in benchmark_by_file.items():  # all are checked before the first download
+        if use_cache and _is_downloadable(benchmark, name):
+            to_download[name] = benchmark
+        elif not (root / name).exists():
+            raise _missing_file_error(benchmark, root, name, in_cache=use_cache)
     announced = set()
-    for name in offered:
-        if _blob_id(root / name) == BLOB_IDS[name] if name in BLOB_IDS else (root / name).exists():
+    for name, benchmark in to_download.items():
+        if _is_cached(name, root / name):
             continue
-        benchmark = wanted[name]
         if benchmark.folder not in announced:
             announced.add(benchmark.folder)
             log.info("Downloading %s (%s). Licence: %s.", benchmark.folder, benchmark.authors, benchmark.licence)
         if name in BLOB_IDS:
-            _fetch(name, root / name)
+            _download(name, root / name)
         else:
-            hub_math.fetch(root / name, _USE_DATA.format(name))
+            hub_math.download_split(root / name, _copy_advice(name))
     return root
 
 
-def _has_address(benchmark: Benchmark, name: str) -> bool:
+def _is_downloadable(benchmark: Benchmark, name: str) -> bool:
     return name in BLOB_IDS or benchmark.layout == "math"
 
 
-def _missing(benchmark: Benchmark, root: Path, name: str, *, in_cache: bool) -> InputError:
+def _is_cached(name: str, path: Path) -> bool:
+    """Return whether the file exists and, where its hash is known, is intact."""
+    if name in BLOB_IDS:
+        return _blob_id(path) == BLOB_IDS[name]
+    return path.exists()
+
+
+def _copy_advice(name: str) -> str:
+    return f"Or copy the file from another machine to DIR/{name} and pass {argument('data', 'DIR')}."
+
+
+def _missing_file_error(benchmark: Benchmark, root: Path, name: str, *, in_cache: bool) -> InputError:
+    message = f"{root / name} is missing. {_WHERE_TO_GET[benchmark.layout]} and put it there."
     if in_cache:
-        other_way = f" Or put it at DIR/{name} and pass --data DIR."
-    else:
-        other_way = " Or leave out --data to download it." if _has_address(benchmark, name) else ""
-    return InputError(f"{root / name} is missing. {_WHERE_TO_GET[benchmark.layout]} and put it there.{other_way}")
+        message += f" Or put it at DIR/{name} and pass {argument('data', 'DIR')}."
+    elif _is_downloadable(benchmark, name):
+        message += f" Or leave out {argument('data')} to download it."
+    return InputError(message, argument="data", path=str(root / name))
 
 
-def _fetch(name: str, path: Path) -> None:
-    """Download to a partial file, which takes the name `path` only when its hash is right."""
-    url = next(url + name.removeprefix(start) for start, url in ADDRESSES.items() if name.startswith(start))
+def _download(name: str, path: Path) -> None:
+    """Download to a partial file, and rename it to `path` once its hash is right."""
+    url = next(base + name.removeprefix(folder) for folder, base in BASE_URLS.items() if name.startswith(folder))
     partial = path.with_name(f"{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f"{path.name}.lock")):
-        if _blob_id(path) == BLOB_IDS[name]:  # another process was quicker
+        if _is_cached(name, path):  # another process downloaded it while this one waited for the lock
             return
-        for _ in range(_ATTEMPTS):
-            ended = _continue(url, partial, name)
+        for _ in range(_MAX_ATTEMPTS):
+            complete = _resume_download(url, partial, name)
             if _blob_id(partial) == BLOB_IDS[name]:
                 partial.replace(path)
                 return
-            if ended:
+            if complete:  # but corrupt, so start again
                 partial.unlink(missing_ok=True)
-    problem = "does not match its recorded hash" if ended else "was cut short, and what arrived is kept"
-    raise EverlearnError(f"The download of {url} {problem}. Run the command again. {_USE_DATA.format(name)}")
+    problem = "does not match its recorded hash" if complete else "was interrupted, and can be resumed"
+    raise EverlearnError(f"The download of {url} {problem}. Run the command again. {_copy_advice(name)}")
 
 
-def _continue(url: str, partial: Path, name: str) -> bool:
-    """Add the bytes that `partial` lacks. False if the connection broke before their end."""
-    have = partial.stat().st_size if partial.exists() else 0
-    request = Request(url, headers={"Range": f"bytes={have}-"} if have else {})
+def _resume_download(url: str, partial: Path, name: str) -> bool:
+    """Append the rest of the file to `partial`. Return False if the connection broke before the end."""
+    offset = partial.stat().st_size if partial.exists() else 0
+    request = Request(url, headers={"Range": f"bytes={offset}-"} if offset else {})
     try:
         response = urlopen(request, timeout=_TIMEOUT_SECONDS)
     except HTTPError as error:
         error.close()
-        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # there are no bytes past `offset`
             return True
         raise EverlearnError(
-            f"{url} answered {error.code} {error.reason}. Try again later. {_USE_DATA.format(name)}"
+            f"{url} answered {error.code} {error.reason}. Try again later. {_copy_advice(name)}"
         ) from None
     except (OSError, HTTPException) as error:
         reason = getattr(error, "reason", error)
-        raise InputError(f"Cannot reach {url} ({reason}). Connect to the internet. {_USE_DATA.format(name)}") from None
-    if response.status != HTTPStatus.PARTIAL_CONTENT:  # the server starts again
-        have = 0
-    total = have + (response.length or 0)
-    with response, partial.open("ab" if have else "wb") as file, progress(name, total, "B", have) as bar:
+        message = f"Cannot reach {url} ({reason}). Connect to the internet. {_copy_advice(name)}"
+        raise InputError(message, argument="data") from None
+    if response.status != HTTPStatus.PARTIAL_CONTENT:  # the server ignored the range and sends the whole file
+        offset = 0
+    total = offset + (response.length or 0)
+    with response, partial.open("ab" if offset else "wb") as file, progress(name, total, "B", offset) as bar:
         while True:
             try:
                 chunk = response.read1(_CHUNK_BYTES)
@@ -140,7 +163,7 @@ def _continue(url: str, partial: Path, name: str) -> bool:
 
 
 def _blob_id(path: Path) -> str | None:
-    """The name that git gives the file's content."""
+    """Return the file's hash as `git hash-object` computes it, or None if there is no file."""
     if not path.is_file():
         return None
     content = path.read_bytes()

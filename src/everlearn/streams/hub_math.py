@@ -1,4 +1,4 @@
-"""MATH, whose makers give it no stable address, from EleutherAI's copy on the Hugging Face hub."""
+"""Download MATH from EleutherAI's copy on the Hugging Face hub, since its authors give it no stable URL."""
 
 import json
 from pathlib import Path
@@ -15,15 +15,15 @@ SUBJECTS = (
 )
 
 
-def fetch(path: Path, other_way: str) -> None:
-    """Join the subjects into `path`, which is named after its split: train.jsonl or test.jsonl."""
+def download_split(path: Path, advice: str) -> None:
+    """Write all subjects' rows to `path`, which is train.jsonl or test.jsonl. An error message ends with `advice`."""
     parquet = require("pyarrow.parquet", "files", "Downloading MATH")
     names = [f"{subject}/{path.stem}-00000-of-00001.parquet" for subject in SUBJECTS]
     try:
         files = [hf_hub_download(REPOSITORY, name, repo_type="dataset", revision=REVISION) for name in names]
-    except Exception as error:  # the classes of a failed connection belong to the client's own HTTP library
+    except Exception as error:  # connection errors come from whichever HTTP library the hub's client uses
         reason = str(error).strip().partition("\n")[0]
-        raise EverlearnError(f"Cannot download {REPOSITORY} ({reason}). Try again later. {other_way}") from None
+        raise EverlearnError(f"Cannot download {REPOSITORY} ({reason}). Try again later. {advice}") from None
     lines = (json.dumps(row) + "\n" for file in files for row in parquet.read_table(file).to_pylist())
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")

@@ -1,4 +1,4 @@
-"""Benchmark files as their makers laid them out, read into examples with the published prompts."""
+"""Read each benchmark's original files into examples that use the published prompts."""
 
 import csv
 import json
@@ -17,55 +17,58 @@ from everlearn.streams.generated import generate
 
 log = logging.getLogger(__name__)
 
-_CUE = "\nAnswer:"
-_FOLDS = {"train": range(16), "test": range(16, 20)}  # of NLU++
-_DOMAIN = "auto_and_commute"  # of CLINC150
+_ANSWER_CUE = "\nAnswer:"
+_NLUPP_FOLDS = {"train": range(16), "test": range(16, 20)}
+_CLINC_DOMAIN = "auto_and_commute"
 
 
-def files_of(benchmark: Benchmark, root: Path, splits: Sequence[str]) -> list[Path]:
-    """What must exist for these splits to be read."""
+def required_files(benchmark: Benchmark, root: Path, splits: Sequence[str]) -> list[Path]:
+    """Return the paths that must exist under the data folder `root` for these splits to be read."""
     folder = root / benchmark.folder
     if benchmark.layout in ("nlupp", "clinc", "generated"):
-        return [path for split in splits for path in _skill_files(benchmark, folder, split)]
+        return [path for split in splits for path in _assistant_skill_files(benchmark, folder, split)]
     labels = [folder / "labels.json"] if benchmark.layout == "classification" else []
     return [_split_path(benchmark, folder, split) for split in splits] + labels
 
 
 def read_split(benchmark: Benchmark, root: Path, split: str, *, task_names: bool) -> list[Example]:
+    """Read the "train" or "test" split. With `task_names`, a classification prompt starts by naming its data set."""
     if benchmark.layout == "generated":
         return generate(benchmark.folder, split)
     path = _split_path(benchmark, root / benchmark.folder, split)
     if benchmark.layout in ("nlupp", "clinc"):
-        path, paths = path.parent, files_of(benchmark, root, [split])
+        path, paths = path.parent, required_files(benchmark, root, [split])
         try:
-            examples = _slots(paths) if benchmark.layout == "nlupp" else _intents(paths, split)
+            examples = _read_nlupp(paths) if benchmark.layout == "nlupp" else _read_clinc(paths, split)
         except (AttributeError, KeyError, TypeError, ValueError):
-            raise InputError(f"The files in {path} are not laid out as their makers' are. Replace them.") from None
+            message = f"The files in {path} are not in the benchmark's format. Replace them with the original files."
+            raise InputError(message, path=str(path)) from None
     elif benchmark.layout == "classification":
-        examples = _classification(benchmark, path, task_names)
+        examples = _read_classification(benchmark, path, task_names)
     elif benchmark.layout == "trace":
-        examples = [_trace(benchmark, *row) for row in _rows(path, "prompt", "answer")]
+        examples = [_trace_example(benchmark, *row) for row in _read_pairs(path, "prompt", "answer")]
     elif benchmark.layout == "gsm8k":
         examples = [
-            _problem(question, re.sub("<<.*?>>", "", solution))  # calculator notes
-            for question, solution in _rows(path, "question", "answer")
+            _maths_example(question, re.sub("<<.*?>>", "", solution))  # drop the calculator annotations
+            for question, solution in _read_pairs(path, "question", "answer")
         ]
     else:
-        examples = _math(path)
+        examples = _read_math(path)
     if not examples:
-        raise InputError(f"{path} holds no usable rows. Replace it with the makers' file.")
+        raise _bad_file_error(path, "holds no usable rows")
     return examples
 
 
-def frame(benchmark: Benchmark, examples: Sequence[Example]) -> tuple[str, str]:
-    """The prefix and the suffix that the examples have in common, to put around a new text."""
+def prompt_template(benchmark: Benchmark, examples: Sequence[Example]) -> tuple[str, str]:
+    """Return the prefix and suffix that the examples share, to put around a new input at prediction time."""
     if benchmark.layout != "trace":
         return examples[0].prefix, examples[0].suffix
-    # A suffix may hold a row's own choices or target, of which a learner must keep nothing: take the cue.
+    # A TRACE suffix may hold the row's own choices or stance target, which a learner must not store.
+    # So only its last line is used, which is a cue such as "Answer:".
     examples = [example for example in examples if example.suffix]
-    cues = [re.search(r"\n*[^\n]*\Z", example.suffix) for example in examples]
-    backwards = commonprefix([cue[0][::-1] for cue in cues if cue])
-    return commonprefix([example.prefix for example in examples]), backwards[::-1]
+    last_lines = [re.search(r"\n*[^\n]*\Z", example.suffix) for example in examples]
+    reversed_suffix = commonprefix([match[0][::-1] for match in last_lines if match])
+    return commonprefix([example.prefix for example in examples]), reversed_suffix[::-1]
 
 
 def _split_path(benchmark: Benchmark, folder: Path, split: str) -> Path:
@@ -74,8 +77,8 @@ def _split_path(benchmark: Benchmark, folder: Path, split: str) -> Path:
     return folder / f"{split}.{'jsonl' if benchmark.layout in ('gsm8k', 'math') else 'json'}"
 
 
-def _skill_files(benchmark: Benchmark, folder: Path, split: str) -> list[Path]:
-    """The makers' own, unless the folder has a flat file for each split."""
+def _assistant_skill_files(benchmark: Benchmark, folder: Path, split: str) -> list[Path]:
+    """Return the authors' original files, or the split's single flat file if the folder has those."""
     if benchmark.layout == "generated":
         return []
     if benchmark.layout == "clinc":
@@ -83,95 +86,105 @@ def _skill_files(benchmark: Benchmark, folder: Path, split: str) -> list[Path]:
     elif (folder / "train.jsonl").exists():
         names = ["train.jsonl"] if split == "train" else ["dev.jsonl", "test.jsonl"]
     else:
-        names = [f"fold{number}.json" for number in _FOLDS[split]]
+        names = [f"fold{number}.json" for number in _NLUPP_FOLDS[split]]
     return [folder / name for name in names]
 
 
-def _slots(paths: Sequence[Path]) -> list[Example]:
-    """Of the messages that have any, in the order of their names."""
+def _read_nlupp(paths: Sequence[Path]) -> list[Example]:
+    """Read the messages that have slots. The answer is a JSON object of the slots, sorted by name."""
+    records = [record for path in paths for record in _read_json(path) if record.get("slots")]
     examples = []
-    for record in (record for path in paths for record in _json(path) if record.get("slots")):
+    for record in records:
         slots = {name: slot if isinstance(slot, str) else slot["text"] for name, slot in record["slots"].items()}
         examples.append(Example(record["text"], json.dumps(slots, ensure_ascii=False, sort_keys=True)))
     return examples
 
 
-def _intents(paths: Sequence[Path], split: str) -> list[Example]:
+def _read_clinc(paths: Sequence[Path], split: str) -> list[Example]:
+    """Read the intents of one CLINC150 domain."""
     if paths[0].suffix == ".json":
-        rows, domains = map(_json, paths)
-        return [Example(text, label) for text, label in rows[split] if label in domains[_DOMAIN]]
+        rows, domains = map(_read_json, paths)
+        return [Example(text, label) for text, label in rows[split] if label in domains[_CLINC_DOMAIN]]
     with paths[0].open(encoding="utf-8-sig", newline="") as file:
-        return [Example(row["text"], row["label"]) for row in csv.DictReader(file) if row["domain"] == _DOMAIN]
+        return [Example(row["text"], row["label"]) for row in csv.DictReader(file) if row["domain"] == _CLINC_DOMAIN]
 
 
-def _classification(benchmark: Benchmark, path: Path, task_names: bool) -> list[Example]:
+def _read_classification(benchmark: Benchmark, path: Path, task_names: bool) -> list[Example]:
     labels_path = path.with_name("labels.json")
-    labels = _json(labels_path)
+    labels = _read_json(labels_path)
     if not isinstance(labels, list) or not all(isinstance(label, str) for label in labels):
-        raise InputError(f"{labels_path} must be a list of labels. Replace it with the makers' file.")
-    _, kind, name = benchmark.folder.split("/")
-    prefix = f"Task:{kind}\nDataset:{name}\n" if task_names else ""
+        raise _bad_file_error(labels_path, "must be a list of labels")
+    _, task_type, dataset = benchmark.folder.split("/")
+    prefix = f"Task:{task_type}\nDataset:{dataset}\n" if task_names else ""
     if benchmark.question:
         prefix += f"{benchmark.question} Choose one from the option.\nOption: {', '.join(labels)} \n"
-    rows = _rows(path, "sentence", "label")
-    examples = [Example(sentence, label, prefix, _CUE) for sentence, label in rows if label in labels]
-    _note_left_out(path, len(rows) - len(examples), "whose label is not in labels.json")  # MNLI's "-"
+    rows = _read_pairs(path, "sentence", "label")
+    examples = [Example(sentence, label, prefix, _ANSWER_CUE) for sentence, label in rows if label in labels]
+    _warn_of_dropped_rows(path, len(rows) - len(examples), "whose label is not in labels.json")  # such as MNLI's "-"
     return examples
 
 
-def _trace(benchmark: Benchmark, prompt: str, answer: str) -> Example:
-    """Split a finished prompt. Where no cue is found, shortening takes the text's start, as TRACE does."""
-    if not benchmark.opening or benchmark.opening not in prompt:
+def _trace_example(benchmark: Benchmark, prompt: str, answer: str) -> Example:
+    """Split a whole TRACE prompt into prefix, text and suffix, so that truncation shortens only the text.
+
+    If a marker is missing, truncation removes the start of the text, as TRACE itself does.
+    """
+    if not benchmark.before_text or benchmark.before_text not in prompt:
         return Example(prompt, answer, keep_end=True)
-    instruction, opening, rest = prompt.partition(benchmark.opening)
-    text, closing, cue = rest.rpartition(benchmark.closing)
-    if not closing:
-        return Example(rest, answer, instruction + opening, keep_end=True)
-    return Example(text, answer, instruction + opening, closing + cue)
+    instruction, start_marker, rest = prompt.partition(benchmark.before_text)
+    text, end_marker, cue = rest.rpartition(benchmark.after_text)
+    if not end_marker:
+        return Example(rest, answer, instruction + start_marker, keep_end=True)
+    return Example(text, answer, instruction + start_marker, end_marker + cue)
 
 
-def _math(path: Path) -> list[Example]:
-    rows = _rows(path, "problem", "solution")
+def _read_math(path: Path) -> list[Example]:
+    rows = _read_pairs(path, "problem", "solution")
     # T5 cannot write \boxed{}, so the answer is repeated after a marker that it can write.
     examples = [
-        _problem(problem, f"{solution}\n{MARKER} {' '.join(answer.split())}")
+        _maths_example(problem, f"{solution}\n{MARKER} {' '.join(answer.split())}")
         for problem, solution in rows
         if (answer := last_boxed(solution))
     ]
-    _note_left_out(path, len(rows) - len(examples), "with no boxed answer")
+    _warn_of_dropped_rows(path, len(rows) - len(examples), "with no boxed answer")
     return examples
 
 
-def _problem(question: str, solution: str) -> Example:
-    return Example(question, solution, "Question: ", _CUE)
+def _maths_example(question: str, solution: str) -> Example:
+    return Example(question, solution, "Question: ", _ANSWER_CUE)
 
 
-def _note_left_out(path: Path, count: int, reason: str) -> None:
+def _warn_of_dropped_rows(path: Path, count: int, reason: str) -> None:
     if count:
         log.warning("%s: left out %d %s %s.", path, count, "row" if count == 1 else "rows", reason)
 
 
-def _rows(path: Path, text_key: str, answer_key: str) -> list[tuple[str, str]]:
+def _read_pairs(path: Path, text_key: str, answer_key: str) -> list[tuple[str, str]]:
+    """Read the (text, answer) pair of every record in a JSON file, a JSONL file or a folder of MATH problems."""
     if path.is_dir():  # MATH's <subject>/<number>.json
-        records = [_json(file) for file in sorted(path.glob("*/[0-9]*.json"), key=Path.as_posix)]
+        records = [_read_json(file) for file in sorted(path.glob("*/[0-9]*.json"), key=Path.as_posix)]
     else:
-        records = _json(path)
+        records = _read_json(path)
     if not isinstance(records, list):
-        raise InputError(f"{path} must be a list of rows. Replace it with the makers' file.")
+        raise _bad_file_error(path, "must be a list of rows")
     for number, record in enumerate(records, 1):
         for key in (text_key, answer_key):
             if not isinstance(record, dict) or not isinstance(record.get(key), str):
-                raise InputError(f"Row {number} of {path} has no text under {key!r}. Replace it with the makers' file.")
+                raise _bad_file_error(path, f"has no text under {key!r} in row {number}")
     return [(record[text_key], record[answer_key]) for record in records]
 
 
-def _json(path: Path) -> Any:
+def _read_json(path: Path) -> Any:
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix == ".jsonl":
             return [json.loads(line) for line in text.split("\n") if line.strip()]
         return json.loads(text)
     except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Replace it with the makers' file.") from None
+        raise _bad_file_error(path, f"is not valid JSON ({error})") from None
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}.", path=str(path)) from None
+
+
+def _bad_file_error(path: Path, problem: str) -> InputError:
+    return InputError(f"{path} {problem}. Replace it with the benchmark's original file.", path=str(path))

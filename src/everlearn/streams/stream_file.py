@@ -1,4 +1,4 @@
-"""A stream's YAML file, read and checked. The built-in streams are files of the same kind."""
+"""Read and validate a stream's YAML file. The built-in streams are files in the same format."""
 
 import os
 from dataclasses import dataclass, field, fields
@@ -11,9 +11,9 @@ from everlearn.data.user_task import check_name
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.metrics.answers import METRICS
 from everlearn.streams.catalog import BENCHMARKS, Benchmark
-from everlearn.streams.yaml_file import read_yaml
+from everlearn.streams.yaml_file import errors_in_file, read_yaml
 
-_FOLDER = Path(__file__).with_name("built_in")
+_BUILT_IN_FOLDER = Path(__file__).with_name("built_in")
 BUILT_IN_STREAMS = (
     *("standard-1", "standard-2", "standard-3", "long-4", "long-5", "long-6"),
     *("trace", "math-1", "math-2", "assistant", "demo"),
@@ -22,14 +22,16 @@ BUILT_IN_STREAMS = (
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOverrides:
+    """The settings that a stream's file may change for one task. None keeps the task's default."""
+
     epochs: int | None = option(None, "passes over the task", low=1)
-    max_length: int | None = option(None, "tokens of a prompt", low=8)
-    max_new_tokens: int | None = option(None, "tokens of a generated answer", low=1)
+    max_length: int | None = option(None, "maximum tokens in a prompt", low=8)
+    max_new_tokens: int | None = option(None, "maximum tokens in a generated answer", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskEntry:
-    """One task of a stream: either a benchmark, or the user's files."""
+    """One item under `tasks`. It names either a `benchmark`, or the user's `train` file and how to read it."""
 
     name: str
     benchmark: Benchmark | None = None
@@ -43,32 +45,34 @@ class TaskEntry:
 
 @dataclass(frozen=True)
 class Stream:
+    """The tasks to learn, in order. `load_tasks` reads their rows."""
+
     name: str
     description: str
     entries: tuple[TaskEntry, ...]
 
 
-_LIMIT_KEYS = [limit.name for limit in fields(TaskOverrides)]
-_READING_KEYS = [choice.name for choice in fields(ReadOptions)]
+_OVERRIDE_KEYS = [declared.name for declared in fields(TaskOverrides)]
+_READING_KEYS = [declared.name for declared in fields(ReadOptions)]
 _FILE_KEYS = ["train", "test", "instruction", *_READING_KEYS]
 
 
 def load_stream(name_or_path: str | os.PathLike[str]) -> Stream:
-    """A built-in stream by its name, or the one in a YAML file. No data is read yet."""
-    given = os.fspath(name_or_path)
-    path = _FOLDER / f"{given}.yaml" if given in BUILT_IN_STREAMS else Path(given)
+    """Load a built-in stream by name, or a stream from a YAML file. The tasks' rows are not read yet."""
+    name = os.fspath(name_or_path)
+    path = _BUILT_IN_FOLDER / f"{name}.yaml" if name in BUILT_IN_STREAMS else Path(name)
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
-            raise InputError(f"There is no stream file {path}. `everlearn streams` lists the built-in ones.")
-        raise InputError(f"{UnknownNameError('stream', given, BUILT_IN_STREAMS)} Or give the path of a YAML file.")
+            message = f"There is no stream file {path}. `everlearn streams` lists the built-in ones."
+            raise InputError(message, path=str(path))
+        advice = f"Choose from: {', '.join(BUILT_IN_STREAMS)}. Or give the path of a YAML file."
+        raise UnknownNameError("stream", name, BUILT_IN_STREAMS, advice)
     document = read_yaml(path, "stream")
-    try:
-        return _stream(document, path)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    with errors_in_file(path):
+        return _parse_stream(document, path)
 
 
-def _stream(document: Any, path: Path) -> Stream:
+def _parse_stream(document: Any, path: Path) -> Stream:
     if isinstance(document, dict):
         _check_keys(document, ["name", "description", "tasks"])
     if not isinstance(document, dict) or not isinstance(document.get("tasks"), list) or not document["tasks"]:
@@ -76,7 +80,7 @@ def _stream(document: Any, path: Path) -> Stream:
     entries: dict[str, TaskEntry] = {}
     for number, values in enumerate(document["tasks"], 1):
         try:
-            entry = _entry(values, path.parent)
+            entry = _parse_entry(values, path.parent)
         except InputError as error:
             raise InputError(f"task {number}: {error}") from None
         if entry.name in entries:
@@ -85,22 +89,23 @@ def _stream(document: Any, path: Path) -> Stream:
     return Stream(document.get("name", path.stem), document.get("description", ""), tuple(entries.values()))
 
 
-def _entry(values: Any, folder: Path) -> TaskEntry:
+def _parse_entry(values: Any, folder: Path) -> TaskEntry:
     if not isinstance(values, dict):
         raise InputError(f"Write `- benchmark: NAME` or `- train: FILE`, not {values!r}.")
-    _check_keys(values, ["name", "benchmark", "metric", *_LIMIT_KEYS, *_FILE_KEYS])
+    _check_keys(values, ["name", "benchmark", "metric", *_OVERRIDE_KEYS, *_FILE_KEYS])
     benchmark, metric = values.get("benchmark"), values.get("metric")
     if benchmark is None and "train" not in values:
         raise InputError("Give either `benchmark: NAME` or `train: FILE`.")
-    if benchmark is not None and benchmark not in BENCHMARKS:
-        raise UnknownNameError("benchmark", benchmark, BENCHMARKS)
-    if benchmark is not None and (extra := [key for key in values if key in _FILE_KEYS]):
-        raise InputError(f"A benchmark brings its own files and prompt. Remove `{extra[0]}` or `benchmark`.")
+    if benchmark is not None:
+        if benchmark not in BENCHMARKS:
+            raise UnknownNameError("benchmark", benchmark, BENCHMARKS)
+        if file_keys := [key for key in values if key in _FILE_KEYS]:
+            raise InputError(f"A benchmark has its own files and prompt. Remove `{file_keys[0]}` or `benchmark`.")
     if metric is not None and metric not in METRICS:
         raise UnknownNameError("metric", metric, METRICS)
     name = values.get("name") or benchmark or Path(values["train"]).stem
     check_name(name)
-    files = {key: _source(values[key], folder) for key in ("train", "test") if key in values}
+    files = {key: _resolve_source(values[key], folder) for key in ("train", "test") if key in values}
     return TaskEntry(
         name=name,
         benchmark=BENCHMARKS[benchmark] if benchmark else None,
@@ -109,18 +114,20 @@ def _entry(values: Any, folder: Path) -> TaskEntry:
         instruction=values.get("instruction"),
         metric=metric,
         reading=build(ReadOptions, {key: values[key] for key in _READING_KEYS if key in values}, "key"),
-        overrides=build(TaskOverrides, {key: values[key] for key in _LIMIT_KEYS if key in values}, "key"),
+        overrides=build(TaskOverrides, {key: values[key] for key in _OVERRIDE_KEYS if key in values}, "key"),
     )
 
 
-def _source(given: str, folder: Path) -> str:
-    return given if given.startswith(("hf:", "~/")) else str(folder / given)
+def _resolve_source(source: str, folder: Path) -> str:
+    """Resolve a relative path against the stream file's folder. Hub names and home paths are left alone."""
+    return source if source.startswith(("hf:", "~/")) else str(folder / source)
 
 
-def _check_keys(values: dict[str, Any], known: list[str]) -> None:
+def _check_keys(values: dict[str, Any], allowed: list[str]) -> None:
+    """Check that every key is allowed, and that each except `tasks` has a single value."""
     for key, value in values.items():
-        if key not in known:
-            raise UnknownNameError("key", key, known)
+        if key not in allowed:
+            raise UnknownNameError("key", key, allowed)
         if value == "":
             raise InputError(f"The key {key} has no value. Give it one, or remove it.")
         if key != "tasks" and not isinstance(value, str):

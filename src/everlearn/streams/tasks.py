@@ -1,4 +1,4 @@
-"""A stream's tasks, all read and checked before any training."""
+"""Read and validate the rows of all of a stream's tasks, before any training starts."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +9,9 @@ from everlearn.data.user_task import read_task
 from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
 from everlearn.streams.catalog import Benchmark
-from everlearn.streams.download import locate
-from everlearn.streams.layouts import frame, read_split
-from everlearn.streams.stream_file import Stream, TaskOverrides
+from everlearn.streams.download import ensure_files
+from everlearn.streams.layouts import prompt_template, read_split
+from everlearn.streams.stream_file import Stream, TaskEntry
 
 
 def load_tasks(
@@ -23,12 +23,13 @@ def load_tasks(
     test_size: int | None = None,
     dev: bool = False,
 ) -> list[Task]:
-    """The same rows for every seed and method. Without `data`, benchmarks are downloaded.
+    """Return the stream's tasks with their rows, which do not depend on the seed or the method.
 
-    With `dev`, each task's test rows are a development split of its training file.
+    Benchmarks are read from the folder `data`, or downloaded if it is None. With `dev`, a task's test rows are a
+    development split of its training rows.
     """
     tasks: dict[str, Task] = {}
-    for entry in stream.entries:  # the user's part comes first, so that a mistake in it costs no download
+    for entry in stream.entries:  # the user's files first, so that a mistake in them is found before any download
         if entry.benchmark:
             check_metric(entry.metric or entry.benchmark.metric)
         else:
@@ -48,10 +49,10 @@ def load_tasks(
                 tasks[entry.name] = split_task(rows, None, train_size, test_size)
     benchmarks = {entry.name: entry.benchmark for entry in stream.entries if entry.benchmark}
     if benchmarks:
-        root = locate(list(benchmarks.values()), ["train"] if dev else ["train", "test"], data)
+        root = ensure_files(list(benchmarks.values()), ["train"] if dev else ["train", "test"], data)
         for name, benchmark in benchmarks.items():
             tasks[name] = _benchmark_task(name, benchmark, root, task_names, train_size, test_size, dev)
-    return [_overridden(tasks[entry.name], entry.metric, entry.overrides) for entry in stream.entries]
+    return [_apply_overrides(tasks[entry.name], entry) for entry in stream.entries]
 
 
 def _benchmark_task(
@@ -64,7 +65,7 @@ def _benchmark_task(
     dev: bool,
 ) -> Task:
     rows = read_split(benchmark, root, "train", task_names=task_names)
-    prefix, suffix = frame(benchmark, rows)
+    prefix, suffix = prompt_template(benchmark, rows)
     if benchmark.half is not None:
         rows = hold_out(rows, len(rows) // 2)[benchmark.half]
         if not rows:
@@ -82,12 +83,10 @@ def _benchmark_task(
     return Task(spec=spec, train=train, test=test, settings=settings, published=benchmark.published)
 
 
-def _overridden(task: Task, metric: str | None, overrides: TaskOverrides) -> Task:
-    """The task with what its entry in the stream's file says."""
-    spec = replace(
-        task.spec,
-        metric=metric or task.spec.metric,
-        max_new_tokens=overrides.max_new_tokens or task.spec.max_new_tokens,
-    )
-    given = {"epochs": overrides.epochs, "max_length": overrides.max_length}
-    return replace(task, spec=spec, settings=task.settings | {key: n for key, n in given.items() if n})
+def _apply_overrides(task: Task, entry: TaskEntry) -> Task:
+    """Replace the task's metric and settings with any that the stream's file gives."""
+    overrides = entry.overrides
+    max_new_tokens = overrides.max_new_tokens or task.spec.max_new_tokens
+    spec = replace(task.spec, metric=entry.metric or task.spec.metric, max_new_tokens=max_new_tokens)
+    settings = {"epochs": overrides.epochs, "max_length": overrides.max_length}
+    return replace(task, spec=spec, settings=task.settings | {key: value for key, value in settings.items() if value})
