@@ -15,13 +15,13 @@ from everlearn.cli import main
 from everlearn.errors import EverlearnError
 from everlearn.report.sources import find_runs
 from everlearn.runner import compare as comparing
-from everlearn.runner.comparison import Comparison
+from everlearn.runner.comparison_folder import ComparisonFolder
 from everlearn.store.status import status
 
 TWO = "standard-1 --model m --methods seq-lora,o-lora"
 
 
-class Training:
+class FakeTraining:
     """A rate of 0.3 is best on development rows, and 3 on test rows."""
 
     def __init__(self):
@@ -43,7 +43,7 @@ class Training:
 def training(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("everlearn.store.files._sync", lambda path: None)
-    monkeypatch.setattr(comparing, "run_stream", fake := Training())
+    monkeypatch.setattr(comparing, "run_stream", fake := FakeTraining())
     monkeypatch.setattr(comparing, "check_plan", lambda plan: None)
     monkeypatch.setattr(comparing, "_POLL_SECONDS", 0.01)
     gc.freeze()  # so that the collection after each cell need not walk all of torch
@@ -174,7 +174,7 @@ def test_parts_cover_the_grid_once_without_sharing_a_folder(training, more):
 
 def test_a_claimed_cell_is_left_alone(training, capsys):
     Path("out/.locks").mkdir(parents=True)
-    with Comparison(Path("out")).claim(Path("out/runs/seq-lora/standard-1-seed-0")):
+    with ComparisonFolder(Path("out")).claim(Path("out/runs/seq-lora/standard-1-seed-0")):
         assert compare(TWO) == 0
     assert training.cells() == [("o-lora", "standard-1", 0)]
     assert "left to other processes or parts: 1" in capsys.readouterr().err
@@ -202,7 +202,7 @@ def test_a_cells_memory_is_freed_even_if_it_fails(training):
 
     def before(plan):
         alive.append([reference() for reference in models])
-        model = Training()
+        model = FakeTraining()
         model.hook = model
         models.append(weakref.ref(model))
         raise RuntimeError(model)

@@ -8,7 +8,7 @@ from everlearn.cli import main
 from everlearn.runner import compare as comparing
 from everlearn.runner.grid import make_grid
 from everlearn.runner.grid_file import BUILT_IN_GRIDS, read_grid
-from everlearn.runner.tuning import candidates, search_space
+from everlearn.runner.tuning import choose_trials, search_space
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "compare.md").read_text(encoding="utf-8")
 
@@ -21,7 +21,7 @@ def grid_of(tmp_path, monkeypatch):
     def parse(words, text=""):
         grids = []
         monkeypatch.setattr(
-            comparing, "compare", lambda grid, *_, **__: grids.append(grid) or comparing.Outcome(0, 0, [])
+            comparing, "compare", lambda grid, *_, **__: grids.append(grid) or comparing.GridStatus(0, 0, [])
         )
         Path("grid.yaml").write_text(text)
         assert main(["compare", *words.split(), "--out", "out"]) == 0
@@ -44,7 +44,7 @@ def test_the_manuals_grid(grid_of):
     assert last.trials == [{"lr_scale": 1}, {"lr_scale": 0.3}, {"lr_scale": 3}]
 
 
-def test_flags_lie_over_a_grid_and_under_a_variant(grid_of):
+def test_flags_override_a_grid_but_not_a_variant(grid_of):
     text = """
     {model: m, task_names: no, four_bit: yes, runs: [{stream: long-4, seed: 3}], settings: {epochs: 5},
      methods: [sparta, o-lora, {label: own, method: o-lora, options: {rank: 1}}, cp-rank]}"""
@@ -63,7 +63,7 @@ def test_flags_lie_over_a_grid_and_under_a_variant(grid_of):
         ("o-lora-migu,o-lora", ["o-lora-migu", "o-lora rank=2", "o-lora rank=8"]),
     ],
 )
-def test_a_name_picks_its_own_label_or_else_those_that_open_with_it(grid_of, names, labels):
+def test_a_name_picks_its_own_label_or_else_those_that_start_with_it(grid_of, names, labels):
     text = """
     {model: m, streams: [standard-1], methods: [{method: o-lora, options: {rank: [2, 8]}}, o-lora-migu,
      sparta, {label: sparta plain, method: sparta, options: {gate: plain}}]}"""
@@ -105,7 +105,7 @@ def test_tuning_leaves_fixed_options_alone():
 
 
 def test_trials_start_at_the_defaults_and_try_every_value_before_repeating_one():
-    tried = candidates({"a": [1, 2, 3], "b": [4, 5, 6]}, 9, "")
+    tried = choose_trials({"a": [1, 2, 3], "b": [4, 5, 6]}, 9, "")
     assert tried[0] == {"a": 1, "b": 4}
     assert {value for trial in tried[:3] for value in trial.values()} == {1, 2, 3, 4, 5, 6}
     assert len({tuple(trial.values()) for trial in tried}) == 9

@@ -39,7 +39,7 @@ def test_a_tuned_comparison_from_grid_to_page(tiny_model, cli, tmp_path, monkeyp
     code, table, log = cli(*command)
     assert code == 0, log
     assert live_models() == before
-    assert "Spent: the trial of seq-lora lr_scale=2 weight_decay=1e+60" in log
+    assert "Diverged: the trial of seq-lora lr_scale=2 weight_decay=1e+60" in log
     runs = {run.label: run for run in find_runs(["out"])}
     assert runs.keys() == {"seq-lora", "both branches"}
     assert runs["seq-lora"].tuned == {"lr_scale": 2, "weight_decay": 0}

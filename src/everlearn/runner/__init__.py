@@ -1,1 +1,1 @@
-"""Learning whole streams: one run, or a grid of them."""
+"""Learn whole streams: a single run (`run.py`), or a grid of runs that compares methods (`compare.py`)."""

@@ -1,4 +1,4 @@
-"""Running a grid: tuning trials on development rows first, then each method's runs with its best values."""
+"""Run a grid: first the tuning trials on development rows, then each variant's final runs with its best values."""
 
 import gc
 import logging
@@ -15,8 +15,7 @@ from everlearn import distributed, methods
 from everlearn.config import Hardware
 from everlearn.errors import DivergedError, EverlearnError, InputError
 from everlearn.report.formatting import format_setting
-from everlearn.report.sources import FINAL_RUNS
-from everlearn.runner.comparison import TRIALS, Comparison
+from everlearn.runner.comparison_folder import ComparisonFolder
 from everlearn.runner.grid import Grid, Order, Variant
 from everlearn.runner.run import Plan, check_plan, run_stream
 from everlearn.training.tracking import check_tracker
@@ -28,57 +27,70 @@ _POLL_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Cell:
-    """One run: a tuning trial if it has `values`, and otherwise a final run that waits for its `trials`."""
+    """One run of one variant on one order: either a tuning trial or a final run."""
 
     path: Path
     variant: Variant
     order: Order
     values: dict[str, Any] | None = None
+    """The settings and options that a trial tries. None for a final run."""
     trials: tuple["Cell", ...] = ()
+    """The trials that a final run waits for."""
+
+    @property
+    def is_trial(self) -> bool:
+        return self.values is not None
 
     @property
     def label(self) -> str:
-        return " ".join([self.variant.label, *(f"{k}={format_setting(v)}" for k, v in (self.values or {}).items())])
+        values = self.values or {}
+        return " ".join([self.variant.label, *(f"{key}={format_setting(value)}" for key, value in values.items())])
 
     def __str__(self) -> str:
-        kind = "" if self.values is None else "the trial of "
-        return f"{kind}{self.label} on {self.order.name}, seed {self.order.seed}"
+        prefix = "the trial of " if self.is_trial else ""
+        return f"{prefix}{self.label} on {self.order.name}, seed {self.order.seed}"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GridStatus:
     """The state of the whole grid when this process stopped."""
 
     finished: int
-    """Final runs, whichever process made them."""
+    """The number of finished final runs, whichever process ran them."""
     pending: int
-    """Cells left to other processes or parts."""
+    """The number of cells that are left to other processes or parts."""
     failures: list[str]
+    """A message for each failed cell of this part."""
 
 
 def compare(
     grid: Grid, out: Path, hardware: Hardware | None = None, *, part: tuple[int, int] = (1, 1), track: str | None = None
-) -> Outcome:
-    """Run every cell of `part` that is neither finished nor claimed by another process."""
+) -> GridStatus:
+    """Run every cell that is neither finished nor claimed by another process.
+
+    With `part=(i, n)`, the cells are divided into n parts and only the i-th is run, counting from 1.
+    """
     if distributed.size() > 1:
         raise InputError("compare does not run under torchrun. Start it once for each device, with one --out.")
     check_tracker(track)
-    _check(grid)
-    folder = Comparison(out)
-    cells = _cells(grid, folder, folder.register(grid))
-    worker = _Worker(grid, folder, hardware or Hardware(), track)
-    own = _share(cells, *part)
-    worker.run(own)
+    _check_grid(grid)
+    folder = ComparisonFolder(out)
+    cells = _make_cells(grid, folder, folder.register(grid))
+    runner = _CellRunner(grid, folder, hardware or Hardware(), track)
+    part_cells = _select_part(cells, *part)
+    runner.run(part_cells)
     unfinished = [cell for cell in cells if folder.result(cell.path) is None]
-    return Outcome(
-        finished=sum(cell.values is None and cell not in unfinished for cell in cells),
-        pending=sum(not worker.hopeless(cell) for cell in unfinished),
-        failures=[worker.complaint(cell) for cell in own if cell in unfinished and worker.hopeless(cell)],
+    return GridStatus(
+        finished=sum(not cell.is_trial and cell not in unfinished for cell in cells),
+        pending=sum(not runner.has_failed(cell) for cell in unfinished),
+        failures=[
+            runner.failure_message(cell) for cell in part_cells if cell in unfinished and runner.has_failed(cell)
+        ],
     )
 
 
-def _plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *, trial: bool) -> Plan:
-    options, settings = variant.changed(values)
+def _make_plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *, trial: bool) -> Plan:
+    options, settings = variant.with_values(values)
     plan = Plan(
         stream=order.stream,
         method=variant.method,
@@ -87,7 +99,7 @@ def _plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *,
         anchor=variant.anchor,
         **grid.shared,
     )
-    if methods.resolve(variant.method)[0].traits.tasks == "joint":  # no stage comes before any of its tasks
+    if methods.resolve(variant.method)[0].traits.tasks == "joint":  # all tasks are learned at once, so none transfers
         plan = replace(plan, forward_transfer=False)
     if trial:
         return replace(
@@ -96,66 +108,76 @@ def _plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *,
     return plan
 
 
-def _check(grid: Grid) -> None:
-    for path in (grid.shared["data"], grid.shared["suite_data"], *(v.anchor for v in grid.variants)):
+def _check_grid(grid: Grid) -> None:
+    """Check every cell's paths, names and options before anything is written."""
+    for path in (grid.shared["data"], grid.shared["suite_data"], *(variant.anchor for variant in grid.variants)):
         if path is not None and not Path(path).exists():
-            raise InputError(f"{path} does not exist. Check the path.")
-    streams = {order.name: order for order in grid.orders}.values()
+            raise InputError(f"{path} does not exist. Check the path.", path=str(path))
+    one_order_per_stream = {order.name: order for order in grid.orders}.values()
     for variant in grid.variants:
         try:
-            for order in streams:
-                check_plan(_plan(grid, variant, order, {}, trial=False))
+            for order in one_order_per_stream:
+                check_plan(_make_plan(grid, variant, order, {}, trial=False))
             for values in variant.trials:
-                check_plan(_plan(grid, variant, grid.tune_on or grid.orders[0], values, trial=True))
+                check_plan(_make_plan(grid, variant, grid.tune_on or grid.orders[0], values, trial=True))
         except InputError as error:
-            raise InputError(f"{variant.label}: {error}") from None
+            raise InputError(f"{variant.label}: {error}", argument=error.argument, path=error.path) from None
 
 
-def _cells(grid: Grid, folder: Comparison, tuned_on: dict[str, tuple[str, int]]) -> list[Cell]:
-    """Trials first, then order by order, so that a comparison cut short still has like beside like."""
-    trials: dict[Path, Cell] = {}
-    finals = []
+def _make_cells(grid: Grid, folder: ComparisonFolder, tuned_on: dict[str, tuple[str, int]]) -> list[Cell]:
+    """List the trials, and then the final runs order by order.
+
+    In this sequence, an interrupted comparison has run all variants on the same orders, so they can be compared.
+    """
+    trials_by_path: dict[Path, Cell] = {}  # the orders of one benchmark share their trials
+    final_runs = []
     for order in grid.orders:
         for variant in grid.variants:
-            own = []
+            trials = []
             for number, values in enumerate(variant.trials, 1):
-                where = _tuning_order(grid, order, *tuned_on[order.benchmark])
-                path = folder.cell(TRIALS, variant.label, where, number)
-                own.append(trials.setdefault(path, Cell(path, variant, where, values)))
-            finals.append(Cell(folder.cell(FINAL_RUNS, variant.label, order), variant, order, trials=tuple(own)))
-    return [*trials.values(), *finals]
+                tuning_order = _tuning_order(grid, order, *tuned_on[order.benchmark])
+                path = folder.cell_path(variant.label, tuning_order, number)
+                trials.append(trials_by_path.setdefault(path, Cell(path, variant, tuning_order, values)))
+            final_runs.append(Cell(folder.cell_path(variant.label, order), variant, order, trials=tuple(trials)))
+    return [*trials_by_path.values(), *final_runs]
 
 
-def _tuning_order(grid: Grid, order: Order, name: str, seed: int) -> Order:
-    """Where the folder's first command tuned this benchmark, even if the present one names other orders."""
-    like = grid.tune_on or order
-    return replace(like, seed=seed) if like.name == name else Order(name, name, (), seed)
+def _tuning_order(grid: Grid, order: Order, recorded_name: str, recorded_seed: int) -> Order:
+    """Return the order that the folder's first command tuned this benchmark on, even if this grid lacks it."""
+    candidate = grid.tune_on or order
+    if candidate.name == recorded_name:
+        return replace(candidate, seed=recorded_seed)
+    return Order(stream=recorded_name, name=recorded_name, tasks=(), seed=recorded_seed)
 
 
-def _share(cells: Sequence[Cell], index: int, parts: int) -> list[Cell]:
-    """Part `index` of `parts`. A method's runs stay with its trials, so that no part waits for another."""
+def _select_part(cells: Sequence[Cell], part: int, part_count: int) -> list[Cell]:
+    """Deal the cells out in turn. A tuned variant's cells stay together, so that no part waits for another."""
 
-    def unit(cell: Cell) -> object:
+    def group_of(cell: Cell) -> object:
         return cell.variant.label if cell.variant.trials else cell.path
 
-    own = list(dict.fromkeys(map(unit, cells)))[index - 1 :: parts]
-    return [cell for cell in cells if unit(cell) in own]
+    groups = list(dict.fromkeys(map(group_of, cells)))
+    selected = groups[part - 1 :: part_count]
+    return [cell for cell in cells if group_of(cell) in selected]
 
 
 @dataclass(frozen=True)
-class _Worker:
+class _CellRunner:
+    """Claims and runs cells in this process."""
+
     grid: Grid
-    folder: Comparison
+    folder: ComparisonFolder
     hardware: Hardware
     track: str | None
 
     def run(self, cells: Sequence[Cell]) -> None:
+        """Run cells until all that remain are claimed by other processes, waiting for their trials if need be."""
         announced = False
         while True:
-            remaining = list(filter(self._is_open, cells))
+            remaining = list(filter(self._needs_running, cells))
             ready = [cell for cell in remaining if all(self.folder.result(trial.path) for trial in cell.trials)]
-            if any(self._attempt(cell, len(cells) - len(remaining), len(cells)) for cell in ready):
-                continue
+            if any(self._try_run(cell, len(cells) - len(remaining), len(cells)) for cell in ready):
+                continue  # a cell ran, and other processes may have finished more meanwhile
             if len(ready) == len(remaining):
                 return
             if not announced:
@@ -163,22 +185,24 @@ class _Worker:
             announced = True
             time.sleep(_POLL_SECONDS)
 
-    def _is_open(self, cell: Cell) -> bool:
-        return self.folder.result(cell.path) is None and not self.hopeless(cell)
+    def _needs_running(self, cell: Cell) -> bool:
+        return self.folder.result(cell.path) is None and not self.has_failed(cell)
 
-    def hopeless(self, cell: Cell) -> bool:
+    def has_failed(self, cell: Cell) -> bool:
+        """Return whether the cell failed, or cannot start because one of its trials did."""
         return any(self.folder.failure(needed.path) for needed in (cell, *cell.trials))
 
-    def complaint(self, cell: Cell) -> str:
+    def failure_message(self, cell: Cell) -> str:
         return f"{cell}: {self.folder.failure(cell.path) or 'not started, because one of its trials failed.'}"
 
-    def _attempt(self, cell: Cell, done: int, total: int) -> bool:
+    def _try_run(self, cell: Cell, done: int, total: int) -> bool:
+        """Claim and run the cell, and record its result or failure. Return False if another process got to it."""
         with self.folder.claim(cell.path) as claimed:
-            if not claimed or not self._is_open(cell):
+            if not claimed or not self._needs_running(cell):
                 return False
             log.info("%d of %d cells are done. Running %s.", done, total, cell)
             try:
-                self.folder.finish(cell.path, self._result(cell))
+                self.folder.finish(cell.path, self._run_cell(cell))
             except Exception as error:
                 message = str(error) if isinstance(error, EverlearnError) else f"{type(error).__name__}: {error}"
                 self.folder.fail(cell.path, message, traceback.format_exc())
@@ -186,36 +210,44 @@ class _Worker:
         _free_memory(cell)
         return True
 
-    def _result(self, cell: Cell) -> dict[str, Any]:
-        trial = cell.values is not None
-        values = cell.values or self._best(cell.trials)
-        plan = _plan(self.grid, cell.variant, cell.order, values, trial=trial)
+    def _run_cell(self, cell: Cell) -> dict[str, Any]:
+        values = cell.values or self._best_values(cell.trials)
+        plan = _make_plan(self.grid, cell.variant, cell.order, values, trial=cell.is_trial)
         try:
-            fp = run_stream(plan, cell.path, self.hardware, track=self.track, base_scores=self.folder.base_scores)["fp"]
+            status = run_stream(plan, cell.path, self.hardware, track=self.track, base_scores=self.folder.base_scores)
+            final_score = status["fp"]
         except DivergedError as error:
-            if not trial:  # a trial that ends so is spent, not failed: it has ruled its values out
+            if not cell.is_trial:
                 raise
-            # As text, because a log record that held the error would hold the model with it.
-            log.warning("Spent: %s. %s", cell, str(error))
-            fp = None
-        return {"label": cell.label, "trials": len(cell.trials), "tuned": {} if trial else values, "fp": fp}
+            # A diverged trial has not failed: it has ruled out its values. The error is logged as text, because a
+            # log record would keep the exception alive, and the model through its traceback.
+            log.warning("Diverged: %s. %s", cell, str(error))
+            final_score = None
+        tuned = {} if cell.is_trial else values
+        return {"label": cell.label, "trials": len(cell.trials), "tuned": tuned, "fp": final_score}
 
-    def _best(self, trials: Sequence[Cell]) -> dict[str, Any]:
-        """The values of the trial with the highest FP; of equals, the first."""
-        scores = [(self.folder.result(trial.path) or {}).get("fp") for trial in trials]
-        scored = [(fp, trial.values or {}) for fp, trial in zip(scores, trials, strict=True) if fp is not None]
-        if trials and not scored:
+    def _best_values(self, trials: Sequence[Cell]) -> dict[str, Any]:
+        """Return the values of the trial with the highest final score (FP). The first of equal trials wins."""
+        if not trials:
+            return {}
+        scored = []
+        for trial in trials:
+            result = self.folder.result(trial.path) or {}
+            if result.get("fp") is not None:
+                scored.append((result["fp"], trial.values or {}))
+        if not scored:
             raise EverlearnError("Every one of its trials diverged. Give it lower rates under `search`.")
-        return max(scored, key=lambda pair: pair[0])[1] if scored else {}
+        _, values = max(scored, key=lambda pair: pair[0])
+        return values
 
 
 def _free_memory(cell: Cell) -> None:
-    gc.collect()  # a model and its hooks refer to one another
+    gc.collect()  # a model and its hooks form reference cycles
     if torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-        except RuntimeError as error:  # every later cell would fail here, and be lost to the other processes
+        except RuntimeError as error:  # stop, or this process would claim and fail every remaining cell
             raise EverlearnError(
                 f"After {cell}, this process can no longer use its GPU ({error}). Run the same command again."
             ) from None

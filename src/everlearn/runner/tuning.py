@@ -1,4 +1,4 @@
-"""Choosing which values a method's tuning trials try."""
+"""Choose the hyperparameter values that a method's tuning trials try."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -9,42 +9,51 @@ from typing import Any
 from everlearn import methods
 from everlearn.errors import InputError
 
-_MORE_RATES = (2.0, 0.5, 10.0, 0.1, 5.0, 0.2, 1.5, 0.7)
-"""For a method with too few values of its own to use up its trials."""
+_EXTRA_LR_SCALES = (2.0, 0.5, 10.0, 0.1, 5.0, 0.2, 1.5, 0.7)
+"""Added, in this order, to a search space that has fewer combinations than there are trials."""
 
-Space = dict[str, list[Any]]
+SearchSpace = dict[str, list[Any]]
+"""The values to try, by the name of a setting or option."""
 
 
-def search_space(method: str, fixed: Collection[str], given: Mapping[str, Sequence] | None, trials: int) -> Space:
-    """The values to choose from, by setting or option: the grid's if `given`, or else the method's own.
+def search_space(
+    method: str, fixed: Collection[str], grid_search: Mapping[str, Sequence] | None, trials: int
+) -> SearchSpace:
+    """Return the grid's `search` for this method if it has one, and otherwise the method's default search space.
 
-    Of the method's own, what a variant or its preset has `fixed` stays so: an ablation is not tuned away.
+    The default leaves out the names in `fixed` and those that a preset sets, so that tuning cannot undo an ablation.
     """
-    own = methods.resolve(method)[0].search if given is None else given
-    space = {key: list(dict.fromkeys(values)) for key, values in own.items()}
-    if given is not None:
+    search = methods.resolve(method)[0].search if grid_search is None else grid_search
+    space = {key: list(dict.fromkeys(values)) for key, values in search.items()}
+    if grid_search is not None:
         return space
-    preset = methods.PRESETS.get(method, (method, {}))[1]
-    space = {key: values for key, values in space.items() if key not in fixed and key not in preset}
-    for rate in _MORE_RATES if "lr_scale" in space else ():
-        if prod(map(len, space.values())) < trials and rate not in space["lr_scale"]:
-            space["lr_scale"].append(rate)
+    _, preset_options = methods.PRESETS.get(method, (method, {}))
+    space = {key: values for key, values in space.items() if key not in fixed and key not in preset_options}
+    if "lr_scale" in space:
+        for scale in _EXTRA_LR_SCALES:
+            if prod(map(len, space.values())) < trials and scale not in space["lr_scale"]:
+                space["lr_scale"].append(scale)
     return space
 
 
-def candidates(space: Space, trials: int, label: str) -> list[dict[str, Any]]:
-    """The first value of each key, and then each time the combination whose values have been tried least."""
-    untried = list(product(*([(key, value) for value in values] for key, values in space.items())))
+def choose_trials(space: SearchSpace, trials: int, label: str) -> list[dict[str, Any]]:
+    """Return the values of each trial for the variant `label`.
+
+    The first trial takes the first value of every key. Each later trial takes the untried combination whose values
+    have been used least so far.
+    """
+    pairs_by_key = [[(key, value) for value in values] for key, values in space.items()]
+    untried = list(product(*pairs_by_key))
     if len(untried) < trials:
         raise InputError(
             f"Every method gets {trials} trials, but {label} has only {len(untried)} to try. "
             "Lower the trials, or give it more values under `search` in a grid."
         )
-    tried: Counter[tuple[str, Any]] = Counter()
+    uses: Counter[tuple[str, Any]] = Counter()
     chosen = []
     for _ in range(trials):
-        best = min(untried, key=lambda pairs: sum(tried[pair] for pair in pairs))
-        untried.remove(best)
-        tried.update(best)
-        chosen.append(dict(best))
+        least_used = min(untried, key=lambda pairs: sum(uses[pair] for pair in pairs))
+        untried.remove(least_used)
+        uses.update(least_used)
+        chosen.append(dict(least_used))
     return chosen
