@@ -1,4 +1,4 @@
-"""General ability. The rows are made up, and laid out as the suites' makers lay out theirs."""
+"""General ability. The rows are made up, and stored in the format of each suite's original files."""
 
 import csv
 import json
@@ -52,23 +52,29 @@ def data(tmp_path):
     return root
 
 
+@pytest.fixture(scope="module")
+def trained_folder(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("suites") / "learner"
+    learner = Learner.create(folder, tiny_model("llama"), "seq-lora", **tiny.CPU)
+    learner.learn(tiny.rows("fruit"), "fruit", test=tiny.rows("fruit", 2, 1), epochs=2, lr=0.01)
+    return folder
+
+
 @pytest.fixture
-def learner(tiny_model, tmp_path):
-    made = Learner.create(tmp_path / "learner", tiny_model("llama"), "seq-lora", **tiny.CPU)
-    made.learn(tiny.rows("fruit"), "fruit", test=tiny.rows("fruit", 2, 1), epochs=2, lr=0.01)
-    return made
+def learner(trained_folder, tmp_path):
+    return Learner.open(shutil.copytree(trained_folder, tmp_path / "learner"), **tiny.CPU)
 
 
 @pytest.fixture
 def scored(monkeypatch):
-    """Whose suites have been measured, as opposed to read back."""
+    """Records the model label of each score that is computed, and not read from the folder."""
     calls, score = [], Suite.score
     monkeypatch.setattr(Suite, "score", lambda self, *given: calls.append(given[1]) or score(self, *given))
     return calls
 
 
-def asking(*arguments):
-    return [SimpleNamespace(args=one, task_name=None, doc_id=None) for one in arguments]
+def make_requests(*arguments):
+    return [SimpleNamespace(args=args, task_name=None, doc_id=None) for args in arguments]
 
 
 @pytest.mark.parametrize("kind", ["t5", "llama", "gpt2"])
@@ -77,33 +83,33 @@ def test_it_answers_as_the_harness_own_model_does(tiny_model, kind):
 
     method = tiny.method_on(tiny_model(kind), "seq-lora")
     tiny.teach(method, "fruit")
-    ours = HarnessModel(tiny.predictor_of(method), "test")
-    theirs = HFLM(pretrained=method.backbone.model, tokenizer=method.backbone.tokens.tokenizer)
+    adapter = HarnessModel(tiny.predictor_of(method), "test")
+    reference = HFLM(pretrained=method.backbone.model, tokenizer=method.backbone.tokens.tokenizer)
     contexts = ["taste this mango", "look there " * 40, "hand over:\n"]
-    pairs = asking(*((c, a) for c in contexts for a in (" lime", " wolf", " lime wolf", " lime pony", "zq")))
-    for found, expected in zip(ours.loglikelihood(pairs), theirs.loglikelihood(pairs), strict=True):
-        assert tuple(found) == (pytest.approx(expected[0], abs=1e-3), expected[1])
-    texts = asking(("mango honey " * 5,), ("lemon",))
-    assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), 1e-4)
-    free = ours.generate_until(asking((contexts[0], {"until": [], "max_gen_toks": 12})))[0]
+    pairs = make_requests(*((c, a) for c in contexts for a in (" lime", " wolf", " lime wolf", " lime pony", "zq")))
+    for actual, expected in zip(adapter.loglikelihood(pairs), reference.loglikelihood(pairs), strict=True):
+        assert tuple(actual) == (pytest.approx(expected[0], abs=1e-3), expected[1])
+    texts = make_requests(("mango honey " * 5,), ("lemon",))
+    assert adapter.loglikelihood_rolling(texts) == pytest.approx(reference.loglikelihood_rolling(texts), 1e-4)
+    free = adapter.generate_until(make_requests((contexts[0], {"until": [], "max_gen_toks": 12})))[0]
     for until in (["never"], [free[len(free) // 2 :][:2]]):
-        prompts = asking(*((context, {"until": until, "max_gen_toks": 12}) for context in contexts))
-        for found, expected in zip(ours.generate_until(prompts), theirs.generate_until(prompts), strict=True):
+        prompts = make_requests(*((context, {"until": until, "max_gen_toks": 12}) for context in contexts))
+        for actual, expected in zip(adapter.generate_until(prompts), reference.generate_until(prompts), strict=True):
             # HFLM lets an encoder-decoder run past its limit, by the length of the prompt.
-            assert found == (expected[: max(len(found), 12)] if kind == "t5" else expected)
+            assert actual == (expected[: max(len(actual), 12)] if kind == "t5" else expected)
 
 
-def test_a_question_is_routed_without_its_answers_and_a_stranger_meets_the_base_model(tiny_model):
+def test_a_question_is_routed_without_its_answers_and_an_unrelated_one_goes_to_the_base_model(tiny_model):
     routed, base = (tiny.method_on(tiny_model("llama"), "routed") for _ in range(2))
     tiny.teach(routed, "fruit")
     routed, base, seen = tiny.predictor_of(routed), tiny.predictor_of(base), []
     routes = [Route(routed.router.stages[0]), Route(None)]
     routed.router.route = lambda features, abstain: seen.append(len(features.means)) or routes
-    pairs = asking(*((context, answer) for context in ("taste", "look") for answer in (" lime", " wolf")))
-    found, plain = (HarnessModel(predictor, "test").loglikelihood(pairs) for predictor in (routed, base))
+    pairs = make_requests(*((context, answer) for context in ("taste", "look") for answer in (" lime", " wolf")))
+    actual, plain = (HarnessModel(predictor, "test").loglikelihood(pairs) for predictor in (routed, base))
     assert seen == [2]
-    assert [one[0] for one in found[2:]] == pytest.approx([one[0] for one in plain[2:]], abs=1e-5)
-    assert abs(found[0][0] - plain[0][0]) > 1e-3
+    assert [log_prob for log_prob, _ in actual[2:]] == pytest.approx([log_prob for log_prob, _ in plain[2:]], abs=1e-5)
+    assert abs(actual[0][0] - plain[0][0]) > 1e-3
 
 
 def test_right_answers_score_100_on_every_suite_and_wrong_ones_0(data, tiny_model, monkeypatch):
@@ -135,8 +141,8 @@ def test_every_model_is_asked_the_same_prompts(data, tiny_model, monkeypatch):
 
     monkeypatch.setattr(HarnessModel, "generate_until", record)
     method, suite = tiny.method_on(tiny_model("llama"), "seq-lora"), Suite("gsm8k", data)
-    for one in (suite, suite, Suite("gsm8k", data)):
-        one.score(tiny.predictor_of(method), "test")
+    for scorer in (suite, suite, Suite("gsm8k", data)):
+        scorer.score(tiny.predictor_of(method), "test")
     assert asked[0] == asked[1] == asked[2]
     assert asked[0][0].count("Question:") == 6
 
@@ -194,9 +200,9 @@ def test_any_task_of_the_harness_works_by_name_or_by_file(learner, tmp_path):
 @pytest.fixture
 def few_harness_tasks(monkeypatch):
     """Listing all of the harness's tasks takes seconds."""
-    real = suite_module._manager
+    real = suite_module._harness_manager
     listed = SimpleNamespace(all_tasks=["hellaswag"])
-    monkeypatch.setattr(suite_module, "_manager", lambda folder: real(folder) if folder else listed)
+    monkeypatch.setattr(suite_module, "_harness_manager", lambda folder: real(folder) if folder else listed)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +243,7 @@ def test_a_run_scores_the_end_and_later_fills_in_each_stage(cli, stream, data, t
     command = ("run", stream, "--out", tmp_path / "run", "--model", tiny_model("llama"), "--epochs", 1, *CPU)
     command += ("--suite", "mmlu", "--suite-data", data, "--suite-size", 3)
     general = json.loads(cli(*command, "--suite-when", "end", "--json")[1])["general"]
-    assert [list(found) for found in general["stages"]] == [[], ["mmlu"]]
+    assert [list(actual) for actual in general["stages"]] == [[], ["mmlu"]]
     assert "general ability" in cli(*command)[1]
     assert scored == ["base model", "stage 2", "stage 1"]
 

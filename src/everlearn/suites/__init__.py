@@ -1,1 +1,1 @@
-"""General ability, through lm-evaluation-harness."""
+"""Suites of general ability, such as MMLU and GSM8K, scored through lm-evaluation-harness ("the harness")."""

@@ -1,4 +1,4 @@
-"""The four standard suites: the harness's tasks for each, and its makers' files read as their rows."""
+"""The four standard suites: which harness tasks make up each, and how to read its authors' original files."""
 
 import csv
 import json
@@ -9,58 +9,70 @@ from typing import Any
 
 from everlearn.errors import InputError
 
-Docs = list[dict[str, Any]]
+Docs = list[dict[str, Any]]  # the harness calls a row a "doc"
 Splits = dict[str, Docs]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standard:
-    definitions: str
-    """The folder of its tasks' YAML files, within the harness."""
-    tasks: Callable[[str], bool]
-    """Which of the tasks defined there belong to it."""
-    places: tuple[str, ...]
-    """Where its files may lie, within the user's folder."""
-    pattern: str
-    """Of its test files: one for each task."""
+class StandardSuite:
+    """A suite that can be read from local files as well as from the Hugging Face hub."""
+
+    harness_folder: str
+    """The folder in the harness that holds the YAML definitions of the suite's tasks."""
+    includes: Callable[[str], bool]
+    """Whether a task that is defined in that folder belongs to the suite."""
+    subfolders: tuple[str, ...]
+    """Where to look for the files in the user's data folder. The first subfolder that has any is used."""
+    test_glob: str
+    """Matches the test files in a subfolder. There is one per task."""
     read: Callable[[Path], tuple[str, Splits]]
-    """A test file's task and rows, with the columns of the hub's copy."""
+    """Reads a test file into the harness's name for its task, and rows with the same columns as the hub's copy."""
     metric: str
+    """The key of the score in the harness's results: "METRIC,FILTER"."""
     overrides: dict[str, Any] = field(default_factory=dict)
+    """Changes to the harness's definition of each task."""
 
-    def files(self, data: Path) -> list[Path]:
-        found = (sorted((data / place).glob(self.pattern)) for place in self.places)
-        return next(filter(None, found), [])
+    def test_files(self, data: Path) -> list[Path]:
+        for subfolder in self.subfolders:
+            if paths := sorted((data / subfolder).glob(self.test_glob)):
+                return paths
+        return []
 
 
-def _mmlu(test: Path) -> tuple[str, Splits]:
-    def docs(path: Path) -> Docs:
+def _read_mmlu(test_file: Path) -> tuple[str, Splits]:
+    def read_csv(path: Path) -> Docs:
         with path.open(encoding="utf-8-sig", newline="") as file:
             return [
                 {"question": question, "choices": [a, b, c, d], "answer": list("ABCD").index(letter)}
                 for question, a, b, c, d, letter in filter(None, csv.reader(file))
             ]
 
-    subject = test.stem.removesuffix("_test")
-    return f"mmlu_{subject}", {"test": docs(test), "dev": docs(test.parents[1] / f"dev/{subject}_dev.csv")}
+    subject = test_file.stem.removesuffix("_test")
+    return f"mmlu_{subject}", {
+        "test": read_csv(test_file),
+        "dev": read_csv(test_file.parents[1] / f"dev/{subject}_dev.csv"),
+    }
 
 
-def _bbh(test: Path) -> tuple[str, Splits]:
-    rows = json.loads(test.read_bytes())["examples"]
-    return f"bbh_fewshot_{test.stem}", {"test": [_pick(row, "input", "target") for row in rows]}
+def _read_bbh(test_file: Path) -> tuple[str, Splits]:
+    rows = json.loads(test_file.read_bytes())["examples"]
+    return f"bbh_fewshot_{test_file.stem}", {"test": [_select_columns(row, "input", "target") for row in rows]}
 
 
-def _gsm8k(test: Path) -> tuple[str, Splits]:
+def _read_gsm8k(test_file: Path) -> tuple[str, Splits]:
     return "gsm8k", {
-        split: [_pick(row, "question", "answer") for row in _lines(test.with_stem(split))]
+        split: [_select_columns(row, "question", "answer") for row in _read_jsonl(test_file.with_stem(split))]
         for split in ("train", "test")
     }
 
 
-def _agieval(test: Path) -> tuple[str, Splits]:
-    """In AGIEval's own zero-shot prompt. Its Chinese and fill-in files are not part of the suite."""
-    task, docs = f"agieval_{test.stem.replace('-', '_')}", []
-    for row in _lines(test) if task in _AGIEVAL else ():
+def _read_agieval(test_file: Path) -> tuple[str, Splits]:
+    """Put each row in AGIEval's own zero-shot prompt."""
+    task = f"agieval_{test_file.stem.replace('-', '_')}"
+    if task not in _AGIEVAL_TASKS:  # the Chinese and fill-in-the-blank files are not part of the suite
+        return task, {"test": []}
+    docs = []
+    for row in _read_jsonl(test_file):
         options, letters = row["options"], list("ABCDEFG"[: len(row["options"])])
         query = (
             f"{row['passage'] or ''}Q: {row['question']} Answer Choices: {' '.join(options)}\n"
@@ -70,74 +82,75 @@ def _agieval(test: Path) -> tuple[str, Splits]:
     return task, {"test": docs}
 
 
-def _lines(path: Path) -> Docs:
+def _read_jsonl(path: Path) -> Docs:
     return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
 
 
-def _pick(row: dict[str, Any], *columns: str) -> dict[str, str]:
+def _select_columns(row: dict[str, Any], *columns: str) -> dict[str, str]:
     return {column: str(row[column]) for column in columns}
 
 
-_AGIEVAL = {
+_AGIEVAL_TASKS = {
     *("agieval_aqua_rat", "agieval_gaokao_english", "agieval_logiqa_en"),
     *("agieval_lsat_ar", "agieval_lsat_lr", "agieval_lsat_rc"),
     *("agieval_sat_en", "agieval_sat_en_without_passage", "agieval_sat_math"),
 }
-STANDARD = {
-    "mmlu": Standard(
-        definitions="mmlu/default",
-        tasks=lambda name: True,
-        places=("unseen/mmlu", "mmlu"),
-        pattern="test/*_test.csv",
-        read=_mmlu,
+STANDARD_SUITES = {
+    "mmlu": StandardSuite(
+        harness_folder="mmlu/default",
+        includes=lambda name: True,
+        subfolders=("unseen/mmlu", "mmlu"),
+        test_glob="test/*_test.csv",
+        read=_read_mmlu,
         metric="acc,none",
         overrides={"num_fewshot": 5},
     ),
-    "bbh": Standard(
-        definitions="bbh/fewshot",
-        tasks=lambda name: True,
-        places=("unseen/bbh", "bbh"),
-        pattern="*.json",
-        read=_bbh,
+    "bbh": StandardSuite(
+        harness_folder="bbh/fewshot",
+        includes=lambda name: True,
+        subfolders=("unseen/bbh", "bbh"),
+        test_glob="*.json",
+        read=_read_bbh,
         metric="exact_match,stripped",
         overrides={
-            # As shipped, the task marks " True" wrong for its space, and stops at any capital Q.
+            # The harness's definition marks " True" wrong for its leading space, and stops at any capital Q.
             "filter_list": [
                 {"name": "stripped", "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}]}
             ],
             "generation_kwargs": {"until": ["\n\n", "Q:"], "do_sample": False, "max_gen_toks": 128},
         },
     ),
-    "gsm8k": Standard(
-        definitions="gsm8k",
-        tasks=lambda name: name == "gsm8k",
-        places=("math/gsm8k", "gsm8k"),
-        pattern="test.jsonl",
-        read=_gsm8k,
+    "gsm8k": StandardSuite(
+        harness_folder="gsm8k",
+        includes=lambda name: name == "gsm8k",
+        subfolders=("math/gsm8k", "gsm8k"),
+        test_glob="test.jsonl",
+        read=_read_gsm8k,
         metric="exact_match,flexible-extract",
     ),
-    "agieval": Standard(
-        definitions="agieval",
-        tasks=lambda name: name in _AGIEVAL,
-        places=("unseen/agieval", "agieval"),
-        pattern="*.jsonl",
-        read=_agieval,
+    "agieval": StandardSuite(
+        harness_folder="agieval",
+        includes=lambda name: name in _AGIEVAL_TASKS,
+        subfolders=("unseen/agieval", "agieval"),
+        test_glob="*.jsonl",
+        read=_read_agieval,
         metric="acc,none",
     ),
 }
 
 
-def read_standard(name: str, data: Path) -> dict[str, Splits]:
-    """By the harness's name for each task, its rows."""
-    suite, found = STANDARD[name], {}
-    for path in suite.files(data):
+def read_local_files(name: str, data: Path) -> dict[str, Splits]:
+    """Read a standard suite from the folder `data`. Return each non-empty task's rows, by the harness's task name."""
+    suite, splits_by_task = STANDARD_SUITES[name], {}
+    for path in suite.test_files(data):
         try:
             task, splits = suite.read(path)
         except (OSError, ValueError, LookupError, TypeError, csv.Error) as error:
             raise InputError(
                 f"{path} could not be read as part of {name} ({type(error).__name__}: {error}). "
-                "Use its makers' files, unchanged."
+                "Use the suite's original files, unchanged.",
+                path=str(path),
             ) from None
         if all(splits.values()):
-            found[task] = splits
-    return found
+            splits_by_task[task] = splits
+    return splits_by_task
