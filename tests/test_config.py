@@ -7,7 +7,7 @@ from typing import Literal
 
 import pytest
 
-from everlearn.caller import command_line
+from everlearn.caller import argument, command_line
 from everlearn.config import Settings, build, option
 from everlearn.errors import InputError, UnknownNameError
 
@@ -78,6 +78,16 @@ def test_an_error_spells_the_option_for_its_caller(kind, in_python, in_shell, ke
     assert raised.value.argument == keyword
     with command_line(), pytest.raises(InputError, match=f"^{in_shell} must be"):
         build(Options, {"top-k": 0}, kind)
+
+
+def test_commands_that_overlap_in_threads_restore_python_spelling():
+    first, second = command_line(), command_line()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert argument("top_k") == "--top-k"
+    second.__exit__(None, None, None)
+    assert argument("top_k") == "`top_k`"
 
 
 def test_an_invalid_choice_lists_the_valid_ones():

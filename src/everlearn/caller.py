@@ -8,18 +8,19 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_on_command_line = False  # not a ContextVar, because the server's threads must see it too
+# One item for each `command_line` block that is open. Not a ContextVar, because the server's threads must see it too,
+# and not a saved and restored flag, because blocks in different threads may end in any order.
+_open_blocks: list[None] = []
 
 
 @contextmanager
 def command_line() -> Iterator[None]:
     """Within this block, messages name flags and commands."""
-    global _on_command_line
-    previous, _on_command_line = _on_command_line, True
+    _open_blocks.append(None)
     try:
         yield
     finally:
-        _on_command_line = previous
+        _open_blocks.pop()
 
 
 def argument(name: str, value: object = None, *, flag: str | None = None) -> str:
@@ -27,7 +28,7 @@ def argument(name: str, value: object = None, *, flag: str | None = None) -> str
 
     `argument("answers", "labels")` is `--answers labels` on the command line and `answers="labels"` in Python.
     """
-    if not _on_command_line:
+    if not _open_blocks:
         return f"`{name}`" if value is None else f"{name}={_literal(value)}"
     flag = flag or f"--{name.replace('_', '-')}"
     return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"
@@ -35,19 +36,19 @@ def argument(name: str, value: object = None, *, flag: str | None = None) -> str
 
 def method_option(name: str, value: object = None) -> str:
     """Spell one of a method's own options: `--set rank=8` on the command line, and `options={"rank": 8}` in Python."""
-    if _on_command_line:
+    if _open_blocks:
         return f"--set {name}" if value is None else f"--set {name}={value}"
     return f"the option `{name}`" if value is None else f'options={{"{name}": {_literal(value)}}}'
 
 
 def command(name: str) -> str:
     """Spell a command that is also a method of `Learner`: `everlearn learn`, or `learn()` in Python."""
-    return f"`everlearn {name}`" if _on_command_line else f"`{name}()`"
+    return f"`everlearn {name}`" if _open_blocks else f"`{name}()`"
 
 
 def either(*, shell: str, python: str) -> str:
     """Choose between two wordings, for advice that differs by more than a name."""
-    return shell if _on_command_line else python
+    return shell if _open_blocks else python
 
 
 def _literal(value: object) -> str:
