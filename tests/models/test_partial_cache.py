@@ -9,7 +9,8 @@ import tiny
 from huggingface_hub import constants
 
 from everlearn import InputError, Learner
-from everlearn.models import sentence
+from everlearn.config import Hardware
+from everlearn.models import hub, sentence
 
 NAME, COMMIT = "maker/encoder", "a" * 40
 NEEDED = [
@@ -61,6 +62,25 @@ def test_a_file_that_the_model_does_not_have_is_not_needed(repository, tmp_path)
     create(tmp_path / "desk").learn(tiny.rows("fruit"), "fruit")
     shutil.rmtree(absent)  # the stored fingerprint now shows that the file was not there
     assert Learner.open(tmp_path / "desk", **tiny.CPU).predictor().backbone.window == 32
+
+
+@pytest.mark.parametrize("missing", [None, "model.safetensors", "tokenizer.json", "sentence_bert_config.json"])
+def test_reopening_asks_the_hub_only_if_the_cache_is_incomplete(saved, repository, missing, monkeypatch):
+    hardware, snapshot, probes = Hardware(**tiny.CPU), repository / "snapshots" / COMMIT, []
+    expected = sentence.SentenceEncoder(NAME, hardware).fingerprint
+    if missing:
+        (snapshot / missing).unlink()
+
+    def probe(name, revision):
+        """Stands in for a download. It reports the hub as unreachable, so that no real request follows."""
+        probes.append(name)
+        shutil.copytree(saved, snapshot, dirs_exist_ok=True)
+        return False
+
+    monkeypatch.setattr(hub, "_is_reachable", probe)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert sentence.SentenceEncoder(NAME, hardware, revision=COMMIT, expected=expected).fingerprint == expected
+    assert bool(probes) == bool(missing) and not constants.HF_HUB_OFFLINE
 
 
 def test_a_pinned_encoder_does_not_follow_the_main_branch(repository, tmp_path, monkeypatch):

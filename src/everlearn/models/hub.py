@@ -56,7 +56,9 @@ def offline_if_unreachable(name: str, revision: str | None) -> AbstractContextMa
 
     Otherwise the client retries each file for 23 seconds, and some files despite `local_files_only`.
     """
-    return nullcontext() if Path(name).is_dir() or _is_reachable(name, revision) else _offline()
+    if constants.HF_HUB_OFFLINE or Path(name).is_dir() or _is_reachable(name, revision):
+        return nullcontext()
+    return offline()
 
 
 def without_kernels() -> AbstractContextManager[None]:
@@ -66,7 +68,7 @@ def without_kernels() -> AbstractContextManager[None]:
     """
     for library in ("bitsandbytes.backends.cpu.ops", "kernels"):  # they would advise fetching it
         logging.getLogger(library).setLevel(logging.ERROR)
-    return _offline()
+    return offline()
 
 
 def cached_commit(name: str, revision: str | None) -> str | None:
@@ -139,7 +141,8 @@ def _responds(name: str, revision: str | None, seconds: float) -> bool:
 
 
 @contextmanager
-def _offline() -> Iterator[None]:
+def offline() -> Iterator[None]:
+    """Put the hub's client in offline mode within the block."""
     previous, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         yield

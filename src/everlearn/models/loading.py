@@ -115,7 +115,7 @@ def from_pretrained(
     try:
         with hub.offline_if_unreachable(name, revision):
             config = transformers.AutoConfig.from_pretrained(name, **source)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, **source)
             auto_class, keywords = choose_class(config)
             model, report = auto_class.from_pretrained(
                 name, dtype=dtype, output_loading_info=True, **SAFE_WEIGHTS, **source, **keywords

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch.nn.functional import normalize
 from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.models import batching, loading
+from everlearn.models import batching, hub, loading
 from everlearn.models.sentence.defaults import PINNED_REVISIONS, SMALL_ENCODER
 from everlearn.models.sentence.folder import EncoderFolder
 from everlearn.models.sentence.network import EncoderNetwork, PaddedStaticEmbedding
@@ -60,11 +61,26 @@ class SentenceEncoder:
     ) -> None:
         """`expected` is the fingerprint that a learner has stored. The caller must compare it with `fingerprint`.
 
-        Here it only serves offline, where a match proves that no file missing from the cache was needed.
+        Here a match proves that the hub's cache held every file that matters, so the hub need not be asked.
         """
         revision = revision or PINNED_REVISIONS.get(name)
         self.name, self.device = name, loading.choose_device(hardware.device)
-        folder = EncoderFolder(name, revision, reopening=expected is not None)
+        parts = self._load_cached_or_download(hardware, revision, expected)
+        self.network, self.tokenizer, self.window, self.tokens, self.parameter_count, self.fingerprint = parts
+        self.revision = loading.loaded_revision(name, revision)
+        self._batch_tokens = (hardware.micro_tokens or 1024) * (1 if self.device.type == "cpu" else 16)
+        self._dimensions: dict[bool, int] = {}  # by whether the middle layer is included
+        self.network.requires_grad_(False).eval().to(self.device)
+        use_onednn_if_faster(self.network, self.device)
+
+    def _load_cached_or_download(self, hardware: Hardware, revision: str | None, expected: str | None) -> EncoderParts:
+        if revision and expected:
+            # Online, the libraries make a dozen requests even for a cached commit, which takes longer than loading it.
+            with hub.offline(), suppress(InputError):
+                parts = self._load(EncoderFolder(self.name, revision, reopening=True), hardware)
+                if parts.fingerprint == expected:
+                    return parts
+        folder = EncoderFolder(self.name, revision, reopening=expected is not None)
         try:
             parts = self._load(folder, hardware)
         except InputError:
@@ -72,12 +88,7 @@ class SentenceEncoder:
             raise
         if parts.fingerprint != expected:
             folder.raise_if_incomplete()
-        self.network, self.tokenizer, self.window, self.tokens, self.parameter_count, self.fingerprint = parts
-        self.revision = loading.loaded_revision(name, revision)
-        self._batch_tokens = (hardware.micro_tokens or 1024) * (1 if self.device.type == "cpu" else 16)
-        self._dimensions: dict[bool, int] = {}  # by whether the middle layer is included
-        self.network.requires_grad_(False).eval().to(self.device)
-        use_onednn_if_faster(self.network, self.device)
+        return parts
 
     @torch.no_grad()
     def _load(self, folder: EncoderFolder, hardware: Hardware) -> EncoderParts:

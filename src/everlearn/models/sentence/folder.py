@@ -4,6 +4,8 @@ By default, that library unpickles weights, fills missing tensors with random va
 any file that it cannot download. Each of those is an error here.
 """
 
+import copy
+import functools
 import json
 import logging
 import warnings
@@ -87,7 +89,7 @@ class EncoderFolder:
                     device="cpu",
                     trust_remote_code=trust_remote_code,
                     model_kwargs={"dtype": torch.float32, **loading.SAFE_WEIGHTS},
-                    model_card_data=library.SentenceTransformerModelCardData(local_files_only=True),
+                    model_card_data=copy.deepcopy(_blank_model_card()),
                 )
         except Exception as error:  # a damaged file surfaces as an error of almost any class
             raise loading.explain_failure(self.name, error) from error
@@ -150,6 +152,12 @@ def check_missing_weights(name: str, model: Any, missing_keys: Collection[str], 
         raise InputError(message, argument="model")
     for key in missing_keys:
         model.get_parameter(key).data.zero_()
+
+
+@functools.cache
+def _blank_model_card() -> Any:
+    """Make model card data that never asks the hub. It is cached because making it reads packages' metadata."""
+    return import_sentence_transformers().SentenceTransformerModelCardData(local_files_only=True)
 
 
 def import_sentence_transformers() -> Any:
