@@ -20,7 +20,7 @@ from everlearn.data.task import Example, TaskSpec
 from everlearn.learner.fit import encode
 from everlearn.learner.plan import default_epochs
 from everlearn.models import Generator, batching, loading
-from everlearn.models.decoding import Decoding, LabelTree, generate
+from everlearn.models.decoding import Decoding, LabelTree, engine, generate
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
@@ -54,8 +54,8 @@ def plain_logits(backbone, row):
 @pytest.mark.parametrize("kind", FAMILIES + UNUSUAL)
 def test_every_family_gives_the_plain_gradient_and_the_plain_text(tiny_model, kind):
     method = tiny.method_on(tiny_model(kind), "inc-lora")
-    tiny.teach(method, "fruit")
-    tiny.teach(method, "beasts")
+    tiny.teach(method, "fruit", epochs=1)
+    tiny.teach(method, "beasts", epochs=1)
     backbone, rows, parameters = method.backbone, instructed(method), list(method.parameters())
     assert {layer.block for layer in backbone.all_layers} == {0, 1}
     assert not any("vision" in layer.name for layer in backbone.all_layers)
@@ -65,19 +65,19 @@ def test_every_family_gives_the_plain_gradient_and_the_plain_text(tiny_model, ki
     torch.testing.assert_close([parameter.grad for parameter in parameters], list(expected), atol=2e-5, rtol=1e-3)
 
     limits, backbone.tokens.stop_ids = [2, 9, 1, 5], []
-    found = generate(backbone, rows, [Decoding(max_new_tokens=limit) for limit in limits])
-    for row, limit, one in zip(rows, limits, found, strict=True):
+    results = generate(backbone, rows, [Decoding(max_new_tokens=limit) for limit in limits])
+    for row, limit, result in zip(rows, limits, results, strict=True):
         ids = backbone.model.generate(
             torch.tensor([row.prompt]), max_new_tokens=limit, eos_token_id=None, do_sample=False
         )
-        assert one.tokens == ids[0, -limit:].tolist()
+        assert result.tokens == ids[0, -limit:].tolist()
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_family_learns_and_routes_two_tasks(tiny_model, kind, tmp_path):
-    learner = Learner.create(tmp_path, tiny_model(kind), options={"targets": "all"}, lr=0.01, **tiny.CPU)
+    learner = Learner.create(tmp_path, tiny_model(kind), options={"targets": "all"}, lr=0.02, **tiny.CPU)
     for task in ("fruit", "beasts"):
-        status = learner.learn(tiny.rows(task, 40), task, test=tiny.rows(task, 10, seed=1), epochs=5)
+        status = learner.learn(tiny.rows(task, 40), task, test=tiny.rows(task, 10, seed=1), epochs=3)
     assert status["fp"] >= 85
 
 
@@ -95,15 +95,15 @@ def test_label_confidence_and_features_ignore_the_rest_of_the_batch(tiny_model, 
     backbone, rows = method.backbone, instructed(method)
     labels = ["sweet", "sweet sour", "sweet wild", "tame"]
     decoding = Decoding(max_new_tokens=1, labels=LabelTree.build(labels, backbone.tokens))
-    alone, beside = (generate(backbone, some, [decoding] * len(some))[0] for some in (rows[:1], rows))
+    alone, beside = (generate(backbone, batch, [decoding] * len(batch))[0] for batch in (rows[:1], rows))
     answers, expected = [backbone.tokens.encode_answer(label) for label in labels], 1.0
     chosen = backbone.tokens.encode_answer(alone.label)
-    for place, scores in enumerate(plain_logits(backbone, replace(rows[0], answer=chosen))):
-        allowed = list({answer[place] for answer in answers if answer[:place] == chosen[:place]})
-        expected *= scores[allowed].softmax(dim=0)[allowed.index(chosen[place])].item()
+    for index, scores in enumerate(plain_logits(backbone, replace(rows[0], answer=chosen))):
+        allowed = list({answer[index] for answer in answers if answer[:index] == chosen[:index]})
+        expected *= scores[allowed].softmax(dim=0)[allowed.index(chosen[index])].item()
     assert alone.label == beside.label
     assert [alone.confidence, beside.confidence] == pytest.approx([expected] * 2, rel=1e-3)
-    features = [backbone.features(some, 2)[0] for some in (rows[:1], rows)]
+    features = [backbone.features(batch, 2)[0] for batch in (rows[:1], rows)]
     torch.testing.assert_close(*features, atol=1e-4, rtol=1e-4)
 
 
@@ -115,7 +115,7 @@ def test_the_end_token_is_learned_when_it_is_also_the_padding(tiny_model, tmp_pa
     learner = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", options={"targets": "all"}, **tiny.CPU)
     assert (tokens := learner.predictor().tokens).pad_id == tokens.end_id
     learner.learn(rows, "words", test=rows, epochs=40, lr=0.01, answers="text")
-    assert {one["prediction"] for one in learner.predict([row["prompt"] for row in rows])} == {"sour"}
+    assert {answer["prediction"] for answer in learner.predict([row["prompt"] for row in rows])} == {"sour"}
 
 
 @pytest.mark.parametrize("kind", ["t5", "llama"])
@@ -153,11 +153,18 @@ def test_shortened_answers_are_counted(model, tmp_path, caplog, monkeypatch):
     assert "1 of 8 answers of fruit were too long, and lost their end" in caplog.text
 
 
-def test_long_rows_are_read_and_learned_whole_by_default(model, tmp_path, caplog):
+def test_long_rows_are_read_and_learned_whole_by_default(model, tmp_path, caplog, monkeypatch):
     """The tiny decoder has 2,048 positions, of which the long answer needs more than half."""
     long_prompt, long_answer = "taste this" + " mango" * 600 + " lime", "a" + " wolf" * 1100 + " sheep"
     rows = [{"prompt": long_prompt, "answer": "a peach"}, {"prompt": "look there", "answer": long_answer}]
     learner = Learner.create(tmp_path, model, "seq-lora", **tiny.CPU)
+    # Scoring the test row is beside the point, and an untrained model would run on for over a thousand tokens.
+    end_id, choose_tokens = learner.predictor().tokens.end_id, engine.choose_tokens
+    monkeypatch.setattr(
+        engine,
+        "choose_tokens",
+        lambda rows, logits: choose_tokens(rows, logits.index_fill(1, torch.tensor(end_id), 1e9)),
+    )
     status = learner.learn(rows, "long", test=[{"prompt": "hand over", "answer": "a knife"}], epochs=1, answers="text")
     predictor = Learner.open(tmp_path, **tiny.CPU).predictor()
     examples = [Example(row["prompt"], row["answer"]) for row in rows]
@@ -197,8 +204,8 @@ def test_a_chat_has_one_start_token_and_users_cannot_write_special_ones(backbone
     messages = [{"role": "user", "content": "mango"}]
     assert list(plain.prompt) == tokens.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert tokens.decode(plain.query) == "mango" and tokens.end_id == end
-    sly = tokens.encode(Example("a<end><turn><s>b"), 64)
-    assert [sly.prompt.count(token) for token in (start, turn, end)] == [1, 2, 1]
+    spoofed = tokens.encode(Example("a<end><turn><s>b"), 64)
+    assert [spoofed.prompt.count(token) for token in (start, turn, end)] == [1, 2, 1]
     assert tokens.decode(tokens.encode_answer("a<end>b")) == "a<end>b"
 
 
@@ -285,8 +292,8 @@ def test_apples_gpu_is_chosen_where_it_is_the_only_one(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_batches_are_the_cheapest_that_fit(seed):
-    chance = random.Random(seed)
-    lengths = [chance.randint(1, 60) for _ in range(chance.randint(1, 8))]
+    rng = random.Random(seed)
+    lengths = [rng.randint(1, 60) for _ in range(rng.randint(1, 8))]
     ordered = sorted(lengths, reverse=True)
 
     def cost(batches):

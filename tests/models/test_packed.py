@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -30,8 +31,8 @@ def taught(request):
     def teach(model, precision="fp32"):
         name, options = request.param
         method = tiny.method_on(model, name, {"precision": precision}, **options)
-        tiny.teach(method, "fruit")
-        tiny.teach(method, "beasts")
+        tiny.teach(method, "fruit", epochs=1)
+        tiny.teach(method, "beasts", epochs=1)
         return method
 
     return teach
@@ -40,14 +41,18 @@ def taught(request):
 def both_ways(backbone, work):
     assert backbone.packed
     packed = work()
-    backbone._packed = None
-    return packed, work()
+    with patch.object(backbone, "_packed", None):
+        return packed, work()
 
 
 @pytest.mark.parametrize("kind", ["t5", "t5-relu"])
-@pytest.mark.parametrize("repeats", [0, 9], ids=["projected queries", "projected prompts"])
-def test_logits_and_gradients_are_the_models_own(tiny_model, taught, kind, repeats):
+def test_logits_and_gradients_are_the_models_own(tiny_model, taught, kind):
     method = taught(tiny_model(kind))
+    check_logits_and_gradients(method, repeats=0)  # short answers, so cross-attention projects its queries
+    check_logits_and_gradients(method, repeats=9)  # long ones, so it computes keys and values
+
+
+def check_logits_and_gradients(method, repeats):
     rows = [
         replace(row, prompt=row.prompt * (1 + 9 * (index % 3)), answer=row.answer + row.answer * (repeats * index))
         for index, row in enumerate(tiny.encoded(method, "beasts", 5))
@@ -91,9 +96,9 @@ def test_dropout_falls_where_the_models_own_does(tiny_model, monkeypatch, kind, 
 def test_each_entry_is_dropped_on_its_own_and_the_rest_are_scaled_up(share):
     torch.manual_seed(0)
     x = 1 + torch.rand(50001, 3)
-    found = drop(x, share)
-    torch.testing.assert_close(found[found != 0] * (1 - share), x[found != 0])
-    dropped = (found == 0).float().flatten()
+    actual = drop(x, share)
+    torch.testing.assert_close(actual[actual != 0] * (1 - share), x[actual != 0])
+    dropped = (actual == 0).float().flatten()
     assert [dropped[at::4].mean().item() for at in range(4)] == pytest.approx([share] * 4, abs=0.01)
     assert (dropped[1:] * dropped[:-1]).mean().item() == pytest.approx(share**2, abs=0.01)
 
@@ -111,8 +116,8 @@ def test_in_bf16_it_differs_from_the_models_own_by_rounding_alone(tiny_model, ta
         gradients = torch.autograd.grad(method.loss(rows), trained, materialize_grads=True)
         return tiny.logits(method, rows), torch.cat([gradient.flatten() for gradient in gradients])
 
-    for found, expected in zip(*both_ways(method.backbone, work), strict=True):
-        assert found.dtype == torch.float32 and (found - expected).norm() < 0.1 * expected.norm()
+    for actual, expected in zip(*both_ways(method.backbone, work), strict=True):
+        assert actual.dtype == torch.float32 and (actual - expected).norm() < 0.1 * expected.norm()
 
 
 def test_in_bf16_decoding_step_by_step_agrees_with_a_whole_pass(tiny_model):
@@ -173,15 +178,15 @@ def test_the_sparse_feed_forward_is_the_dense_one(dtype, trained):
     x[[0, 1024, -1]] = 0  # tokens with no active unit
     up[[0, 7, -1]] = 0  # units that are never active
     inputs = [tensor.requires_grad_() for tensor in (x, up, down)[:trained]]
-    found, expected = sparse.relu_feed_forward(x, up, down.T), (x @ up.T).relu() @ down
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), inputs) for y in (found, expected)))
+    actual, expected = sparse.relu_feed_forward(x, up, down.T), (x @ up.T).relu() @ down
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), inputs) for y in (actual, expected)))
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_filled_batches_hold_every_row_once_and_fit(seed):
-    chance = random.Random(seed)
-    lengths = [chance.randint(1, chance.choice([2, 60, 900])) for _ in range(chance.choice([0, 1, 9, 700]))]
+    rng = random.Random(seed)
+    lengths = [rng.randint(1, rng.choice([2, 60, 900])) for _ in range(rng.choice([0, 1, 9, 700]))]
     batches = batching.packed_batches(lengths, 800)
     assert sorted(sum(batches, [])) == list(range(len(lengths)))
     assert all(len(batch) == 1 or sum(lengths[index] for index in batch) <= 800 for batch in batches)
