@@ -225,6 +225,11 @@ def method_on(model, name, hardware=None, stock=False, **options):
     return kind(Generator(model, choices, full_precision=kind.traits.trains == "weights", stock=stock), checked).eval()
 
 
+def base_network(backbone):
+    """Return the module that holds the pretrained weights of a language model or a sentence encoder."""
+    return backbone.model if isinstance(backbone, Generator) else backbone.network
+
+
 def encoded(method, task, count=8, seed=0):
     tokens = method.backbone.tokens
     return [

@@ -127,7 +127,9 @@ def lives(request, tiny_model, tmp_path_factory):
     kind, name = request.param
     folders = [tmp_path_factory.mktemp(one) for one in ("unbroken", "broken")]
     unbroken, broken = (new_learner(folder, tiny_model(kind), name) for folder in folders)
-    base = {key: tensor.clone() for key, tensor in unbroken.predictor().backbone.model.state_dict().items()}
+    base = {
+        key: tensor.clone() for key, tensor in tiny.base_network(unbroken.predictor().backbone).state_dict().items()
+    }
     for task in tiny.TASKS:
         learn(unbroken, task)
     learn(broken, "fruit")
@@ -212,7 +214,7 @@ def test_a_reloaded_learner_answers_and_goes_on_learning_identically(lives):
 
 def test_only_methods_that_say_so_change_the_base_model_or_keep_text(lives):
     method, status, folder = lives.unbroken.predictor().method, lives.unbroken.status(), lives.folders[0]
-    before, after = lives.base, method.backbone.model.state_dict()
+    before, after = lives.base, tiny.base_network(method.backbone).state_dict()
     assert after.keys() == before.keys()
     assert any(not torch.equal(before[key], after[key]) for key in before) == (method.traits.trains == "weights")
     stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())

@@ -42,8 +42,7 @@ def test_it_learns_reloads_and_answers_there_as_on_the_cpu(kind, name, tiny_mode
         task = "fruit" if learner.status()["needs_task_id"] else None
         learner = Learner.open(tmp_path, **tiny.CPU)
         found = learner.predict(TEXTS, task=task)
-        backbone = learner.trained().backbone
-        assert all(map(state.holds, (backbone.network if name == "analytic" else backbone.model).parameters()))
+        assert all(map(state.holds, tiny.base_network(learner.trained().backbone).parameters()))
     for ours, theirs in zip(found, Learner.open(tmp_path, **tiny.CPU).predict(TEXTS, task=task), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3)
 
