@@ -48,3 +48,39 @@ def test_a_real_support_file(shared_data, capsys):
     assert main(["check", str(shared_data / "support" / "hwu64.csv"), "--json"]) == 0
     summary = json.loads(capsys.readouterr().out)
     assert (summary["rows"], summary["skipped"], len(summary["labels"])) == (3000, 0, 64)
+
+
+FILES = {
+    "labels.csv": "Tickets\nID;Text;Category\n1; Cafe\u0301 card ;billing\n2;My parcel;shipping\n3;Hello;\n",
+    "lists.jsonl": '{"text": "a", "labels": ["pin", "card"]}\n{"text": "b", "labels": []}\n',
+    "alpaca.json": '[{"instruction": "Add.", "input": "1 2", "output": "It is 3.", "system": "Be brief."}]',
+    "code.jsonl": '{"prompt": "def f(a):\\n", "completion": "    b = a\\n    return b"}\n',
+    "tools.jsonl": (
+        '{"tools": [{"name": "stock"}], "messages": [{"role": "user", "content": "Any hinges?"}, '
+        '{"role": "assistant", "reasoning": "Look.", "tool_calls": [{"name": "stock", "arguments": {"n": 1}}]}, '
+        '{"role": "tool", "content": {"left": 12}}, {"role": "assistant", "content": "Twelve."}]}\n'
+    ),
+    "intents.yml": "nlu:\n- intent: book\n  examples: |\n    - a court for [Friday](day)\n    - a court\n",
+}
+SHA256 = {
+    "labels.csv": "0b8ef1ef0463c892fd74786d4a4e60430ae3b62001a48edd36e682f77764c0b6",
+    "lists.jsonl": "6f453e69b93527661e69fe6e908cc1655e7b0e568f9baade7abb0e46851efdd8",
+    "alpaca.json": "7552d50424fee0197cdfb249c03fb0fc309358c62947ca8d7b4414e15fceb10a",
+    "code.jsonl": "c3493c3862b8652356713dd34f4b27c4cbf3860246c0bc064cecf69dc5f8e59b",
+    "tools.jsonl": "05a4b40c62f21037bb56ef4460dda8a9b4931051f8aec7919342e307728485db",
+    "intents.yml": "273c70c2cd070043effff8edc8d24887a68c46032a89aec008cc80cf7c43b530",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_hash_of_a_file_never_changes(tmp_path, capsys, name):
+    """Stored learners recognise their rows by these hashes, so a new value here breaks them."""
+    (tmp_path / name).write_text(FILES[name], encoding="utf-8")
+    assert main(["check", str(tmp_path / name), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["sha256"] == SHA256[name]
+
+
+def test_a_note_spells_the_columns_to_join_as_flags(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("Subject,Body,label\na,b,x\n")
+    assert main(["check", str(tmp_path / "a.csv")]) == 0
+    assert "--text-column 'Subject' --text-column 'Body'" in capsys.readouterr().out

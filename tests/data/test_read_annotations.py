@@ -118,7 +118,7 @@ def test_repeated_columns_hold_a_row_s_labels(tmp_path):
         data = read_examples(source, ReadOptions(answer_column="labels"))
         assert (len(data.examples), data.labels) == (6, {"dryer": 3, "payment": 3, "washer": 3})
         assert [json.loads(row.answer) for row in data.examples[:2]] == [["washer"], ["payment", "washer"]]
-    assert any("--text-column 'Summary' --text-column 'Description'" in note for note in data.notes)
+    assert any("text_column=['Summary', 'Description']" in note for note in data.notes)
     first = read_examples(tmp_path / "a.csv", ReadOptions(answer_column="5"))
     assert first.labels == {"dryer": 3, "payment": 2, "washer": 1}
 

@@ -60,7 +60,7 @@ def test_tables_are_read_under_any_name(tmp_path, name, text):
 
 def test_a_table_with_no_header_is_not_called_a_document(tmp_path):
     (tmp_path / "a.txt").write_text("It was good.\tyes\nIt was bad, sadly.\tno\n")
-    with pytest.raises(InputError, match="--no-header"):
+    with pytest.raises(InputError, match="no_header=True"):
         read_examples(tmp_path / "a.txt")
     assert len(read_examples(tmp_path / "a.txt", ReadOptions(no_header=True)).examples) == 2
 

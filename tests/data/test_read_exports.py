@@ -8,7 +8,7 @@ import lzma
 import pytest
 
 from everlearn.data.options import ReadOptions
-from everlearn.data.readers import decoding, rasa
+from everlearn.data.readers import file_bytes, rasa
 from everlearn.data.reading import read_examples
 from everlearn.errors import InputError
 
@@ -76,7 +76,7 @@ def test_every_export_reads_as_the_same_rows(read, name):
 
 
 def test_limits_count_unpacked_bytes(read, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_BYTES", 1000)
+    monkeypatch.setattr(file_bytes, "MAX_BYTES", 1000)
     monkeypatch.setattr(rasa, "MAX_BYTES", 1000)
     aliases = f"nlu:\n- &a {{intent: a, examples: [{'a' * 200}]}}\n" + "- *a\n" * 9
     for name, content in (("a.gz", gzip.compress(FASTTEXT.encode() * 100)), ("a.yml", aliases)):
@@ -108,7 +108,7 @@ def test_label_studio_keeps_no_label_apart_from_no_annotation():
 
 def test_label_studio_questions_are_columns():
     both = {"result": annotation("a")["result"] + annotation("calm", question="mood")["result"]}
-    with pytest.raises(InputError, match="'topic', 'mood'.*--answer-column"):
+    with pytest.raises(InputError, match="'topic', 'mood'.*answer_column"):
         read_examples([task("x", both)])
     assert pairs(read_examples([task("x", both)], ReadOptions(answer_column="mood"))) == [("x", "calm")]
     for name in ("topic", "label"):

@@ -158,10 +158,10 @@ def test_hf_address_with_a_configuration(tmp_path, monkeypatch):
 def test_sheets(tmp_path):
     rows = [("Tickets",), (), ("text", "label"), *ROWS, ("lacks a label",)]
     data = read_examples(workbook(tmp_path / "a.xlsx", About=[("Exported in March",)], Empty=[], Data=rows))
-    assert (data.examples, data.how["sheet"]) == (EXPECTED, "Data")
+    assert (data.examples, data.details["sheet"]) == (EXPECTED, "Data")
     assert "Skipped row 9: no answer." in data.notes
     both = workbook(tmp_path / "b.xlsx", March=rows[:4], April=rows)
-    with pytest.raises(InputError, match="'March', 'April'. Choose one with --sheet"):
+    with pytest.raises(InputError, match="'March', 'April'. Choose one with `sheet`"):
         read_examples(both)
     for sheet in ("april", "2"):
         assert read_examples(both, ReadOptions(sheet=sheet)).examples == EXPECTED
@@ -185,7 +185,7 @@ def test_sheets(tmp_path):
 def test_short_files_in_windows_encodings(tmp_path, encoding, rows):
     (tmp_path / "a.csv").write_bytes(delimited(rows).encode(encoding))
     data = read_examples(tmp_path / "a.csv")
-    assert (data.examples, data.how["encoding"]) == ([Example(*row) for row in rows], encoding)
+    assert (data.examples, data.details["encoding"]) == ([Example(*row) for row in rows], encoding)
 
 
 def test_tsv_written_without_quoting(tmp_path):

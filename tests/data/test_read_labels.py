@@ -71,8 +71,9 @@ def test_recurring_labels_need_no_usual_name():
 def test_strays_are_refused_under_a_labels_name_and_are_free_text_under_another(strays):
     column, answers = "category", ["billing", "shipping"] * 20 + strays
     assert read(answers, "answer").labels is None
-    with pytest.raises(InputError, match="records 41-43 .*--answers labels.*--answers text") as refusal:
+    with pytest.raises(InputError, match="records 41-43 ") as refusal:
         read(answers, column)
+    assert refusal.value.argument == "answers"
     assert not any(stray in str(refusal.value) for stray in strays)
     assert len(read(answers, column, answers="labels").labels) == 5
     assert read(answers, column, answers="text").labels is None

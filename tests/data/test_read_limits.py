@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from everlearn.data.options import ReadOptions
-from everlearn.data.readers import arrow, decoding, json_limits, rasa, size_check, workbook_limits
+from everlearn.data.readers import arrow, file_bytes, json_limits, rasa, size_check, workbook_limits
+from everlearn.data.readers import parquet as parquet_reader
 from everlearn.data.reading import read_examples, read_records
 from everlearn.errors import InputError
 
@@ -77,9 +78,9 @@ def test_every_way_to_unpack_and_read_is_checked(tmp_path, module, read):
 def test_the_size_that_a_packed_file_states_is_exact(tmp_path, monkeypatch, module):
     content = HEADER + b"a,x\n" * 5000
     (tmp_path / "a.csv").write_bytes(module.compress(content))
-    monkeypatch.setattr(decoding, "MAX_BYTES", len(content))
+    monkeypatch.setattr(file_bytes, "MAX_BYTES", len(content))
     assert len(read_examples(tmp_path / "a.csv").examples) == 5000
-    monkeypatch.setattr(decoding, "MAX_BYTES", len(content) - 1)
+    monkeypatch.setattr(file_bytes, "MAX_BYTES", len(content) - 1)
     monkeypatch.delattr(module, "open")
     with pytest.raises(InputError, match="bytes once unpacked"):
         read_examples(tmp_path / "a.csv")
@@ -108,7 +109,7 @@ def test_json_rows_are_counted_exactly_wherever_a_chunk_ends(texts, chunk, layou
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "shift_jis"])
 def test_line_breaks_and_brackets_in_a_text_are_not_rows(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(decoding, "_CHUNK", 64)
+    monkeypatch.setattr(file_bytes, "_CHUNK", 64)
     for module in (size_check, json_limits):
         monkeypatch.setattr(module, "MAX_ROWS", 20)
     text = 'a "b"\nc\n\n' + "[{ボ" * 60 + "表"  # in Shift JIS, these letters end with the bytes of { and \
@@ -122,7 +123,7 @@ def test_line_breaks_and_brackets_in_a_text_are_not_rows(tmp_path, monkeypatch, 
 
 
 def test_a_large_file_with_a_lost_quote_gets_its_line_number(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_CHUNK", 64)
+    monkeypatch.setattr(file_bytes, "_CHUNK", 64)
     monkeypatch.setattr(json_limits, "MAX_ROWS", 100)
     line = '{"text": "[[[", "label": "x"}\n'
     (tmp_path / "a.jsonl").write_text(line + line.replace('"x"', '"x') + line * 90)
@@ -177,8 +178,8 @@ def test_a_workbook_is_measured_before_it_is_opened(cells, cause):
 
 
 def test_parquet_is_measured_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrow, "MAX_CELLS", 10_000)
-    monkeypatch.delattr(arrow, "_from_batches")
+    monkeypatch.setattr(parquet_reader, "MAX_CELLS", 10_000)
+    monkeypatch.delattr(parquet_reader, "table_from_batches")
     repeats = pyarrow.DictionaryArray.from_arrays(numpy.zeros(1000, "int32"), ["a" * 900_000])
     in_structs = pyarrow.StructArray.from_arrays([repeats], ["content"])
     for column, cause in (
@@ -192,7 +193,8 @@ def test_parquet_is_measured_before_it_is_unpacked(tmp_path, monkeypatch):
 
 
 def test_parquet_that_needs_measuring_is_then_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrow, "MAX_BYTES", 100_000)
+    for module in (parquet_reader, arrow):
+        monkeypatch.setattr(module, "MAX_BYTES", 100_000)
     chats = [[{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": f"a{n}"}] for n in range(500)]
     columns = {"messages": chats, "source": pyarrow.array(["a", None] * 250).dictionary_encode()}
     columns["meta"] = pyarrow.array([[("key", "value")]] * 500, pyarrow.map_(pyarrow.string(), pyarrow.string()))

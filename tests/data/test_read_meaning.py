@@ -88,13 +88,13 @@ def test_columns_by_name_by_number_and_with_no_header(read):
     assert read(named, text_column="what_happened", answer_column="team").examples == expected
     numbered = read(named, text_column="3", answer_column="2")
     assert numbered.examples == expected
-    assert "Took line 2 as the header. If it is data, give --no-header." in numbered.notes
+    assert "Took line 2 as the header. If it is data, give no_header=True." in numbered.notes
     assert read("a;x\nb;y\n", no_header=True).examples == expected
     assert read("x\ta\ny\tb\n", no_header=True, text_column="2", separator="\\t").examples == expected
 
 
 def test_a_label_with_a_column_s_name_is_no_header(read):
-    with pytest.raises(InputError, match="columns are 'hello', 'greeting'.*--no-header"):
+    with pytest.raises(InputError, match="columns are 'hello', 'greeting'.*no_header=True"):
         read("hello,greeting\nwhy,question\nmy question has no answer,other\n")
 
 
@@ -128,7 +128,7 @@ def test_joiners_survive_and_direction_overrides_are_not_printed(read):
 
 def test_labels_that_look_alike(read):
     text = "text,label\na,Billing\nb,billing\nc,billing\nd,billing.\ne,other\n"
-    with pytest.raises(InputError, match="differ only in case.*'billing', 'Billing'.*--label-case"):
+    with pytest.raises(InputError, match="differ only in case.*'billing', 'Billing'.*label_case"):
         read(text)
     merged = read(text, label_case="merge")
     assert merged.labels == {"billing": 4, "other": 1}

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 from everlearn.data.limits import MAX_BYTES, MAX_DEPTH, MAX_FIELD
 from everlearn.data.options import ReadOptions
-from everlearn.data.readers import arrow, decoding, delimited, records, workbook_limits
+from everlearn.data.readers import arrow, delimited, file_bytes, parquet, records, workbook_limits
 from everlearn.data.reading import read_examples, read_records
-from everlearn.errors import InputError
+from everlearn.errors import InputError, UnknownNameError
 
 HEAD = "text,label\na,x\n"
 LINE = '{"text": "a", "label": "x"}\n'
@@ -27,8 +27,8 @@ REFUSED = {
     "empty.csv": ("", "no rows"),
     "blank.json": (" \n", "no rows"),
     "header.csv": ("text,label\n\n", "only a header"),
-    "no-header.csv": ("my parcel,shipping\nmy bill,billing\n", "--no-header"),
-    "two-inputs.csv": ("text,body,label\na,b,x\n", "'text' .* or 'body' .*--text-column"),
+    "no-header.csv": ("my parcel,shipping\nmy bill,billing\n", "no_header=True"),
+    "two-inputs.csv": ("text,body,label\na,b,x\n", "'text' .* or 'body'"),
     "two-answers.csv": ("text,label,Label\na,x,y\n", r"'label' \(column 2\) or 'Label' \(column 3\)"),
     "no-answers.csv": ("text,label\na,\n", "No row has both"),
     "wide.csv": (HEAD + "b, c,x\n", "more cells .* line 3"),
@@ -37,8 +37,8 @@ REFUSED = {
     "open-quote-then-quoted.csv": (HEAD + '"b,x\n"c, d",x\n', "quote on line 3 is not closed"),
     "long.csv": (HEAD + "b" * (MAX_FIELD + 1) + ",x\n", "Line 3 .* limit of 1,000,000"),
     "nul.csv": (HEAD + "b\0,x\n", "Line 3 holds a NUL"),
-    "capitals.csv": ("text,label\nINFORMAÇÕES,DEVOLUÇÃO\n".encode("cp1252"), "Line 2 is not UTF-8.*--encoding"),
-    "mac.csv": ((HEAD + "très déçu,x\n").encode("mac_roman"), "Line 3 is not UTF-8.*--encoding"),
+    "capitals.csv": ("text,label\nINFORMAÇÕES,DEVOLUÇÃO\n".encode("cp1252"), "Line 2 is not UTF-8"),
+    "mac.csv": ((HEAD + "très déçu,x\n").encode("mac_roman"), "Line 3 is not UTF-8"),
     "mixed.csv": ((HEAD + "é,x\n").encode() + "é,x\n".encode("cp1252"), "Line 4 .* mixes two"),
     "cut.csv": (HEAD.encode("utf-16")[:-1], "Line 2 is not valid utf-16"),
     "packed.csv": (gzip.compress(gzip.compress(HEAD.encode())), "compressed twice"),
@@ -62,7 +62,7 @@ REFUSED = {
     "deep.json": ("[" * (MAX_DEPTH + 2) + "]" * (MAX_DEPTH + 2), "nested more than 50"),
     "deeper.json": ("[" * 1_000_000, "nested more than 50"),
     "uneven.json": ('{"text": ["a", "b"], "label": ["x"]}', "differ in length"),
-    "sets.json": (f'{{"march": [{LINE}], "april": [{LINE}]}}', "--split"),
+    "sets.json": (f'{{"march": [{LINE}], "april": [{LINE}]}}', "several sets of records"),
 }
 
 
@@ -73,6 +73,45 @@ def test_the_message_names_the_file_and_the_cause(tmp_path, name):
     with pytest.raises(InputError) as refusal:
         read_examples(tmp_path / name)
     refusal.match(f"{name}: .*{cause}")
+    assert refusal.value.path == str(tmp_path / name)
+    assert "--" not in str(refusal.value).removeprefix(str(tmp_path))  # a Python caller has no flags
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "line"),
+    [
+        ("no-header.csv", "text_column", None),
+        ("two-inputs.csv", "text_column", None),
+        ("two-answers.csv", "answer_column", None),
+        ("sets.json", "split", None),
+        ("capitals.csv", "encoding", 2),
+        ("mac.csv", "encoding", 3),
+        ("wide.csv", None, 3),
+        ("open-quote.csv", None, 3),
+        ("cut.jsonl", None, 2),
+        ("twice.jsonl", None, 2),
+        ("number.jsonl", None, 2),
+        ("list.jsonl", None, 2),
+    ],
+)
+def test_the_error_carries_its_way_out_and_its_line(tmp_path, name, argument, line):
+    content, _ = REFUSED[name]
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(InputError) as refusal:
+        read_examples(tmp_path / name)
+    assert (refusal.value.argument, refusal.value.line) == (argument, line)
+
+
+def test_an_unknown_split_keeps_its_facts():
+    with pytest.raises(UnknownNameError, match="^The data: ") as refusal:
+        read_examples({"train": [{"text": "a", "label": "x"}]}, ReadOptions(split="trian"))
+    assert (refusal.value.suggestion, refusal.value.path) == ("train", None)
+
+
+def test_a_chat_with_only_a_comma_for_arguments_is_skipped():
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": ","}]}
+    replies = [call, {"role": "assistant", "content": "Hello."}]
+    assert read_examples([[{"role": "user", "content": "Hi"}, reply] for reply in replies]).skipped == 1
 
 
 @pytest.mark.parametrize(
@@ -123,10 +162,11 @@ def test_a_file_past_the_size_limit(tmp_path):
 @pytest.mark.parametrize(
     ("module", "limit", "write"),
     [
-        (decoding, "MAX_BYTES", "to_csv"),
+        (file_bytes, "MAX_BYTES", "to_csv"),
         (delimited, "MAX_ROWS", "to_csv"),
         (delimited, "MAX_CELLS", "to_csv"),
         (records, "MAX_ROWS", "to_json"),
+        (parquet, "MAX_ROWS", "to_parquet"),
         (arrow, "MAX_ROWS", "to_parquet"),
     ],
 )
@@ -147,8 +187,8 @@ def with_parts(path, parts):
 
 
 def test_small_files_that_unpack_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(workbook_limits, "MAX_BYTES", 100_000)
-    monkeypatch.setattr(arrow, "MAX_BYTES", 100_000)
+    for module in (workbook_limits, parquet, arrow):
+        monkeypatch.setattr(module, "MAX_BYTES", 100_000)
     with_parts(tmp_path / "packed.xlsx", {"xl/sharedStrings.xml": " " * 200_000})
     cells = "".join(f'<row><c r="A{n}" t="s"><v>0</v></c></row>' for n in range(1, 201))
     shared = {"xl/sharedStrings.xml": f"<sst><si><t>{'a' * 1000}</t></si></sst>"}

@@ -32,12 +32,9 @@ def test_a_label_set_has_one_spelling():
 
 
 def test_a_task_stays_one_of_several_labels():
-    one, multilabel = TaskSpec(name="a"), TaskSpec(name="a", multilabel=True)
-    assert (
-        merge_specs(multilabel, one).multilabel
-        and merge_specs(one, multilabel).multilabel
-        and not merge_specs(one, one).multilabel
-    )
+    single, multilabel = TaskSpec(name="a"), TaskSpec(name="a", multilabel=True)
+    assert merge_specs(multilabel, single).multilabel and merge_specs(single, multilabel).multilabel
+    assert not merge_specs(single, single).multilabel
 
 
 def test_lists_read_alike_in_every_format(tmp_path):
@@ -83,10 +80,11 @@ def test_a_test_file_may_have_no_label_at_all():
 def test_a_separator_in_doubt_is_named_and_not_used(cells, separator):
     data = read(cells)
     assert (answers(data), data.multilabel) == (cells, False)
-    assert any(f"--label-separator '{separator}'" in note for note in data.notes)
+    assert any(f'label_separator="{separator}"' in note for note in data.notes)
     assert read(cells, label_separator=separator).multilabel
-    with pytest.raises(InputError, match="--label-separator"):
+    with pytest.raises(InputError) as refusal:
         read(cells, multilabel=True)
+    assert refusal.value.argument == "label_separator"
 
 
 def test_a_separator_as_given():
@@ -109,8 +107,9 @@ def test_known_labels_settle_a_separator():
 
 def test_each_label_of_a_list_is_respelled():
     assert answers(read([["Card", "pin"], [1.0, "CARD"]], known=["card"])) == ['["card", "pin"]', '["1", "card"]']
-    with pytest.raises(InputError, match="--label-case"):
+    with pytest.raises(InputError) as refusal:
         read([["Card", "pin"], ["card"]])
+    assert refusal.value.argument == "label_case"
 
 
 def test_free_text_that_looks_like_lists_stays_as_written():
@@ -125,7 +124,7 @@ def test_free_text_that_looks_like_lists_stays_as_written():
 @pytest.mark.parametrize(
     ("cells", "options", "cause"),
     [
-        ([["Call Anna Berg.", "She is ill."]], {}, "too long or varied.*--answers labels"),
+        ([["Call Anna Berg.", "She is ill."]], {}, 'too long or varied.*answers="labels"'),
         ([["a", "b"]] * 9 + [["a", "anna@example.com"]], {}, "record 10 there is one"),
         ([["a", "b"]], {"answers": "text"}, "one text a row"),
         ([[0, 1, 0], [1, 1, 0]], {}, "a 0 or a 1 for each label"),

@@ -63,7 +63,7 @@ def _marked(passes: list[list[dict[str, Any]]]) -> str:
 
 def _facts(data: Dataset) -> str:
     kind = "any number of labels a row" if data.multilabel else "labels"
-    facts = data.how | {
+    facts = data.details | {
         "rows": f"{len(data.examples):,}",
         **({"replies": f"{data.replies:,}"} if data.replies != len(data.examples) else {}),
         "skipped": f"{data.skipped:,}",

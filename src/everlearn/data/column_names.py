@@ -20,6 +20,7 @@ ANSWER_NAMES = (
     *("answer", "output", "completion", "response", "target", "reply", "summary", "solution"),
     *("targets", "output_text", "target_text"),
 )
+MEDIA_NAMES = ("images", "image", "videos", "video", "audios", "audio")
 
 
 def normalize_name(name: Any) -> str:

@@ -1,4 +1,4 @@
-"""The inputs that a program gives to `predict`."""
+"""Converts the inputs that a program passes to `predict` into examples."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -11,22 +11,25 @@ from everlearn.errors import InputError
 
 
 def as_examples(inputs: str | Iterable[Any]) -> list[Example]:
-    if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):  # iterating it would give its keys
+    """Accept one text, or a list of texts, chats or Examples. Texts are cleaned just as a file's inputs are."""
+    if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):  # iterating over it would give its keys
         raise InputError(
             f'Give a list of inputs, not a {type(inputs).__name__}: of a table, its column, as table["text"].'
         )
-    return [_as_example(one) for one in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    if isinstance(inputs, str | os.PathLike):
+        inputs = [inputs]
+    return [_as_example(item) for item in inputs]
 
 
-def _as_example(given: Any) -> Example:
-    if isinstance(given, Example):
-        return given
-    if isinstance(given, list):
-        return example_from_messages(given, need_answer=False)
-    if isinstance(given, Mapping) and "messages" in given:
-        return example_from_messages(given["messages"], need_answer=False, tools=given.get("tools"))
-    if not isinstance(given, str):
+def _as_example(item: Any) -> Example:
+    if isinstance(item, Example):
+        return item
+    if isinstance(item, list):
+        return example_from_messages(item, need_answer=False)
+    if isinstance(item, Mapping) and "messages" in item:
+        return example_from_messages(item["messages"], need_answer=False, tools=item.get("tools"))
+    if not isinstance(item, str):
         raise InputError(
-            f'An input must be a text, a list of chat messages or a dict with "messages", not a {type(given).__name__}.'
+            f'An input must be a text, a list of chat messages or a dict with "messages", not a {type(item).__name__}.'
         )
-    return Example(as_input(given))
+    return Example(as_input(item))

@@ -1,4 +1,4 @@
-"""What everything else works on: examples, and tasks made of them."""
+"""The types that the rest of the library works on: examples, and tasks made of them."""
 
 import hashlib
 import json
@@ -16,18 +16,18 @@ TEXT_RULE = 2
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """What only some chats have. A place counts all of an example's `turns`."""
+    """The parts of an example that only some chats have. Every index is into `Example.turns`."""
 
     tools: str = ""
-    """As OpenAI's JSON list."""
+    """The tools that the model may call, as the JSON text of OpenAI's list."""
     steps: Turns = ()
-    """Calls and their results between the user's message and the answer."""
+    """Tool calls and their results between the user's message and the answer."""
     later: Turns = ()
-    """Those after the answer, which are trained but not scored."""
+    """The turns after the answer, which are trained but not scored."""
     untrained: tuple[int, ...] = ()
-    """The places of replies that are only context."""
+    """The indices of replies that are only context."""
     reasoning: tuple[tuple[int, str], ...] = ()
-    """By a reply's place, what it thought first."""
+    """Pairs of a reply's index and the reasoning that comes before that reply."""
     thinks: bool = False
     """Whether the model is asked to reason before it answers."""
 
@@ -59,65 +59,70 @@ class Example:
 
     @property
     def thought(self) -> str:
-        """The reasoning before its answer."""
+        """The reasoning that comes before the answer, if any."""
         return dict(self.chat.reasoning).get(len(self.history) + 1 + len(self.chat.steps), "")
 
     def replies(self) -> list["Example"]:
-        """Each reply that is to be trained, as the answer to the turns before it."""
+        """Return an example for each reply that is trained, with the turns before it as its prompt."""
         if not (self.history or self.chat.later):
             return [self]
-        turns, found, asked = self.turns, [], None
-        for place, (role, content) in enumerate(turns):
-            asked = place if role == "user" else asked
-            if role == "assistant" and content and asked is not None and place not in self.chat.untrained:
-                own = self if asked == len(self.history) else Example(turns[asked][1], history=turns[:asked])
-                reasoning = tuple(pair for pair in self.chat.reasoning if pair[0] == place)
-                chat = replace(self.chat, steps=turns[asked + 1 : place], later=(), untrained=(), reasoning=reasoning)
-                found.append(replace(own, answer=content, chat=chat))
-        return found
+        turns, examples = self.turns, []
+        question = None  # the index of the latest user turn
+        for index, (role, content) in enumerate(turns):
+            if role == "user":
+                question = index
+            elif role == "assistant" and content and question is not None and index not in self.chat.untrained:
+                is_own_prompt = question == len(self.history)
+                prompt = self if is_own_prompt else Example(turns[question][1], history=turns[:question])
+                reasoning = tuple(pair for pair in self.chat.reasoning if pair[0] == index)
+                steps = turns[question + 1 : index]
+                chat = replace(self.chat, steps=steps, later=(), untrained=(), reasoning=reasoning)
+                examples.append(replace(prompt, answer=content, chat=chat))
+        return examples
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
-    """How a task is asked and scored. It holds no example, so a learner may keep it."""
+    """Describes how a task is prompted and scored. It holds no row's text, so a learner may store it."""
 
     name: str
     metric: str = "exact_match"
     labels: tuple[str, ...] | None = None
-    """The set that answers are chosen from. None leaves them free, as the benchmarks do."""
+    """The set that answers are chosen from. None means free text, which is how the benchmarks are run."""
     multilabel: bool = False
     """Whether a row has any number of labels. Each answer is then a `label_set`."""
     instruction: str | None = None
-    """Put before every input by the learner, once it knows the input's task."""
+    """The learner puts this before every input, once it knows the input's task."""
     prefix: str = ""
     suffix: str = ""
     """A benchmark's prompt around the text. Its examples already carry both, as part of the input."""
     max_new_tokens: int | None = None
-    """None follows the longest training answer."""
+    """None derives the limit from the longest training answer."""
     history: bool = True
+    """Whether the rows differ in their earlier chat turns, so that an answer may depend on those turns."""
     capitals: bool = False
-    """Whether its rows differ in their earlier turns, and in being all capitals. A label may then depend on it."""
+    """Whether some rows are all upper case and some are not, so that an answer may depend on the case."""
     one_sentence: bool = False
-    """Whether nearly all its rows are. Such a task reads a message of several lines by its parts."""
+    """Whether nearly every input is one sentence. A message of several lines is then read part by part."""
     quotations: bool = False
-    """Whether its rows often quote earlier mail. If so, quotations are read at prediction too."""
+    """Whether the rows often quote earlier mail. If so, quotations are read at prediction too."""
     thinks: bool = False
     """Whether the model reasons before each answer."""
     joined: tuple[str, ...] = ()
-    """The columns that its input was joined from, which later files are read by if they have them."""
+    """The columns that were joined to make the input. A later file that has them all is read in the same way."""
     columns: tuple[str, ...] = ()
-    """Hashes of the names of its answers' column and then of its file's unused ones, to tell questions apart."""
+    """Hashed names of the answer column and then of the unused ones, which help to tell two questions apart."""
     numbers: Numbers = "ignored"
-    """Which numbers tell two rows apart: none, all but ticket numbers and the like, or all."""
+    """Which numbers tell two rows apart: none ("ignored"), all but identifiers ("amounts"), or all ("counted")."""
     text_rule: int = 1
     """The `TEXT_RULE` that its rows were read and hashed by. Formats 1 and 2 did not record it."""
 
     def label_of(self, example: Example) -> str:
-        """What a learner may record of a row's answer: nothing, where that is free text."""
+        """Return the part of a row's answer that a learner may store: its label, or nothing for free text."""
         return example.answer if self.labels else ""
 
     def replies(self, example: Example) -> list[Example]:
-        """What a row trains. Before a label, the earlier replies of a chat are only context."""
+        """Return the examples that a row trains. In a task of labels, a chat's earlier replies are only context."""
         return [example] if self.labels else example.replies()
 
     def labels_in(self, answer: str) -> tuple[str, ...]:
@@ -126,17 +131,19 @@ class TaskSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """A task's description and its rows, split for training and scoring."""
+
     spec: TaskSpec
     train: Sequence[Example]
     test: Sequence[Example]
     settings: dict[str, object] = field(default_factory=dict)
-    """Training settings that its stream gives it, such as epochs. The user's own take precedence."""
+    """Training settings from the task's stream file, such as epochs. The user's own take precedence."""
     published: bool = False
-    """A benchmark, whose prompts and rows are used as its makers gave them."""
+    """Whether it is a benchmark, whose prompts and rows are used exactly as published."""
     held_out: bool = False
-    """Whether the test rows were taken out of the rows to be learned, and not given apart."""
+    """Whether the test rows were held out of the training file, and not supplied separately."""
     former_keys: Collection[tuple[str, str]] = ()
-    """For each row that a stage with an older `text_rule` knows by another key: its key now, and that key."""
+    """Pairs (current key, old key) for the rows that a stage with an older `text_rule` stored under another key."""
 
     @property
     def name(self) -> str:
@@ -144,22 +151,23 @@ class Task:
 
     @property
     def classes(self) -> Sequence[str]:
-        """The answers that its inputs cluster by: its labels, or free answers that recur, as a benchmark's do."""
+        """The labels or, for free text, the distinct answers if they recur as a classification benchmark's do."""
         answers = list(dict.fromkeys(row.answer for row in self.train))
         return self.spec.labels or (answers if 3 * len(answers) <= len(self.train) else ())
 
 
 def label_set(labels: Iterable[str]) -> str:
-    """The one answer that stands for these labels, in whatever order they come."""
+    """Encode several labels as one answer, which does not depend on their order."""
     return json.dumps(sorted(set(labels)), ensure_ascii=False)
 
 
 def labels_in(answer: str) -> list[str]:
-    """The labels of a `label_set`."""
+    """Decode a `label_set`."""
     return json.loads(answer)
 
 
 def joined_columns(specs: Iterable[TaskSpec]) -> list[tuple[str, ...]]:
+    """Return each task's joined columns, newest task first."""
     return [spec.joined for spec in specs if spec.joined][::-1]
 
 
@@ -168,7 +176,7 @@ def known_labels(specs: Iterable[TaskSpec]) -> list[str]:
 
 
 def merge_specs(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
-    """A task that was learned again: asked as it last was, with the labels of both times."""
+    """Describe a task that was learned again: it has the newer prompt and metric, and the labels of both specs."""
     if before is None:
         return spec
     labels = None if spec.labels is None else tuple(sorted({*spec.labels, *(before.labels or ())}))
@@ -184,18 +192,18 @@ def merge_specs(before: TaskSpec | None, spec: TaskSpec) -> TaskSpec:
 
 
 def digest(examples: Iterable[Example]) -> str:
-    """SHA-256 of the examples as read, so it is the same for any file format that holds them."""
+    """Return the SHA-256 of the examples, which does not depend on the file format that held them."""
     hasher = hashlib.sha256()
     for example in examples:
-        more = [] if example.chat == PLAIN else [astuple(example.chat)]
-        hasher.update(json.dumps([example.history, example.prompt, example.answer, *more]).encode() + b"\n")
+        chat = [] if example.chat == PLAIN else [astuple(example.chat)]
+        hasher.update(json.dumps([example.history, example.prompt, example.answer, *chat]).encode() + b"\n")
     return hasher.hexdigest()
 
 
 def hold_out(examples: Sequence[Example], count: int, seed: int = 0) -> tuple[list[Example], list[Example]]:
-    """Split into (the rest, about `count` held out).
+    """Split into (the rest, about `count` held-out examples).
 
-    Repeats of a prompt stay on one side, and where answers recur each keeps its share and a row in the rest.
+    Repeats of a prompt stay on one side. If answers recur, the split is stratified, and each answer keeps a row.
     """
     repeats = defaultdict(list)
     for index, example in enumerate(examples):
@@ -206,10 +214,11 @@ def hold_out(examples: Sequence[Example], count: int, seed: int = 0) -> tuple[li
     for group in groups:
         by_answer[examples[group[0]].answer].append(group)
     if 2 * len(by_answer) <= len(groups):
-        spaced = [(k / len(same), same[k]) for same in by_answer.values() for k in range(1, len(same))]
-        groups = [group for _, group in sorted(spaced, key=lambda pair: pair[0])]
+        # Interleave the answers in proportion, leaving out each answer's first group so that it is never held out.
+        ranked = [(rank / len(same), same[rank]) for same in by_answer.values() for rank in range(1, len(same))]
+        groups = [group for _, group in sorted(ranked, key=lambda pair: pair[0])]
     else:
-        groups = groups[1:]
+        groups = groups[1:]  # so that the rest is never empty
     held: set[int] = set()
     for group in groups:
         if len(held) >= count:
@@ -220,7 +229,7 @@ def hold_out(examples: Sequence[Example], count: int, seed: int = 0) -> tuple[li
 
 
 def sample(examples: Sequence[Example], count: int | None, seed: int = 0) -> list[Example]:
-    """At most `count` examples in their own order. A smaller sample lies within a larger one."""
+    """Sample at most `count` examples, keeping their order. A smaller sample is a subset of a larger one."""
     if count is None or count >= len(examples):
         return list(examples)
     order = list(range(len(examples)))

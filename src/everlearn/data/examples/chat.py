@@ -1,4 +1,4 @@
-"""Chat records: OpenAI's role and content, and ShareGPT's from and value, with their tools, weights and reasoning."""
+"""Converts a chat into an example. Messages may be OpenAI's (role, content) or ShareGPT's (from, value)."""
 
 import ast
 import json
@@ -7,9 +7,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from everlearn.data.cells import as_text
+from everlearn.data.column_names import MEDIA_NAMES
 from everlearn.data.indents import answer_indent, as_input
 from everlearn.data.phrases import quoted
-from everlearn.data.readers.records import parse_json
+from everlearn.data.readers.json_text import parse_json_values
 from everlearn.data.task import Chat, Example
 from everlearn.errors import InputError
 from everlearn.metrics.tool_calls import Call, split_calls, with_calls
@@ -20,15 +21,14 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 
 
-class OddChatError(InputError):
-    """One chat cannot be used, which need not hold for the rest of its file."""
+class InvalidChatError(InputError):
+    """One chat is malformed. It can be skipped, since the rest of its file may be fine."""
 
 
-class _Link(NamedTuple):
-    """What pairs a result with its call. Either may be empty."""
+class _CallRef(NamedTuple):
+    """The id and the tool's name, by which a result is matched to its call. Either may be empty."""
 
     id: str
     name: str
@@ -37,163 +37,219 @@ class _Link(NamedTuple):
 class _Turn(NamedTuple):
     role: str
     content: str
-    reasoning: str
-    trained: bool
-    calls: tuple[_Link, ...] = ()
-    """A reply's calls, or the one call that a tool's result says it answers."""
+    reasoning: str = ""
+    trained: bool = True
+    calls: tuple[_CallRef, ...] = ()
+    """The calls that a reply makes, or the one call that a tool's result answers."""
 
 
 def example_from_messages(messages: Any, *, need_answer: bool, tools: Any = None) -> Example:
-    """The last user's turn is the text. To learn from, a chat ends at its last good reply, and has no answer if none.
+    """Make an example whose text is the last user message, and whose history is everything before it.
 
-    Otherwise all of it is the prompt, but for a closing reply.
+    With `need_answer`, the chat is first cut after its last trainable reply. If it has none, the answer is empty.
+    Without `need_answer`, the whole chat is the prompt, except for a reply at its very end.
     """
-    if not isinstance(messages, list | tuple):
-        raise OddChatError('The messages must be a list, such as [{"role": "user", "content": "Hello"}].')
-    turns: list[_Turn] = []
-    for number, message in enumerate(messages, 1):
-        turns.append(_turn(message, number, turns[-1].content if turns else ""))
-    turns = _paired(_joined(turns))
-    users = [place for place, turn in enumerate(turns) if turn.role == "user"]
+    turns = _parse_turns(messages)
+    users = [index for index, turn in enumerate(turns) if turn.role == "user"]
     if not users:
-        raise OddChatError("The chat has no user's message. Add one.")
-    replies = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
-    good = [place for place in replies if turns[place].trained and turns[place].content and place > users[0]]
-    if need_answer and good:
-        turns, asked = turns[: good[-1] + 1], max(place for place in users if place < good[-1])
-        answered = min(place for place in good if place > asked)
+        raise InvalidChatError("The chat has no user's message. Add one.")
+    replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+    targets = replies  # the replies that may be an answer
+    if need_answer:
+        targets = [index for index in replies if turns[index].trained and turns[index].content and index > users[0]]
+    if need_answer and targets:
+        turns = turns[: targets[-1] + 1]
+        question = max(index for index in users if index < targets[-1])
+        answer = min(index for index in targets if index > question)
     else:
-        asked, answered = users[-1], len(turns) - (turns[-1].role == "assistant")
-        good = [] if need_answer else replies
+        question = users[-1]
+        answer = len(turns) - 1 if turns[-1].role == "assistant" else len(turns)
+
     pairs = tuple((turn.role, turn.content) for turn in turns)
     chat = Chat(
-        tools=_tools(tools),
-        steps=pairs[asked + 1 : answered],
-        later=pairs[answered + 1 :],
-        untrained=tuple(place for place in replies if place < len(turns) and not turns[place].trained),
-        reasoning=tuple((place, turns[place].reasoning) for place in good if turns[place].reasoning),
+        tools=_tools_json(tools),
+        steps=pairs[question + 1 : answer],
+        later=pairs[answer + 1 :],
+        untrained=tuple(index for index in replies if index < len(turns) and not turns[index].trained),
+        reasoning=tuple((index, turns[index].reasoning) for index in targets if turns[index].reasoning),
     )
-    answer = turns[answered].content if answered in good else ""
-    return Example(turns[asked].content, answer, history=pairs[:asked], chat=chat)
+    answer_text = turns[answer].content if answer in targets else ""
+    return Example(turns[question].content, answer_text, history=pairs[:question], chat=chat)
 
 
-def _joined(turns: Sequence[_Turn]) -> list[_Turn]:
-    """Replies in a row are one, since a model ends its turn only once."""
-    found: list[_Turn] = []
+def _parse_turns(messages: Any) -> list[_Turn]:
+    if not isinstance(messages, list | tuple):
+        raise InvalidChatError('The messages must be a list, such as [{"role": "user", "content": "Hello"}].')
+    turns: list[_Turn] = []
+    for number, message in enumerate(messages, 1):
+        turns.append(_parse_message(message, number, previous_text=turns[-1].content if turns else ""))
+    return _order_tool_results(_merge_consecutive_replies(turns))
+
+
+def _parse_message(message: Any, number: int, previous_text: str) -> _Turn:
+    fields = {str(key).strip().lower(): value for key, value in message.items()} if isinstance(message, Mapping) else {}
+    written_role = fields.get("role") or fields.get("from")
+    if not isinstance(written_role, str) or not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
+        raise InvalidChatError(f"Message {number} needs a role and a content (or from and value).")
+    role_name = written_role.strip().lower()
+    if role_name not in _ROLES:
+        raise InvalidChatError(
+            f"Message {number} has the role {quoted([written_role])}. Use system, user, assistant or tool."
+        )
+    role = _ROLES[role_name]
+    content_is_call = role_name == "function_call"  # ShareGPT's way to write a call
+    content = _content(fields, number, may_be_json=content_is_call or role == "tool")
+
+    raw_calls = [*as_list(fields.get("tool_calls")), *as_list(fields.get("function_call"))]
+    if content_is_call:
+        content, raw_calls = "", [*raw_calls, *as_list(content)]
+    calls = [_parse_call(raw_call, number) for raw_call in raw_calls]
+    refs = [_CallRef(str(raw.get("id") or ""), call["name"]) for raw, call in zip(raw_calls, calls, strict=True)]
+
+    if role == "tool":
+        text = as_text(json.dumps(content, ensure_ascii=False) if isinstance(content, list | dict) else content)
+        call_id, tool_name = (str(_to_builtins(fields.get(key)) or "") for key in ("tool_call_id", "name"))
+        refs = [_CallRef(call_id, tool_name)]
+    elif role == "user":
+        text = as_input(content)
+    elif role == "assistant" and not calls:
+        text = _reply_text(content, previous_text)
+    else:
+        text = as_text(content)
+    reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking") or ""
+    trained = not any(as_text(fields.get(key)).lower() in ("0", "false") for key in ("weight", "train"))
+    return _Turn(role, with_calls(text, calls), as_text(reasoning), trained, tuple(refs))
+
+
+def _content(fields: Mapping[str, Any], number: int, may_be_json: bool) -> Any:
+    """Return a message's content, with a list of text parts joined. Other lists are media, unless `may_be_json`."""
+    content = _to_builtins(fields.get("value") if fields.get("content") is None else fields["content"])
+    is_list = isinstance(content, list)
+    is_text_parts = is_list and all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content)
+    has_media_part = is_list and not (is_text_parts or may_be_json)
+    if has_media_part or any(_to_builtins(fields.get(key)) for key in MEDIA_NAMES):
+        raise InputError(f"Message {number} has a part that is not text, such as an image. Remove it.")
+    return "\n".join(part["text"] for part in content) if is_text_parts else content
+
+
+def _reply_text(content: Any, prompt: str) -> str:
+    """Clean a reply, keeping its indent where that is part of the text."""
+    text = as_text(content)
+    if not (text and isinstance(content, str)):
+        return text
+    if "\n" not in text:
+        # A single line may be a label. A trailing space makes `answer_indent` take its indent for padding, and so
+        # keep it only where the reply continues code.
+        content += " "
+    return answer_indent(content, prompt) + text
+
+
+def _parse_call(raw_call: Any, number: int) -> Call:
+    function = _unwrap_function(raw_call)
+    arguments = as_list(function.get("arguments") or "{}")
+    if not (isinstance(function.get("name"), str) and arguments and isinstance(arguments[0], Mapping)):
+        raise InvalidChatError(f"Message {number} has a call that lacks a name, or an object of arguments. Fix it.")
+    return {"name": function["name"], "arguments": arguments[0]}
+
+
+def _tools_json(tools: Any) -> str:
+    """Return the tools as the JSON text of OpenAI's list, or the empty string if there are none."""
+    functions = [_unwrap_function(tool) for tool in as_list(tools)]
+    if not functions:
+        return ""
+    if not all(isinstance(function.get("name"), str) for function in functions):
+        raise InvalidChatError("Its tools must be a list of objects, each with a name. Fix them.")
+    return json.dumps([{"type": "function", "function": function} for function in functions], ensure_ascii=False)
+
+
+def _unwrap_function(tool_or_call: Any) -> Mapping[str, Any]:
+    """Accept both {"function": {"name": ...}} and {"name": ...}. Anything else gives an empty dict."""
+    if not isinstance(tool_or_call, Mapping):
+        return {}
+    function = tool_or_call.get("function") or tool_or_call
+    return function if isinstance(function, Mapping) else {}
+
+
+def _merge_consecutive_replies(turns: Sequence[_Turn]) -> list[_Turn]:
+    """Make one turn of replies that follow each other, since a model ends its turn only once."""
+    merged: list[_Turn] = []
     for turn in turns:
-        if found and found[-1].role == turn.role == "assistant":
-            first = found.pop()
-            (ours, our_calls), (theirs, their_calls) = split_calls(first.content), split_calls(turn.content)
-            content = with_calls(f"{ours}\n\n{theirs}".strip(), [*our_calls, *their_calls])
+        if merged and merged[-1].role == turn.role == "assistant":
+            first = merged.pop()
+            first_text, first_calls = split_calls(first.content)
+            second_text, second_calls = split_calls(turn.content)
+            content = with_calls(f"{first_text}\n\n{second_text}".strip(), [*first_calls, *second_calls])
             reasoning = f"{first.reasoning}\n\n{turn.reasoning}".strip()
             turn = _Turn(turn.role, content, reasoning, first.trained and turn.trained, first.calls + turn.calls)
-        found.append(turn)
-    return found
+        merged.append(turn)
+    return merged
 
 
-def _paired(turns: Sequence[_Turn]) -> list[_Turn]:
-    """With each reply's results in the order of its calls, since most templates show a model nothing else."""
+def _order_tool_results(turns: Sequence[_Turn]) -> list[_Turn]:
+    """Put tools' results in the order of their calls, since most chat templates give a model no other link."""
     ordered: list[_Turn] = []
     for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
         calls = ordered[-1].calls if are_results and ordered else ()
         run = list(group)
-        ordered += _in_order_of(calls, run) if len(calls) > 1 else run
+        ordered += _match_results(calls, run) if len(calls) > 1 else run
     return ordered
 
 
-def _in_order_of(calls: Sequence[_Link], results: list[_Turn]) -> list[_Turn]:
-    """Results are matched by id, else by the tool's name, else by position. A call with none gets an empty one."""
+def _match_results(calls: Sequence[_CallRef], results: list[_Turn]) -> list[_Turn]:
+    """Match results to calls by id, then by the tool's name, then by position. A gap gets an empty result."""
+    for result in results:
+        call_id = result.calls[0].id
+        if call_id and all(call.id not in ("", call_id) for call in calls):
+            raise InvalidChatError(
+                "A tool's result has a tool_call_id that no call of the reply before it has. Fix it."
+            )
+    rules = (
+        lambda call, ref: ref.id and ref.id == call.id,
+        lambda call, ref: ref.name and ref.name == call.name,
+        lambda call, ref: True,
+    )
     by_call: dict[int, _Turn] = {}
-    for key in ("id", "name", None):
+    for matches in rules:
         unmatched = []
         for result in results:
-            wanted = getattr(result.calls[0], key) if key else None
-            free = (index for index, call in enumerate(calls) if index not in by_call)
-            index = next((index for index in free if not key or wanted and getattr(calls[index], key) == wanted), None)
-            if index is not None:
-                by_call[index] = result
-            elif key == "id" and wanted and all(call.id not in ("", wanted) for call in calls):
-                raise OddChatError(
-                    "A tool's result has a tool_call_id that no call of the reply before it has. Mend it."
-                )
+            for index, call in enumerate(calls):
+                if index not in by_call and matches(call, result.calls[0]):
+                    by_call[index] = result
+                    break
             else:
                 unmatched.append(result)
         results = unmatched
-    return [by_call.get(index, _Turn("tool", "", "", True)) for index in range(max(by_call) + 1)] + results
+    return [by_call.get(index, _Turn("tool", "")) for index in range(max(by_call) + 1)] + results
 
 
-def _reply_text(content: Any, prompt: str) -> str:
-    text = as_text(content)
-    if not (text and isinstance(content, str)):
-        return text
-    # A single line may be a label. Marked as padded, it keeps its indent only where it continues code.
-    return answer_indent(content if "\n" in text else f"{content} ", prompt) + text
+def as_list(cell: Any) -> list[Any]:
+    """Return a cell's list, or a list of its one value. Text is parsed as JSON or, for pandas, as a Python literal."""
+    value = _to_builtins(cell)
+    if isinstance(value, str) and value.strip():
+        value = _parse_json_or_literal(value.strip())
+    if isinstance(value, list):
+        return value
+    return [value] if isinstance(value, dict) or value else []
 
 
-def _turn(message: Any, number: int, previous: str) -> _Turn:
-    fields = {str(k).strip().lower(): v for k, v in message.items()} if isinstance(message, Mapping) else {}
-    role = fields.get("role") or fields.get("from")
-    if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
-        raise OddChatError(f"Message {number} needs a role and a content (or from and value).")
-    if (name := role.strip().lower()) not in _ROLES:
-        raise OddChatError(f"Message {number} has the role {quoted([role])}. Use system, user, assistant or tool.")
-    content = _plain(fields.get("value") if fields.get("content") is None else fields["content"])
-    parts = content if isinstance(content, list) and name != "function_call" and _ROLES[name] != "tool" else []
-    textual = all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts)
-    if not textual or any(_plain(fields.get(key)) for key in MEDIA):
-        raise InputError(f"Message {number} has a part that is not text, such as an image. Remove it.")
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("text") is not None for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    calls = [*items(fields.get("tool_calls")), *items(fields.get("function_call"))]
-    if name == "function_call":
-        content, calls = "", [*calls, *items(content)]
-    elif _ROLES[name] == "tool" and isinstance(content, list | dict):
-        content = json.dumps(content, ensure_ascii=False)
-    reasoning = next(filter(None, (fields.get(key) for key in ("reasoning_content", "reasoning", "thinking"))), "")
-    trained = not any(as_text(fields.get(key)).lower() in ("0", "false") for key in ("weight", "train"))
-    read = [_call(call, number) for call in calls]
-    links = [_Link(str(given.get("id") or ""), call["name"]) for given, call in zip(calls, read, strict=True)]
-    if _ROLES[name] == "tool":
-        links = [_Link(*(str(_plain(fields.get(key)) or "") for key in ("tool_call_id", "name")))]
-    text = as_input(content) if _ROLES[name] == "user" else as_text(content)
-    if _ROLES[name] == "assistant" and not calls:
-        text = _reply_text(content, previous)
-    return _Turn(_ROLES[name], with_calls(text, read), as_text(reasoning), trained, tuple(links))
-
-
-def _call(given: Any, number: int) -> Call:
-    call = given.get("function") or given if isinstance(given, Mapping) else None
-    arguments = items(call.get("arguments") or "{}") if isinstance(call, Mapping) else []
-    if not (call and arguments and isinstance(call.get("name"), str) and isinstance(arguments[0], Mapping)):
-        raise OddChatError(f"Message {number} has a call that lacks a name, or an object of arguments. Mend it.")
-    return {"name": call["name"], "arguments": arguments[0]}
-
-
-def _tools(given: Any) -> str:
-    tools = [tool.get("function") or tool if isinstance(tool, Mapping) else {} for tool in items(given)]
-    if not all(isinstance(tool, Mapping) and isinstance(tool.get("name"), str) for tool in tools):
-        raise OddChatError("Its tools must be a list of objects, each with a name. Mend them.")
-    return json.dumps([{"type": "function", "function": tool} for tool in tools], ensure_ascii=False) if tools else ""
-
-
-def _plain(value: Any) -> Any:
-    """Without the arrays that pandas holds lists as."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
-    return [*map(_plain, value)] if isinstance(value, list | tuple) else None if value != value else value
-
-
-def items(cell: Any) -> list[Any]:
-    """A cell's list, or its one object. As text it is JSON, or the Python literal that pandas writes."""
-    if isinstance(value := _plain(cell), str) and (text := value.strip()):
+def _parse_json_or_literal(text: str) -> Any:
+    try:
+        values = parse_json_values(text)
+    except InputError as error:
         try:
-            value = parse_json(text)[0][1]
-        except InputError as error:
-            try:
-                value = _plain(ast.literal_eval(text))
-            except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-                raise OddChatError(f"A text inside it, such as a call's arguments, is broken. {error}") from None
-    return value if isinstance(value, list) else [value] if isinstance(value, dict) or value else []
+            return _to_builtins(ast.literal_eval(text))
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            raise InvalidChatError(f"A text inside it, such as a call's arguments, is broken. {error}") from None
+    return values[0][1] if values else text
+
+
+def _to_builtins(value: Any) -> Any:
+    """Replace NumPy arrays, in which pandas holds lists, with lists, and NaN with None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _to_builtins(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_builtins(item) for item in value]
+    is_nan = value != value
+    return None if is_nan else value

@@ -1,73 +1,61 @@
-"""The columns beside a chat or an instruction that change what it teaches: system, history, tools and KTO's label."""
+"""Finds the columns that add context to a chat or an instruction: a system prompt, earlier turns and tools."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from everlearn.data.cells import as_text, is_empty
-from everlearn.data.column_names import CHAT_NAMES, LABEL_NAMES, normalize_name
-from everlearn.data.examples.chat import MEDIA, OddChatError, example_from_messages, items
+from everlearn.data.cells import cell_at, is_empty
+from everlearn.data.column_names import CHAT_NAMES, LABEL_NAMES, MEDIA_NAMES, normalize_name
 from everlearn.data.examples.columns import Columns, holds_chats
 from everlearn.data.table import Table
-from everlearn.data.task import Example
 from everlearn.errors import InputError
 
-_PROMPTS = ("instruction", "prompt", "input", "question", "query")
+_PROMPT_NAMES = ("instruction", "prompt", "input", "question", "query")
 
 
 @dataclass(frozen=True)
 class ChatColumns:
-    """Positions in a row."""
+    """The index of the column for each role."""
 
     system: int | None = None
     history: int | None = None
     tools: int | None = None
 
 
-def find(table: Table, columns: Columns) -> ChatColumns:
-    """In a table of tickets and their labels, a column called system or history is just a column."""
+def find_chat_columns(table: Table, columns: Columns) -> ChatColumns:
+    """Look for them only beside chats and prompts. Beside a ticket and its label, `system` is an ordinary column."""
     names = [normalize_name(name) for name in table.columns]
-    chats = holds_chats(table, columns.text) or names[columns.text] in CHAT_NAMES
-    labelled = columns.answer is not None and names[columns.answer] in LABEL_NAMES
-    free = {name: place for place, name in enumerate(names) if place not in columns.used}
-    marked = any("<image>" in str(cell) for cell in _cells(table, columns.text))
-    for name in (name for name in MEDIA if name in free and (chats or marked)):
-        if any(str(cell) != "[]" for cell in _cells(table, free[name])):
-            raise InputError(f"Its rows have {name}, and only text can be learned. Remove those rows, or that column.")
-    if not (chats or names[columns.text] in _PROMPTS and not labelled):
+    unused = {name: index for index, name in enumerate(names) if index not in columns.used}
+    has_chats = holds_chats(table, columns.text) or names[columns.text] in CHAT_NAMES
+    if has_chats or any("<image>" in str(cell) for cell in _filled_cells(table, columns.text)):
+        _reject_media(table, unused)
+    has_labels = columns.answer is not None and names[columns.answer] in LABEL_NAMES
+    has_prompts = names[columns.text] in _PROMPT_NAMES and not has_labels
+    if not (has_chats or has_prompts):
         return ChatColumns()
-    lists = {
-        name: place
-        for name, place in free.items()
-        if name in ("history", "tools", "functions")
-        if all(not isinstance(cell, str) or cell.lstrip().startswith(("[", "{")) for cell in _cells(table, place))
+    structured = {
+        name: unused[name]
+        for name in ("history", "tools", "functions")
+        if name in unused and all(map(_is_structured, _filled_cells(table, unused[name])))
     }
-    system = free.get("system", free.get("system_prompt"))
-    return ChatColumns(system, lists.get("history"), lists.get("tools", lists.get("functions")))
+    return ChatColumns(
+        system=unused.get("system", unused.get("system_prompt")),
+        history=structured.get("history"),
+        tools=structured.get("tools", structured.get("functions")),
+    )
 
 
-def _cells(table: Table, place: int) -> list[Any]:
-    cells = (cells[place] for _, cells in table.rows if place < len(cells))
-    return [cell for cell in cells if not (is_empty(cell) or isinstance(cell, float))]  # pandas' gap is NaN
+def _reject_media(table: Table, unused: dict[str, int]) -> None:
+    for name in MEDIA_NAMES:
+        if name in unused and any(str(cell) != "[]" for cell in _filled_cells(table, unused[name])):
+            raise InputError(f"Its rows have {name}, and only text can be learned. Remove those rows, or that column.")
 
 
-def as_chat(messages: Sequence[Any], beside: Sequence[Any], need_answer: bool) -> Example:
-    """`beside` is the row's system, history and tools."""
-    system, history, tools = beside
-    opening = [{"role": "system", "content": text}] if (text := as_text(system)) else []
-    for exchange in items(history):
-        if isinstance(exchange, list) and len(exchange) == 2:
-            opening += [
-                {"role": role, "content": said} for role, said in zip(("user", "assistant"), exchange, strict=True)
-            ]
-        elif isinstance(exchange, dict):
-            opening.append(exchange)
-        else:
-            raise OddChatError("Its history must be a list of [question, answer] pairs. Mend it.")
-    return example_from_messages([*opening, *messages], need_answer=need_answer, tools=tools)
+def _is_structured(cell: Any) -> bool:
+    """Whether the cell is anything but prose: a list or a dict, or the text of one."""
+    return not isinstance(cell, str) or cell.lstrip().startswith(("[", "{"))
 
 
-def with_turns(example: Example, beside: Sequence[Any]) -> Example:
-    """An instruction and its answer, after the row's system prompt and history."""
-    chat = as_chat([{"role": "user", "content": example.prompt}], beside, need_answer=False)
-    return replace(example, history=chat.history, chat=chat.chat)
+def _filled_cells(table: Table, column: int) -> Iterator[Any]:
+    cells = (cell_at(row, column) for _, row in table.rows)
+    return (cell for cell in cells if not (is_empty(cell) or isinstance(cell, float)))  # pandas fills gaps with NaN

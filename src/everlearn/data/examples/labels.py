@@ -1,16 +1,15 @@
-"""Whether answers are a closed set of labels, and one spelling for each."""
+"""Whether answers are a closed set of labels."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping
 
-from everlearn.data.cells import normalized
-from everlearn.data.options import ReadOptions
-from everlearn.data.phrases import numbered, quoted
+from everlearn.caller import argument
+from everlearn.data.examples.spelling import fold_label
+from everlearn.data.phrases import numbered
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?([eE]\+0+)?", re.ASCII)
 _PRIVATE = re.compile(
     r"""
     \S@\S+\.\w | :// | \bwww\.             # an address
@@ -24,11 +23,6 @@ _PRIVATE = re.compile(
 _SENTENCE = re.compile(r"""\s\S+\s+\S*[.!।]["')]?$|\w{5}[。！]$""")
 
 
-def folded(label: str) -> str:
-    """What is the same in labels that differ only in case, spacing, letter width or a final full stop."""
-    return " ".join(normalized("NFKC", label).casefold().removesuffix(".").split())
-
-
 def are_labels(
     rows: Collection[tuple[int, Example]],
     unit: str,
@@ -39,9 +33,9 @@ def are_labels(
 ) -> bool:
     """Whether the numbered answers are labels. Labels are stored, so no row's own text may pass for one."""
     examples = [example for _, example in rows]
-    keys = {answer: folded(answer) for answer in {example.answer for example in examples}}
+    keys = {answer: fold_label(answer) for answer in {example.answer for example in examples}}
     counts = Counter(keys[example.answer] for example in examples)
-    old = set(map(folded, known))
+    old = set(map(fold_label, known))
     if old >= counts.keys():
         return True
     likely = named_as_labels or 2 * sum(counts[key] for key in old) >= len(examples)
@@ -63,8 +57,10 @@ def are_labels(
         raise InputError(
             f"The answers are labels, but on {numbered(unit, sorted(set(strays)))} there is one that no other input "
             "has and that looks like a sentence, a name or contact details. Labels are stored in the learner, so "
-            "correct or remove it. If it is a label, give --answers labels; if it is several, give --label-separator; "
-            "if the answers are free text, give --answers text."
+            f"correct or remove it. If it is a label, give {argument('answers', 'labels')}; if it is several, give "
+            f"{argument('label_separator')}; if the answers are free text, give {argument('answers', 'text')}.",
+            argument="answers",
+            line=strays[0] if unit == "line" else None,
         )
     return True
 
@@ -109,39 +105,3 @@ def _closed(counts: Mapping[str, int], rows: int, likely: bool, named_as_text: b
     # One example for each of many labels, unless these are first names, serial numbers or remarks.
     tags = sum(bool(re.fullmatch(r"[^\d\s]+", answer)) and (answer.islower() or "_" in answer) for answer in lone)
     return longest <= 200 and rows < 200 and 2 * tags > len(lone)
-
-
-def respell(answers: Counter[str], reading: ReadOptions, known: Collection[str], notes: list[str]) -> dict[str, str]:
-    """The new spelling of each label that needs one."""
-    if reading.label_case == "keep":
-        return {}
-    old = {folded(label): label for label in sorted(known)}
-    adopted = {label: label if label in known else old[key] for label in answers if (key := folded(label)) in old}
-    new = Counter({label: count for label, count in answers.items() if label not in adopted})
-    # Spreadsheets and pandas write a truth value as TRUE or True, and a whole number as 1.0.
-    if all(label.lower() in ("true", "false") for label in answers):
-        spelled, how = {label: label.lower() for label in new}, "true and false in lower case"
-    elif all(map(_WHOLE_NUMBER.fullmatch, answers)):
-        spelled, how = {label: _WHOLE_NUMBER.sub(r"\1", label) for label in new}, "whole numbers with no .0"
-    else:
-        spelled, how = _merge_case(new, reading), "look-alikes as the commonest of them"
-    changed: dict[str, str] = {}
-    for spellings, way in ((adopted, "as the learner already spells them"), (spelled, how)):
-        if differing := {label: spelling for label, spelling in spellings.items() if label != spelling}:
-            notes.append(f"Respelled the labels: {way}. To leave them as written, give --label-case keep.")
-            changed |= differing
-    return changed
-
-
-def _merge_case(answers: Counter[str], reading: ReadOptions) -> dict[str, str]:
-    alike = defaultdict(list)
-    for label in sorted(answers, key=lambda label: (-answers[label], label)):
-        alike[folded(label)].append(label)
-    clashes = [labels for labels in alike.values() if len(labels) > 1]
-    if clashes and reading.label_case == "refuse":
-        listed = "; ".join(map(quoted, clashes[:5]))
-        raise InputError(
-            f"Some labels differ only in case, spacing or a full stop: {listed}. "
-            "Give --label-case merge to make them one, or --label-case keep if they mean different things."
-        )
-    return {label: labels[0] for labels in clashes for label in labels}

@@ -1,31 +1,40 @@
-"""Prodigy's annotations, in which the column `answer` is a verdict on the row: accept, reject or ignore."""
+"""Interprets Prodigy's annotations, whose column `answer` is a verdict on the row: accept, reject or ignore.
+
+The labels are under `accept` if the annotator chose among options, or under `label` if Prodigy proposed one.
+"""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from everlearn.data.cells import cell_at, is_empty
-from everlearn.data.examples.label_lists import written_list
+from everlearn.data.column_names import normalize_name
+from everlearn.data.examples.label_lists import parse_list
 from everlearn.data.options import ReadOptions
 from everlearn.data.table import Table
 from everlearn.errors import InputError
 
 _VERDICTS = ("accept", "reject", "ignore")
-_BOOKKEEPING = ("_input_hash", "_task_hash", "_view_id")
-_LABEL_COLUMNS = ("accept", "label")  # the options that were chosen, or the one label that was proposed
+_BOOKKEEPING_COLUMNS = ("_input_hash", "_task_hash", "_view_id")
+_LABEL_COLUMNS = ("accept", "label")
 
 
-def find_verdicts(table: Table) -> int | None:
-    """The position of the verdicts, or None if these are not Prodigy's annotations."""
-    if "answer" not in table.columns or not any(name in table.columns for name in (*_BOOKKEEPING, *_LABEL_COLUMNS)):
+def find_verdict_column(table: Table) -> int | None:
+    """Return the index of the verdicts, or None if the table is not from Prodigy."""
+    if "answer" not in table.columns or set(table.columns).isdisjoint((*_BOOKKEEPING_COLUMNS, *_LABEL_COLUMNS)):
         return None
-    place = table.columns.index("answer")
-    verdicts = [cell for _, cells in table.rows if not is_empty(cell := cell_at(cells, place))]
-    return place if verdicts and all(isinstance(cell, str) and cell.strip() in _VERDICTS for cell in verdicts) else None
+    index = table.columns.index("answer")
+    values = [cell_at(cells, index) for _, cells in table.rows if not is_empty(cell_at(cells, index))]
+    return index if values and all(isinstance(value, str) and value.strip() in _VERDICTS for value in values) else None
 
 
-def label_column(table: Table, reading: ReadOptions) -> str | None:
-    if name := reading.answer_column or next((name for name in _LABEL_COLUMNS if name in table.columns), None):
-        return name
+def answer_column(table: Table, reading: ReadOptions, need_answers: bool) -> str | None:
+    """Return the name of the column that holds the labels, if there is one."""
+    if reading.answer_column or (not need_answers and "spans" in map(normalize_name, table.columns)):
+        return reading.answer_column
+    for name in _LABEL_COLUMNS:
+        if name in table.columns:
+            return name
     if "spans" in table.columns:
         raise InputError(
             "These Prodigy annotations mark spans, which cannot be learned. Give each text a label or an answer."
@@ -33,47 +42,60 @@ def label_column(table: Table, reading: ReadOptions) -> str | None:
     return None
 
 
-def apply_verdicts(table: Table, verdict: int, text: int, answer: int, known: Collection[str]) -> None:
-    """Mark the rows that cannot be learned from, and give each of the others its labels."""
-    rows = {number: [*cells, *[""] * (len(table.columns) - len(cells))] for number, cells in table.rows}
-    table.rows = list(rows.items())
+def apply_verdicts(
+    table: Table, text: int, answer: int, verdict: int, known: Collection[str]
+) -> tuple[Table, dict[int, str]]:
+    """Return the table with each row's true labels and, by row number, why the other rows cannot be learned from.
+
+    `text`, `answer` and `verdict` are the indices of those columns.
+    """
+    width = len(table.columns)
+    rows = {number: [cell_at(cells, index) for index in range(width)] for number, cells in table.rows}
     is_proposal = table.columns[answer] == "label"
-    negative = _negative_label(table, answer, known) if is_proposal else None
-    accepted = {}
+    negative = _negative_label([cells[answer] for cells in rows.values()], known) if is_proposal else None
+    accepted, unusable = {}, {}
     for number, cells in rows.items():
-        said = str(cells[verdict] or "").strip()
-        if said == "accept":
+        decision = str(cells[verdict] or "").strip()
+        if decision == "accept":
             accepted[number] = cells
-        elif said == "reject" and negative:
+        elif decision == "reject" and negative:
             cells[answer] = negative
-        elif said != "reject" or answer != verdict:
-            table.unusable[number] = f"marked {said} in Prodigy" if said else "no verdict"
+        elif decision != "reject" or answer != verdict:  # where the verdict itself is the label, "reject" is a class
+            unusable[number] = f"marked {decision} in Prodigy" if decision else "no verdict"
     if is_proposal:
-        _merge_accepted(table, accepted, text, answer)
+        merged = _merge_accepted(accepted, text, answer)
+        unusable |= dict.fromkeys(merged, "the label was added to an earlier row with the same text")
     elif table.columns[answer] == "accept":
-        for cells in accepted.values():  # CSV holds a list as text
-            if isinstance(cells[answer], str) and (options := written_list(cells[answer].strip())) is not None:
+        for cells in accepted.values():  # a CSV file holds a list as text
+            if isinstance(cells[answer], str) and (options := parse_list(cells[answer].strip())) is not None:
                 cells[answer] = options
+    return replace(table, rows=list(rows.items())), unusable
 
 
-def _negative_label(table: Table, answer: int, known: Collection[str]) -> str | None:
-    """Where every row proposes the same label, the question is yes or no, and the rejected rows are the other class."""
-    proposed = {str(cells[answer]).strip() for _, cells in table.rows if not is_empty(cells[answer])}
+def _negative_label(proposals: list[Any], known: Collection[str]) -> str | None:
+    """Return a label for the rejected rows if every row proposes the same label, which makes it a yes/no question."""
+    proposed = {str(cell).strip() for cell in proposals if not is_empty(cell)}
     if len(proposed) != 1:
         return None
     [label] = proposed
     negative = f"not {label}"
-    return negative if negative in known or label not in known else None
+    is_one_of_many_classes = label in known and negative not in known
+    return None if is_one_of_many_classes else negative
 
 
-def _merge_accepted(table: Table, accepted: dict[int, list[Any]], text: int, answer: int) -> None:
-    """A text is shown once for each proposed label, so the labels that were accepted for it belong together."""
-    first_rows: dict[str, tuple[list[Any], list[Any]]] = {}
+def _merge_accepted(accepted: dict[int, list[Any]], text: int, answer: int) -> list[int]:
+    """Collect all of a text's accepted labels in its first row, since Prodigy shows it once for each proposed label.
+
+    Returns the numbers of the rows whose label was moved.
+    """
+    first_rows: dict[str, tuple[list[Any], list[Any]]] = {}  # by text, the first row's cells and the labels so far
+    moved = []
     for number, cells in accepted.items():
         if is_empty(cells[answer]) or is_empty(cells[text]):
             continue
-        first, labels = first_rows.setdefault(str(cells[text]), (cells, [cells[answer]]))
+        first_row, labels = first_rows.setdefault(str(cells[text]), (cells, [cells[answer]]))
         if cells[answer] not in labels:
             labels.append(cells[answer])
-            first[answer] = labels
-            table.unusable[number] = "the label was added to an earlier row with the same text"
+            first_row[answer] = labels
+            moved.append(number)
+    return moved

@@ -1,4 +1,4 @@
-"""fastText's lines: a text, and words that begin with __label__."""
+"""Reads fastText's format, in which each line is a text and its labels, written as __label__NAME."""
 
 import re
 
@@ -9,12 +9,13 @@ _LABEL = re.compile(r"(?<![^\s,])__label__([^\s,]+)[ \t]*(?:,[ \t]*)?")
 
 
 def is_fasttext(text: str) -> bool:
-    return bool(_LABEL.search(text[:100_000].lstrip().partition("\n")[0]))
+    first_line = text[:100_000].lstrip().partition("\n")[0]
+    return bool(_LABEL.search(first_line))
 
 
 def read_fasttext(text: str) -> Table:
     check_limit(text.count("\n"), MAX_ROWS, "rows")
-    table = Table(columns=["text", "label"], rows=[], unit="line", how={"format": "fastText"})
+    table = Table(columns=["text", "label"], rows=[], unit="line", details={"format": "fastText"})
     for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
         table.rows.append((number, [_LABEL.sub("", line), _LABEL.findall(line) or None]))
     return table

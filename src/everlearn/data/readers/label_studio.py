@@ -1,79 +1,101 @@
-"""Label Studio's tasks: fields under `data`, and what people chose under `annotations`."""
+"""Reads Label Studio's JSON export. Each record has its fields under `data` and its choices under `annotations`."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from everlearn.caller import argument
+from everlearn.data.cells import cell_at, normalized
 from everlearn.data.column_names import TEXT_NAMES, normalize_name
-from everlearn.data.examples.labels import folded
 from everlearn.data.options import ReadOptions
 from everlearn.data.phrases import numbered, quoted
-from everlearn.data.readers.records import from_items
+from everlearn.data.readers.records import table_from_records
 from everlearn.data.table import Table
 from everlearn.errors import InputError
 
+_Annotation = dict[str, tuple[str, ...]]
+"""The labels that one annotator chose, by question. A question is what Label Studio calls `from_name`."""
 
-def holds_tasks(table: Table) -> bool:
-    if not {"data", "annotations"} <= set(table.columns) or any(
-        normalize_name(name) in TEXT_NAMES for name in table.columns
-    ):
+
+def is_label_studio(table: Table) -> bool:
+    if "data" not in table.columns or "annotations" not in table.columns:
         return False
-    return all(isinstance(_task(table, cells).get("data"), Mapping) for _, cells in table.rows)
+    if any(normalize_name(name) in TEXT_NAMES for name in table.columns):
+        return False
+    data_column = table.columns.index("data")
+    return all(isinstance(cell_at(cells, data_column), Mapping) for _, cells in table.rows)
 
 
-def from_tasks(tasks: Table, reading: ReadOptions) -> Table:
-    """A column for each field and each question. A model's predictions are no answers."""
-    verdicts = {}
-    for number, cells in tasks.rows:
-        try:
-            verdicts[number] = _verdicts(_task(tasks, cells).get("annotations") or [])
-        except (AttributeError, KeyError, TypeError):
-            raise InputError(
-                f"{tasks.unit.capitalize()} {number} has annotations unlike Label Studio's. Export it again as JSON."
-            ) from None
-    questions = list(dict.fromkeys(name for some in verdicts.values() for verdict in some for name in verdict))
-    if len(questions) > 1 and reading.answer_column is None:
-        raise InputError(f"It answers the questions {quoted(questions)}. Choose one with --answer-column.")
-    name = reading.answer_column or "label"
-    only = questions[0] if len(questions) == 1 and name == "label" else None
-    question = next((one for one in questions if one == _key(name)), only)
-    chosen = {number: {verdict.get(question or "", ()) for verdict in some} for number, some in verdicts.items()}
-    records = []
-    for number, cells in tasks.rows:
-        fields = dict(_task(tasks, cells)["data"])
-        if question:  # a label that was imported with the text gives way to the annotation
-            fields = {key: cell for key, cell in fields.items() if normalize_name(key) != normalize_name(name)}
-            fields[name] = next(iter(chosen[number])) if len(chosen[number]) == 1 else None
-        records.append((number, fields))
-    table = from_items(records, reading, tasks.unit)
-    table.how, table.notes = tasks.how | {"format": "Label Studio"}, tasks.notes
-    if question:
-        table.unanswered = {number for number, answers in chosen.items() if len(answers) != 1}
-        if disputed := [number for number, answers in chosen.items() if len(answers) > 1]:
-            table.notes.append(
-                f"The annotations disagree on {numbered(tasks.unit, disputed)}. Mark one as ground truth to use it."
-            )
+def read_label_studio(export: Table, reading: ReadOptions) -> Table:
+    """Flatten the export to a column for each field, and one for the chosen labels. Model predictions are ignored."""
+    annotations = _annotations_by_row(export)
+    answer_column = reading.answer_column or "label"
+    question = _choose_question(annotations, reading)
+    data_column = export.columns.index("data")
+    records, unannotated, disputed = [], set(), []
+    for number, cells in export.rows:
+        record = dict(cells[data_column])
+        if question:
+            # The annotation replaces any label that was imported with the text.
+            record = {key: cell for key, cell in record.items() if normalize_name(key) != normalize_name(answer_column)}
+            opinions = {annotation.get(question, ()) for annotation in annotations[number]}
+            if len(opinions) != 1:
+                unannotated.add(number)
+            if len(opinions) > 1:
+                disputed.append(number)
+            record[answer_column] = None if number in unannotated else opinions.pop()
+        records.append((number, record))
+
+    table = table_from_records(records, reading, export.unit)
+    table.details = export.details | {"format": "Label Studio"}
+    table.notes, table.unannotated = export.notes, unannotated
+    if disputed:
+        table.notes.append(
+            f"The annotations disagree on {numbered(export.unit, disputed)}. Mark one as ground truth to use it."
+        )
     return table
 
 
-def _task(table: Table, cells: Any) -> dict[str, Any]:
-    return dict(zip(table.columns, cells, strict=False))
+def _annotations_by_row(export: Table) -> dict[int, list[_Annotation]]:
+    """Return each row's annotations, without cancelled ones. Those marked as ground truth overrule the rest."""
+    column = export.columns.index("annotations")
+    by_row = {}
+    for number, cells in export.rows:
+        try:
+            completed = [entry for entry in cell_at(cells, column) or [] if not entry.get("was_cancelled")]
+            ground_truth = [entry for entry in completed if entry.get("ground_truth")]
+            by_row[number] = [_parse_annotation(entry["result"]) for entry in ground_truth or completed]
+        except (AttributeError, KeyError, TypeError):
+            raise InputError(
+                f"{export.unit.capitalize()} {number} has annotations unlike Label Studio's. Export it again as JSON."
+            ) from None
+    return by_row
 
 
-def _verdicts(annotations: Any) -> list[dict[str, tuple[str, ...]]]:
-    """For each annotation that counts, its labels by question."""
-    done = [one for one in annotations if not one.get("was_cancelled")]
-    return [
-        {_key(result["from_name"]): labels for result in one["result"] if (labels := _labels(result.get("value", {})))}
-        for one in [one for one in done if one.get("ground_truth")] or done
-    ]
+def _parse_annotation(results: list[Any]) -> _Annotation:
+    annotation = {}
+    for result in results:
+        value = result.get("value", {})
+        if "start" in value:  # it is about a span, and not the whole text
+            continue
+        choices = [*value.get("choices", ()), *value.get("taxonomy", ())]
+        if labels := sorted("/".join(choice) if isinstance(choice, list) else str(choice) for choice in choices):
+            annotation[_normalize_question(result["from_name"])] = tuple(labels)
+    return annotation
 
 
-def _key(question: Any) -> str:
-    return normalize_name(folded(str(question)))
+def _choose_question(annotations: Mapping[int, list[_Annotation]], reading: ReadOptions) -> str | None:
+    """Return the question to take answers from, or None if the answers are an ordinary field under `data`."""
+    questions = list(dict.fromkeys(name for row in annotations.values() for annotation in row for name in annotation))
+    if len(questions) > 1 and reading.answer_column is None:
+        raise InputError(
+            f"It answers the questions {quoted(questions)}. Choose one with {argument('answer_column')}.",
+            argument="answer_column",
+        )
+    requested = reading.answer_column or "label"
+    if _normalize_question(requested) in questions:
+        return _normalize_question(requested)
+    return questions[0] if len(questions) == 1 and requested == "label" else None
 
 
-def _labels(value: Mapping[str, Any]) -> tuple[str, ...]:
-    if "start" in value:  # about a span, not the whole text
-        return ()
-    picks = [*value.get("choices", ()), *value.get("taxonomy", ())]
-    return tuple(sorted("/".join(pick) if isinstance(pick, list) else str(pick) for pick in picks))
+def _normalize_question(name: Any) -> str:
+    return normalize_name(normalized("NFKC", str(name)))

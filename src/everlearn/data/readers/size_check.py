@@ -1,10 +1,11 @@
-"""Checks on a text file while it is read, so that one far past a limit is refused before it fills the memory.
+"""Checks a text file while it is being read, so that one far over a limit is rejected before it fills the memory.
 
-They count bytes, and refuse only what is clearly too large. Each reader applies the exact limits afterwards.
+These checks count raw bytes and reject only what is clearly too large. Each reader applies the exact limits later.
 """
 
 import codecs
 from collections.abc import Callable
+from typing import Literal
 
 from everlearn.data.cells import unix_lines
 from everlearn.data.limits import (
@@ -17,98 +18,107 @@ from everlearn.data.limits import (
     too_long_error,
 )
 from everlearn.data.options import ReadOptions
-from everlearn.data.readers.decoding import decode_loosely, wide_encoding
-from everlearn.data.readers.delimited import find_separator
+from everlearn.data.readers.decoding import decode_sample, wide_encoding
+from everlearn.data.readers.delimited import SAMPLE_LENGTH, find_separator
 from everlearn.data.readers.json_limits import JsonCounter
+from everlearn.data.readers.parquet import PARQUET_MAGIC
+from everlearn.data.readers.unsupported import ZIP_MAGIC
 from everlearn.errors import InputError
 
-_MOST_BYTES_A_FIELD = 4 * MAX_FIELD
-_SAMPLE = 200_000
+TextFormat = Literal["CSV", "JSON", "YAML", "fastText", "lines"]
+
+_MAX_FIELD_BYTES = 4 * MAX_FIELD  # in UTF-8
 
 
 class SizeCheck:
-    """Is called with each chunk of a file. `format_of` names its format from its first bytes and their text."""
+    """Passes each chunk of a file to the counter for its format, which `detect_format(bytes, text)` names."""
 
-    def __init__(self, format_of: Callable[[bytes, str], str], reading: ReadOptions) -> None:
-        self._format_of, self._reading = format_of, reading
-        self._first: bytes | None = None
+    def __init__(self, detect_format: Callable[[bytes, str], TextFormat], reading: ReadOptions) -> None:
+        self._detect_format, self._reading = detect_format, reading
+        self._first_chunk: bytes | None = None
         self._counter: JsonCounter | _LineCounter | None = None
         self._decoder: codecs.IncrementalDecoder | None = None
 
-    def __call__(self, chunk: bytes) -> None:
-        if self._first is None:  # a file of one chunk is cheap to parse
-            self._first = chunk
+    def feed(self, chunk: bytes) -> None:
+        if self._first_chunk is None:  # a file of one chunk is cheap to parse, so wait for a second
+            self._first_chunk = chunk
             return
-        if self._first.startswith((b"PAR1", b"PK\x03\x04")):  # Parquet and xlsx are measured by their readers
+        if self._first_chunk.startswith((PARQUET_MAGIC, ZIP_MAGIC)):  # Parquet and xlsx are measured by their readers
             return
         if self._counter is None:
-            self._counter = self._start(self._first)
-            self._counter.feed(self._as_utf8(self._first))
+            self._counter = self._make_counter(self._first_chunk)
+            self._counter.feed(self._as_utf8(self._first_chunk))
         self._counter.feed(self._as_utf8(chunk))
 
-    def _start(self, first: bytes) -> "JsonCounter | _LineCounter":
-        # In other encodings than UTF-8, a part of a character can have the byte of a quote or a bracket.
-        encoding = self._reading.encoding or wide_encoding(first) or "utf-8"
-        sample = decode_loosely(first[:_SAMPLE], encoding)
+    def _make_counter(self, first_chunk: bytes) -> "JsonCounter | _LineCounter":
+        encoding = self._reading.encoding or wide_encoding(first_chunk) or "utf-8"
+        sample = unix_lines(decode_sample(first_chunk[:SAMPLE_LENGTH], encoding).lstrip("\ufeff"))
         if codecs.lookup(encoding).name != "utf-8":
             self._decoder = codecs.getincrementaldecoder(encoding)("replace")
-        sample = unix_lines(sample.lstrip("\ufeff"))
-        kind = self._format_of(first, sample)
-        if kind == "JSON":
+        text_format = self._detect_format(first_chunk, sample)
+        if text_format == "JSON":
             return JsonCounter()
-        separator = find_separator(sample, self._reading).encode() if kind == "CSV" else b""
-        return _LineCounter(separator, is_yaml=kind == "YAML")
+        separator = find_separator(sample, self._reading).encode() if text_format == "CSV" else b""
+        return _LineCounter(separator, is_yaml=text_format == "YAML")
 
     def _as_utf8(self, chunk: bytes) -> bytes:
+        """Transcode the chunk, since in other encodings a byte inside a character can look like a quote or bracket."""
         return self._decoder.decode(chunk).encode(errors="replace") if self._decoder else chunk
 
 
 class _LineCounter:
-    """A row is a line. In a file that has a separator, a quoted cell may span several lines."""
+    """Counts lines as rows. With a `separator`, it also counts cells, and skips whatever is inside double quotes."""
 
     def __init__(self, separator: bytes, is_yaml: bool) -> None:
-        self._separator, self._is_yaml = separator if len(separator) == 1 else b"", is_yaml
-        self._not_marks = bytes(set(range(256)) - set(b"\r\n" + separator + b'"' * bool(separator)))
-        self._bytes = self._rows = self._cells = self._width = 0
-        self._in_quotes = self._opens_cell = False
-        self._since_mark = self._since_quote = 0
+        self._separator = separator if len(separator) == 1 else b""  # only single bytes can be counted
+        self._is_yaml = is_yaml
+        syntax = b"\r\n" + (separator + b'"' if separator else b"")
+        self._content_bytes = bytes(set(range(256)) - set(syntax))
+        self._n_bytes = self._n_rows = self._n_cells = self._row_width = 0
+        self._bytes_since_delimiter = self._bytes_since_quote = 0
+        self._in_quotes = self._last_quote_starts_cell = False
 
     def feed(self, chunk: bytes) -> None:
-        self._bytes += len(chunk)
+        self._n_bytes += len(chunk)
         if self._is_yaml:
-            check_limit(self._bytes, MAX_YAML_BYTES, "bytes of YAML")
-        marks = chunk.translate(None, self._not_marks)
-        if b"\r" in marks:
-            marks = marks.replace(b"\r", b"" if b"\n" in marks else b"\n")
-        self._since_mark = 0 if marks.strip(b'"') else self._since_mark + len(chunk)
-        if self._since_mark > _MOST_BYTES_A_FIELD and not self._is_yaml:  # a line of YAML may hold many fields
+            check_limit(self._n_bytes, MAX_YAML_BYTES, "bytes of YAML")
+        syntax = chunk.translate(None, self._content_bytes)  # only line ends, separators and quotes remain
+        if b"\r" in syntax:
+            syntax = syntax.replace(b"\r", b"" if b"\n" in syntax else b"\n")
+        self._bytes_since_delimiter = 0 if syntax.strip(b'"') else self._bytes_since_delimiter + len(chunk)
+        if self._bytes_since_delimiter > _MAX_FIELD_BYTES and not self._is_yaml:  # a line of YAML may hold many fields
             raise too_long_error()
-        self._follow_open_quote(chunk, b'"' in marks)
-        outside = self._outside_quotes(marks)
-        self._rows += outside.count(b"\n")
-        check_limit(self._rows - 1, MAX_ROWS, "rows")  # less the header
+        self._check_open_quote(chunk, has_quote=b'"' in syntax)
+
+        delimiters = self._outside_quotes(syntax)
+        self._n_rows += delimiters.count(b"\n")
+        check_limit(self._n_rows - 1, MAX_ROWS, "rows")  # less the header
         if self._separator:
-            self._cells += outside.count(self._separator)
-            check_limit(self._cells, MAX_CELLS, "cells")
-            self._width = 0 if b"\n" in marks else self._width + outside.count(self._separator)
-            check_limit(self._width, MAX_COLUMNS, "columns")
+            n_separators = delimiters.count(self._separator)
+            self._n_cells += n_separators
+            check_limit(self._n_cells, MAX_CELLS, "cells")
+            self._row_width = 0 if b"\n" in syntax else self._row_width + n_separators
+            check_limit(self._row_width, MAX_COLUMNS, "columns")
 
-    def _outside_quotes(self, marks: bytes) -> bytes:
-        parts = marks.replace(b'""', b"").split(b'"')
-        outside = b"".join(parts[self._in_quotes :: 2])
-        self._in_quotes ^= len(parts) % 2 == 0
-        return outside
+    def _outside_quotes(self, syntax: bytes) -> bytes:
+        """Return what lies outside quotes, and remember whether a quote is open at the end."""
+        stretches = syntax.replace(b'""', b"").split(b'"')  # alternately outside and inside
+        outside = stretches[1::2] if self._in_quotes else stretches[0::2]
+        if len(stretches) % 2 == 0:  # an odd number of quotes
+            self._in_quotes = not self._in_quotes
+        return b"".join(outside)
 
-    def _follow_open_quote(self, chunk: bytes, has_quote: bool) -> None:
-        """A quote that stays open for longer than any field either starts too long a cell, or is just a character."""
+    def _check_open_quote(self, chunk: bytes, has_quote: bool) -> None:
+        """Handle a quote that stays open for longer than any field: it starts too long a cell, or is just text."""
         if has_quote:
-            last = chunk.rfind(b'"')
-            self._opens_cell = self._separator != b"\t" and chunk[last - 1 : last] in (self._separator, b"\n")
-        self._since_quote = 0 if has_quote else self._since_quote + len(chunk)
-        if self._in_quotes and self._since_quote > _MOST_BYTES_A_FIELD:
-            if self._opens_cell:
+            position = chunk.rfind(b'"')
+            follows_delimiter = chunk[position - 1 : position] in (self._separator, b"\n")
+            self._last_quote_starts_cell = follows_delimiter and self._separator != b"\t"  # TSV is often unquoted
+        self._bytes_since_quote = 0 if has_quote else self._bytes_since_quote + len(chunk)
+        if self._in_quotes and self._bytes_since_quote > _MAX_FIELD_BYTES:
+            if self._last_quote_starts_cell:
                 raise InputError(
-                    f"Row {self._rows + 1} has a field longer than the limit of {MAX_FIELD:,} "
+                    f"Row {self._n_rows + 1} has a field longer than the limit of {MAX_FIELD:,} "
                     "characters. Shorten it, or close its double quote if that was left open."
                 )
             self._in_quotes = False

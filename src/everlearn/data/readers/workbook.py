@@ -1,14 +1,15 @@
-"""Excel workbooks."""
+"""Reads Excel workbooks."""
 
 import io
 import zipfile
 import zlib
 from typing import Any
 
+from everlearn.caller import argument
 from everlearn.data.cells import filled_width
 from everlearn.data.options import ReadOptions
 from everlearn.data.phrases import quoted
-from everlearn.data.readers.header import HEADER_SEARCH, find_header, with_header
+from everlearn.data.readers.header import HEADER_SEARCH_ROWS, find_header, table_from_grid
 from everlearn.data.readers.workbook_limits import check_size
 from everlearn.data.table import NumberedRow, Table
 from everlearn.errors import InputError, UnknownNameError, require
@@ -16,54 +17,65 @@ from everlearn.errors import InputError, UnknownNameError, require
 
 def read_workbook(data: bytes, reading: ReadOptions) -> Table:
     calamine = require("python_calamine", "files", "Reading a workbook")
+    notes: list[str] = []
     try:
         check_size(data)
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
-        shown = [
-            sheet.name
-            for sheet in book.sheets_metadata
-            if sheet.visible == calamine.SheetVisibleEnum.Visible and sheet.typ == calamine.SheetTypeEnum.WorkSheet
-        ]
-        notes: list[str] = []
-        name = _given(book.sheet_names, reading.sheet) or _sheet_with_data(book, shown, reading, notes)
-        rows = _rows(book, name)
+        if reading.sheet is not None:
+            name = _find_sheet(book.sheet_names, reading.sheet)
+        else:
+            visible = [
+                sheet.name
+                for sheet in book.sheets_metadata
+                if sheet.visible == calamine.SheetVisibleEnum.Visible and sheet.typ == calamine.SheetTypeEnum.WorkSheet
+            ]
+            name = _guess_sheet(book, visible, reading, notes)
+        rows = _sheet_rows(book, name)
     except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(f"The workbook is damaged or locked ({error}). Save it again, or as CSV.") from None
-    table = with_header(rows, reading, "row")
+    table = table_from_grid(rows, reading, "row")
+    # Unlike in a CSV file, cells beyond the header cannot be a sign of a misplaced separator, so they become columns.
     width = max((filled_width(cells) for _, cells in table.rows), default=0)
-    table.columns += [f"column {n + 1}" for n in range(len(table.columns), width)]
-    table.how = {"format": "xlsx", "sheet": name}
-    table.notes[:0] = notes
+    table.columns += [f"column {index + 1}" for index in range(len(table.columns), width)]
+    table.details = {"format": "xlsx", "sheet": name}
+    table.notes = notes + table.notes
     return table
 
 
-def _rows(book: Any, name: str, count: int | None = None) -> list[NumberedRow]:
+def _sheet_rows(book: Any, name: str, max_rows: int | None = None) -> list[NumberedRow]:
     sheet = book.get_sheet_by_name(name)
-    first = sheet.start[0] + 1 if sheet.start else 1
-    return list(enumerate(sheet.to_python(nrows=count), first))
+    first_number = sheet.start[0] + 1 if sheet.start else 1  # calamine skips the empty rows at the top
+    return list(enumerate(sheet.to_python(nrows=max_rows), first_number))
 
 
-def _given(names: list[str], wanted: str | None) -> str | None:
-    if wanted is None:
-        return None
+def _find_sheet(names: list[str], requested: str) -> str:
+    """Look a sheet up by its name, or else by its number from 1."""
     for name in names:
-        if name.strip().casefold() == wanted.casefold():
+        if name.strip().casefold() == requested.casefold():
             return name
-    if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
-        return names[int(wanted) - 1]
-    raise UnknownNameError("sheet", wanted, names)
+    if requested.isdecimal() and 1 <= int(requested) <= len(names):
+        return names[int(requested) - 1]
+    raise UnknownNameError("sheet", requested, names)
 
 
-def _sheet_with_data(book: Any, names: list[str], reading: ReadOptions, notes: list[str]) -> str:
+def _guess_sheet(book: Any, names: list[str], reading: ReadOptions, notes: list[str]) -> str:
+    """Choose the sheet whose header has the most recognised column names. A tie is an error."""
     if len(names) == 1:
         return names[0]
-    tops = {name: top for name in names if (top := _rows(book, name, HEADER_SEARCH))}
-    if not tops:
-        raise InputError("The workbook is empty, or its data is on a hidden sheet: name that with --sheet.")
-    named = {name: find_header(top, reading)[1] for name, top in tops.items()}
-    best = [name for name in named if named[name] == max(named.values())]
+    n_recognised = {}
+    for name in names:
+        if first_rows := _sheet_rows(book, name, HEADER_SEARCH_ROWS):
+            _, n_recognised[name] = find_header(first_rows, reading)
+    if not n_recognised:
+        raise InputError(
+            f"The workbook is empty, or its data is on a hidden sheet: name that with {argument('sheet')}.",
+            argument="sheet",
+        )
+    best = [name for name, count in n_recognised.items() if count == max(n_recognised.values())]
     if len(best) > 1:
-        raise InputError(f"It has several sheets with data: {quoted(best)}. Choose one with --sheet.")
-    if len(tops) > 1:
-        notes.append(f"Read the sheet {best[0]!r} of {quoted(tops)}. Choose another with --sheet.")
+        raise InputError(
+            f"It has several sheets with data: {quoted(best)}. Choose one with {argument('sheet')}.", argument="sheet"
+        )
+    if len(n_recognised) > 1:
+        notes.append(f"Read the sheet {best[0]!r} of {quoted(n_recognised)}. Choose another with {argument('sheet')}.")
     return best[0]

@@ -1,6 +1,7 @@
-"""Measures a workbook before calamine unpacks it, as that aborts the process when memory runs out.
+"""Measures a workbook before calamine opens it, because calamine aborts the process when memory runs out.
 
-A small file can be huge in three ways: by compression, by one far cell, and by cells that share a text.
+An xlsx file is a zip archive of XML parts. A small one can be huge in three ways: by compression, by one cell far from
+the rest (sheets are loaded as dense grids), and by many cells that refer to one long text in the shared strings.
 """
 
 import io
@@ -12,14 +13,15 @@ from collections.abc import Iterator
 from everlearn.data.limits import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, MAX_FIELD, MAX_ROWS, check_limit, too_long_error
 from everlearn.errors import InputError
 
-_FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^<>]*?\br="([A-Z]{1,3})(\d{1,10})"[^<>]*(?<!/)>(?!\s*</)')
-_UNPLACED_CELL = re.compile(rb'<(?:\w+:)?c(?=[\s/>])(?![^<>]*\br=")')
+# A cell is written <c r="B7" t="s"><v>3</v></c>. The address r is optional, and t="s" makes v a shared string's index.
+_FILLED_CELL_ADDRESS = re.compile(rb'<(?:\w+:)?c\s[^<>]*?\br="([A-Z]{1,3})(\d{1,10})"[^<>]*(?<!/)>(?!\s*</)')
+_CELL_WITHOUT_ADDRESS = re.compile(rb'<(?:\w+:)?c(?=[\s/>])(?![^<>]*\br=")')
 _ROW_START = re.compile(rb"<(?:\w+:)?row\b")
 _ROW_NUMBER = re.compile(rb'<(?:\w+:)?row\s[^<>]*?\br="(\d{1,10})"[^<>]*(?<!/)>')
-_SHARED_TEXT_USE = re.compile(rb't="s"[^<>]{0,200}>\s*<(?:\w+:)?v>(\d{1,10})<')
-_SHARED_TEXT_END = re.compile(rb"</(?:\w+:)?si>")
+_SHARED_STRING_INDEX = re.compile(rb't="s"[^<>]{0,200}>\s*<(?:\w+:)?v>(\d{1,10})<')
+_SHARED_STRING_END = re.compile(rb"</(?:\w+:)?si>")
 _CHUNK = 1 << 20
-_MOST_BYTES_A_CELL = 10 * MAX_FIELD  # a character may be written as &#x10FFFF;
+_MAX_CELL_BYTES = 10 * MAX_FIELD  # a character may be written as &#x10FFFF;
 
 
 def check_size(data: bytes) -> None:
@@ -29,62 +31,46 @@ def check_size(data: bytes) -> None:
         parts = archive.infolist()
         check_limit(sum(part.file_size for part in parts), MAX_BYTES, "bytes once unpacked")
         for part in parts:
-            if part.file_size > len("<row/>") * MAX_ROWS:  # counting rows is much quicker than placing cells
-                _check_rows(archive, part)
-        shared: list[int] = []
-        for part in sorted(parts, key=lambda part: "sharedstrings" not in part.filename.lower()):
-            if "sharedstrings" in part.filename.lower():
-                pieces = _pieces(archive, part, b"si>")
-                shared = [len(text) for piece in pieces for text in _SHARED_TEXT_END.split(piece)[:-1]]
-            else:
-                _check_cells(_pieces(archive, part, b"c>"), shared)
+            if part.file_size > len("<row/>") * MAX_ROWS:  # counting rows is much quicker than locating cells
+                _check_row_count(archive, part)
+        string_lengths: list[int] = []
+        for part in filter(_is_shared_strings, parts):
+            pieces = _whole_elements(archive, part, b"si")
+            string_lengths = [len(text) for piece in pieces for text in _SHARED_STRING_END.split(piece)[:-1]]
+        for part in parts:
+            if not _is_shared_strings(part):
+                _check_cells(_whole_elements(archive, part, b"c"), string_lengths)
 
 
-def _chunks(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> Iterator[bytes]:
-    with archive.open(part) as file:  # it fails its checksum if the stated size is false
-        while chunk := file.read(_CHUNK):
-            yield chunk
+def _is_shared_strings(part: zipfile.ZipInfo) -> bool:
+    return "sharedstrings" in part.filename.lower()
 
 
-def _pieces(archive: zipfile.ZipFile, part: zipfile.ZipInfo, tag_end: bytes) -> Iterator[bytes]:
-    """The part in pieces that end with a closing tag, so that no cell or shared text is cut in two."""
-    closing = re.compile(rb"(?s).*</(?:\w+:)?" + tag_end)
-    rest = b""
+def _check_row_count(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> None:
+    n_rows = 0
     for chunk in _chunks(archive, part):
-        rest += chunk
-        if tag_end in rest and (whole := closing.match(rest)):
-            yield whole[0]
-            rest = rest[whole.end() :]
-        elif len(rest) > _MOST_BYTES_A_CELL:
-            is_text = tag_end == b"si>" or part.filename.endswith(".xml") and b"<" not in rest[_CHUNK:]
-            if is_text:
-                raise too_long_error()
-            cut = start if (start := rest.rfind(b"<", -_CHUNK)) > 0 else len(rest)  # empty cells, or no sheet at all
-            yield rest[:cut]
-            rest = rest[cut:]
-    yield rest
+        n_rows += chunk.count(b"<row") + chunk.count(b":row ")
+        check_limit(n_rows, MAX_ROWS, "rows")
 
 
-def _check_rows(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> None:
-    rows = 0
-    for chunk in _chunks(archive, part):
-        check_limit(rows := rows + chunk.count(b"<row") + chunk.count(b":row "), MAX_ROWS, "rows")
-
-
-def _check_cells(pieces: Iterator[bytes], shared: list[int]) -> None:
-    height = width = shared_bytes = rows = run = 0
+def _check_cells(pieces: Iterator[bytes], string_lengths: list[int]) -> None:
+    """Check the size of a sheet's grid, and the total length of the shared strings that its cells refer to."""
+    height = width = string_bytes = n_rows = cells_in_open_row = 0
     for xml in pieces:
-        uses = Counter(map(int, _SHARED_TEXT_USE.findall(xml)))
-        shared_bytes += sum(shared[use] * count for use, count in uses.items() if use < len(shared))
-        check_limit(shared_bytes, MAX_BYTES, "bytes once unpacked")
-        if cells := _FILLED_CELL.findall(xml):
-            letters, numbers = map(set, zip(*cells, strict=True))
-            height, width = max(height, *map(int, numbers)), max(width, *map(_column_number, letters))
-        if _UNPLACED_CELL.search(xml):  # such a cell follows the one before it
-            counts = [len(_UNPLACED_CELL.findall(row)) for row in _ROW_START.split(xml)]
-            counts[0] += run
-            rows, run = rows + len(counts) - 1, counts[-1]
-            height, width = max(height, rows, *map(int, _ROW_NUMBER.findall(xml))), max(width, *counts)
+        uses = Counter(map(int, _SHARED_STRING_INDEX.findall(xml)))
+        string_bytes += sum(string_lengths[index] * n for index, n in uses.items() if index < len(string_lengths))
+        check_limit(string_bytes, MAX_BYTES, "bytes once unpacked")
+        if addresses := _FILLED_CELL_ADDRESS.findall(xml):
+            column_letters, row_numbers = map(set, zip(*addresses, strict=True))
+            height = max(height, *map(int, row_numbers))
+            width = max(width, *map(_column_number, column_letters))
+        if _CELL_WITHOUT_ADDRESS.search(xml):  # such a cell follows the one before it
+            row_widths = [len(_CELL_WITHOUT_ADDRESS.findall(row)) for row in _ROW_START.split(xml)]
+            row_widths[0] += cells_in_open_row  # this row began in the previous piece
+            cells_in_open_row = row_widths[-1]
+            n_rows += len(row_widths) - 1
+            height = max(height, n_rows, *map(int, _ROW_NUMBER.findall(xml)))
+            width = max(width, *row_widths)
             check_limit(width, MAX_COLUMNS, "columns")
         if height * width > MAX_CELLS:
             raise InputError(
@@ -94,8 +80,35 @@ def _check_cells(pieces: Iterator[bytes], shared: list[int]) -> None:
         check_limit(height - 1, MAX_ROWS, "rows")  # less the header
 
 
+def _chunks(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> Iterator[bytes]:
+    with archive.open(part) as file:  # if the archive understates the part's size, its checksum fails
+        while chunk := file.read(_CHUNK):
+            yield chunk
+
+
+def _whole_elements(archive: zipfile.ZipFile, part: zipfile.ZipInfo, tag: bytes) -> Iterator[bytes]:
+    """Yield the part's XML in pieces that end by closing `tag`, so that no cell or shared string is cut in two."""
+    up_to_last_close = re.compile(rb"(?s).*</(?:\w+:)?" + tag + b">")
+    pending = b""
+    for chunk in _chunks(archive, part):
+        pending += chunk
+        if tag + b">" in pending and (match := up_to_last_close.match(pending)):
+            yield match[0]
+            pending = pending[match.end() :]
+        elif len(pending) > _MAX_CELL_BYTES:
+            is_one_text = tag == b"si" or (part.filename.endswith(".xml") and b"<" not in pending[_CHUNK:])
+            if is_one_text:
+                raise too_long_error()
+            # These are empty cells, or the part is not a sheet. Cut before the last tag, if there is one.
+            last_tag = pending.rfind(b"<", -_CHUNK)
+            cut = last_tag if last_tag > 0 else len(pending)
+            yield pending[:cut]
+            pending = pending[cut:]
+    yield pending
+
+
 def _column_number(letters: bytes) -> int:
-    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+    return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))
 
 
 def _column_letters(number: int) -> str:
