@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from everlearn.caller import argument
+from everlearn.caller import argument, either
 from everlearn.data.column_names import ANSWER_NAMES, LABEL_NAMES, PLURAL_NAMES
 from everlearn.data.examples.draft import Draft
 from everlearn.data.examples.label_lists import are_multi_hot, are_written_lists, guess_separator, split_labels
@@ -96,9 +96,11 @@ def _safe_separator(answers: Collection[str], known: Collection[str], multilabel
     separator, is_safe = guess_separator(answers, known)
     if separator is None or is_safe:
         return separator
+    # Always in quotes, or a comma would look like part of the sentence.
+    split_there = either(shell=f"--label-separator '{separator}'", python=argument("label_separator", separator))
     hint = (
         f"Some answers look like several labels with '{separator}' between them. If they are, give "
-        f"{argument('label_separator', separator)}; if not, give {argument('label_separator', 'none')}."
+        f"{split_there}; if not, give {argument('label_separator', 'none')}."
     )
     if multilabel:
         raise InputError(hint, argument="label_separator")

@@ -131,7 +131,7 @@ def _check_distinct(table: Table, texts: list[int], answers: list[int]) -> None:
         raise InputError(f"{text_column} names a column twice. Name each once.", argument="text_column")
     if len(texts) > 1 and any(holds_chats(table, index) for index in texts):
         raise InputError(
-            f"A column of chats cannot be joined to another. Give {text_column} just one.", argument="text_column"
+            f"A column of chats cannot be joined to another. Name only one with {text_column}.", argument="text_column"
         )
 
 
