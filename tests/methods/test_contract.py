@@ -40,7 +40,7 @@ def learn(learner, task):
 
 
 def assert_same_state(left, right, stage):
-    left, right = (load_file(sorted(one.glob("stages/*/state.safetensors"))[stage - 1]) for one in (left, right))
+    left, right = (load_file(sorted(path.glob("stages/*/state.safetensors"))[stage - 1]) for path in (left, right))
     assert left.keys() == right.keys()
     assert [key for key in left if not torch.equal(left[key], right[key])] == []
 
@@ -62,9 +62,9 @@ def gradient(method, rows):
     return torch.cat([parameter.grad.flatten() for parameter in parameters])
 
 
-def assert_same_gradient(found, expected):
+def assert_same_gradient(actual, expected):
     assert expected.norm() > 0
-    assert (found - expected).norm() <= 1e-4 * expected.norm()
+    assert (actual - expected).norm() <= 1e-4 * expected.norm()
 
 
 @pytest.fixture(scope="module", params=cases(ON_BOTH))
@@ -83,22 +83,21 @@ def test_a_row_is_treated_the_same_alone_and_beside_a_long_one(midway):
 
 def test_rows_that_join_and_leave_a_running_batch_write_what_they_do_alone(midway, monkeypatch):
     *_, method = midway
-    monkeypatch.setattr(method.backbone.tokens, "stops", [])
+    monkeypatch.setattr(method.backbone.tokens, "stop_ids", [])
     rows = [replace(row, answer=()) for task in ("beasts", "fruit") for row in tiny.encoded(method, task, 3)]
     rows[1] = replace(rows[1], prompt=rows[1].prompt * 12, query=rows[1].query * 12)
-    asked = [
-        (row, Decoding(max_new_tokens=most, logprobs=0)) for row, most in zip(rows, [3, 9, 4, 12, 2, 5], strict=True)
-    ]
-    alone = [write_all(method, [SequenceState(*one)], "")[0] for one in asked]
-    engine, writers = engine_of(method), [SequenceState(*one) for one in asked]
+    decodings = [Decoding(max_new_tokens=limit, logprobs=0) for limit in (3, 9, 4, 12, 2, 5)]
+    requests = list(zip(rows, decodings, strict=True))
+    alone = [write_all(method, [SequenceState(*request)], "")[0] for request in requests]
+    engine, writers = engine_of(method), [SequenceState(*request) for request in requests]
     for group in (writers[:2], writers[3:5], writers[2:3], writers[5:]):
         engine.add(group)
         engine.step()
     engine.finish()
     for writer, expected in zip(writers, alone, strict=True):
         assert writer.result.tokens == expected.tokens
-        assert [one for one, _ in writer.result.logprobs] == pytest.approx(
-            [one for one, _ in expected.logprobs], abs=1e-3
+        assert [logprob for logprob, _ in writer.result.logprobs] == pytest.approx(
+            [logprob for logprob, _ in expected.logprobs], abs=1e-3
         )
 
 
@@ -309,7 +308,7 @@ def test_a_classifier_learns_each_task_and_keeps_it(tiny_model, tmp_path, name):
 
 def assert_forgets_less(runs, baselines, margin):
     assert fmean(score for run in runs for score in run.learned[1:]) >= 75
-    kept, kept_by_baseline = (fmean(score for run in each for score in run.kept) for each in (runs, baselines))
+    kept, kept_by_baseline = (fmean(score for run in group for score in run.kept) for group in (runs, baselines))
     assert kept >= kept_by_baseline + margin
 
 
@@ -344,4 +343,4 @@ def test_lfpt5_forgets_less_than_seq_lora_by_rehearsing(stream):
     run = stream("lfpt5", relabelled=False)
     assert_forgets_less([run], [stream("seq-lora", relabelled=False)], margin=20)
     assert_forgets_less([run], [stream("lfpt5", relabelled=False, generation=0.0, attempts=1)], margin=35)
-    assert [one["task"] for one in run.details["pseudo_samples"] if one["used"] >= 8] == ["fruit", "beasts"]
+    assert [counts["task"] for counts in run.details["pseudo_samples"] if counts["used"] >= 8] == ["fruit", "beasts"]

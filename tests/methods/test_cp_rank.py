@@ -18,8 +18,8 @@ def test_the_svd_and_the_cheap_forms_agree_to_nine_digits(ranks):
     new, *old = [(torch.randn(40, r).double(), torch.randn(r, 30).double()) for r in ranks]
     squares = [(top_vectors(*new).T @ top_vectors(*task)).square().sum() for task in old]
     padded = torch.nn.functional.pad(new[0], (0, 4))
-    found = overlap(padded, torch.cat([basis(B) for B, _ in old], dim=1))
-    torch.testing.assert_close(found, sum(squares), rtol=1e-9, atol=0)
+    actual = overlap(padded, torch.cat([basis(B) for B, _ in old], dim=1))
+    torch.testing.assert_close(actual, sum(squares), rtol=1e-9, atol=0)
     for (B, A), square in zip(old, squares, strict=True):
         torch.testing.assert_close(
             similarity(basis(padded), basis(B)), square / min(ranks[0], len(A)), rtol=1e-9, atol=0

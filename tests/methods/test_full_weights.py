@@ -76,9 +76,9 @@ def test_lwf_adds_the_divergence_from_the_model_as_the_task_found_it(model):
     rows, expected = tiny.encoded(method, "tools", 3), 0
     for row in rows:
         old, new = literal_logits(teacher, row), literal_logits(method.backbone.model, row)
-        for place, token in enumerate(row.answer):
-            p, q = (old[place] / 3).softmax(0), (new[place] / 3).softmax(0)
-            expected += -new[place].log_softmax(0)[token] + 0.5 * 9 * (p * (p / q).log()).sum()
+        for position, token in enumerate(row.answer):
+            p, q = (old[position] / 3).softmax(0), (new[position] / 3).softmax(0)
+            expected += -new[position].log_softmax(0)[token] + 0.5 * 9 * (p * (p / q).log()).sum()
     torch.testing.assert_close(method.loss(rows), expected, rtol=1e-4, atol=0)
     assert method.loss(rows) > 1.01 * method.backbone.cross_entropy(rows)
 
@@ -131,11 +131,11 @@ def test_a_method_with_no_low_rank_form_says_why(tiny_model, name):
 
 @pytest.mark.parametrize("name", ["seq-ft", "ewc", "osft"])
 def test_keep_weights_bounds_the_folder_and_changes_no_answer(tiny_model, name, tmp_path):
-    whole, bounded = (Learner.create(tmp_path / one, tiny_model("llama"), name, epochs=1, **tiny.CPU) for one in "ab")
+    whole, bounded = (Learner.create(tmp_path / key, tiny_model("llama"), name, epochs=1, **tiny.CPU) for key in "ab")
     for task in tiny.TASKS:
         whole.learn(tiny.rows(task, 12), task)
         status = bounded.learn(tiny.rows(task, 12), task, keep_weights=2)
-    assert [len(list(tmp_path.glob(f"{one}/stages/*/state.safetensors"))) for one in "ab"] == [3, 2]
+    assert [len(list(tmp_path.glob(f"{key}/stages/*/state.safetensors"))) for key in "ab"] == [3, 2]
     assert status["matrix"] == whole.status()["matrix"]
     again = Learner.open(tmp_path / "b", **tiny.CPU)
     for refused in (lambda: again.rollback("fruit", erase=True), again.analyze):

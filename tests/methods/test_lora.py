@@ -107,13 +107,13 @@ def test_a_peft_lora_is_adopted_with_equal_logits_and_can_be_built_on(tiny_model
     torch.manual_seed(0)
     patterns = {"rank_pattern": {"layers.1.self_attn.q_proj": 3}, "alpha_pattern": {"q_proj": 7}}
     config = peft.LoraConfig(r=5, target_modules=["q_proj", "up_proj"], init_lora_weights=False, **patterns)
-    theirs = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama")), config)
-    theirs.save_pretrained(tmp_path / "lora")
-    learner = Learner.create(tmp_path / "ours", tiny_model("llama"), name, options={"targets": "all"}, **tiny.CPU)
+    peft_model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama")), config)
+    peft_model.save_pretrained(tmp_path / "lora")
+    learner = Learner.create(tmp_path / "learner", tiny_model("llama"), name, options={"targets": "all"}, **tiny.CPU)
     assert learner.learn(tiny.rows("fruit"), "fruit", adopt=tmp_path / "lora")["stages"][0]["cost"]["steps"] == 0
-    learner = Learner.open(tmp_path / "ours", **tiny.CPU)
+    learner = Learner.open(tmp_path / "learner", **tiny.CPU)
     method = learner.predictor().method
     row = tiny.encoded(method, "fruit", 1)[0]
-    expected = theirs(torch.tensor([row.prompt + row.answer[:-1]])).logits[0, -len(row.answer) :]
+    expected = peft_model(torch.tensor([row.prompt + row.answer[:-1]])).logits[0, -len(row.answer) :]
     torch.testing.assert_close(tiny.logits(method, [row]), expected, atol=1e-4, rtol=1e-4)
     assert learner.learn(tiny.rows("beasts"), "beasts", epochs=1)["tasks"] == ["fruit", "beasts"]

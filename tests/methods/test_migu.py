@@ -32,7 +32,7 @@ def literal_totals(method, rows):
 
         return add
 
-    handles = [one.layer.module.register_forward_hook(hook(one)) for one in method.trained_maps()]
+    handles = [trained.layer.module.register_forward_hook(hook(trained)) for trained in method.trained_maps()]
     with torch.no_grad():
         for row in rows:
             method.backbone.logits([row])
@@ -51,17 +51,17 @@ def test_only_the_rows_with_the_largest_outputs_get_a_gradient(tiny_model, kind,
     rows = tiny.encoded(method, "beasts", 4)
     rows[0] = replace(rows[0], prompt=rows[0].prompt * 3, answer=rows[0].answer * 4)
     assert len(method.backbone.batches(rows, training=True)) == (4 if micro_tokens == 1 else 1)
-    expected, found = gradients(method, rows, 0.0), gradients(method, rows, 0.7)
+    expected, actual = gradients(method, rows, 0.0), gradients(method, rows, 0.7)
     totals = literal_totals(method, rows)
     assert len(totals) == (2 * len(method.loras) if name == "o-lora" else len(method.backbone.all_layers))
-    for weight, each in totals.items():
+    for weight, magnitudes in totals.items():
         by_output = expected[weight].T if (kind, name) == ("gpt2", "seq-ft") else expected[weight]
-        masked = each < float(np.quantile(each.numpy(), 0.7))
+        masked = magnitudes < float(np.quantile(magnitudes.numpy(), 0.7))
         assert 0.6 < masked.float().mean() < 0.8 and by_output[masked].any()
         by_output[masked] = 0
     for weight in expected:  # embeddings, norms and biases are not masked
-        assert torch.equal(found[weight] == 0, expected[weight] == 0)
-        torch.testing.assert_close(found[weight], expected[weight], atol=1e-5, rtol=1e-3)
+        assert torch.equal(actual[weight] == 0, expected[weight] == 0)
+        torch.testing.assert_close(actual[weight], expected[weight], atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["t5", "llama"])
@@ -70,12 +70,12 @@ def test_sapts_mask_is_the_same_whether_or_not_its_generator_takes_shortcuts(tin
     tiny.teach(method, "fruit", epochs=1)
     tiny.teach(method, "beasts", epochs=1, end=False)
     rows = tiny.encoded(method, "beasts", 4)
-    found = gradients(method, rows, 0.7)
+    actual = gradients(method, rows, 0.7)
     method.backbone._stock = True
     expected = gradients(method, rows, 0.7)
     assert not expected[method.loras[0].B].any(dim=1).all()
     for weight in expected:
-        torch.testing.assert_close(found[weight], expected[weight], atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(actual[weight], expected[weight], atol=1e-5, rtol=1e-3)
 
 
 def test_the_preset_leaves_rows_untouched_that_o_lora_moves(tiny_model):

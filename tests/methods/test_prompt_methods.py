@@ -38,16 +38,16 @@ def test_virtual_tokens_equal_embeddings_put_before_the_input(tiny_model, kind):
     tiny.teach(method, "fruit", epochs=1)
     rows = tiny.encoded(method, "fruit", 4)
     expected = torch.cat([literal_logits(method, method.prompt, row.prompt, row.answer) for row in rows])
-    found = method.backbone.logits(method.condition(rows))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    gradients = [torch.autograd.grad(logits[:, 7].sum(), method.prompt)[0] for logits in (found, expected)]
+    actual = method.backbone.logits(method.condition(rows))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(logits[:, 7].sum(), method.prompt)[0] for logits in (actual, expected)]
     assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[1].norm()
 
     written = generate(method.backbone, method.condition(rows), [Decoding(max_new_tokens=3)] * 4)
-    for row, one in zip(rows, written, strict=True):
-        if one.tokens:
-            likeliest = literal_logits(method, method.prompt, row.prompt, tuple(one.tokens)).argmax(dim=1)
-            assert likeliest.tolist() == one.tokens
+    for row, sample in zip(rows, written, strict=True):
+        if sample.tokens:
+            likeliest = literal_logits(method, method.prompt, row.prompt, tuple(sample.tokens)).argmax(dim=1)
+            assert likeliest.tolist() == sample.tokens
     untouched = tiny.method_on(tiny_model(kind), "seq-lora").backbone
     assert torch.equal(method.backbone.logits(rows), untouched.logits(rows))
 
@@ -73,8 +73,8 @@ def test_progressive_prompts_forget_nothing_and_build_on_the_earlier_ones(model,
     row = beasts[0]
     for task, used in {"fruit": prompts[3:], "tools": prompts[1:], "beasts": prompts, None: prompts}.items():
         expected = literal_logits(method, torch.cat(used), row.prompt, row.answer)
-        found = tiny.logits(method, [replace(row, task=task)])
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        actual = tiny.logits(method, [replace(row, task=task)])
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_l2p_prepends_the_nearest_prompts_and_pulls_only_their_keys(model):
@@ -126,12 +126,12 @@ def test_lfpt5_rehearses_rows_that_it_writes_itself(model):
     tiny.teach(method, "fruit", epochs=50, lr=1e-2)
     method.pretraining.requires_grad_(False)
     add_task(method, "beasts", 0)
-    own, tokens = tiny.encoded(method, "beasts"), method.backbone.tokens
+    rows, tokens = tiny.encoded(method, "beasts"), method.backbone.tokens
     torch.manual_seed(0)
     with torch.no_grad():
-        made = method.examples(own)[len(own) :]
-    assert sorted(tokens.decode(row.answer) for row in made) == ["sour", "sour", "sweet", "sweet"]
-    assert all("taste" in tokens.decode(row.query) for row in made)
+        generated = method.examples(rows)[len(rows) :]
+    assert sorted(tokens.decode(row.answer) for row in generated) == ["sour", "sour", "sweet", "sweet"]
+    assert all("taste" in tokens.decode(row.query) for row in generated)
     (counts,) = method.details()["pseudo_samples"]
     assert (counts["task"], counts["drawn"], counts["used"]) == ("fruit", 64, 4)
     assert 4 < counts["parsed"] <= 64

@@ -14,11 +14,11 @@ from everlearn.learner.loading import add_task
 
 def assert_same_with_gradient(method, expected):
     parameters = [parameter for parameter in method.parameters() if parameter.requires_grad]
-    found = method.penalty()
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
-    ours, literal = (torch.autograd.grad(one, parameters) for one in (found, expected))
-    assert min(one.norm() for one in literal) > 0
-    assert max((a - b).norm() / b.norm() for a, b in zip(ours, literal, strict=True)) < 1e-3
+    actual = method.penalty()
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
+    gradients, literal = (torch.autograd.grad(penalty, parameters) for penalty in (actual, expected))
+    assert min(gradient.norm() for gradient in literal) > 0
+    assert max((a - b).norm() / b.norm() for a, b in zip(gradients, literal, strict=True)) < 1e-3
 
 
 @pytest.mark.parametrize(("kind", "form", "weight"), [("bart", "code", 0.4), ("llama", "paper", 0.4 / 4096)])
@@ -64,10 +64,10 @@ def grown(M, C, share):
     return np.hstack([M, leading(M, C, count if M.size else max(1, count - 1))])
 
 
-def assert_same_span(found, expected):
-    found = np.asarray(found.detach())
-    assert found.shape == expected.shape
-    assert np.abs(found @ found.T - expected @ expected.T).max() < 2e-2
+def assert_same_span(actual, expected):
+    actual = np.asarray(actual.detach())
+    assert actual.shape == expected.shape
+    assert np.abs(actual @ actual.T - expected @ expected.T).max() < 2e-2
 
 
 def test_inf_lora_reads_the_new_inputs_main_directions_outside_the_old_ones(model):
@@ -117,8 +117,8 @@ def test_an_adopted_lora_is_kept_whole_by_inf_lora(tiny_model):
 
 def literal_gate(gate, backbone, row):
     p0 = backbone.embedding(torch.tensor(row.query)).mean(dim=0)
-    p1 = (one := gate.first.weight @ p0) * one.sigmoid()
-    p2 = (two := gate.second.weight @ p1) * two.sigmoid()
+    p1 = (z1 := gate.first.weight @ p0) * z1.sigmoid()
+    p2 = (z2 := gate.second.weight @ p1) * z2.sigmoid()
     return abs(2 * torch.sigmoid(4 * (gate.key[0] @ p2) / (gate.key.norm() * p2.norm())) - 1).item()
 
 
@@ -130,8 +130,8 @@ def test_gain_lora_equals_the_weights_plus_each_update_times_its_gate(model):
         gates.append(literal_gate(method.gate, method.backbone, row))
         updates.append([4 * lora.B.detach() @ lora.A for lora in method.loras])
     plain = tiny.method_on(model, "seq-lora")
-    for lora, *own in zip(plain.loras, *updates, strict=True):
-        lora.layer.module.weight += sum(gate * update for gate, update in zip(gates, own, strict=True))
+    for lora, *layer_updates in zip(plain.loras, *updates, strict=True):
+        lora.layer.module.weight += sum(gate * update for gate, update in zip(gates, layer_updates, strict=True))
     assert len(set(gates)) == 3
     torch.testing.assert_close(tiny.logits(method, [row]), tiny.logits(plain, [row]), atol=1e-4, rtol=1e-4)
 

@@ -41,8 +41,8 @@ def test_the_penalty_is_the_divergence_from_each_tasks_stored_attention(model):
     for task in tiny.TASKS:
         tiny.teach(method, task)
         keys.append(method.key.detach()[0].clone())
-        each = [literal_attention(method, row, keys) for row in tiny.encoded(method, task)]
-        stored.append(torch.stack(each).mean(dim=0))
+        by_row = [literal_attention(method, row, keys) for row in tiny.encoded(method, task)]
+        stored.append(torch.stack(by_row).mean(dim=0))
     expected = 0
     for stage in (0, 1):
         generated = method.generate_inputs(stage)

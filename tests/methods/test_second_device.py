@@ -41,17 +41,17 @@ def test_it_learns_reloads_and_answers_there_as_on_the_cpu(kind, name, tiny_mode
             learner.learn(tiny.rows(task, 8), task, test=tiny.rows(task, 2, seed=1))
         task = "fruit" if learner.status()["needs_task_id"] else None
         learner = Learner.open(tmp_path, **tiny.CPU)
-        found = learner.predict(TEXTS, task=task)
+        answers = learner.predict(TEXTS, task=task)
         assert all(map(state.holds, tiny.base_network(learner.trained().backbone).parameters()))
-    for ours, theirs in zip(found, Learner.open(tmp_path, **tiny.CPU).predict(TEXTS, task=task), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-3)
+    for answer, on_cpu in zip(answers, Learner.open(tmp_path, **tiny.CPU).predict(TEXTS, task=task), strict=True):
+        assert answer == pytest.approx(on_cpu, abs=1e-3)
 
 
-def own(state):
-    """Transformers looks at a mask on each pass, which is not ours to change."""
-    found = [place for place in state.waits if "/transformers/" not in place]
+def pop_waits(state):
+    """Return and clear the waits so far, except those inside Transformers, which reads a mask on each pass."""
+    waits = [line for line in state.waits if "/transformers/" not in line]
     state.waits.clear()
-    return found
+    return waits
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
@@ -63,18 +63,21 @@ def test_a_step_of_training_or_of_decoding_waits_once(kind, name, tiny_model):
         add_task(method, "beasts", 0)
         rows = tiny.encoded(method, "beasts", 6)
         train(method, [rows], Settings(lr=1e-3))  # which may gather what the penalty needs
-        own(state)
+        pop_waits(state)
         train(method, [rows[:3], rows[3:]], Settings(lr=1e-3))
-        assert len(waits := own(state)) == 2, waits
+        assert len(waits := pop_waits(state)) == 2, waits
 
         method.backbone.tokens.stop_ids = []
         labels = LabelTree.build(["aaaab", "aaaac"], method.backbone.tokens)
-        asked = [{}, {"temperature": 1.0}, {"labels": labels}, {"logprobs": 2}, {"max_new_tokens": 2}]
+        settings = [{}, {"temperature": 1.0}, {"labels": labels}, {"logprobs": 2}, {"max_new_tokens": 2}]
         engine = engine_of(method)
         engine.add(
-            [SequenceState(replace(rows[0], answer=()), Decoding(**{"max_new_tokens": 9} | one)) for one in asked]
+            [
+                SequenceState(replace(rows[0], answer=()), Decoding(**{"max_new_tokens": 9} | extra))
+                for extra in settings
+            ]
         )
-        own(state)
+        pop_waits(state)
         for _ in range(3):
             engine.step()
-        assert len(waits := own(state)) == 3, waits
+        assert len(waits := pop_waits(state)) == 3, waits

@@ -59,10 +59,10 @@ def test_a_layers_output_and_gradient_are_those_of_equations_1_to_3(trained, opt
     adapter = method.adapters[0]
     x, base = torch.randn(2, 3, adapter.layer.d_in, requires_grad=True), torch.randn(2, 3, adapter.layer.d_out)
     updates = [literal_update(adapter, token, method.options.router, method.options.gate) for token in x.flatten(0, 1)]
-    expected, found = base + torch.stack(updates).view_as(base), adapter(x, base)
+    expected, actual = base + torch.stack(updates).view_as(base), adapter(x, base)
     assert (expected - base).abs().max() > 1e-3
-    torch.testing.assert_close(found, expected)
-    gradients = [torch.autograd.grad((y * base).sum(), [x, *adapter.parameters()]) for y in (found, expected)]
+    torch.testing.assert_close(actual, expected)
+    gradients = [torch.autograd.grad((y * base).sum(), [x, *adapter.parameters()]) for y in (actual, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 

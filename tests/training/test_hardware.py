@@ -79,7 +79,7 @@ def test_a_four_bit_model_passes_gradients_after_answering_on_a_cpu_with_bf16(mo
 @pytest.mark.parametrize("four_bit", [False, True])
 def test_no_kernels_are_sought_on_the_hub_when_loading_or_turning_dropout_on(model, four_bit, monkeypatch):
     sought = []
-    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *given, **named: sought.append(named))
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *args, **kwargs: sought.append(kwargs))
     backbone = Generator(model, Hardware(**tiny.CPU), four_bit=four_bit)
     backbone.set_training(True, dropout=True)
     assert not sought and not backbone.model.use_kernels
@@ -88,7 +88,7 @@ def test_no_kernels_are_sought_on_the_hub_when_loading_or_turning_dropout_on(mod
 @tiny.needs_cuda
 @pytest.mark.parametrize("name", BASES)
 def test_a_gpu_gives_the_cpus_gradient(model, name):
-    found, states = [], []
+    gradients, states = [], []
     for device in ("cpu", "cuda"):
         method = tiny.method_on(model, name, {"device": device})
         for index, task in enumerate(("fruit", "beasts")):
@@ -98,8 +98,8 @@ def test_a_gpu_gives_the_cpus_gradient(model, name):
         parameters = [parameter for parameter in method.parameters() if parameter.requires_grad]
         torch.manual_seed(0)
         compute_gradient(method, parameters, tiny.encoded(method, "beasts"))
-        found.append(torch.cat([parameter.grad.flatten().cpu() for parameter in parameters]))
-    assert (found[1] - found[0]).norm() < 1e-2 * found[0].norm()
+        gradients.append(torch.cat([parameter.grad.flatten().cpu() for parameter in parameters]))
+    assert (gradients[1] - gradients[0]).norm() < 1e-2 * gradients[0].norm()
 
 
 def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(model, monkeypatch):
@@ -130,7 +130,7 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(mo
 def test_answering_halves_a_batch_that_does_not_fit(model, tmp_path, monkeypatch):
     learner, texts = Learner.create(tmp_path, model, **tiny.CPU), [row["text"] for row in tiny.rows("fruit", 9)]
     learner.learn(tiny.rows("fruit"), "fruit", epochs=1)
-    expected, begin = [one["prediction"] for one in learner.predict(texts)], engine.start_batch
+    expected, begin = [answer["prediction"] for answer in learner.predict(texts)], engine.start_batch
 
     def limited(backbone, rows):
         if len(rows) > 2:
@@ -138,7 +138,7 @@ def test_answering_halves_a_batch_that_does_not_fit(model, tmp_path, monkeypatch
         return begin(backbone, rows)
 
     monkeypatch.setattr(engine, "start_batch", limited)
-    assert [one["prediction"] for one in learner.predict(texts)] == expected
+    assert [answer["prediction"] for answer in learner.predict(texts)] == expected
 
 
 @tiny.needs_cuda

@@ -25,8 +25,8 @@ DISTINCT = [name for name in methods.names() if name not in PARTS]
 pytestmark = pytest.mark.xdist_group("processes")
 
 
-def launch(nodes, each, *jobs):
-    """The exit statuses and the output of `nodes` launchers of `each` processes, which do the jobs in turn."""
+def launch(nodes, per_node, *jobs):
+    """The exit statuses and the output of `nodes` launchers of `per_node` processes, which do the jobs in turn."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -43,7 +43,7 @@ def launch(nodes, each, *jobs):
             text=True,
         )
         for node in range(nodes)
-        for launcher in [f"{torchrun} --node-rank {node} --nproc-per-node {each}"]
+        for launcher in [f"{torchrun} --node-rank {node} --nproc-per-node {per_node}"]
     ]
     output = "".join(process.communicate(timeout=900)[0] for process in started)
     return [process.returncode for process in started], output
@@ -83,16 +83,18 @@ def assert_like(alone, job, processes):
     for folder in out.iterdir():
         reference = alone / folder.name
         assert status(Folder(folder))["matrix"] == status(Folder(reference))["matrix"], folder.name
-        found, expected = (load_file(next(place.glob("stages/002*/state.*"))) for place in (folder, reference))
+        actual, expected = (load_file(next(path.glob("stages/002*/state.*"))) for path in (folder, reference))
         for key, tensor in expected.items():
             # Eigenvectors have no fixed sign, so anchored's moments are compared as F·Fᵀ.
-            pair = [F @ F.T if key.endswith(".F") else F.double() for F in (found[key], tensor)]
+            pair = [F @ F.T if key.endswith(".F") else F.double() for F in (actual[key], tensor)]
             assert torch.dist(*pair) <= 1e-2 * pair[1].norm() + 1e-6, (folder.name, key)
         ranks = [json.loads(path.read_text()) for path in folder.glob("rank-*.json")]
-        assert len(ranks) == processes and all(own == ranks[0] for own in ranks), folder.name
+        assert len(ranks) == processes and all(rank == ranks[0] for rank in ranks), folder.name
         single = json.loads((reference / "rank-0.json").read_text())
-        for ours, theirs in zip(ranks[0]["answers"], single["answers"], strict=True):
-            assert ours == theirs | {"confidence": pytest.approx(theirs["confidence"], abs=1e-3)}, folder.name
+        for answer, expected_answer in zip(ranks[0]["answers"], single["answers"], strict=True):
+            assert answer == expected_answer | {"confidence": pytest.approx(expected_answer["confidence"], abs=1e-3)}, (
+                folder.name
+            )
 
 
 def test_two_processes_on_two_nodes_match_one_for_every_method(alone, jobs, two_nodes):

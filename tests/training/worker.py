@@ -54,8 +54,8 @@ def main(out, cases, shard=False, die=None):
         task = "fruit" if methods.resolve(name)[0].needs_task_id else None
         answers = learner.predict([row["text"] for row in tiny.rows("fruit", 7, seed=1)], task=task)
         state = learner.predictor().method.state()
-        own = {"answers": answers, "sums": {key: tensor.double().sum().item() for key, tensor in state.items()}}
-        (folder / f"rank-{distributed.rank()}.json").write_text(json.dumps(own))
+        report = {"answers": answers, "sums": {key: tensor.double().sum().item() for key, tensor in state.items()}}
+        (folder / f"rank-{distributed.rank()}.json").write_text(json.dumps(report))
         if shard:
             weight = learner.predictor().backbone.all_layers[0].module.weight
             (folder / f"rank-{distributed.rank()}.held").write_text(str(weight.to_local().numel() / weight.numel()))
