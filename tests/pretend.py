@@ -3,7 +3,7 @@
 Its tensors are the CPU's, known by their storage. Python is told that they are on `DEVICE`.
 """
 
-import traceback
+import inspect
 import weakref
 from contextlib import contextmanager
 
@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from everlearn.models import loading
 
@@ -21,6 +20,17 @@ aten = torch.ops.aten
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}
 _TARGETS = {torch.Tensor.to: None, torch.Tensor.cpu: torch.device("cpu")}
+
+
+def _tensors_in(values):
+    """This runs twice for every operation, and torch's own `tree_leaves` takes longer than most operations do."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += _tensors_in(value)
+    return tensors
 
 
 class Pretence:
@@ -33,15 +43,18 @@ class Pretence:
         return isinstance(value, torch.Tensor) and value.untyped_storage() in self.storages
 
     def place(self, values, there=True):
-        for tensor in tree_leaves(values):
-            if isinstance(tensor, torch.Tensor):
-                (self.storages.add if there else self.storages.discard)(tensor.untyped_storage())
+        for tensor in _tensors_in([values]):
+            (self.storages.add if there else self.storages.discard)(tensor.untyped_storage())
         return values
 
     def wait(self):
-        frames = [one for one in traceback.extract_stack() if one.filename != __file__]
-        if not any(one.name == "clip_grad_norm_" for one in frames):  # it asks C++ for the device, and is told the CPU
-            self.waits.append([f"{one.filename}:{one.lineno}" for one in frames if "/torch/" not in one.filename][-1])
+        """Record the innermost line outside torch and this file."""
+        frame = inspect.currentframe()
+        while frame.f_code.co_filename == __file__ or "/torch/" in frame.f_code.co_filename:
+            if frame.f_code.co_name == "clip_grad_norm_":  # it asks C++ for the device, and is told the CPU
+                return
+            frame = frame.f_back
+        self.waits.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
 class _Operations(TorchDispatchMode):
@@ -53,7 +66,7 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         state, name, kwargs = self.state, function.overloadpacket, kwargs or {}
-        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+        tensors = _tensors_in((*args, *kwargs.values()))
         there = [*map(state.holds, tensors)]
         if name is aten.copy_:
             if there == [False, True]:

@@ -19,6 +19,7 @@ from everlearn.components.routing import FeatureExtractor, RoutedStage, Router, 
 from everlearn.config import Hardware, Settings
 from everlearn.data.general_prompts import prompts
 from everlearn.data.task import Example, Task, TaskSpec
+from everlearn.learner import general_chat
 from everlearn.learner.loading import add_task
 from everlearn.learner.plan import StageOptions
 from everlearn.lm.predictor import Predictor
@@ -76,6 +77,12 @@ def install(project, place, monkeypatch):
 def few_prompts(purpose):
     """A tiny model's general replies say nothing, and each of its many learners would write them all."""
     return prompts(purpose)[:3]
+
+
+def shorten_general_replies(patch, *purposes):
+    """Each learner on a chat model first generates replies, for "drift" or "rehearsal". Cut them to a few tokens."""
+    for purpose in purposes:
+        patch.setitem(general_chat._TOKENS, purpose, 3)
 
 
 def rows(task, count=24, seed=0):

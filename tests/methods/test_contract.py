@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 from everlearn import Learner, methods
 from everlearn.classifier import model as analytic
 from everlearn.classifier.head import solve
+from everlearn.learner.loading import add_task
 from everlearn.lm.batched import engine_of, write_all
 from everlearn.models.decoding import Decoding, SequenceState
 from everlearn.training import loop
@@ -35,23 +37,14 @@ def cases(on_t5, names=tiny.WRITERS):
     return [pytest.param(pair, id="-".join(pair), marks=pytest.mark.xdist_group("-".join(pair))) for pair in pairs]
 
 
-def learn(learner, task):
-    return learner.learn(tiny.rows(task, 10), task, test=tiny.rows(task, 4, seed=1))
+def learn(learner, task, **settings):
+    return learner.learn(tiny.rows(task, 10), task, test=tiny.rows(task, 4, seed=1), **settings)
 
 
 def assert_same_state(left, right, stage):
     left, right = (load_file(sorted(path.glob("stages/*/state.safetensors"))[stage - 1]) for path in (left, right))
     assert left.keys() == right.keys()
     assert [key for key in left if not torch.equal(left[key], right[key])] == []
-
-
-def in_second_task(model, name, hardware=None):
-    """A method in the middle of task 2, where its penalty and its frozen parts are at work."""
-    torch.manual_seed(0)
-    method = tiny.method_on(model, name, hardware, **tiny.quick(name))
-    tiny.teach(method, "fruit")
-    tiny.teach(method, "beasts", end=False)
-    return method
 
 
 def gradient(method, rows):
@@ -69,12 +62,32 @@ def assert_same_gradient(actual, expected):
 
 @pytest.fixture(scope="module", params=cases(ON_BOTH))
 def midway(request, tiny_model):
+    """Return a method in the middle of task 2, where its penalty and frozen parts are active, and a way to copy it."""
     kind, name = request.param
-    return tiny_model(kind), name, in_second_task(tiny_model(kind), name)
+    torch.manual_seed(0)
+    method = tiny.method_on(tiny_model(kind), name, **tiny.quick(name))
+    tiny.teach(method, "fruit")
+    first_state = {key: tensor.detach().clone() for key, tensor in method.state().items()}
+    tiny.teach(method, "beasts", end=False)
+
+    @torch.no_grad()
+    def copy_on(hardware):
+        """Build the same method with other hardware choices, as resuming would."""
+        copy = tiny.method_on(tiny_model(kind), name, hardware, **tiny.quick(name))
+        add_task(copy, "fruit", seed=0)
+        copy.restore(first_state)
+        add_task(copy, "beasts", seed=0)
+        rows = tiny.encoded(copy, "beasts")
+        copy.begin_task(rows)
+        copy.examples(rows)
+        copy.restore(method.state())
+        return copy
+
+    return method, copy_on
 
 
 def test_a_row_is_treated_the_same_alone_and_beside_a_long_one(midway):
-    *_, method = midway
+    method, _ = midway
     short, long = tiny.encoded(method, "beasts", 2)
     long = replace(long, prompt=long.prompt * 12, query=long.query * 12, answer=long.answer * 3)
     alone, beside = tiny.logits(method, [short]), tiny.logits(method, [short, long])
@@ -82,7 +95,7 @@ def test_a_row_is_treated_the_same_alone_and_beside_a_long_one(midway):
 
 
 def test_rows_that_join_and_leave_a_running_batch_write_what_they_do_alone(midway, monkeypatch):
-    *_, method = midway
+    method, _ = midway
     monkeypatch.setattr(method.backbone.tokens, "stop_ids", [])
     rows = [replace(row, answer=()) for task in ("beasts", "fruit") for row in tiny.encoded(method, task, 3)]
     rows[1] = replace(rows[1], prompt=rows[1].prompt * 12, query=rows[1].query * 12)
@@ -102,7 +115,7 @@ def test_rows_that_join_and_leave_a_running_batch_write_what_they_do_alone(midwa
 
 
 def test_the_gradient_ignores_micro_batches_and_checkpointing(midway, request, monkeypatch):
-    model, name, method = midway
+    method, copy_on = midway
     rows = tiny.encoded(method, "beasts", 7)
     rows[0] = replace(rows[0], answer=rows[0].answer[:1])
     rows[1] = replace(rows[1], answer=rows[1].answer * 25)
@@ -110,9 +123,7 @@ def test_the_gradient_ignores_micro_batches_and_checkpointing(midway, request, m
     whole = gradient(method, rows)
     monkeypatch.setattr(method.backbone, "micro_tokens", 1)
     assert_same_gradient(gradient(method, rows), whole)
-    recomputing = in_second_task(model, name, {"checkpointing": True})
-    recomputing.restore(method.state())
-    assert_same_gradient(gradient(recomputing, rows), whole)
+    assert_same_gradient(gradient(copy_on({"checkpointing": True}), rows), whole)
 
 
 def new_learner(folder, model, name):
@@ -122,16 +133,20 @@ def new_learner(folder, model, name):
 
 @pytest.fixture(scope="module", params=cases(RELOADED_ON_T5, methods.names()))
 def lives(request, tiny_model, tmp_path_factory):
-    """Two learners of three tasks. One stays in memory; the other is interrupted in task 2, and reopened for each."""
+    """Teach two learners three tasks. One stays in memory.
+
+    The other starts as a copy of its folder after task 1, is interrupted in task 2, and is reopened for each task.
+    """
     kind, name = request.param
-    folders = [tmp_path_factory.mktemp(one) for one in ("unbroken", "broken")]
-    unbroken, broken = (new_learner(folder, tiny_model(kind), name) for folder in folders)
-    base = {
-        key: tensor.clone() for key, tensor in tiny.base_network(unbroken.predictor().backbone).state_dict().items()
-    }
-    for task in tiny.TASKS:
-        learn(unbroken, task)
-    learn(broken, "fruit")
+    folders = [tmp_path_factory.mktemp(key) for key in ("unbroken", "broken")]
+    unbroken = new_learner(folders[0], tiny_model(kind), name)
+    network = tiny.base_network(unbroken.predictor().backbone)
+    base = {key: tensor.clone() for key, tensor in network.state_dict().items()}
+    learn(unbroken, "fruit")
+    shutil.copytree(*folders, dirs_exist_ok=True)
+    learn(unbroken, "beasts")
+    learn(unbroken, "tools", epochs=1)
+    broken = Learner.open(folders[1], **tiny.CPU)
     steps, calls = unbroken.stages()[1].cost.steps, []
 
     def interrupted_once(*arguments):
@@ -154,7 +169,7 @@ def lives(request, tiny_model, tmp_path_factory):
             learn(broken, "beasts")
         assert broken.status()["tasks"] == ["fruit"]
         learn(Learner.open(folders[1], **tiny.CPU), "beasts")
-    learn(Learner.open(folders[1], **tiny.CPU), "tools")
+    learn(Learner.open(folders[1], **tiny.CPU), "tools", epochs=1)
     repeated = len(calls) - steps
     return SimpleNamespace(
         case=f"{kind}-{name}", unbroken=unbroken, folders=folders, base=base, steps_repeated=repeated

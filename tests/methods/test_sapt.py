@@ -58,9 +58,14 @@ def test_generated_inputs_keep_an_old_task_on_its_own_lora(tiny_model, monkeypat
     # A tiny random head is never sure of a token, so its twenty likeliest are mostly noise.
     monkeypatch.setattr("everlearn.methods.sapt._TOP_K", 2)
 
+    options = {"samples": 1, "sample_tokens": 12, "targets": "all"}
+    first_task = tiny.method_on(model, "sapt", **options)
+    tiny.teach(first_task, "fruit", epochs=20, lr=1e-2)  # the penalty plays no part yet, so both runs share this
+
     def after_two_tasks(penalty):
-        method = tiny.method_on(model, "sapt", penalty=penalty, samples=1, sample_tokens=12, targets="all")
-        tiny.teach(method, "fruit", epochs=20, lr=1e-2)
+        method = tiny.method_on(model, "sapt", penalty=penalty, **options)
+        add_task(method, "fruit", 0)
+        method.restore(first_task.state())
         tiny.teach(method, "beasts", epochs=20, lr=1e-2)
         method.condition(tiny.encoded(method, "fruit", seed=5))
         return method, method.selection.weights[:, 0].mean()

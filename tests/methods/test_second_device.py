@@ -33,7 +33,8 @@ def test_the_pretence_catches_what_a_gpu_would():
 
 
 @pytest.mark.parametrize(("kind", "name"), [*(("llama", name) for name in NAMES), ("t5", "routed"), ("t5", "sparta")])
-def test_it_learns_reloads_and_answers_there_as_on_the_cpu(kind, name, tiny_model, tmp_path):
+def test_it_learns_reloads_and_answers_there_as_on_the_cpu(kind, name, tiny_model, tmp_path, monkeypatch):
+    tiny.shorten_general_replies(monkeypatch, "rehearsal")
     model = tiny.model_for(name, tiny_model(kind))
     with pretend.second_device() as state:
         learner = Learner.create(tmp_path, model, name, options=tiny.quick(name), epochs=1, batch_size=4, **tiny.CPU)
@@ -59,7 +60,7 @@ def pop_waits(state):
 def test_a_step_of_training_or_of_decoding_waits_once(kind, name, tiny_model):
     with pretend.second_device() as state:
         method = tiny.method_on(tiny_model(kind), name)
-        tiny.teach(method, "fruit")
+        tiny.teach(method, "fruit", epochs=1)
         add_task(method, "beasts", 0)
         rows = tiny.encoded(method, "beasts", 6)
         train(method, [rows], Settings(lr=1e-3))  # which may gather what the penalty needs

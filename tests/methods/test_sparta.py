@@ -15,8 +15,8 @@ from everlearn.models.decoding import Decoding, generate
 def trained(tiny_model):
     def make(kind="t5", **options):
         method = tiny.method_on(tiny_model(kind), "sparta", **options)
-        tiny.teach(method, "fruit")
-        tiny.teach(method, "beasts")
+        tiny.teach(method, "fruit", epochs=1)
+        tiny.teach(method, "beasts", epochs=1)
         return method
 
     return make

@@ -26,16 +26,17 @@ ON_T5 = ["o-lora-migu", "sparta", "sapt", "anchored", "lfpt5", "lwf"]
     + [pytest.param(family, name, "cuda", marks=tiny.needs_cuda) for family in ("t5", "llama") for name in EVERY],
 )
 def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(
-    tiny_model, family, name, device, tmp_path
+    tiny_model, family, name, device, tmp_path, monkeypatch
 ):
+    tiny.shorten_general_replies(monkeypatch, "drift", "rehearsal")
     model = tiny_model(family)
     kind, options = methods.resolve(name)[0], {"lfpt5": {"length": 8}, "sapt": {"sample_tokens": 12}}.get(name)
     hardware = {"device": device, "precision": "bf16", "checkpointing": True}
     learner = Learner.create(
         tmp_path, model, name, options=options, four_bit=kind.traits.trains != "weights", **hardware
     )
-    for task in ("fruit", "beasts"):
-        learner.learn(tiny.rows(task, 4), task, test=tiny.rows(task, 2, seed=1), epochs=6, lr_scale=5)
+    for task, epochs in (("fruit", 2), ("beasts", 6)):
+        learner.learn(tiny.rows(task, 4), task, test=tiny.rows(task, 2, seed=1), epochs=epochs, lr_scale=5)
     losses = [point["loss"] for point in learner.stages()[-1].losses]
     assert min(losses[-3:]) < losses[0]
     task = "fruit" if kind.needs_task_id else None

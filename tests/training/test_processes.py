@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tiny
 import torch
 from safetensors.torch import load_file
 
@@ -65,7 +66,9 @@ def jobs(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(jobs, tmp_path_factory):
     out = tmp_path_factory.mktemp("alone")
-    runpy.run_path(WORKER)["main"](out, jobs.whole["cases"] + jobs.killed["cases"])
+    with pytest.MonkeyPatch.context() as patch:
+        tiny.shorten_general_replies(patch, "drift", "rehearsal")
+        runpy.run_path(WORKER)["main"](out, jobs.whole["cases"] + jobs.killed["cases"])
     return out
 
 

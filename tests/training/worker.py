@@ -8,6 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import pytest
 import tiny
 
 from everlearn import Learner, distributed, methods
@@ -64,5 +65,6 @@ def main(out, cases, shard=False, die=None):
 if __name__ == "__main__":
     os.fsync = lambda descriptor: None  # as tiny.unflushed does
     general_chat.prompts = tiny.few_prompts  # as in the process that it is compared with
+    tiny.shorten_general_replies(pytest.MonkeyPatch(), "drift", "rehearsal")  # likewise
     for job in json.loads(sys.argv[1]):
         main(**job)
