@@ -91,4 +91,4 @@ def checkpoint_seconds() -> float:
     try:
         return float(value)
     except ValueError:
-        raise InputError(f"EVERLEARN_CHECKPOINT_SECONDS is {value!r}. Set it to a number, or unset it.") from None
+        raise InputError(f"EVERLEARN_CHECKPOINT_SECONDS is {value!r}. Give it a number, or unset it.") from None
