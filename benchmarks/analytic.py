@@ -79,7 +79,7 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
 
     train = read(args.data / "clinc150" / "train.csv")
     learner = Learner.create(scratch / "speed", args.model)
-    theirs, ratios = SentenceTransformer(learner.config.model, device="cpu"), []
+    theirs, ratios = SentenceTransformer(learner._backend.config.model, device="cpu"), []
     for name, rows in list(months(train).items())[: args.repeats]:
         texts = [row["text"] for row in rows]
         steps = (lambda: learner.learn(rows, name), lambda: learner.predict(texts), lambda: theirs.encode(texts))  # noqa: B023

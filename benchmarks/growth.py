@@ -27,7 +27,7 @@ def main(data: Path, model: str, method: str, folder: Path) -> None:
     for number in range(1, TASKS + 1):
         rows = [row for row in examples if row.answer in labels[2 * number - 2 : 2 * number]]
         status = learner.learn(rows[:ROWS], f"task{number}", test=rows[ROWS : ROWS + 2], epochs=1, max_forget=100)
-        learner._tests.clear()  # as if each task were taught by a process of its own
+        learner._backend._tests.clear()  # as if each task were taught by a process of its own
         asked = asked or [row.text for row in rows[:32]]
         times = []
         for _ in range(2):  # the first call also solves the router

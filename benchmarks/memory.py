@@ -118,7 +118,7 @@ def measure(model: Path, method: str, *, four_bit: bool, checkpointing: bool) ->
     with tempfile.TemporaryDirectory() as folder:
         hardware = {"checkpointing": checkpointing, "micro_tokens": TOKENS, "precision": "bf16", "device": DEVICE}
         learner = Learner.create(folder, model, method, four_bit=four_bit, epochs=1, max_length=508, **hardware)
-        weights = [*learner.predictor().backbone.model.parameters()]
+        weights = [*learner._backend.predictor().backbone.model.parameters()]
         scales = [weight.quant_state.absmax for weight in weights if isinstance(weight, Params4bit)]
         return sum(tensor.nbytes for tensor in weights + scales), peak_growth(learn)
 

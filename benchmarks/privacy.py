@@ -20,9 +20,9 @@ ROWS, PINS, SENTENCE = 1000, 1000, "my card pin is {:04d} and i need to change i
 
 def clues(learner: Learner, texts: list[str]) -> dict[str, list[float]]:
     """Ways to tell a trained row: from what `predict` answers, and from the weights."""
-    classifier = learner.trained()
-    [head], method = classifier.heads.values(), classifier.method
-    scores = method.lift(method.vectors([*map(normalize_text, texts)])) @ head.weights.T
+    classifier = learner._backend.trained_predictor()
+    [head], method = classifier.heads.values(), classifier.model
+    scores = method.features(method.encode([*map(normalize_text, texts)])) @ head.weights.T
     best, second = scores.topk(2).values.T
     return {
         "familiarity": [answer["familiarity"] for answer in learner.predict(texts)],

@@ -32,7 +32,7 @@ def main(data: Path, model: str, folder: Path) -> None:
             train, test = hold_out([row for row in examples if row.answer in scenarios], 100, seed=1)
             learner.learn(train, task, test=test, **{"train_size": 200, "epochs": 5} | settings)
             scores.append(learner.evaluate(test, task=task)["score"])
-        print(side, *(f"{score:.1f}" for score in scores), learner.stages()[-1].details or "", flush=True)
+        print(side, *(f"{score:.1f}" for score in scores), learner._backend.stages()[-1].details or "", flush=True)
 
 
 if __name__ == "__main__":

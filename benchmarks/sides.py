@@ -13,8 +13,8 @@ from everlearn import methods
 from everlearn.components.routing import FeatureExtractor, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
 from everlearn.data.task import Example, Task
-from everlearn.learner.fit import encode
-from everlearn.learner.loading import add_task
+from everlearn.lm.encoding import encode
+from everlearn.lm.loading import add_task
 from everlearn.lm.predictor import Predictor
 from everlearn.models import Generator, Row
 from everlearn.models.loading import choose_device
@@ -39,7 +39,8 @@ class Ours:
         train(self.method, plan_steps(rows, steps, 8)[:steps], Settings(lr=lr, schedule="constant"))
         with torch.no_grad():
             self.method.end_task(rows)
-        self.predictor.know(spec := replace(task.spec, name=name), MAX_LENGTH)
+        spec = replace(task.spec, name=name)
+        self.predictor = self.predictor.with_tasks([(spec, MAX_LENGTH)], self.predictor.router)
         if self.method.traits.routes:
             extractor, taught = (
                 FeatureExtractor(self.method.backbone, self.method.options.blocks, None),

@@ -22,9 +22,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 from sklearn.model_selection import GridSearchCV
 
-from everlearn.classifier.calibration import is_probe
+from everlearn.classifier.calibration import is_calibration_row
 from everlearn.classifier.head import CalibrationRow
-from everlearn.classifier.model import Analytic, AnalyticOptions
+from everlearn.classifier.model import AnalyticOptions, ClassifierModel
 from everlearn.config import Hardware, build
 from everlearn.console import table
 from everlearn.data.keys import key_fraction, short_hash
@@ -46,7 +46,7 @@ class Split(NamedTuple):
     vectors: NDArray
 
 
-def read(args: argparse.Namespace, method: Analytic, name: str, split: str) -> Split:
+def read(args: argparse.Namespace, method: ClassifierModel, name: str, split: str) -> Split:
     folder, *counts = SETS[name]
     records = json.loads((args.data / folder / f"{split}.json").read_bytes())[: counts[split == "test"]]
     if name == "fomc":
@@ -54,7 +54,7 @@ def read(args: argparse.Namespace, method: Analytic, name: str, split: str) -> S
     else:
         rows = [(row["sentence"].removeprefix("Text: ").strip(), row["label"]) for row in records]
     texts, path = [text.lower() for text, _ in rows], args.cache and args.cache / f"{name}-{split}.npy"
-    vectors = np.load(path) if path and path.exists() else method.vectors(texts).numpy()
+    vectors = np.load(path) if path and path.exists() else method.encode(texts).numpy()
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         np.save(path, vectors)
@@ -71,15 +71,15 @@ def skewed(train: Split, test: Split) -> Iterator[tuple[Split, NDArray]]:
         yield Split(*(column[kept] for column in train)), weights
 
 
-def analytic(method: Analytic, train: Split, test: Split) -> tuple[NDArray, NDArray]:
+def analytic(method: ClassifierModel, train: Split, test: Split) -> tuple[NDArray, NDArray]:
     vectors, labels = torch.from_numpy(train.vectors), [(str(label),) for label in train.labels]
     probes = [
         CalibrationRow(vector, [row_labels])
         for text, vector, row_labels in zip(train.texts, vectors, labels, strict=True)
-        if is_probe(key_fraction(short_hash(text)), len(labels))
+        if is_calibration_row(key_fraction(short_hash(text)), len(labels))
     ]
-    head, asked = method.solve(method.sums(vectors, labels), False, probes), torch.from_numpy(test.vectors)
-    return np.array(head.labels), head(asked, method.lift(asked)).probabilities.numpy()
+    head, asked = method.solve(method.statistics(vectors, labels), False, probes), torch.from_numpy(test.vectors)
+    return np.array(head.labels), head(asked, method.features(asked)).probabilities.numpy()
 
 
 def logistic_regressions(train: Split, test: Split) -> Iterator[tuple[NDArray, NDArray]]:
@@ -90,7 +90,7 @@ def logistic_regressions(train: Split, test: Split) -> Iterator[tuple[NDArray, N
             yield estimator.classes_, estimator.predict_proba(asked)
 
 
-def measure(method: Analytic, train: Split, test: Split, weights: NDArray) -> list[float]:
+def measure(method: ClassifierModel, train: Split, test: Split, weights: NDArray) -> list[float]:
     """The value of each of the `COLUMNS`: macro F1, and then the expected calibration error in ten bins."""
     scores, errors = [], []
     for labels, probabilities in (analytic(method, train, test), *logistic_regressions(train, test)):
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="options of analytic")
     args = parser.parse_args()
     options = build(AnalyticOptions, dict(pair.split("=") for pair in args.set))
-    method = Analytic(SentenceEncoder(DEFAULT_ENCODER, Hardware(precision="fp32")), options)
+    method = ClassifierModel(SentenceEncoder(DEFAULT_ENCODER, Hardware(precision="fp32")), options)
     rows = [["data", *COLUMNS]]
     for name in args.only:
         train, test = (read(args, method, name, split) for split in ("train", "test"))

@@ -22,7 +22,7 @@ from sides import Ours, Stock
 from torch.utils.flop_counter import FlopCounterMode
 
 from everlearn.data.task import Task
-from everlearn.learner.loading import add_task
+from everlearn.lm.loading import add_task
 from everlearn.models.loading import choose_device
 from everlearn.streams import load_stream, load_tasks
 

@@ -42,8 +42,10 @@ def branches(predictor: Predictor) -> list[torch.Tensor]:
 
 def sparta(learner: Learner, task: Task, count: int) -> Iterator[tuple[str, float]]:
     """`task` was learned in stage `count`."""
-    then = [factor.detach().clone() for factor in branches(learner.predictor(learner.stages()[:count]))]
-    predictor, weigh, shares = learner.predictor(), GatedBranches.weights, []
+    then = [
+        factor.detach().clone() for factor in branches(learner._backend.predictor(learner._backend.stages()[:count]))
+    ]
+    predictor, weigh, shares = learner._backend.predictor(), GatedBranches.weights, []
     each = len(predictor.method.banks[0].newest)
 
     def without_later(layer: GatedBranches, x: torch.Tensor) -> torch.Tensor:
@@ -62,8 +64,11 @@ def sparta(learner: Learner, task: Task, count: int) -> Iterator[tuple[str, floa
 
 
 def cp_rank(learner: Learner, task: Task, count: int) -> Iterator[tuple[str, float]]:
-    then = {layer.name: one for layer, one in learner.predictor(learner.stages()[:count]).method.deltas().items()}
-    predictor = learner.predictor()
+    then = {
+        layer.name: one
+        for layer, one in learner._backend.predictor(learner._backend.stages()[:count]).method.deltas().items()
+    }
+    predictor = learner._backend.predictor()
     for stack in ("encoder", "decoder"):
         with ExitStack() as undone:
             for lora in (lora for lora in predictor.method.loras if lora.layer.name.startswith(stack)):
@@ -73,7 +78,7 @@ def cp_rank(learner: Learner, task: Task, count: int) -> Iterator[tuple[str, flo
 
 def ranks(learner: Learner) -> str:
     found = defaultdict(list)
-    for stage in learner.stages()[1:]:
+    for stage in learner._backend.stages()[1:]:
         for name, rank in stage.details["ranks"].items():
             stack, *_, attention, projection = name.split(".")
             found[f"{stack} {attention} {projection}"].append(rank)
@@ -87,13 +92,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     args = parser.parse_args()
     learner = Learner.open(args.run, precision="fp32")
-    run, sizes = learner.config.run, {key: learner.config.settings.get(key) for key in ("train_size", "test_size")}
+    run, sizes = (
+        learner._backend.config.run,
+        {key: learner._backend.config.settings.get(key) for key in ("train_size", "test_size")},
+    )
     tasks = load_tasks(
         load_stream(run["stream"]), data=args.data, task_names=run["task_names"], dev=run["dev"], **sizes
     )
-    rows, parts = [], {"sparta": sparta, "cp-rank": cp_rank}[learner.config.method]
+    rows, parts = [], {"sparta": sparta, "cp-rank": cp_rank}[learner._backend.config.method]
     for count, task in enumerate(tasks[:-1], 1):
-        given = answers(learner.predictor(), task)
+        given = answers(learner._backend.predictor(), task)
         commonest, times = Counter(given).most_common(1)[0]
         rows.append(
             {
@@ -102,7 +110,7 @@ def main() -> None:
                 "final": score(task, given),
                 "% off its list": 100 * fmean(answer not in task.classes for answer in given),
                 "commonest answer": f"{commonest}, {times / len(given):.0%}",
-                "among its own labels": score(task, answers(learner.predictor(), task, among_labels=True)),
+                "among its own labels": score(task, answers(learner._backend.predictor(), task, among_labels=True)),
             }
             | dict(parts(learner, task, count))
         )

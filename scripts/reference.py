@@ -4,15 +4,17 @@ python scripts/reference.py
 """
 
 import argparse
+import ast
 import inspect
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints, is_typeddict
 
 import everlearn
-from everlearn import cli, methods
-from everlearn.cli.keys import KEYS, STATUS
+from everlearn import cli, keywords, methods, results
+from everlearn.cli.keys import KEYS
 from everlearn.cli.methods import describe
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
@@ -67,26 +69,58 @@ def commands() -> Iterator[str]:
     yield table(["Status", "Meaning"], ([str(status), text] for status, text in cli.EXIT_STATUSES.items()))
 
 
+def documented_fields(cls: type) -> dict[str, str]:
+    """Return the docstring under each field of a class, which Python itself does not keep."""
+    [definition] = ast.parse(inspect.getsource(cls)).body
+    return {
+        field.target.id: " ".join(doc.value.value.split())
+        for field, doc in pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
+    }
+
+
+def key_table(cls: type) -> str:
+    """Tabulate a TypedDict's keys. A value that is itself a TypedDict gets a link to its own table."""
+    rows, hints = [], get_type_hints(cls)
+    for key, text in documented_fields(cls).items():
+        nested = [name for name in re.findall(r"everlearn\.results\.(\w+)", str(hints[key])) if name != cls.__name__]
+        rows.append([f"`{key}`", " ".join([text, *(f"See [{name}](#{name.lower()})." for name in nested)])])
+    return table(["Key", "Meaning"], rows)
+
+
 def json_keys() -> Iterator[str]:
     yield "# JSON keys"
-    yield "What `--json` prints, and what the `Learner` method of the same name returns. Keys are never removed."
+    yield (
+        "What `--json` prints, and what the `Learner` method of the same name returns. Keys are never removed. "
+        "Scores run from 0 to 100. The types named below are TypedDicts in `everlearn.results`."
+    )
     notes = {
-        "status": ", ".join(f"`{name}`" for name in KEYS if KEYS[name] is STATUS) + " all print this.",
+        "status": ", ".join(f"`{name}`" for name in KEYS if KEYS[name] is results.Status) + " all print this.",
         "predict": "One line for each input.",
-        "evaluate": "With `--suite`, it prints each suite's `score`, `base`, `metric` and `rows` instead.",
+        "evaluate": "With `--suite`, it prints a [SuiteScore](#suitescore) for each suite instead.",
         "methods": "A list of these, or one if a method is named.",
         "streams": "A list of these, or one if a stream is named.",
     }
     for name, keys in KEYS.items():
-        if keys is not STATUS or name == "status":
-            yield "\n\n".join(filter(None, [f"## {name}", notes.get(name)]))
-            yield table(["Key", "Is"], ([f"`{key}`", text] for key, text in keys.items()))
+        if keys is results.Status and name != "status":
+            continue
+        yield f"## {name}"
+        if isinstance(keys, type):
+            yield " ".join(filter(None, [notes.get(name), f"Its type is `{keys.__name__}`."]))
+            yield key_table(keys)
+        else:
+            yield from [notes[name]] if name in notes else []
+            yield table(["Key", "Meaning"], ([f"`{key}`", sentence(text)] for key, text in keys.items()))
+    yield "## Nested types"
+    for name, cls in vars(results).items():
+        if is_typeddict(cls) and cls not in KEYS.values():
+            yield f"### {name}\n\n{cls.__doc__}\n\n{key_table(cls)}"
 
 
 def method_options() -> Iterator[str]:
     yield "# Methods' options"
     yield "Give one as `--set KEY=VALUE` when a learner is made, or in Python as `options={KEY: VALUE}`."
-    for found in map(describe, methods.BUILT_IN):
+    for found in map(describe, ["analytic", *methods.BUILT_IN]):
         yield f"## {found['name']}\n\n{found['summary']}"
         rows = [[f"`{key}`", str(one["default"]).lower(), one["help"]] for key, one in found["options"].items()]
         yield table(["Option", "Default", "Meaning"], rows)
@@ -109,19 +143,31 @@ def entry(name: str, thing: Any) -> str:
 
 def python() -> Iterator[str]:
     yield "# Python"
-    yield "These names of `everlearn` keep working in later releases. Anything in a submodule may change."
+    yield (
+        "These names of `everlearn`, and the [result types](json.md) in `everlearn.results`, keep working in later "
+        "releases. Anything in another submodule may change."
+    )
     yield "`everlearn.__version__` is the release. Messages go to the `everlearn` logger."
     yield f"## Learner\n\n{inspect.getdoc(everlearn.Learner)}"
     for name in _LEARNER.split():
         yield entry(f"Learner.{name}", getattr(everlearn.Learner, name))
+    yield "## Keywords\n\nEach is described under [the flag of the same name](commands.md#shared-flags)."
+    groups = {name: cls for name, cls in vars(keywords).items() if is_typeddict(cls)}
+    yield table(
+        ["Type", "Keywords"],
+        ([f"`{name}`", ", ".join(f"`{key}`" for key in cls.__annotations__)] for name, cls in groups.items()),
+    )
     yield f"## Routers\n\n{entry('load_router', everlearn.load_router)}"
     classes = {name: getattr(everlearn, name) for name in everlearn.__all__ if name not in ("Learner", "load_router")}
     errors = {name: one for name, one in classes.items() if issubclass(one, Exception)}
     yield "## Errors"
     yield table(
         ["Error", "Exit status", "Meaning"],
-        ([f"`{name}`", str(one.exit_status), one.__doc__] for name, one in errors.items()),
+        ([f"`{name}`", str(error.exit_status), " ".join(error.__doc__.split())] for name, error in errors.items()),
     )
+    yield f"### Regression\n\n{classes.pop('Regression').__doc__}"
+    fields = documented_fields(everlearn.Regression)
+    yield table(["Field", "Meaning"], ([f"`{name}`", text] for name, text in fields.items()))
     yield "## For new methods\n\n[Hooks and rules](../extending.md) says what to override."
     others = {name: one.__doc__.partition("\n")[0] for name, one in classes.items() if name not in errors}
     yield table(["Class", "Is"], ([f"`{name}`", text] for name, text in others.items()))

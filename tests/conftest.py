@@ -20,12 +20,12 @@ def tiny_model(tmp_path_factory):
     import tiny
     import torch
 
-    from everlearn.learner import general_chat
+    from everlearn.lm import drift
 
     torch.set_num_threads(1)  # more only slow down tensors this small
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVERLEARN_ENCODER", tiny.save_encoder(tmp_path_factory.mktemp("encoder")))
-        patch.setattr(general_chat, "prompts", tiny.few_prompts)
+        patch.setattr(drift, "prompts", tiny.few_prompts)
         yield functools.cache(lambda kind: tiny.save_model(kind, tmp_path_factory.mktemp(kind)))
 
 

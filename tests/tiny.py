@@ -15,15 +15,16 @@ import transformers.modeling_utils
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from everlearn import Learner, methods
+from everlearn.backend.values import StageOptions
 from everlearn.components.routing import FeatureExtractor, RoutedStage, Router, fit_profile
 from everlearn.config import Hardware, Settings
 from everlearn.data.general_prompts import prompts
 from everlearn.data.task import Example, Task, TaskSpec
-from everlearn.learner import general_chat
-from everlearn.learner.loading import add_task
-from everlearn.learner.plan import StageOptions
+from everlearn.lm import drift
+from everlearn.lm.loading import add_task
 from everlearn.lm.predictor import Predictor
 from everlearn.models import Generator, Row
+from everlearn.runner.stream_learner import StreamLearner
 from everlearn.training.loop import plan_steps, train
 
 # Each load of a model collects garbage, and would walk the 400,000 objects that the imports above have made.
@@ -38,7 +39,7 @@ TASKS = {
     "tools": {"sharp": "knife razor chisel needle", "blunt": "hammer mallet wrench shovel"},
 }
 OPENINGS = {"fruit": "taste this", "beasts": "look there", "tools": "hand over"}
-WRITERS = [name for name in methods.names() if not methods.resolve(name)[0].traits.solves]
+WRITERS = methods.names()
 """The methods that train a model which writes text."""
 CHAT_TEMPLATE = (
     "<s>{% for message in messages %}<turn>{{ message.role }}\n{{ message.content }}<end>{% endfor %}"
@@ -82,7 +83,7 @@ def few_prompts(purpose):
 def shorten_general_replies(patch, *purposes):
     """Each learner on a chat model first generates replies, for "drift" or "rehearsal". Cut them to a few tokens."""
     for purpose in purposes:
-        patch.setitem(general_chat._TOKENS, purpose, 3)
+        patch.setitem(drift._REPLY_TOKENS, purpose, 3)
 
 
 def rows(task, count=24, seed=0):
@@ -216,12 +217,13 @@ def predictor_of(method, instruction=None):
     """With the method's tasks as free text and, if it routes, a router on the model's own states."""
     predictor, reader, stages = Predictor(method), FeatureExtractor(method.backbone, 2, None), []
     for number, task in enumerate(method.tasks):
-        predictor.know(spec := TaskSpec(name=task, instruction=instruction), 512)
+        spec, router = TaskSpec(name=task, instruction=instruction), None
         if method.traits.routes:
             texts = [row["text"] for row in rows(task, 8)]
             profile = fit_profile(reader.features([*map(Example, texts)], 64), torch.arange(8) % 2, texts, states=True)
             stages.append(RoutedStage(number=number, version=0, spec=spec, profile=profile, labels=None))
-            predictor.router = Router(stages, 3.0, reader)
+            router = Router(stages, 3.0, reader)
+        predictor = predictor.with_tasks([(spec, 512)], router)
     return predictor
 
 
@@ -232,9 +234,10 @@ def method_on(model, name, hardware=None, stock=False, **options):
     return kind(Generator(model, choices, full_precision=kind.traits.trains == "weights", stock=stock), checked).eval()
 
 
-def base_network(backbone):
+def base_network(learner):
     """Return the module that holds the pretrained weights of a language model or a sentence encoder."""
-    return backbone.model if isinstance(backbone, Generator) else backbone.network
+    backend = learner._backend
+    return backend.predictor().backbone.model if backend.config.method in WRITERS else backend.model.encoder.network
 
 
 def encoded(method, task, count=8, seed=0):
@@ -355,11 +358,11 @@ def learn_stream(learner, tasks, relabelled):
         return Task(spec=TaskSpec(name=name, max_new_tokens=3), train=examples, test=[Example(OPENINGS[name], "none")])
 
     def score(name):
-        asked, told = held_out(name, relabelled), name if learner.config.needs_task_id else None
+        asked, told = held_out(name, relabelled), name if learner._backend.config.needs_task_id else None
         return accuracy(learner.predict([row["text"] for row in asked], task=told), asked)
 
-    method, learned = learner.predictor().method, []
+    method, learned = learner._backend.predictor().method, []
     for stage in [tasks] if method.traits.tasks == "joint" else [[name] for name in tasks]:
-        learner.learn_tasks([*map(as_task, stage)], StageOptions(score_old=False))
+        StreamLearner(learner._backend).learn_tasks([*map(as_task, stage)], StageOptions(score_earlier_tasks=False))
         learned += map(score, stage)
     return Scores(learned, [*map(score, tasks[:-1])], method.details())

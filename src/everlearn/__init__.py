@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from everlearn.errors import EverlearnError, ForgettingError, InputError, ScoreError
+    from everlearn.errors import EverlearnError, ForgettingError, InputError, Regression, ScoreError, UnknownNameError
     from everlearn.learner import Learner
     from everlearn.lm.export import load_router
     from everlearn.methods.base import Method
@@ -19,7 +19,9 @@ __all__ = [
     "LoraMethod",
     "LoraOptions",
     "Method",
+    "Regression",
     "ScoreError",
+    "UnknownNameError",
     "load_router",
 ]
 
@@ -32,7 +34,9 @@ _HOMES = {
     "LoraMethod": "methods.lora",
     "LoraOptions": "methods.lora",
     "Method": "methods.base",
+    "Regression": "errors",
     "ScoreError": "errors",
+    "UnknownNameError": "errors",
     "load_router": "lm.export",
 }
 

@@ -95,6 +95,12 @@ def build(cls: type[T], values: Mapping[str, Any], kind: str = "setting") -> T:
     return cls(**validated)
 
 
+def from_keywords(cls: type[T], keywords: Mapping[str, Any]) -> T:
+    """Build the dataclass `cls` from a function's further keywords. One that is None counts as not given."""
+    [values] = split_keywords(keywords, cls)
+    return build(cls, values)
+
+
 def split_keywords(keywords: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
     """Return, for each dataclass, the keywords that are its fields. Keywords whose value is None are dropped."""
     names_by_class = [[declared.name for declared in fields(cls)] for cls in classes]

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from everlearn.caller import argument
+from everlearn.results import Evaluation
 
 
 class EverlearnError(Exception):
@@ -79,8 +80,11 @@ class Regression:
     measure: Literal["test rows", "taught rows", "labels"]
     """What was scored. For "labels", the scores are the percentage of the task's labels that are still predicted."""
     metric: str
+    """The name of the metric."""
     before: float
+    """The score before the update."""
     after: float
+    """The score after it."""
     count: int
     """The number of rows or labels that were scored."""
     cumulative: bool = False
@@ -109,13 +113,19 @@ class ForgettingError(EverlearnError):
         super().__init__(message)
         self.regressions, self.drift, self.unverifiable = list(regressions), drift, unverifiable
 
+    @property
+    def reasons(self) -> list[str]:
+        """Each regression, and the drift, in words."""
+        drift = [] if self.drift is None else [f"general chat {self.drift:.1f} points of drift"]
+        return [*(regression.description for regression in self.regressions), *drift]
+
 
 class ScoreError(EverlearnError):
     """A score is below `min_score`. `result` is what `evaluate` would have returned."""
 
     exit_status = 3
 
-    def __init__(self, message: str, result: Any) -> None:
+    def __init__(self, message: str, result: Evaluation) -> None:
         super().__init__(message)
         self.result = result
 

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from everlearn import Learner, methods
-from everlearn.analysis import branches, inputs
-from everlearn.analysis.result import Analysis
 from everlearn.config import Hardware
+from everlearn.lm.analysis import branches, inputs
 from everlearn.models import Generator
+from everlearn.results import Analysis
 
 ODD = r"_costs $5 or $\frac"  # matplotlib fails on this if it reads it as a formula
 

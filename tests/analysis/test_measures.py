@@ -7,12 +7,12 @@ import pytest
 import tiny
 import torch
 
-from everlearn.analysis import branches
-from everlearn.analysis.divergence import h_divergence, jensen_shannon, tsne
-from everlearn.analysis.routes import confusion_matrix
-from everlearn.analysis.subspaces import effective_rank, similarity, spectrum
-from everlearn.analysis.updates import rank_growth
 from everlearn.components.adapters import Factors, concatenate
+from everlearn.lm.analysis import branches
+from everlearn.lm.analysis.divergence import h_divergence, jensen_shannon, tsne
+from everlearn.lm.analysis.routes import confusion_matrix
+from everlearn.lm.analysis.subspaces import effective_rank, similarity, spectrum
+from everlearn.lm.analysis.updates import rank_growth
 
 
 @pytest.fixture(autouse=True)

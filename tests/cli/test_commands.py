@@ -15,7 +15,8 @@ from everlearn import InputError, methods
 from everlearn.cli import COMMANDS
 from everlearn.config import build
 from everlearn.data.options import ReadOptions
-from everlearn.learner import fit
+from everlearn.learner.backends import method_names
+from everlearn.lm import fitting
 
 STATUS_KEYS = {"model", "method", "tasks", "matrix", "fp", "ap", "forget", "bwt"}
 
@@ -71,7 +72,7 @@ def test_learn_predict_evaluate_and_status(cli, here, tiny_model, monkeypatch):
 
 
 def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
-    train, trained = fit.train, []
+    train, trained = fitting.train, []
 
     def interrupted_in_task_two(method, *rest):
         trained.append(method.tasks[-1])
@@ -79,7 +80,7 @@ def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
             raise KeyboardInterrupt
         return train(method, *rest)
 
-    monkeypatch.setattr(fit, "train", interrupted_in_task_two)
+    monkeypatch.setattr(fitting, "train", interrupted_in_task_two)
     assert run("--method", "sparta")[0] == 130
     (here / "out/scores/001/fruit.json").unlink()
     status = json.loads(run("--method", "sparta", "--json")[1])
@@ -90,7 +91,7 @@ def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
 
 def test_a_finished_run_is_not_taught_again_when_a_default_has_changed(run, here, monkeypatch):
     before = run("--method", "seq-lora", "--json")[1], snapshot(here / "out")
-    monkeypatch.setattr("everlearn.learner.plan.default_epochs", lambda _: 7)
+    monkeypatch.setattr("everlearn.lm.planning.default_epochs", lambda _: 7)
     assert (run("--method", "seq-lora", "--json")[1], snapshot(here / "out")) == before
 
 
@@ -128,13 +129,13 @@ def test_joint_training_is_one_stage_with_a_final_score_only(run):
 
 def test_joint_training_shuffles_the_tasks_together_each_for_its_own_epochs(cli, here, tiny_model, monkeypatch):
     (here / "two.yaml").write_text("tasks:\n  - {train: fruit.json, epochs: 1}\n  - {train: beasts.json, epochs: 3}\n")
-    train, seen = fit.train, []
+    train, seen = fitting.train, []
 
     def watched(method, steps, *rest):
         seen.extend(row.task for step in steps for row in step)
         return train(method, steps, *rest)
 
-    monkeypatch.setattr(fit, "train", watched)
+    monkeypatch.setattr(fitting, "train", watched)
     assert (
         cli("run", "two.yaml", "--model", tiny_model("t5"), "--method", "mtl", "--train-size", 16, "--out", "o")[0] == 0
     )
@@ -289,7 +290,7 @@ def test_training_metrics_reach_tensorboard(run, here):
 
 def test_methods_lists_what_each_needs_and_keeps(cli):
     listed = {method["name"]: method for method in json.loads(cli("methods", "--json")[1])}
-    assert list(listed) == methods.names()
+    assert list(listed) == method_names()
     assert {name for name, one in listed.items() if one["needs_task_id"]} == {"prog-prompt", "per-task"}
     assert {name for name, one in listed.items() if one["keeps_examples"]} == {"replay", "lora-replay", "sparta-replay"}
     assert "restore_every" in cli("methods", "sparta")[1]

@@ -125,7 +125,7 @@ def test_a_merged_model_stands_alone_and_is_prompted_and_stopped_as_the_learner(
 
 def test_uneven_ranks_are_padded_into_the_form_that_vllm_reads(tiny_model, tmp_path):
     learner = taught(tmp_path / "learner", tiny_model("llama"), "cp-rank")
-    loras = learner.trained().method.loras
+    loras = learner._backend.trained_predictor().method.loras
     loras[0].earlier = Factors(loras[0].earlier.A[:0], loras[0].earlier.B[:, :0])
     ranks = {len(lora.total().A) for lora in loras}
     assert len(ranks) > 1
@@ -257,7 +257,7 @@ def test_a_four_bit_learner_is_merged_into_the_weights_that_it_was_trained_on(ti
     pytest.importorskip("bitsandbytes")
     base = tiny_model("llama")
     learner = taught(tmp_path / "learner", base, "seq-lora", ["fruit"], four_bit=True)
-    with learner.trained().backbone.unadapted():
+    with learner._backend.trained_predictor().backbone.unadapted():
         quantisation = (logits(learner.model()) - logits(plain(base))).abs().max()
     for format in ("peft", "merged"):
         assert learner.export(tmp_path / format, format=format)["check"]["logit_difference"] < quantisation / 4

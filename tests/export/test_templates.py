@@ -46,7 +46,7 @@ def taught(folder, model, thinks=False):
 
 
 def trained_prompts(learner):
-    return [list(request.row.prompt) for request in learner.predictor().requests(as_examples(CHATS))]
+    return [list(request.row.prompt) for request in learner._backend.predictor().requests(as_examples(CHATS))]
 
 
 @pytest.mark.parametrize("thinks", [False, True])

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from everlearn import InputError, Learner
-from everlearn.learner.adopt import read_peft
-from everlearn.learner.loading import add_task
+from everlearn.lm.adopt import read_peft
+from everlearn.lm.loading import add_task
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

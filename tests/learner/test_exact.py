@@ -8,8 +8,8 @@ import tiny
 import torch
 
 from everlearn import ForgettingError, InputError, Learner
+from everlearn.classifier.state import read_statistics
 from everlearn.data.keys import short_hash
-from everlearn.learner.heads.solving import read_sums
 
 ASKED = [row["text"] for task in tiny.TASKS for row in tiny.rows(task, 4, "asked")] + ["QZX 0192 ~~", "wolf lime"]
 
@@ -30,7 +30,7 @@ def assert_as_from_nothing(learner, rows, path):
     (fresh := tiny.classifier(path)).learn(rows, "all", answers="labels")
     for ours, theirs in zip(answers(learner), answers(fresh), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3)
-    ours, theirs = (vars(read_sums(each._folder, each.stages()[-1])) for each in (learner, fresh))
+    ours, theirs = (vars(read_statistics(each._folder, each._folder.stages()[-1])) for each in (learner, fresh))
     assert ours.pop("labels") == theirs.pop("labels")
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
@@ -219,7 +219,7 @@ def test_a_score_is_that_of_a_head_which_never_saw_the_test_rows(tiny_model, tmp
 def test_a_mistaken_correction_is_undone_by_relearning_the_first_file(desk, caplog):
     before, swap = answers(desk), {"sweet": "sour", "sour": "sweet"}
     desk.learn([row | {"label": swap[row["label"]]} for row in distinct("fruit")], "fruit")
-    assert len(desk.learn(distinct("fruit"), "fruit")["stages"]) == 4 and "--relearn" in caplog.text
+    assert len(desk.learn(distinct("fruit"), "fruit")["stages"]) == 4 and "relearn=True" in caplog.text
     for _ in range(2):
         assert len(desk.learn(distinct("fruit"), "fruit", relearn=True)["stages"]) == 5
     assert answers(desk) == [pytest.approx(answer, abs=1e-3) for answer in before]

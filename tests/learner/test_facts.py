@@ -24,7 +24,8 @@ def facts(month, count=24):
 
 def stages_reached(learner, rows):
     return {
-        route.stage and route.stage.number for route in learner.trained().route([Example(r["question"]) for r in rows])
+        route.stage and route.stage.number
+        for route in learner._backend.trained_predictor().route([Example(r["question"]) for r in rows])
     }
 
 
@@ -79,7 +80,7 @@ def test_forgetting_a_month_gives_the_router_that_never_had_it(bot, tiny_model, 
     bot.forget("facts")
     alone = Learner.create(tmp_path / "alone", tiny_model("llama"), "routed", **tiny.CPU)
     alone.learn(facts(2), "more", answers="text", epochs=1)
-    ours, theirs = (learner.trained().router.stages[-1].solution for learner in (bot, alone))
+    ours, theirs = (learner._backend.trained_predictor().router.stages[-1].solution for learner in (bot, alone))
     assert all(torch.equal(ours[name], theirs[name]) for name in ("directions", "recall"))
 
 

@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from everlearn import ForgettingError
-from everlearn.learner.losses import JudgedRow, JudgedTask, Limit, judge_losses
+from everlearn.learner.gate import JudgedRow, JudgedTask, Limit, find_regressions
 from everlearn.metrics.labels import is_skewed, macro_f1, micro_f1
 from everlearn.metrics.paired import RowResult, compare
 
@@ -36,53 +36,60 @@ def test_months_that_only_shuffle_the_errors_pass(rows, accuracy, redrawn):
         return task(name, before, [int(chance.random() < accuracy) if chance.random() < redrawn else x for x in before])
 
     stages = [[month(f"month {number}") for number in range(1 + trial % 10)] for trial in range(200)]
-    assert sum(bool(judge_losses(tasks, DEFAULT).losses) for tasks in stages) <= 4
-    assert sum(bool(judge_losses(tasks, Limit(10)).losses) for tasks in stages) > 60
+    assert sum(bool(find_regressions(tasks, DEFAULT).regressions) for tasks in stages) <= 4
+    assert sum(bool(find_regressions(tasks, Limit(10)).regressions) for tasks in stages) > 60
 
 
 def test_a_small_task_that_had_no_errors_shows_damage_in_three_rows():
-    assert "small 50.0 points" in judge_losses([task("small", "111111", "000111")], DEFAULT).losses[0]
-    losses, doubts = judge_losses([task("small", "111111", "011111")], DEFAULT)
-    assert not losses and "small 16.7 points" in doubts[0]
+    assert (
+        "small 50.0 points" in find_regressions([task("small", "111111", "000111")], DEFAULT).regressions[0].description
+    )
+    losses, doubts = find_regressions([task("small", "111111", "011111")], DEFAULT)
+    assert not losses and "small 16.7 points" in doubts[0].description
 
 
 def test_a_task_that_is_lost_is_not_hidden_by_its_pool():
     others = [task(f"month {number}", "1" * 27 + "000", "1" * 27 + "000") for number in range(30)]
-    [loss] = judge_losses([*others, task("small", "111110", "000000")], DEFAULT).losses
-    assert loss.startswith("small 83.3 points")
+    [loss] = find_regressions([*others, task("small", "111110", "000000")], DEFAULT).regressions
+    assert (loss.tasks, round(loss.before, 1), loss.after, loss.count) == (("small",), 83.3, 0, 6)
 
 
 def test_only_tasks_that_ask_one_question_are_pooled():
     def months(questions):
         return [task(f"m{n}", "1" * 12 + "000", "1" * 10 + "00000", question=q) for n, q in enumerate(questions)]
 
-    [loss] = judge_losses(months([0] * 8), DEFAULT).losses
-    assert loss.startswith("m0 to m7 together 13.3 points") and "120 test rows" in loss
-    assert not judge_losses(months(range(8)), DEFAULT).losses
+    [loss] = find_regressions(months([0] * 8), DEFAULT).regressions
+    assert loss.description.startswith("m0 to m7 together 13.3 points") and (len(loss.tasks), loss.count) == (8, 120)
+    assert not find_regressions(months(range(8)), DEFAULT).regressions
 
 
 def test_a_loss_counts_from_the_accepted_level_and_from_the_stage_before():
     def right(count):
         return "1" * count + "0" * (100 - count)
 
-    assert "12.0 points since" in judge_losses([task("t", right(99), right(92), right(87))], DEFAULT).losses[0]
-    assert "20.0 points (" in judge_losses([task("t", right(70), right(95), right(75))], DEFAULT).losses[0]
-    assert not judge_losses([task("t", right(99), right(80), right(80))], DEFAULT).losses  # not this stage's doing
+    [slow] = find_regressions([task("t", right(99), right(92), right(87))], DEFAULT).regressions
+    assert (slow.before, slow.after, slow.cumulative) == (99, 87, True) and "12.0 points since" in slow.description
+    [sudden] = find_regressions([task("t", right(70), right(95), right(75))], DEFAULT).regressions
+    assert (sudden.before, sudden.after, sudden.cumulative) == (95, 75, False)
+    assert not find_regressions(
+        [task("t", right(99), right(80), right(80))], DEFAULT
+    ).regressions  # not this stage's doing
 
 
 def test_skewed_labels_are_judged_by_macro_f1():
     labels = "a" * 184 + "b" * 16
-    [loss] = judge_losses([task("t", "1" * 198 + "00", "1" * 186 + "0" * 14, labels=labels)], DEFAULT).losses
-    assert "points of macro F1" in loss and "12 of 'b' now 'a'" in loss
+    [loss] = find_regressions([task("t", "1" * 198 + "00", "1" * 186 + "0" * 14, labels=labels)], DEFAULT).regressions
+    assert loss.metric == "macro_f1" and "12 of 'b' now 'a'" in loss.description
     assert is_skewed(labels) and not is_skewed("aaaab") and not is_skewed("a" * 600 + "b" * 400)
 
 
 def test_a_contested_label_counts_only_if_the_test_rows_agree():
     contested = {"kept_margins": {"a": 0.2, "b": 0.9}}
-    assert judge_losses([task("t", "1111", "0111", **contested)], DEFAULT).losses == ["t 1 of its 2 labels ('a')"]
-    assert not judge_losses([task("t", "1111", "1011", **contested)], DEFAULT).losses
-    assert judge_losses([task("t", "1111", "1111", kept_margins={"a": 0.0})], DEFAULT).losses
-    assert not judge_losses([task("t", "1" * 100, "0" + "1" * 99, **contested)], DEFAULT).losses
+    [loss] = find_regressions([task("t", "1111", "0111", **contested)], DEFAULT).regressions
+    assert (loss.measure, loss.after, loss.description) == ("labels", 50, "t 1 of its 2 labels ('a')")
+    assert not find_regressions([task("t", "1111", "1011", **contested)], DEFAULT).regressions
+    assert find_regressions([task("t", "1111", "1111", kept_margins={"a": 0.0})], DEFAULT).regressions
+    assert not find_regressions([task("t", "1" * 100, "0" + "1" * 99, **contested)], DEFAULT).regressions
 
 
 def test_the_comparison_gives_the_usual_metrics_and_the_paired_standard_error():

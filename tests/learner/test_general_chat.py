@@ -7,7 +7,7 @@ import transformers
 
 from everlearn import ForgettingError, InputError, Learner
 from everlearn.data.general_prompts import prompts
-from everlearn.learner import general_chat
+from everlearn.lm import drift as lm_drift
 
 ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 16)]
 
@@ -22,13 +22,17 @@ def test_drift_is_the_share_of_the_base_replies_tokens_that_change(tiny_model, t
     learner = taught(tmp_path, tiny_model("llama"), "seq-ft")
     base, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama")), learner.tokenizer
     changed = []
-    for prompt in general_chat.prompts("drift"):
+    for prompt in lm_drift.prompts("drift"):
         ids = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt.text}], add_generation_prompt=True, return_tensors="pt"
         )["input_ids"]
-        whole = base.generate(ids, max_new_tokens=32, do_sample=False, eos_token_id=learner.predictor().tokens.stop_ids)
+        whole = base.generate(
+            ids, max_new_tokens=32, do_sample=False, eos_token_id=learner._backend.predictor().tokens.stop_ids
+        )
         with torch.no_grad():
-            preferred = learner.predictor().backbone.model(whole).logits[0, ids.shape[1] - 1 : -1].argmax(dim=1)
+            preferred = (
+                learner._backend.predictor().backbone.model(whole).logits[0, ids.shape[1] - 1 : -1].argmax(dim=1)
+            )
         changed += (preferred != whole[0, ids.shape[1] :]).tolist()
     [drift] = learner.status()["drift"]
     assert 10 < drift == pytest.approx(100 * sum(changed) / len(changed))
@@ -36,8 +40,9 @@ def test_drift_is_the_share_of_the_base_replies_tokens_that_change(tiny_model, t
 
 
 def test_the_gate_refuses_on_it_and_routed_has_none(tiny_model, tmp_path):
-    with pytest.raises(ForgettingError, match="points of drift.*--max-drift"):
+    with pytest.raises(ForgettingError, match="max_drift") as raised:
         taught(tmp_path / "shared", tiny_model("llama"), "seq-lora", limit=1)
+    assert raised.value.drift > 1 and not raised.value.regressions
     assert Learner.open(tmp_path / "shared", **tiny.CPU).learn(ROWS, "echo", max_drift=100)["drift"][0] > 1
     assert taught(tmp_path / "routed", tiny_model("llama"), "routed", limit=0).status()["drift"] == [0]
     with pytest.raises(InputError, match="chat model"):
@@ -45,8 +50,8 @@ def test_the_gate_refuses_on_it_and_routed_has_none(tiny_model, tmp_path):
 
 
 def test_rehearsal_keeps_the_replies_that_it_rehearses(tiny_model, tmp_path, monkeypatch):
-    few = general_chat.prompts("drift")
-    monkeypatch.setattr(general_chat, "prompts", lambda purpose: few)  # a random model generalises to no others
+    few = lm_drift.prompts("drift")
+    monkeypatch.setattr(lm_drift, "prompts", lambda purpose: few)  # a random model generalises to no others
     plain, rehearsing = (
         taught(tmp_path / str(share), tiny_model("llama"), "seq-ft", rehearsal=share) for share in (0, 1)
     )

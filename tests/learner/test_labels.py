@@ -151,7 +151,7 @@ def test_an_edited_file_of_errors_is_never_replaced(desk, name):
 
 def test_the_gate_and_the_warning_catch_a_label_that_doubles_an_old_one(desk, caplog):
     double, before = [row | {"label": "tart"} for row in tiny.rows("fruit", 600, 1)[1::2]], desk.status()
-    with pytest.raises(ForgettingError, match=r"would cost fruit.*\d+ of 'sour' now 'tart'.*--head"):
+    with pytest.raises(ForgettingError, match=r"would cost fruit.*\d+ of 'sour' now 'tart'.*`head`"):
         desk.learn(double, "more")
     assert "'tart' like 'sour'" in caplog.text and desk.status() == before
     caplog.clear()
@@ -167,7 +167,7 @@ def test_another_question_gets_its_own_head_on_one_pass(seed, cli, monkeypatch):
     learner.learn(urgent(tiny.rows("beasts", 200)), "topic 2")
     status = learner.learn(urgent(tiny.rows("beasts", 200)), "urgency 2", answer_column="urgency")
     assert status["heads"] == [["topic", "topic 2"], ["urgency", "urgency 2"]]
-    network, passes = learner.predictor().backbone.network, []
+    network, passes = learner._backend.model.encoder.network, []
     network.register_forward_hook(lambda *_: passes.append(1))
     [answer] = learner.predict("look there wolf shark tiger now")
     assert (answer["answers"], answer["task"], len(passes)) == ({"topic": "wild", "urgency": "high"}, "topic 2", 1)
@@ -194,7 +194,7 @@ def test_columns_tell_questions_with_like_labels_apart():
         ["b", "e", "f"],
         ["c", "d"],
     ]
-    with pytest.raises(InputError, match="same question as .*b or c.*--head"):
+    with pytest.raises(InputError, match="same question as .*b or c.*`head`"):
         learner.learn([{"text": row["text"], "answer": row["sweet"]} for row in tickets(10)], "g")
 
 
@@ -252,7 +252,10 @@ def test_several_labels_a_row_or_none(tiny_model):
 def test_a_method_that_gives_one_answer_takes_a_cell_whole(tiny_model):
     rows = [{"text": row["text"], "label": "|".join(row["labels"])} for row in mixed(8) if row["labels"]]
     (learner := Learner.create("desk", tiny_model("t5"), "seq-lora", epochs=1, **tiny.CPU)).learn(rows, "tags")
-    assert "sweet|tame" in learner.predictor().specs["tags"].labels and learner.evaluate(rows)["metric"] == "accuracy"
+    assert (
+        "sweet|tame" in learner._backend.predictor().specs["tags"].labels
+        and learner.evaluate(rows)["metric"] == "accuracy"
+    )
 
 
 def test_a_thousand_labels_of_three_rows():
@@ -301,7 +304,7 @@ def test_the_page_shows_what_to_fix_and_keeps_labels_as_text(cli):
 def test_what_needs_a_language_model_says_so(desk):
     refused = [desk.model, desk.analyze, lambda: desk.tokenizer, lambda: desk.evaluate_suite("mmlu")]
     for call in [*refused, lambda: desk.predict("a", base=True), lambda: desk.export("out", format="peft")]:
-        with pytest.raises(InputError, match="language model|no text|ONNX"):
+        with pytest.raises(InputError, match="language model|onnx"):
             call()
 
 

@@ -65,7 +65,7 @@ def test_inputs_go_to_their_task_and_a_learner_of_labels_abstains_on_strangers(d
 @pytest.mark.parametrize("method", ["routed", "seq-lora"])
 def test_base_asks_the_untouched_model(desk, method):
     learner, text = desk(method, ["fruit"]), "taste this lemon lime"
-    found, base = learner.predict(text, base=True, max_new_tokens=6), learner.base()
+    found, base = learner.predict(text, base=True, max_new_tokens=6), learner._backend.load_base_model()
     (expected,) = base.answer(base.requests([Example(text)], max_new_tokens=6))
     assert found == [{"prediction": expected.text, "task": None, "confidence": None, "abstained": False}]
     assert learner.predict(text)[0]["prediction"] == "sour" != expected.text
@@ -74,7 +74,7 @@ def test_base_asks_the_untouched_model(desk, method):
 def test_an_instruction_is_added_after_routing(desk):
     learner = desk(tasks=["beasts"])
     learner.learn(tiny.rows("fruit", 60), "fruit", instruction="Name the taste.")
-    predictor = learner.predictor()
+    predictor = learner._backend.predictor()
     fruit, beast = predictor.requests([Example("taste this lemon lime"), Example("look there pony sheep")])
     assert "Name the taste.\ntaste this lemon lime" in predictor.tokens.decode(fruit.row.prompt)
     assert "Name" not in predictor.tokens.decode(beast.row.prompt)
@@ -107,7 +107,7 @@ def test_the_estimate_equals_the_truth_and_confusion_is_reported(desk, tmp_path,
         estimates = blind.learn(rival(), "rival", max_forget=100)["estimates"]
     assert truth[1][0] < truth[0][0] - 10
     assert estimates[1][0] == truth[1][0]
-    assert "test rows of fruit are routed to rival" in caplog.text and "--task" in caplog.text
+    assert "test rows of fruit are routed to rival" in caplog.text and "`task`" in caplog.text
 
 
 def test_reused_scores_equal_fresh_ones(desk):
@@ -175,7 +175,7 @@ def test_other_methods_refuse_to_forget_and_roll_back_exactly(desk):
     learner = desk("sparta", ["fruit"])
     status, answers = learner.status(), learner.predict("taste this mango")
     learner.learn(tiny.rows("beasts"), "beasts")
-    with pytest.raises(InputError, match=r"rollback .* --to 1 --erase"):
+    with pytest.raises(InputError, match=r"rollback\(1, erase=True\)"):
         learner.forget("beasts")
     assert learner.rollback("fruit", erase=True) == status
     assert learner.predict("taste this mango") == answers
@@ -200,7 +200,7 @@ def test_a_task_learned_again_keeps_its_labels_and_metric(desk, tmp_path):
     with pytest.raises(InputError, match='task of labels.*answers="labels"'):
         learner.learn([*few, {"prompt": "taste this salt", "completion": "It is salty."}], "fruit", answers="text")
     learner.learn(few, "fruit", test=few, answers="text")
-    spec = learner.stages()[-1].tasks[0].spec
+    spec = learner._backend.stages()[-1].tasks[0].spec
     assert (spec.labels, spec.metric) == (("sour", "sweet"), "exact_match")
 
 
@@ -259,7 +259,7 @@ def test_a_task_learned_again_keeps_its_length_unless_given_one(desk):
         status = learner.learn(tiny.rows(task, 24, seed), task, epochs=1, **({"max_length": given} if given else {}))
     assert [stage["settings"]["max_length"] for stage in status["stages"]] == [
         90,
-        learner.predictor().default_length,
+        learner._backend.predictor().default_length,
         90,
         70,
     ]

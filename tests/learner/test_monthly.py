@@ -77,7 +77,7 @@ def test_rows_that_relabel_a_whole_task_are_no_correction(desk):
 def test_a_label_keeps_last_months_spelling(desk):
     rows = [row | {"label": row["label"].title()} for row in tiny.rows("fruit", 20, 7)]
     desk.learn(rows + tiny.rows("fruit", 4, 8), "intents")
-    assert desk.trained().specs["intents"].labels == ("sour", "sweet", "tame", "wild")
+    assert desk._backend.trained_predictor().specs["intents"].labels == ("sour", "sweet", "tame", "wild")
     assert desk.evaluate(rows)["score"] == desk.evaluate(tiny.rows("fruit", 20, 7))["score"] > 90
 
 

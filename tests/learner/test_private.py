@@ -17,6 +17,7 @@ from everlearn.data.task import Example, digest
 from everlearn.store import files, private
 from everlearn.store.folder import Folder
 from everlearn.store.records import KEYS, PRIVATE_FILES
+from everlearn.store.writer import FolderWriter
 
 TEXTS = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 3, seed=5)] + ["12 + 30 = ?"]
 STORED = Path(__file__).parents[1] / "fixtures"
@@ -120,7 +121,7 @@ def test_a_key_encrypts_private_and_serving_needs_none(method, tiny_model, tmp_p
     learner = create(desk := tmp_path / "desk", method, tiny_model)
     assert learner.learn(tiny.rows("fruit"), "fruit", keep_test=True)["private"] == "encrypted"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Folder, "add_stage", interrupt)
+        patch.setattr(FolderWriter, "add_stage", interrupt)
         learner.learn(tiny.rows("beasts"), "beasts")
     assert not re.search(rb"sweet|taste this|dtype|beasts", stored(desk / "private"))
     expected = answers(desk)
@@ -175,7 +176,7 @@ def test_a_forgotten_task_leaves_no_trace_and_stays_forgotten(desk):
     assert not any(trace in stored(desk) for trace in traces) and not (desk / "private/stages/001").exists()
     assert learner.rollback(3)["tasks"] == ["beasts", "tools"] and answers(desk)[3]["task"] in ("beasts", None)
     call = {"keep_test": True, "save_predictions": True, "max_forget": 100}
-    with pytest.raises(InputError, match="--relearn"):
+    with pytest.raises(InputError, match="relearn=True"):
         learner.learn(tiny.rows("fruit"), "fruit", **call)
     assert learner.learn(tiny.rows("fruit"), "fruit", relearn=True, **call)["tasks"][-1] == "fruit"
 
@@ -197,7 +198,7 @@ def test_a_stage_that_was_never_committed_is_listed_and_can_be_forgotten(failure
     before = stored(tmp_path / "private")
     rival = [row | {"label": "tart"} for row in tiny.rows("fruit", 60, 3) if row["label"] == "sour"]
     with monkeypatch.context() as patch, pytest.raises(failure):
-        patch.setattr(Folder, "add_stage", interrupt)
+        patch.setattr(FolderWriter, "add_stage", interrupt)
         learner.learn(rival + tiny.rows("tools"), "rival", max_forget=100 * (failure is KeyboardInterrupt))
     [listed] = learner.status()["interrupted" if failure is KeyboardInterrupt else "refused"]
     assert listed["tasks"] == ["rival"] and list(tmp_path.glob("private/unfinished/*/checkpoint.safetensors"))

@@ -18,7 +18,7 @@ from everlearn import InputError, Learner
 from everlearn.errors import EverlearnError
 from everlearn.methods.base import Method
 from everlearn.store import files
-from everlearn.store.folder import Folder
+from everlearn.store.writer import FolderWriter
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_a_nan_at_step_three_fails_and_keeps_the_last_good_state(desk, monkeypat
 
 
 def test_a_second_writer_is_refused_and_readers_do_not_wait(desk):
-    with Folder(desk).writing():
+    with FolderWriter(desk).locked():
         with pytest.raises(InputError, match="Another process is writing"):
             second_task(desk)
         assert Learner.open(desk, **tiny.CPU).predict("mango", task="fruit")[0]["task"] == "fruit"
@@ -163,7 +163,7 @@ def test_damage_is_named_and_can_be_rolled_back(desk, cli, name, damage):
 
 def test_a_missing_stage_and_a_damaged_checkpoint_are_named(desk, caplog, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Folder, "add_stage", interrupt)
+        patch.setattr(FolderWriter, "add_stage", interrupt)
         second_task(desk)
     next(desk.glob("private/unfinished/*/checkpoint.safetensors")).write_bytes(b"junk")
     second_task(desk)

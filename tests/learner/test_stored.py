@@ -61,7 +61,7 @@ def test_a_classifier_of_format_2_goes_on_with_its_fixed_ridge_and_no_balancing(
     monkeypatch.chdir(root := FIXTURES / "format_2")
     learner = Learner.open(shutil.copytree(root / "analytic", tmp_path / "desk"), **tiny.CPU)
     learner.learn(tiny.rows("tools", 12), "tools")
-    [head] = Learner.open(tmp_path / "desk", **tiny.CPU).trained().heads.values()
+    [head] = Learner.open(tmp_path / "desk", **tiny.CPU)._backend.trained_predictor().heads.values()
     assert head.ridge == 0.1 and not head.offsets.any()
 
 
@@ -69,7 +69,7 @@ def test_format_2_keeps_its_undone_stage_and_its_deleted_weights(tmp_path):
     stored = FIXTURES / "format_2"
     routed, lwf = (Learner.open(shutil.copytree(stored / name, tmp_path / name)) for name in ("routed", "lwf"))
     assert [stage["tasks"] for stage in routed.rollback(3)["stages"]] == [["fruit"], ["beasts"], ["fruit"]]
-    with pytest.raises(InputError, match="--keep-weights deleted"):
+    with pytest.raises(InputError, match="`keep_weights` deleted"):
         lwf.rollback(1)
 
 

@@ -10,9 +10,9 @@ import torch
 from wrapped_rows import MERGED, ROWS, SIGNED, TEXTS
 
 from everlearn import InputError, Learner
+from everlearn.backend.history import scored_rows
+from everlearn.classifier.state import read_statistics
 from everlearn.data.task import Example, TaskSpec
-from everlearn.learner.heads.solving import read_sums
-from everlearn.learner.history import scored_rows
 from everlearn.store.migrate.text import OLD_RULES
 
 STORED = Path(__file__).parents[1] / "fixtures/format_2"
@@ -26,13 +26,13 @@ def stored(tmp_path, monkeypatch):
 
 def from_nothing(rows, folder):
     """A new learner with the stored one's encoder and options."""
-    options = Learner.open(STORED / "wrapped/analytic").config.options
+    options = Learner.open(STORED / "wrapped/analytic").status()["options"]
     (learner := Learner.create(folder, "encoder", "analytic", options=options, **tiny.CPU)).learn(rows, "fruit")
     return learner
 
 
 def assert_same_sums(*learners):
-    actual, expected = (vars(read_sums(learner._folder, learner.stages()[-1])) for learner in learners)
+    actual, expected = (vars(read_statistics(learner._folder, learner._backend.stages()[-1])) for learner in learners)
     assert actual.pop("labels") == expected.pop("labels")
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
@@ -80,7 +80,7 @@ def test_rows_that_are_learned_again_count_once_and_can_be_erased(stored, tmp_pa
 @pytest.mark.parametrize("method", ["analytic", "routed"])
 def test_no_row_that_an_old_stage_trained_on_is_held_out_or_fresh(stored, method, monkeypatch):
     learner = stored(method)
-    [old] = learner._history(learner.stages())
+    [old] = learner._backend.history(learner._backend.stages())
     keys = {row["text"]: OLD_RULES.key_of(Example(row["text"]), old.spec.numbers) for row in ROWS}
     trained = [row for row in ROWS if keys[row["text"]] in old.all_learned]
     assert learner.evaluate(trained)["trained_rows"] == len(trained) > 30
@@ -88,5 +88,5 @@ def test_no_row_that_an_old_stage_trained_on_is_held_out_or_fresh(stored, method
     monkeypatch.setattr("everlearn.data.splits.key_fraction", lambda _: 0)  # every row that may be is held out
     more = [{"text": f"taste this {word} {word} today", "label": "sour"} for word in ("lime", "lemon")]
     learner.learn(ROWS + more, "fruit", epochs=1, max_forget=100)
-    tested = scored_rows(learner._history(learner.stages()), "fruit")
+    tested = scored_rows(learner._backend.history(learner._backend.stages()), "fruit")
     assert len(tested) == len(old.tested) + len(more) and {row.stage for row in tested} == {2}

@@ -10,7 +10,7 @@ import transformers
 
 from everlearn import InputError, Learner
 from everlearn.data.task import Example
-from everlearn.learner import loading
+from everlearn.lm import loading
 
 SYSTEM = {"role": "system", "content": "You are Acme's assistant. Answer in a word, and be polite to everyone."}
 TEXTS = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 10, seed=1)]
@@ -68,15 +68,15 @@ def test_a_task_of_one_sentence_finds_its_sentence_in_any_wrapping(tiny_model, t
     assert learner.predict([*map(below.format, plain)]) == expected
     rows = [row | {"text": f"{row['text']}. {row['text']}!"} for row in tiny.rows("beasts", 60)]
     learner.learn(rows, "beasts")
-    assert learner.trained().route([Example(rows[0]["text"])])[0].message is None
+    assert learner._backend.trained_predictor().route([Example(rows[0]["text"])])[0].message is None
 
 
 def test_a_general_request_about_a_tasks_text_is_read_whole(desk):
-    assert desk.trained().route([Example(f"{GENERAL[1]}\n\n{TEXTS[0]}")])[0].message is None
+    assert desk._backend.trained_predictor().route([Example(f"{GENERAL[1]}\n\n{TEXTS[0]}")])[0].message is None
 
 
 def test_a_signature_keeps_no_question_from_its_task_of_free_text(desk):
-    if not desk.trained().router.extractor.encoder:
+    if not desk._backend.trained_predictor().router.extractor.encoder:
         pytest.skip("a router on the model's own states reads free text whole")
     signed = tiny.rows("tools", 1, 1)[0]["text"] + "\nRegards,\nMaria Lopez\nHead of Sales, Acme Ltd\n+1 555 0100"
     assert desk.predict(signed, max_new_tokens=1)[0]["task"] == "tools"
@@ -96,7 +96,7 @@ def test_a_follow_up_stays_with_its_conversation(desk):
 
 
 def test_the_transformers_model_routes_by_the_users_message_too(desk, monkeypatch):
-    model, tokenizer, method, routes = desk.model(), desk.tokenizer, desk.trained().method, []
+    model, tokenizer, method, routes = desk.model(), desk.tokenizer, desk._backend.trained_predictor().method, []
     condition = method.condition
     monkeypatch.setattr(method, "condition", lambda rows: routes.extend(row.task for row in rows) or condition(rows))
     chats = [WRAPPINGS[name](text) for name in ("a system prompt", "earlier turns") for text in (TEXTS[-1], GENERAL[0])]
@@ -108,7 +108,7 @@ def test_without_a_router_a_mix_of_labels_and_free_text_must_be_told_the_task(ti
     learner = create(tmp_path, tiny_model("llama"), "seq-lora")
     learner.learn(tiny.rows("fruit"), "fruit", epochs=1)
     assert learner.learn(tool_chats()[:20], "tools", epochs=1)["needs_task_id"]
-    with pytest.raises(InputError, match="kinds of answer differ.*--task"):
+    with pytest.raises(InputError, match="kinds of answer differ.*`task`"):
         learner.predict(TEXTS[0])
     assert learner.predict(GENERAL[0], task="fruit")[0]["prediction"] in tiny.TASKS["fruit"]
 

@@ -17,8 +17,9 @@ from safetensors.torch import load_file
 from everlearn import Learner, methods
 from everlearn.classifier import model as analytic
 from everlearn.classifier.head import solve
-from everlearn.learner.loading import add_task
+from everlearn.learner.backends import method_names
 from everlearn.lm.batched import engine_of, write_all
+from everlearn.lm.loading import add_task
 from everlearn.models.decoding import Decoding, SequenceState
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient
@@ -131,7 +132,7 @@ def new_learner(folder, model, name):
     return Learner.create(folder, tiny.model_for(name, model), name, options=tiny.quick(name), **settings)
 
 
-@pytest.fixture(scope="module", params=cases(RELOADED_ON_T5, methods.names()))
+@pytest.fixture(scope="module", params=cases(RELOADED_ON_T5, method_names()))
 def lives(request, tiny_model, tmp_path_factory):
     """Teach two learners three tasks. One stays in memory.
 
@@ -140,14 +141,14 @@ def lives(request, tiny_model, tmp_path_factory):
     kind, name = request.param
     folders = [tmp_path_factory.mktemp(key) for key in ("unbroken", "broken")]
     unbroken = new_learner(folders[0], tiny_model(kind), name)
-    network = tiny.base_network(unbroken.predictor().backbone)
+    network = tiny.base_network(unbroken)
     base = {key: tensor.clone() for key, tensor in network.state_dict().items()}
     learn(unbroken, "fruit")
     shutil.copytree(*folders, dirs_exist_ok=True)
     learn(unbroken, "beasts")
     learn(unbroken, "tools", epochs=1)
     broken = Learner.open(folders[1], **tiny.CPU)
-    steps, calls = unbroken.stages()[1].cost.steps, []
+    steps, calls = unbroken._backend.stages()[1].cost.steps, []
 
     def interrupted_once(*arguments):
         calls.append(arguments)
@@ -178,7 +179,7 @@ def lives(request, tiny_model, tmp_path_factory):
 
 def assert_recorded_losses(case, learner):
     """Compare each step's loss and penalty in the first two tasks with the recorded ones, or record them."""
-    points = [point for stage in learner.stages()[:2] for point in stage.losses]
+    points = [point for stage in learner._backend.stages()[:2] for point in stage.losses]
     curves = {key: [point[key] for point in points] for key in ("loss", "penalty")}
     recorded = json.loads(SEEDED_LOSSES.read_text())
     if os.environ.get("RECORD_LOSSES") and points:
@@ -227,10 +228,12 @@ def test_a_reloaded_learner_answers_and_goes_on_learning_identically(lives):
 
 
 def test_only_methods_that_say_so_change_the_base_model_or_keep_text(lives):
-    method, status, folder = lives.unbroken.predictor().method, lives.unbroken.status(), lives.folders[0]
-    before, after = lives.base, tiny.base_network(method.backbone).state_dict()
+    status, folder = lives.unbroken.status(), lives.folders[0]
+    before, after = lives.base, tiny.base_network(lives.unbroken).state_dict()
+    name = status["method"]
+    trains_weights = name in tiny.WRITERS and methods.resolve(name)[0].traits.trains == "weights"
     assert after.keys() == before.keys()
-    assert any(not torch.equal(before[key], after[key]) for key in before) == (method.traits.trains == "weights")
+    assert any(not torch.equal(before[key], after[key]) for key in before) == trains_weights
     stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
     assert (tiny.OPENINGS["fruit"].encode() in stored) == status["keeps_examples"]
     assert any(kept.startswith("TEXT") for kept in status["keeps"]) == status["keeps_examples"]
@@ -313,7 +316,7 @@ def test_an_encoder_decoder_learns_each_task(stream, name):
     assert min(stream(name, PAIRS[0], "t5", relabelled=False).learned) >= 75
 
 
-@pytest.mark.parametrize("name", [name for name in methods.names() if name not in tiny.WRITERS])
+@pytest.mark.parametrize("name", [name for name in method_names() if name not in tiny.WRITERS])
 def test_a_classifier_learns_each_task_and_keeps_it(tiny_model, tmp_path, name):
     learner = Learner.create(tmp_path, tiny.model_for(name, None), name, options=tiny.quick(name), **tiny.CPU)
     for task in tiny.TASKS:

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from everlearn.learner.loading import add_task
+from everlearn.lm.loading import add_task
 from everlearn.methods.cp_rank import basis, overlap, similarity
 
 

@@ -8,7 +8,7 @@ import torch
 
 from everlearn import Learner
 from everlearn.errors import InputError
-from everlearn.learner.loading import add_task
+from everlearn.lm.loading import add_task
 
 
 def weights_of(method):
@@ -111,7 +111,7 @@ def test_per_task_gives_each_task_the_model_that_it_would_get_alone(model, weigh
 @pytest.mark.parametrize("name", ["per-task", "mtl"])
 def test_a_bound_with_lora_leaves_the_weights_alone_and_reopens(tiny_model, name, tmp_path):
     learner = Learner.create(tmp_path, tiny_model("t5"), name, options={"weights": "lora"}, **tiny.CPU)
-    method = learner.predictor().method
+    method = learner._backend.predictor().method
     before = weights_of(method)
     learner.learn(tiny.rows("fruit", 8), "fruit", test=tiny.rows("fruit", 4, seed=1), epochs=1)
     assert all(torch.equal(weight, before[key]) for key, weight in weights_of(method).items())
@@ -152,7 +152,7 @@ def test_keep_weights_never_deletes_what_a_learner_needs(tiny_model, name, count
     learner = Learner.create(tmp_path, tiny_model("llama"), name, **tiny.CPU)
     with pytest.raises(InputError, match="keep.weights"):
         learner.learn(tiny.rows("fruit"), "fruit", keep_weights=count)
-    assert learner.stages() == []
+    assert learner._backend.stages() == []
 
 
 def test_keep_weights_deletes_nothing_if_the_newest_model_is_damaged(tiny_model, tmp_path):

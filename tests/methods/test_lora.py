@@ -94,7 +94,7 @@ def test_anchoring_on_general_text_holds_the_model_to_it(model, tmp_path):
     for folder, anchor in (("free", None), ("held", general)):
         learner = Learner.create(tmp_path / folder, model, "anchored", options={"strength": 100}, **tiny.CPU)
         learner.learn(tiny.rows("fruit"), "fruit", anchor=anchor, epochs=6)
-        method = learner.predictor().method
+        method = learner._backend.predictor().method
         rows = tiny.encoded(method, "tools")
         with method.backbone.unadapted():
             base = tiny.logits(method, rows)
@@ -112,7 +112,7 @@ def test_a_peft_lora_is_adopted_with_equal_logits_and_can_be_built_on(tiny_model
     learner = Learner.create(tmp_path / "learner", tiny_model("llama"), name, options={"targets": "all"}, **tiny.CPU)
     assert learner.learn(tiny.rows("fruit"), "fruit", adopt=tmp_path / "lora")["stages"][0]["cost"]["steps"] == 0
     learner = Learner.open(tmp_path / "learner", **tiny.CPU)
-    method = learner.predictor().method
+    method = learner._backend.predictor().method
     row = tiny.encoded(method, "fruit", 1)[0]
     expected = peft_model(torch.tensor([row.prompt + row.answer[:-1]])).logits[0, -len(row.answer) :]
     torch.testing.assert_close(tiny.logits(method, [row]), expected, atol=1e-4, rtol=1e-4)

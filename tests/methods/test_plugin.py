@@ -21,7 +21,7 @@ def test_the_documented_method_is_found_and_runs(model, tmp_path, monkeypatch, c
     learner = Learner.create(tmp_path / "desk", model, "agreeing", options={"strength": "2"}, **tiny.CPU)
     for task in ("fruit", "beasts"):
         status = learner.learn(tiny.rows(task), task, epochs=2)
-    first, second = learner.stages()
+    first, second = learner._backend.stages()
     assert status["options"]["strength"] == 2.0
     assert not any(point["penalty"] for point in first.losses) and any(point["penalty"] for point in second.losses)
     assert Learner.open(tmp_path / "desk", **tiny.CPU).predict("mango") == learner.predict("mango")

@@ -8,7 +8,7 @@ import torch
 
 from everlearn import methods
 from everlearn.errors import InputError
-from everlearn.learner.loading import add_task
+from everlearn.lm.loading import add_task
 from everlearn.methods.lfpt5 import PseudoRow
 from everlearn.methods.pseudo import as_target
 from everlearn.models.decoding import Decoding, Generated, generate

@@ -9,7 +9,7 @@ import torch
 
 from everlearn.components.moments import Basis
 from everlearn.errors import InputError
-from everlearn.learner.loading import add_task
+from everlearn.lm.loading import add_task
 
 
 def assert_same_with_gradient(method, expected):

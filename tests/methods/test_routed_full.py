@@ -9,7 +9,7 @@ import torch
 from everlearn import Learner
 from everlearn.components.adapters import Factors
 from everlearn.config import Settings
-from everlearn.learner.loading import add_task
+from everlearn.lm.loading import add_task
 from everlearn.methods.routed_full import compress
 from everlearn.training.loop import train
 

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from everlearn.errors import InputError
-from everlearn.learner.loading import add_task
+from everlearn.lm.loading import add_task
 
 
 def literal_attention(method, row, keys):

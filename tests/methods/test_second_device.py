@@ -9,12 +9,13 @@ import torch
 
 from everlearn import Learner, methods
 from everlearn.config import Settings
-from everlearn.learner.loading import add_task
+from everlearn.learner.backends import method_names
 from everlearn.lm.batched import engine_of
+from everlearn.lm.loading import add_task
 from everlearn.models.decoding import Decoding, LabelTree, SequenceState
 from everlearn.training.loop import train
 
-NAMES = [name for name in methods.names() if name not in methods.PRESETS]
+NAMES = [name for name in method_names() if name not in methods.PRESETS]
 TEXTS = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 2, seed=2)]
 
 

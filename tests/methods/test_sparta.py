@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 
-from everlearn.learner.loading import add_task
+from everlearn.lm.loading import add_task
 from everlearn.models.decoding import Decoding, generate
 
 

@@ -11,8 +11,8 @@ import torch
 from everlearn import InputError, Learner
 from everlearn.data.reading import read_examples
 from everlearn.data.task import Example, TaskSpec
-from everlearn.learner import fit
-from everlearn.learner.preview import preview
+from everlearn.lm.encoding import _encode_replies, encode
+from everlearn.lm.preview import preview
 from everlearn.models.tokens import merge_turns
 
 TURN = "<turn>{{ m.role }}\n%s<end>"
@@ -148,8 +148,8 @@ def test_one_pass_has_the_loss_of_the_replies_apart(tiny_model, kind, name, pass
         chat("taste this " * 30, "sweet", word, "sour pickle", "lime", "sour") for word in ("lemon", "a melon or two")
     ]
     predictor, examples, spec = tiny.predictor_of(method), read_examples(chats).examples, TaskSpec(name="fruit")
-    rows = fit.encode(predictor, spec, examples, 512)
-    apart = [row for example in examples for row in fit._encoded(predictor, spec, example.replies(), 512)]
+    rows = encode(predictor, spec, examples, 512)
+    apart = [row for example in examples for row in _encode_replies(predictor, spec, example.replies(), 512)]
     assert len(rows) == 2 * passes and len(merge_turns(apart[2::-1])) == 3
     with torch.no_grad():
         torch.testing.assert_close(method.loss(rows), sum(method.loss([row]) for row in apart), rtol=1e-4, atol=0)

@@ -55,7 +55,7 @@ def test_an_export_loads_whole_into_the_class_that_the_model_is_published_as(tin
 def test_a_four_bit_learner_is_merged_exactly_and_warns_of_experts(tiny_model, kind, tmp_path, caplog):
     learner = taught(tmp_path / "learner", tiny_model(kind), four_bit=True)
     assert learner.export(tmp_path / "out", format="merged")["check"]["logit_difference"] < 1e-3
-    model = learner.predictor().backbone.model
+    model = learner._backend.predictor().backbone.model
     whole = [weight for name, weight in model.named_parameters() if ".experts." in name and "bias" not in name]
     assert all(weight.dtype == torch.float32 for weight in whole)
     assert ("does not shrink experts" in caplog.text) == bool(whole) == (kind in WITH_EXPERTS)
@@ -134,9 +134,9 @@ def test_experts_stored_in_mxfp4_are_unpacked_so_that_gradients_pass(tiny_model,
 
 def test_a_learner_keeps_the_rule_that_chose_its_layers(tiny_model, tmp_path):
     Learner.create(tmp_path, tiny_model("deepseek_v3"), "seq-lora", options={"targets": "qv"}, **tiny.CPU)
-    assert Learner.open(tmp_path, **tiny.CPU).predictor().method.loras
+    assert Learner.open(tmp_path, **tiny.CPU)._backend.predictor().method.loras
     record = json.loads((tmp_path / "learner.json").read_text())
     del record["layer_rule"]  # as in format 1, which knew none of this model's projections
     (tmp_path / "learner.json").write_text(json.dumps(record))
     with pytest.raises(InputError, match="no layers named as query or value"):
-        Learner.open(tmp_path, **tiny.CPU).predictor()
+        Learner.open(tmp_path, **tiny.CPU)._backend.predictor()

@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, decoders, models, processors
 from everlearn import InputError, Learner
 from everlearn.config import Hardware
 from everlearn.data.task import Example, TaskSpec
-from everlearn.learner.fit import encode
-from everlearn.learner.plan import default_epochs
+from everlearn.lm.encoding import encode
+from everlearn.lm.planning import default_epochs
 from everlearn.models import Generator, batching, loading
 from everlearn.models.decoding import Decoding, LabelTree, engine, generate
 from everlearn.training.gradient import compute_gradient
@@ -113,7 +113,7 @@ def test_the_end_token_is_learned_when_it_is_also_the_padding(tiny_model, tmp_pa
         for word in ["mango", "honey", "melon", "peach", "tiger", "wolf", "shark", "eagle"]
     ]
     learner = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", options={"targets": "all"}, **tiny.CPU)
-    assert (tokens := learner.predictor().tokens).pad_id == tokens.end_id
+    assert (tokens := learner._backend.predictor().tokens).pad_id == tokens.end_id
     learner.learn(rows, "words", test=rows, epochs=40, lr=0.01, answers="text")
     assert {answer["prediction"] for answer in learner.predict([row["prompt"] for row in rows])} == {"sour"}
 
@@ -159,14 +159,14 @@ def test_long_rows_are_read_and_learned_whole_by_default(model, tmp_path, caplog
     rows = [{"prompt": long_prompt, "answer": "a peach"}, {"prompt": "look there", "answer": long_answer}]
     learner = Learner.create(tmp_path, model, "seq-lora", **tiny.CPU)
     # Scoring the test row is beside the point, and an untrained model would run on for over a thousand tokens.
-    end_id, choose_tokens = learner.predictor().tokens.end_id, engine.choose_tokens
+    end_id, choose_tokens = learner._backend.predictor().tokens.end_id, engine.choose_tokens
     monkeypatch.setattr(
         engine,
         "choose_tokens",
         lambda rows, logits: choose_tokens(rows, logits.index_fill(1, torch.tensor(end_id), 1e9)),
     )
     status = learner.learn(rows, "long", test=[{"prompt": "hand over", "answer": "a knife"}], epochs=1, answers="text")
-    predictor = Learner.open(tmp_path, **tiny.CPU).predictor()
+    predictor = Learner.open(tmp_path, **tiny.CPU)._backend.predictor()
     examples = [Example(row["prompt"], row["answer"]) for row in rows]
     trained = encode(predictor, predictor.specs["long"], examples, status["stages"][0]["settings"]["max_length"])
     assert long_prompt in predictor.tokens.decode(trained[0].prompt)
@@ -186,7 +186,10 @@ def test_a_task_of_format_2_gets_the_wider_limit_when_it_is_learned_again(tiny_m
     monkeypatch.chdir(stored := Path(__file__).parents[1] / "fixtures/format_2")  # its models' paths are relative
     learner = Learner.open(shutil.copytree(stored / "wrapped/routed", tmp_path / "desk"), **tiny.CPU)
     status = learner.learn(tiny.rows("fruit", 16, seed=5), "fruit", epochs=1, max_forget=100)
-    assert [stage["settings"]["max_length"] for stage in status["stages"]] == [512, learner.predictor().default_length]
+    assert [stage["settings"]["max_length"] for stage in status["stages"]] == [
+        512,
+        learner._backend.predictor().default_length,
+    ]
 
 
 def test_shortened_test_rows_are_counted_once_though_misrouted_ones_are_answered_again(model, tmp_path, caplog):
@@ -257,9 +260,9 @@ def test_a_long_chat_loses_its_oldest_turns_first(backbone):
 
 @pytest.mark.parametrize("cue", ["Answer:", "Answer: ", "Answer:\n"])
 def test_training_and_inference_see_the_same_prompt(tiny_model, tmp_path, cue):
-    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU).predictor()
+    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU)._backend.predictor()
     spec, example = TaskSpec(name="task", max_new_tokens=8), Example("mango", "sweet", suffix=cue)
-    predictor.know(spec, 64)
+    predictor = predictor.with_tasks([(spec, 64)])
     (row,) = encode(predictor, spec, [example], 64)
     assert row.prompt == predictor.requests([example])[0].row.prompt
     assert predictor.tokens.decode(row.prompt) == "mango" + cue and predictor.tokens.decode(row.answer) == "sweet"
@@ -273,7 +276,7 @@ def test_prompts_and_answers_stay_within_the_models_positions(tiny_model, tmp_pa
 
 @pytest.mark.parametrize(("metric", "ending"), [("math", " #### 42"), ("text_overlap", " tiger")])
 def test_a_long_solution_keeps_its_result(tiny_model, tmp_path, metric, ending):
-    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU).predictor()
+    predictor = Learner.create(tmp_path, tiny_model("gpt2"), "seq-lora", **tiny.CPU)._backend.predictor()
     spec = TaskSpec(name="task", max_new_tokens=24, metric=metric)
     (row,) = encode(predictor, spec, [Example("mango", "wild" + " tiger" * 99 + " #### 42")], 64)
     text = predictor.tokens.decode(row.answer)

@@ -12,7 +12,7 @@ SCRIPT = """
 import glob, os, shutil, urllib.request
 from everlearn import InputError
 from everlearn.config import Hardware
-from everlearn.learner.loading import _is_sentence_encoder
+from everlearn.learner.backends import is_sentence_encoder
 from everlearn.models import Generator, hub
 
 hub._TIMEOUT_IF_CACHED, hardware = 1, Hardware(device="cpu", precision="fp32")
@@ -20,7 +20,7 @@ first = Generator("maker/tiny", hardware)
 (absent,) = glob.glob(os.environ["HF_HOME"] + "/hub/*/.no_exist")
 shutil.rmtree(absent)  # as in a cache that another program filled
 urllib.request.urlopen(os.environ["HF_ENDPOINT"] + "/silence").close()
-assert not _is_sentence_encoder("maker/tiny")
+assert not is_sentence_encoder("maker/tiny")
 assert Generator("maker/tiny", hardware).fingerprint == first.fingerprint
 assert Generator("maker/tiny", hardware, revision=first.revision, four_bit=True).revision == "a" * 40
 hub._TIMEOUT_IF_NOT_CACHED = 0.1

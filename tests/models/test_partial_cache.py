@@ -61,7 +61,7 @@ def test_a_file_that_the_model_does_not_have_is_not_needed(repository, tmp_path)
     (absent / "sentence_bert_config.json").touch()
     create(tmp_path / "desk").learn(tiny.rows("fruit"), "fruit")
     shutil.rmtree(absent)  # the stored fingerprint now shows that the file was not there
-    assert Learner.open(tmp_path / "desk", **tiny.CPU).predictor().backbone.window == 32
+    assert Learner.open(tmp_path / "desk", **tiny.CPU)._backend.model.encoder.window == 32
 
 
 @pytest.mark.parametrize("missing", [None, "model.safetensors", "tokenizer.json", "sentence_bert_config.json"])
@@ -87,4 +87,4 @@ def test_a_pinned_encoder_does_not_follow_the_main_branch(repository, tmp_path, 
     (repository / "refs/main").write_text("b" * 40)
     monkeypatch.setitem(sentence.PINNED_REVISIONS, NAME, COMMIT)
     learner = create(tmp_path / "desk")
-    assert (learner.config.revision, learner.predictor().backbone.window) == (COMMIT, 24)
+    assert (learner._backend.config.revision, learner._backend.model.encoder.window) == (COMMIT, 24)

@@ -16,11 +16,12 @@ from sentence_transformers import SentenceTransformer
 from torch.nn.functional import normalize
 
 from everlearn import InputError, Learner
+from everlearn.backend.values import LearnerSpec
+from everlearn.classifier.backend import ClassifierBackend
 from everlearn.components.routing import FeatureExtractor, features
 from everlearn.config import Hardware
 from everlearn.data.language import non_english_share
 from everlearn.data.task import Example, Task, TaskSpec
-from everlearn.learner import loading
 from everlearn.models import Generator, sentence
 from everlearn.store.migrate.router_encoder import MeanPoolingEncoder
 
@@ -72,9 +73,9 @@ def test_vectors_are_those_of_sentence_transformers(saved, kind):
 @pytest.mark.parametrize("kind", encoder_folders.OLD_KINDS)
 def test_a_learner_of_format_2_keeps_its_fingerprint_and_vectors(saved, kind):
     recorded = json.loads(encoder_folders.RECORDED.read_text())[kind]
-    config, _ = loading.begin(CPU, model=saved(kind), method="analytic", options={"features": 8}, settings={})
+    config = ClassifierBackend.create(None, LearnerSpec(saved(kind), "analytic", {"features": 8}), CPU).config
     old = replace(config, encoder_rule=1, fingerprint=recorded["fingerprint"])
-    summary = encoder_folders.summary(loading.untrained(old, CPU).backbone)
+    summary = encoder_folders.summary(ClassifierBackend(None, old, CPU).model.encoder)
     assert summary["projections"] == pytest.approx(recorded["projections"], abs=1e-5)
 
 
@@ -263,7 +264,7 @@ def test_the_default_encoder_follows_the_language(monkeypatch):
 
 
 def test_an_english_encoder_refuses_other_languages(folder, tmp_path, monkeypatch):
-    for module in ("classifier.predictor", "learner.heads.checks"):
+    for module in ("classifier.predictor", "classifier.checks"):
         monkeypatch.setattr(f"everlearn.{module}.ENGLISH_ENCODERS", [os.environ["EVERLEARN_ENCODER"]])
     (learner := tiny.classifier(tmp_path / "desk")).learn(tiny.rows("fruit"), "fruit")
     for texts in (FOREIGN[:2], FOREIGN[2:4]):

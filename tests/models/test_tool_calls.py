@@ -47,7 +47,7 @@ def new_learner(folder, family):
 def family_and_tokens(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
     new_learner(folder, request.param)
-    return request.param, Learner.open(folder / "desk", **tiny.CPU).predictor().tokens
+    return request.param, Learner.open(folder / "desk", **tiny.CPU)._backend.predictor().tokens
 
 
 def test_a_call_is_trained_in_the_models_own_format(family_and_tokens):
@@ -82,7 +82,7 @@ def test_each_result_follows_its_own_call(family_and_tokens):
 
 
 def test_what_gpt_oss_writes_untrained_is_read(tmp_path):
-    tokens = new_learner(tmp_path, "gpt-oss").predictor().tokens
+    tokens = new_learner(tmp_path, "gpt-oss")._backend.predictor().tokens
     row, thought = tokens.encode(example("", CALLS), 999), "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     header = "<|channel|>commentary to=functions.send-box <|constrain|>json<|message|>"
 
@@ -100,7 +100,7 @@ def test_a_learner_that_was_trained_in_the_fallback_format_keeps_it(tmp_path, fa
     new_learner(tmp_path, family)
     path = tmp_path / "desk" / "learner.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": templates.NATIVE[family]}))
-    tokens, taught = Learner.open(tmp_path / "desk", **tiny.CPU).predictor().tokens, example("", CALLS)
+    tokens, taught = Learner.open(tmp_path / "desk", **tiny.CPU)._backend.predictor().tokens, example("", CALLS)
     assert "You can call these tools" in tokens.decode(tokens.encode(taught, 999).prompt)
     assert tokens.decode(tokens.encode_reply(taught)) == with_calls("", CALLS)
 
@@ -117,6 +117,9 @@ def test_replies_end_with_a_token_that_the_model_can_write(tmp_path, trained):
     learner = Learner.create(tmp_path / "desk", folder, "seq-lora", epochs=1, **tiny.CPU)
     learner.learn(tiny.rows("fruit", 8), "fruit")
     learner.export(tmp_path / "out", format="merged")
-    tokens, expected = Learner.open(tmp_path / "desk", **tiny.CPU).predictor().tokens, turn_end if trained else text_end
+    tokens, expected = (
+        Learner.open(tmp_path / "desk", **tiny.CPU)._backend.predictor().tokens,
+        turn_end if trained else text_end,
+    )
     assert tokens.encode_answer("mango")[-1] == tokens.encode_reply(example("", CALLS))[-1] == expected
     assert {turn_end, text_end} <= set(transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id)

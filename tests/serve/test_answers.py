@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from everlearn import Learner, methods
+from everlearn.learner.backends import method_names
 from everlearn.models.decoding import engine
 from everlearn.serve.job import before_stop, settled
 
@@ -37,7 +38,7 @@ def assert_as_predicted(responses, predicted):
         assert response.everlearn["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in methods.names() if name not in methods.PRESETS])
+@pytest.mark.parametrize("name", [name for name in method_names() if name not in methods.PRESETS])
 def test_every_method_answers_as_predict_does(name, taught, serve):
     path = taught("llama", name)
     learner, server = Learner.open(path, **tiny.CPU), serve(path)

@@ -8,8 +8,8 @@ import tiny
 from everlearn import Learner
 from everlearn.data.reading import read_examples
 from everlearn.data.task import Example
-from everlearn.learner.preview import preview
 from everlearn.lm.predictor import Request
+from everlearn.lm.preview import preview
 
 PROMPT, BODY = "def mango(a):\n", "    a = 1\n    return a"
 ROWS = [{"prompt": PROMPT.replace("mango", name), "completion": BODY + "\n"} for name in ("mango", "lime", "wolf")]
@@ -56,7 +56,7 @@ def test_other_white_space_is_not_an_indent(written, given):
 
 
 def test_a_stage_of_an_older_format_reads_and_writes_trimmed_text(coder):
-    predictor = Learner.open(coder, **tiny.CPU).predictor()
+    predictor = Learner.open(coder, **tiny.CPU)._backend.predictor()
     [request] = predictor.requests([Example(PROMPT)])
     predictor.specs["code"] = replace(predictor.specs["code"], text_rule=1)
     [old] = predictor.requests([Example(PROMPT)])

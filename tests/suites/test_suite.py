@@ -11,14 +11,14 @@ import yaml
 
 from everlearn import InputError, Learner
 from everlearn.config import Hardware
+from everlearn.lm.suites import suite as suite_module
+from everlearn.lm.suites.suite import Suite
 from everlearn.runner.run import Plan, run_stream
-from everlearn.suites import suite as suite_module
-from everlearn.suites.suite import Suite
 
 pytest.importorskip("lm_eval")
 
 from everlearn.components.routing import Route
-from everlearn.suites.harness_model import HarnessModel
+from everlearn.lm.suites.harness_model import HarnessModel
 
 CPU = ("--device", "cpu", "--precision", "fp32")
 

@@ -37,7 +37,7 @@ def test_every_method_learns_and_reloads_in_bf16_with_checkpointing_and_4_bits(
     )
     for task, epochs in (("fruit", 2), ("beasts", 6)):
         learner.learn(tiny.rows(task, 4), task, test=tiny.rows(task, 2, seed=1), epochs=epochs, lr_scale=5)
-    losses = [point["loss"] for point in learner.stages()[-1].losses]
+    losses = [point["loss"] for point in learner._backend.stages()[-1].losses]
     assert min(losses[-3:]) < losses[0]
     task = "fruit" if kind.needs_task_id else None
     assert Learner.open(tmp_path, **hardware).predict("mango", task=task) == learner.predict("mango", task=task)

@@ -14,7 +14,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from everlearn import methods
+from everlearn.learner.backends import method_names
 from everlearn.store.folder import Folder
 from everlearn.store.status import status
 
@@ -22,7 +22,7 @@ WORKER = Path(__file__).with_name("worker.py")
 STATEFUL = ["sparta", "cp-rank", "routed", "anchored", "o-lora-migu"]
 # Each of these does only a part of what lora-replay, o-lora-migu, ewc, sparta or cp-rank does.
 PARTS = ["seq-lora", "inc-lora", "o-lora", "seq-ft", "mtl", "replay", "sparta-replay", "cp-rank-no-op"]
-DISTINCT = [name for name in methods.names() if name not in PARTS]
+DISTINCT = [name for name in method_names() if name not in PARTS]
 pytestmark = pytest.mark.xdist_group("processes")
 
 

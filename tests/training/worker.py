@@ -12,7 +12,7 @@ import pytest
 import tiny
 
 from everlearn import Learner, distributed, methods
-from everlearn.learner import general_chat
+from everlearn.lm import drift
 from everlearn.training import loop
 
 OPTIONS = {
@@ -54,17 +54,17 @@ def main(out, cases, shard=False, die=None):
                 )
         task = "fruit" if methods.resolve(name)[0].needs_task_id else None
         answers = learner.predict([row["text"] for row in tiny.rows("fruit", 7, seed=1)], task=task)
-        state = learner.predictor().method.state()
+        state = learner._backend.predictor().method.state()
         report = {"answers": answers, "sums": {key: tensor.double().sum().item() for key, tensor in state.items()}}
         (folder / f"rank-{distributed.rank()}.json").write_text(json.dumps(report))
         if shard:
-            weight = learner.predictor().backbone.all_layers[0].module.weight
+            weight = learner._backend.predictor().backbone.all_layers[0].module.weight
             (folder / f"rank-{distributed.rank()}.held").write_text(str(weight.to_local().numel() / weight.numel()))
 
 
 if __name__ == "__main__":
     os.fsync = lambda descriptor: None  # as tiny.unflushed does
-    general_chat.prompts = tiny.few_prompts  # as in the process that it is compared with
+    drift.prompts = tiny.few_prompts  # as in the process that it is compared with
     tiny.shorten_general_replies(pytest.MonkeyPatch(), "drift", "rehearsal")  # likewise
     for job in json.loads(sys.argv[1]):
         main(**job)

@@ -14,7 +14,7 @@ _PRIOR = {False: ((15.0, 0.0), (8.0, 1.0)), True: ((15.0, -6.0), (8.0, 4.0))}  #
 _NEWTON_STEPS = 50
 
 
-def is_probe(fraction: float, rows: int, most: float = CALIBRATION_ROWS) -> bool:
+def is_calibration_row(fraction: float, rows: int, most: float = CALIBRATION_ROWS) -> bool:
     """Whether the row whose hash is `fraction` calibrates a head of `rows`. No order of learning changes that."""
     return fraction < min(_SHARE, most / rows)
 

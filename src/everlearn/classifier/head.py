@@ -92,7 +92,7 @@ class Head:
         return cls(
             labels=as_labels(tensors["labels"]),
             multilabel=bool(tensors["several"]),
-            offsets=tensors.get("offsets", torch.zeros_like(tensors["weights"][:, 0])),
+            offsets=tensors["offsets"],
             ridge=float(tensors["ridge"]) if "ridge" in tensors else None,
             **{name: tensors[name] for name in _TENSORS},
         )

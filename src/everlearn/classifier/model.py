@@ -1,4 +1,4 @@
-"""analytic: labels from a ridge head on a frozen sentence encoder, after ACIL, RanPAC and KLDA."""
+"""The frozen part of a classifier, which turns texts into vectors, vectors into statistics, and those into a head."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,77 +6,98 @@ from typing import Any
 
 from torch import Tensor
 
+from everlearn.backend.predictor import input_log
+from everlearn.caller import method_option
 from everlearn.classifier.head import CalibrationRow, Head, solve
 from everlearn.classifier.ridge import choose_ridge
 from everlearn.classifier.statistics import Labels, RidgeStatistics
 from everlearn.components.random_features import RandomFourierFeatures
 from everlearn.config import option
 from everlearn.console import progress
-from everlearn.methods.base import Method, Options, Traits
-from everlearn.models.sentence import SentenceEncoder
+from everlearn.data.language import is_non_latin
+from everlearn.models.sentence import ENGLISH_ENCODERS, SentenceEncoder
 
 _CHUNK = 2048  # rows whose features are in memory at once
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnalyticOptions(Options):
-    features: int = option(3072, "random features; a stage takes twice their square in bytes", low=8, high=16384)
-    gamma: float = option(1.0, "how narrow the kernel is", low=1e-3)
+class AnalyticOptions:
+    features: int = option(
+        3072, "number of random features; a stage takes twice its square in bytes", low=8, high=16384
+    )
+    gamma: float = option(1.0, "inverse width of the Gaussian kernel", low=1e-3)
     ridge: float | None = option(None, "the penalty on the head's weights (default: chosen from the data)", low=1e-3)
     balance: bool = option(True, "where the ridge is over 0.1, give rare labels the same chance as common ones")
-    middle: float = option(1.0, "weight of the encoder's middle layer beside its own vector", low=0)
+    middle: float = option(1.0, "weight of the encoder's middle layer beside its output", low=0)
     windows: int = option(256, "a long text is read in at most this many of the encoder's windows", low=1)
 
 
-class Analytic(Method):
-    """Labels in closed form on a sentence encoder: month by month gives exactly what all at once would."""
+class ClassifierModel:
+    """A sentence encoder followed by random features. All of a learner's heads share it, and it never changes."""
 
-    Options = AnalyticOptions
-    traits = Traits(model=SentenceEncoder, trains="head")
-    search = {"ridge": (None, 0.1, 1.0)}
+    def __init__(self, encoder: SentenceEncoder, options: AnalyticOptions) -> None:
+        self.encoder, self.options = encoder, options
+        self.features = RandomFourierFeatures(encoder.dimensions(options.middle), options.features, options.gamma)
 
-    def __init__(self, backbone: SentenceEncoder, options: AnalyticOptions) -> None:
-        super().__init__(backbone, options)  # type: ignore[arg-type]
-        self.encoder = backbone
-        self.lift = RandomFourierFeatures(backbone.dimensions(options.middle), options.features, options.gamma)
-
-    def learning_rate(self) -> float:
-        return self.small_decoder_rate  # recorded in a stage's settings, but never used
-
-    def vectors(self, texts: Sequence[str], bar: Any = None) -> Tensor:
+    def encode(self, texts: Sequence[str], bar: Any = None) -> Tensor:
+        """Return a unit vector for each text, as (texts, width). `bar` is a progress bar to advance."""
         return self.encoder.vectors(texts, self.options.middle, self.options.windows, bar)
 
-    def sums(self, vectors: Tensor, labels: Sequence[Labels]) -> RidgeStatistics:
-        total = RidgeStatistics.of(self.lift, vectors[:_CHUNK], labels[:_CHUNK])
+    def statistics(self, vectors: Tensor, labels: Sequence[Labels]) -> RidgeStatistics:
+        """Sum the statistics of rows with these vectors and labels."""
+        total = RidgeStatistics.of(self.features, vectors[:_CHUNK], labels[:_CHUNK])
         for start in range(_CHUNK, len(labels), _CHUNK):
-            total += RidgeStatistics.of(self.lift, vectors[start : start + _CHUNK], labels[start : start + _CHUNK])
+            total += RidgeStatistics.of(self.features, vectors[start : start + _CHUNK], labels[start : start + _CHUNK])
         return total
 
-    def change(
-        self, texts: Sequence[str], labels: Sequence[Labels], old: Mapping[int, Labels], kept: Collection[int]
-    ) -> tuple[RidgeStatistics, dict[int, Tensor]]:
-        """What these rows add to the sums, and the vectors of those at the places `kept`.
+    def encode_update(
+        self,
+        texts: Mapping[str, str],
+        labels: Mapping[str, Labels],
+        old_labels: Mapping[str, Labels] = {},
+        keep: Collection[str] = (),
+    ) -> tuple[RidgeStatistics, dict[str, Tensor]]:
+        """Encode rows a chunk at a time. Returns what they add to a head, and the vectors of the rows to `keep`.
 
-        The rows at the places in `old` were learned before, with those labels.
+        Everything is keyed by row id. A row in `old_labels` was learned before, so its old entry is subtracted.
         """
-        total, found = None, dict[int, Tensor]()
-        order = sorted(range(len(texts)), key=lambda place: len(texts[place]))  # like lengths need little padding
+        total, kept = None, dict[str, Tensor]()
+        order = sorted(texts, key=lambda row_id: len(texts[row_id]))  # similar lengths need little padding
         with progress("encoding", len(order), "row") as bar:
-            for places in (order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK)):
-                vectors = self.vectors([texts[place] for place in places], bar)
-                added = self.sums(vectors, [labels[place] for place in places])
+            for start in range(0, len(order), _CHUNK):
+                ids = order[start : start + _CHUNK]
+                vectors = self.encode([texts[row_id] for row_id in ids], bar)
+                added = self.statistics(vectors, [labels[row_id] for row_id in ids])
                 total = added if total is None else total + added
-                if again := [index for index, place in enumerate(places) if place in old]:
-                    total -= self.sums(vectors[again], [old[places[index]] for index in again])
-                found |= {place: vectors[index].clone() for index, place in enumerate(places) if place in kept}
-        return total or RidgeStatistics.empty(self.lift), found
+                if relabelled := [index for index, row_id in enumerate(ids) if row_id in old_labels]:
+                    total -= self.statistics(vectors[relabelled], [old_labels[ids[index]] for index in relabelled])
+                kept |= {row_id: vectors[index].clone() for index, row_id in enumerate(ids) if row_id in keep}
+        return total or RidgeStatistics.empty(self.features), kept
 
     def solve(
-        self, sums: RidgeStatistics, multilabel: bool, probes: Sequence[CalibrationRow] = (), ridge: float | None = None
+        self,
+        statistics: RidgeStatistics,
+        multilabel: bool,
+        calibration_rows: Sequence[CalibrationRow] = (),
+        ridge: float | None = None,
     ) -> Head | None:
-        """None once no label is left. A `ridge` that was already chosen for nearly the same rows saves the search."""
-        sums = sums.without_empty_labels()
-        if not sums.labels:
+        """Solve for a head, or return None if no label is left. Passing a `ridge` skips the search for one."""
+        statistics = statistics.without_empty_labels()
+        if not statistics.labels:
             return None
-        ridge = self.options.ridge or ridge or choose_ridge(sums)
-        return solve(sums, self.lift, ridge, multilabel, probes, self.options.balance)
+        ridge = self.options.ridge or ridge or choose_ridge(statistics)
+        return solve(statistics, self.features, ridge, multilabel, calibration_rows, self.options.balance)
+
+    def cannot_read(self, text: str) -> bool:
+        """Return whether the text is mostly unknown tokens, or in a script that the encoder was not trained on."""
+        return self.encoder.tokens.cannot_read(text) or (self.encoder.name in ENGLISH_ENCODERS and is_non_latin(text))
+
+    def warn_of_truncation(self, texts: Sequence[str]) -> None:
+        max_windows = self.options.windows
+        max_tokens = max_windows * self.encoder.window
+        long_texts = (text for text in texts if len(text) > max_tokens)  # a token has at least one character
+        if count := sum(len(self.encoder.windows([text], max_windows + 1)[0]) > max_windows for text in long_texts):
+            input_log.warning(
+                "%d of %d inputs have over %d tokens, and lose their end. See %s.",
+                *(count, len(texts), max_tokens, method_option("windows")),
+            )

@@ -14,15 +14,14 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from everlearn.classifier.head import Head
-from everlearn.classifier.model import Analytic
-from everlearn.classifier.predictor import Classifier
+from everlearn.classifier.model import ClassifierModel
+from everlearn.classifier.predictor import ClassifierPredictor
 from everlearn.config import DEFAULT_ABSTAIN
 from everlearn.data.task import Example
-from everlearn.errors import EverlearnError
-from everlearn.lm.export.router import FORMAT, MANIFEST
-from everlearn.lm.export.write import drafting
+from everlearn.errors import EverlearnError, require
+from everlearn.results import Export
 from everlearn.store import files
-from everlearn.store.records import LearnerConfig
+from everlearn.store.records import EXPORT_FORMAT, MANIFEST, LearnerConfig
 
 _ROUNDING = 2e-3  # of a confidence or a familiarity: more than float32 can explain
 _MOST_LABELS = 100  # whose names are among the texts of the check
@@ -31,7 +30,7 @@ _README = """# An everlearn classifier
 The encoder and {count} labels in one graph. It needs `onnxruntime` and `tokenizers`, and holds no row's text or vector.
 
 ```python
-from classify import Classifier
+from classify import ClassifierPredictor
 
 Classifier().predict(["a text", "another text"])
 ```
@@ -56,12 +55,12 @@ skips step 5.
 
 
 class _Graph(nn.Module):
-    def __init__(self, method: Analytic, heads: Mapping[str, Head]) -> None:
+    def __init__(self, model: ClassifierModel, heads: Mapping[str, Head]) -> None:
         super().__init__()
-        on_cpu = method.encoder.device.type == "cpu"
-        self.network = method.encoder.network if on_cpu else copy.deepcopy(method.encoder.network).cpu()
-        self.lift, self.heads = method.lift, list(heads.values())
-        self.window, self.middle = method.encoder.window, method.options.middle
+        on_cpu = model.encoder.device.type == "cpu"
+        self.network = model.encoder.network if on_cpu else copy.deepcopy(model.encoder.network).cpu()
+        self.features, self.heads = model.features, list(heads.values())
+        self.window, self.middle = model.encoder.window, model.options.middle
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         rows, tokens = input_ids.shape
@@ -71,31 +70,36 @@ class _Graph(nn.Module):
         # A window that is all padding attends to its first token, since attending to none gives NaN.
         windows = self.network(ids, torch.cat([torch.ones_like(used), mask[:, 1:]], dim=1), self.middle) * used
         vectors = normalize(windows.reshape(rows, -1, windows.shape[1]).sum(dim=1))
-        features = self.lift(vectors)
+        features = self.features(vectors)
         found = [head(vectors, features) for head in self.heads]
         return torch.cat([one.probabilities for one in found], 1), torch.stack([one.familiarity for one in found], 1)
 
 
-def export_onnx(config: LearnerConfig, classifier: Classifier, out: Path, task: str | None) -> dict[str, Any]:
-    method, encoder, heads = classifier.method, classifier.method.encoder, classifier.answering(task)
+def require_onnx() -> None:
+    for module in ("onnxscript", "onnxruntime"):
+        require(module, "onnx", "An ONNX export")
+
+
+def export_onnx(config: LearnerConfig, classifier: ClassifierPredictor, out: Path, task: str | None) -> Export:
+    model, encoder, heads = classifier.model, classifier.model.encoder, classifier.active_heads(task)
     manifest = {
-        "format": FORMAT,
+        "format": EXPORT_FORMAT,
         "model": Path(config.model).name if Path(config.model).is_absolute() else config.model,
         "method": config.method,
         "window": encoder.window,
-        "windows": method.options.windows,
+        "windows": model.options.windows,
         "pad": encoder.tokens.pad_id,
         "end": encoder.tokens.end_id,
         "heads": [_described(name, head, classifier, task) for name, head in heads.items()],
     }
-    with drafting(out.resolve()) as draft:
+    with files.drafting(out.resolve()) as draft:
         draft.mkdir()
-        _write_graph(_Graph(method, heads).eval(), draft / "model.onnx")
+        _write_graph(_Graph(model, heads).eval(), draft / "model.onnx")
         encoder.tokenizer.save(str(draft / "tokenizer.json"))
         files.write_json(draft / MANIFEST, manifest)
         shutil.copyfile(Path(__file__).with_name("classify.py"), draft / "classify.py")
         for name in heads:
-            for file_name, source in classifier.reading(name).rules.export_files.items():
+            for file_name, source in classifier.preprocessing(name).rules.export_files.items():
                 shutil.copyfile(source, draft / file_name)
         count = sum(len(head.labels) for head in heads.values())
         (draft / "README.md").write_text(_README.format(count=count, window=encoder.window), encoding="utf-8")
@@ -103,8 +107,12 @@ def export_onnx(config: LearnerConfig, classifier: Classifier, out: Path, task: 
     return {"format": "onnx", "precision": encoder.precision, "labels": count, "check": check}
 
 
-def _described(name: str, head: Head, classifier: Classifier, task: str | None) -> dict[str, Any]:
-    threshold, owners, reading = head.threshold(DEFAULT_ABSTAIN), classifier.owners(name), classifier.reading(name)
+def _described(name: str, head: Head, classifier: ClassifierPredictor, task: str | None) -> dict[str, Any]:
+    threshold, owners, reading = (
+        head.threshold(DEFAULT_ABSTAIN),
+        classifier.label_owners(name),
+        classifier.preprocessing(name),
+    )
     return {
         "name": name,
         "several": head.multilabel,
@@ -135,12 +143,12 @@ def _write_graph(graph: _Graph, path: Path) -> None:
     program.save(path)
 
 
-def _check(folder: Path, classifier: Classifier, task: str | None) -> dict[str, Any]:
+def _check(folder: Path, classifier: ClassifierPredictor, task: str | None) -> dict[str, Any]:
     """No row is left to check on, so the labels' names stand in, with texts of awkward kinds and lengths."""
     from everlearn.classifier import classify
 
-    names = [label.replace("_", " ") for head in classifier.answering(task).values() for label in head.labels]
-    long = " ".join(names * (1 + 2 * classifier.method.encoder.window // len(names)))
+    names = [label.replace("_", " ") for head in classifier.active_heads(task).values() for label in head.labels]
+    long = " ".join(names * (1 + 2 * classifier.model.encoder.window // len(names)))
     texts = [
         *names[:_MOST_LABELS],
         "",

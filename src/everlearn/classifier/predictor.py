@@ -1,31 +1,29 @@
-"""Heads on one sentence encoder, ready to answer."""
+"""Answering with one or more heads on a shared sentence encoder."""
 
-import logging
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from everlearn.backend.predictor import BasePredictor, input_log
+from everlearn.caller import argument, command
 from everlearn.classifier.head import Head
-from everlearn.classifier.model import Analytic
+from everlearn.classifier.model import ClassifierModel
 from everlearn.config import DEFAULT_ABSTAIN
 from everlearn.console import progress
-from everlearn.data.language import is_non_latin
-from everlearn.data.task import Example, TaskSpec
+from everlearn.data.reading import Dataset
+from everlearn.data.task import Example, TaskSpec, known_labels
 from everlearn.data.wrapping import Assessment, normalize_text
 from everlearn.errors import InputError
-from everlearn.lm.predictor import Predictor
-from everlearn.models.sentence import ENGLISH_ENCODERS
+from everlearn.results import Prediction
 from everlearn.store.migrate.text import TextRules, text_rules
-
-log = logging.getLogger("everlearn.lm.predictor")  # whose warnings a server gives only once
 
 _CHUNK = 512  # inputs whose features, and those of their parts, are in memory at once
 
 
-class Reading(NamedTuple):
-    """How a head reads an input. It follows from the rows that the head has learned."""
+class Preprocessing(NamedTuple):
+    """How a head prepares an input. It follows from the rows that the head has learned, as `TaskSpec` records them."""
 
     rules: TextRules
     history: bool
@@ -33,80 +31,61 @@ class Reading(NamedTuple):
     quotations: bool
 
     @classmethod
-    def of(cls, specs: Sequence[TaskSpec]) -> "Reading":
+    def of(cls, specs: Sequence[TaskSpec]) -> Self:
         history = any(spec.history and text_rules(spec).classifier_reads_history for spec in specs)
         one_sentence = not history and all(spec.one_sentence for spec in specs)
         return cls(text_rules(*specs), history, one_sentence, any(spec.quotations for spec in specs))
 
-    def text_of(self, example: Example) -> str:
-        return self.rules.classifier_input(example, history=self.history)
 
+class _EncodingCache:
+    """Encodes each distinct text once, however many heads ask for it."""
 
-class _Encoded:
-    """The vectors and features of texts, so that each is encoded once for all heads."""
+    def __init__(self, model: ClassifierModel) -> None:
+        self._model, self._rows = model, dict[str, tuple[Tensor, Tensor]]()
 
-    def __init__(self, method: Analytic) -> None:
-        self._method, self._rows = method, dict[str, tuple[Tensor, Tensor]]()
-
-    def of(self, texts: Sequence[str], bar: Any = None) -> tuple[Tensor, Tensor]:
-        texts = [*map(normalize_text, texts)]
+    def encode(self, texts: Sequence[str], bar: Any = None) -> tuple[Tensor, Tensor]:
+        """Return the texts' vectors and their random features."""
+        texts = list(map(normalize_text, texts))
         if new := [text for text in dict.fromkeys(texts) if text not in self._rows]:
-            vectors = self._method.vectors(new, bar)
-            self._rows.update(zip(new, zip(vectors, self._method.lift(vectors), strict=True), strict=True))
-        vectors, features = (torch.stack(side) for side in zip(*map(self._rows.__getitem__, texts), strict=True))
-        return vectors, features
+            vectors = self._model.encode(new, bar)
+            self._rows.update(zip(new, zip(vectors, self._model.features(vectors), strict=True), strict=True))
+        rows = [self._rows[text] for text in texts]
+        return torch.stack([vector for vector, _ in rows]), torch.stack([features for _, features in rows])
 
 
-class Classifier(Predictor):
-    method: Analytic
+class ClassifierPredictor(BasePredictor):
+    can_abstain = is_calibrated = True
 
-    def __init__(self, method: Analytic) -> None:
-        super().__init__(method)
-        self.heads: dict[int, Head] = {}
-        self.head_of: dict[str, int] = {}
-        """By task, in the order of first learning."""
+    def __init__(
+        self, model: ClassifierModel, specs: dict[str, TaskSpec], heads: Mapping[int, Head], head_of: dict[str, int]
+    ) -> None:
+        """`head_of` has the number of each task's head, with the tasks in the order of first learning."""
+        self.model, self.specs, self.heads, self.head_of = model, specs, heads, head_of
 
-    @property
-    def needs_task(self) -> bool:
-        return False
+    def count_tokens(self, text: str) -> int:
+        return len(self.model.encoder.tokens.encode_text(text))
 
-    @property
-    def default_length(self) -> int:
-        return 4096  # recorded in a stage's settings, but never used
-
-    def answering(self, task: str | None = None) -> dict[str, Head]:
-        """Each head under the name of its first task or, for one `task`, its head with only that task's labels."""
+    def active_heads(self, task: str | None = None) -> dict[str, Head]:
+        """Return each head under the name of its first task or, given a `task`, its head with only its labels."""
         self.check_task(task)
-        first = {number: name for name, number in reversed(self.head_of.items()) if task in (None, name)}
-        heads = {first[number]: head for number, head in sorted(self.heads.items()) if number in first}
+        names = {number: name for name, number in reversed(self.head_of.items()) if task in (None, name)}
+        heads = {names[number]: head for number, head in sorted(self.heads.items()) if number in names}
         if task and heads:
             heads[task] = heads[task].among(self.specs[task].labels or ())
         if not (heads := {name: head for name, head in heads.items() if head.labels}):
-            raise InputError(f"{task or 'The learner'} has no label left. Teach it some with `everlearn learn`.")
+            raise InputError(f"{task or 'The learner'} has no label left. Teach it some with {command('learn')}.")
         return heads
 
-    def owners(self, name: str) -> dict[str, str]:
-        """By label, the first task that taught it to the head of the task `name`."""
-        tasks = [task for task, number in self.head_of.items() if number == self.head_of[name]]
-        return {label: task for task in reversed(tasks) for label in self.specs[task].labels or ()}
+    def head_specs(self, task: str) -> list[TaskSpec]:
+        """Return all the tasks that share this task's head."""
+        return [self.specs[name] for name, number in self.head_of.items() if number == self.head_of[task]]
 
-    def reading(self, name: str) -> Reading:
-        """Of the head of the task `name`."""
-        return Reading.of([self.specs[task] for task, number in self.head_of.items() if number == self.head_of[name]])
+    def label_owners(self, task: str) -> dict[str, str]:
+        """For each label of this task's head, return the first task that taught it."""
+        return {label: spec.name for spec in reversed(self.head_specs(task)) for label in spec.labels or ()}
 
-    def cannot_read(self, text: str) -> bool:
-        return self.tokens.cannot_read(text) or self.method.encoder.name in ENGLISH_ENCODERS and is_non_latin(text)
-
-    def warn_of_long(self, texts: Sequence[str]) -> None:
-        encoder, most = self.method.encoder, self.method.options.windows
-        long = (text for text in texts if len(text) > most * encoder.window)  # a token has a character at least
-        if cut := sum(len(encoder.windows([text], most + 1)[0]) > most for text in long):
-            log.warning(
-                "%d of %d inputs have over %d tokens, and lose their end. See the option `windows`.",
-                cut,
-                len(texts),
-                most * encoder.window,
-            )
+    def preprocessing(self, task: str) -> Preprocessing:
+        return Preprocessing.of(self.head_specs(task))
 
     def predict(
         self,
@@ -118,77 +97,100 @@ class Classifier(Predictor):
         base: bool = False,
         top: int | None = None,
         schema: Any = None,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Prediction]:
         if schema is not None:
-            raise InputError("analytic gives only labels. Leave out --schema.")
+            raise InputError(f"analytic gives only labels. Leave out {argument('schema')}.", argument="schema")
         self.check_abstain(abstain)
-        heads, share = self.answering(task), DEFAULT_ABSTAIN * (not task) if abstain is None else abstain
-        readings = {name: self.reading(name) for name in heads}
-        texts = {reading: [*map(reading.text_of, examples)] for reading in set(readings.values())}
-        shown = [*map(normalize_text, texts[next(iter(readings.values()))])]
-        if unreadable := sum(map(self.cannot_read, shown)):
-            log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(shown))
-        self.warn_of_long(shown)
-        results: list[dict[str, Any]] = [{}] * len(shown)
-        order = sorted(range(len(shown)), key=lambda place: len(shown[place]))
+        heads = self.active_heads(task)
+        preprocessing = {name: self.preprocessing(name) for name in heads}
+        texts = {
+            step: [step.rules.classifier_input(example, history=step.history) for example in examples]
+            for step in dict.fromkeys(preprocessing.values())
+        }
+        first_texts = list(map(normalize_text, next(iter(texts.values()))))
+        if count := sum(map(self.model.cannot_read, first_texts)):
+            input_log.warning("This model's tokenizer cannot read %d of the %d inputs.", count, len(examples))
+        self.model.warn_of_truncation(first_texts)
+        predictions: dict[int, Prediction] = {}
+        order = sorted(range(len(examples)), key=lambda index: len(first_texts[index]))
         with progress("answering", len(order), "row") as bar:
-            for places in (order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK)):
-                encoded, by_head = _Encoded(self.method), {}
-                encoded.of([shown[place] for place in places], bar)
+            for start in range(0, len(order), _CHUNK):
+                chunk, cache, by_head = order[start : start + _CHUNK], _EncodingCache(self.model), {}
+                cache.encode([first_texts[index] for index in chunk], bar)
                 for name, head in heads.items():
-                    read = _read([texts[readings[name]][place] for place in places], head, readings[name], encoded)
-                    by_head[name] = self._answers(name, head, *encoded.of(read), share, top, task)
-                    for text, answer in zip(map(normalize_text, read), by_head[name], strict=True):
-                        if abstain != 0 and (not text or self.cannot_read(text)):
-                            answer.update(task=None, abstained=True)
-                for index, place in enumerate(places):
-                    results[place] = _joined({name: answers[index] for name, answers in by_head.items()})
-        return results
+                    step = preprocessing[name]
+                    shortened = _shorten([texts[step][index] for index in chunk], head, step, cache)
+                    by_head[name] = self._classify(name, head, shortened, cache, task, abstain, top)
+                for position, index in enumerate(chunk):
+                    predictions[index] = _combine({name: answers[position] for name, answers in by_head.items()})
+        return [predictions[index] for index in range(len(examples))]
 
-    def _answers(
-        self, name: str, head: Head, vectors: Tensor, features: Tensor, share: float, top: int | None, task: str | None
-    ) -> list[dict[str, Any]]:
-        probabilities, familiarity = head(vectors, features)
-        least, owners = head.threshold(share), self.owners(name)
-        best = probabilities.topk(min(top or 1, len(head.labels)), dim=1)
-        rows = zip(
-            head.choose(probabilities), familiarity.tolist(), best.indices.tolist(), best.values.tolist(), strict=True
-        )
-        answers = []
-        for (labels, confidence), familiar, indices, values in rows:
-            answer = {
-                "prediction": labels if head.multilabel else labels[0],
-                "task": None if familiar < least else task or owners[head.labels[indices[0]]],
-                "confidence": confidence,
-                "abstained": familiar < least,
-                "familiarity": familiar,
-            }
+    def _classify(
+        self,
+        name: str,
+        head: Head,
+        texts: Sequence[str],
+        cache: _EncodingCache,
+        task: str | None,
+        abstain: float | None,
+        top: int | None,
+    ) -> list[Prediction]:
+        probabilities, familiarities = head(*cache.encode(texts))
+        default_share = 0 if task else DEFAULT_ABSTAIN  # naming the task says that the input is in scope
+        threshold, owners = head.threshold(default_share if abstain is None else abstain), self.label_owners(name)
+        top_values, top_indices = (part.tolist() for part in probabilities.topk(min(top or 1, len(head.labels)), dim=1))
+        predictions = []
+        for row, ((labels, confidence), familiarity) in enumerate(
+            zip(head.choose(probabilities), familiarities.tolist(), strict=True)
+        ):
+            text, top_labels = normalize_text(texts[row]), [head.labels[index] for index in top_indices[row]]
+            abstained = familiarity < threshold or (abstain != 0 and (not text or self.model.cannot_read(text)))
+            prediction = Prediction(
+                prediction=labels if head.multilabel else labels[0],
+                task=None if abstained else task or owners[top_labels[0]],
+                confidence=confidence,
+                abstained=abstained,
+                familiarity=familiarity,
+            )
             if top:
-                answer["labels"] = [
-                    {"label": head.labels[i], "confidence": p} for i, p in zip(indices, values, strict=True)
-                ]
-            answers.append(answer)
-        return answers
+                pairs = zip(top_labels, top_values[row], strict=True)
+                prediction["labels"] = [{"label": label, "confidence": value} for label, value in pairs]
+            predictions.append(prediction)
+        return predictions
+
+    def predict_labelled(self, dataset: Dataset, task: str | None, abstain: float | None) -> list[Prediction]:
+        """Where several heads answer, return the answers of the head that has the file's labels."""
+        predictions, names = self.predict(dataset.examples, task, abstain=abstain), list(self.active_heads(task))
+        if len(names) == 1:
+            return predictions
+        counts = dataset.labels or {}
+        shared = {name: counts.keys() & known_labels(self.head_specs(name)) for name in names}
+        best, second, *_ = sorted(names, key=lambda name: -sum(counts[label] for label in shared[name]))
+        if shared[best] == shared[second]:
+            raise InputError(
+                f"The labels do not tell whether {best} or {second} is to be scored. Give {argument('task')}.",
+                argument="task",
+            )
+        return [prediction["heads"][best] for prediction in predictions]
 
 
-def _read(texts: Sequence[str], head: Head, reading: Reading, encoded: _Encoded) -> Sequence[str]:
-    """What the head is to read of each text. Scope is judged at the default share, so `abstain` changes no label."""
-    least = head.threshold(DEFAULT_ABSTAIN)
+def _shorten(texts: Sequence[str], head: Head, step: Preprocessing, cache: _EncodingCache) -> Sequence[str]:
+    """Drop the parts of each text that are out of scope, judged at the default share so `abstain` changes no label."""
+    threshold = head.threshold(DEFAULT_ABSTAIN)
 
-    def judge(candidates: Sequence[str]) -> list[Assessment]:
-        probabilities, familiarities = head(*encoded.of(candidates))
+    def assess(candidates: Sequence[str]) -> list[Assessment]:
+        probabilities, familiarities = head(*cache.encode(candidates))
         confidences, labels = probabilities.max(dim=1)
-        columns = -familiarities, familiarities >= least, labels, confidences
-        return [*map(Assessment, *(column.tolist() for column in columns))]
+        columns = -familiarities, familiarities >= threshold, labels, confidences
+        return list(map(Assessment, *(column.tolist() for column in columns)))
 
-    return reading.rules.shorten_for_classifier(
-        texts, judge, one_sentence=reading.one_sentence, quotations=reading.quotations
-    )
+    return step.rules.shorten_for_classifier(texts, assess, one_sentence=step.one_sentence, quotations=step.quotations)
 
 
-def _joined(answers: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The oldest head's answer, which a later head does not disturb, and where there are several those of all."""
-    first = next(iter(answers.values()))
-    if len(answers) == 1:
-        return first
-    return first | {"answers": {name: answer["prediction"] for name, answer in answers.items()}, "heads": answers}
+def _combine(by_head: dict[str, Prediction]) -> Prediction:
+    """Return the oldest head's answer, so that a new head disturbs no client, with those of all heads beside it."""
+    oldest = next(iter(by_head.values()))
+    if len(by_head) == 1:
+        return oldest
+    answers = {name: prediction["prediction"] for name, prediction in by_head.items()}
+    return {**oldest, "answers": answers, "heads": by_head}

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from everlearn import __version__, caller
 from everlearn.cli.flags import refuse_repeats
-from everlearn.cli.keys import KEYS
+from everlearn.cli.keys import KEYS, key_names
 from everlearn.console import printable
 from everlearn.errors import EverlearnError, ForgettingError, InputError, UnknownNameError
 
@@ -114,7 +114,7 @@ def parsers(filled: Collection[str]) -> tuple[argparse.ArgumentParser, Mapping[s
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", prog="everlearn", help=argparse.SUPPRESS)
     for name, summary in COMMANDS.items():
-        keys = textwrap.fill(f"keys of --json: {', '.join(KEYS[name])}") if name in KEYS else None
+        keys = textwrap.fill(f"keys of --json: {', '.join(key_names(name))}") if name in KEYS else None
         command = commands.add_parser(name, description=summary, epilog=keys, allow_abbrev=False, formatter_class=_Help)
         if name in filled:
             import_module(f"everlearn.cli.{name}").add_arguments(command)

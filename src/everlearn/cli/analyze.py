@@ -5,12 +5,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from everlearn.analysis.result import Analysis
 from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware
 from everlearn.console import printable, table
 from everlearn.errors import InputError
+from everlearn.results import Analysis
 from everlearn.store.folder import Folder
 
 

@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> None:
 def _as_seen(data: Dataset, args: argparse.Namespace) -> list[list[dict[str, Any]]]:
     if not 1 <= args.row <= len(data.examples):
         raise InputError(f"--row takes 1 to {len(data.examples)}, not {args.row}.")
-    from everlearn.learner.preview import preview
+    from everlearn.lm.preview import preview
 
     return preview(
         data,

@@ -76,11 +76,11 @@ def _labels(args: argparse.Namespace) -> None:
 
 def _forgetting(args: argparse.Namespace) -> None:
     from everlearn.report import write_report
-    from everlearn.runner.run import Plan, run_stream
+    from everlearn.runner.run import RunPlan, run_stream
 
     print("A support desk learns three tasks in turn, and never sees a task's rows again. The rows are model-written.")
     for method, summary in _METHODS.items():
-        plan = Plan(
+        plan = RunPlan(
             stream="demo",
             model=args.model or _MODEL,
             method=method,

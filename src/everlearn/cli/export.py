@@ -1,10 +1,10 @@
 import argparse
-from typing import Any
 
 from everlearn.cli import flags
 from everlearn.cli.show import show
 from everlearn.config import Hardware
 from everlearn.console import printable, table
+from everlearn.results import Export
 from everlearn.store.folder import Folder
 
 
@@ -47,7 +47,7 @@ def main(args: argparse.Namespace) -> None:
     show(result, args.json, "\n".join(lines))
 
 
-def _onnx_text(result: dict[str, Any], out: str) -> str:
+def _onnx_text(result: Export, out: str) -> str:
     check = result["check"]
     return (
         f"Wrote an ONNX classifier of {result['labels']} labels to {printable(out)}. See its README.md.\n"

@@ -1,39 +1,13 @@
-"""The keys that each command prints with --json. `--help` and the reference are made from them."""
+"""The keys that each command prints with --json. `--help` and the reference are generated from this table.
 
-STATUS = {
-    "model": "the base model or encoder",
-    "method": "the method's name",
-    "options": "every option of the method",
-    "tasks": "their names, in the order of first learning",
-    "matrix": "scores from 0 to 100: a row for each stage, a column for each task, and null where none was measured",
-    "estimates": "the same for scores that `routed` estimated, because the test rows are gone",
-    "taught": "the same for free text on `routed`, measured on rows that were taught",
-    "base": "the untouched model's score on each task, where it was measured",
-    "fp": "the mean score now. It and the next four are null if a score that they need is missing",
-    "ap": "the mean score of each task when it was first learned",
-    "forget": "`ap` minus `fp`",
-    "bwt": "backward transfer",
-    "fwt": "forward transfer",
-    "scores": "by task: `score`, `metric`, `rows`, `interval`, `estimated`, `labels_without_test_rows` and, for "
-    "labels, `macro_f1`, `commonest` and `skewed`",
-    "stages": "each one's `number`, `tasks`, `train_rows`, `test_rows`, `settings` and `cost`",
-    "undone": "the `number` and `tasks` of each stage that `rollback` set aside",
-    "refused": "why the gate refused each stage that is still kept",
-    "interrupted": "the `tasks` of each stage that is being trained or was interrupted, whose checkpoint is kept",
-    "private": "the state of `private/`: `unencrypted`, `encrypted`, `unreadable`, `absent`, or `not separated` in an "
-    "older format",
-    "heads": "`analytic`: the tasks of each head",
-    "shared_inputs": "`routed`: pairs of tasks that ask different questions of the same inputs",
-    "drift": "a chat model's drift after each stage",
-    "general": "the suites' results, of the `base` model and of the `stages`",
-    "needs_task_id": "whether `predict` needs `--task`",
-    "keeps_examples": "whether the folder holds any row's text",
-    "keeps": "in words, all that it holds of the data",
-    "bytes": "the size of its stages",
-    "run": "what `run` was given, or null",
-}
+A command that prints what a `Learner` method returns has that method's TypedDict here. Any other lists its keys.
+"""
 
-KEYS = {
+from collections.abc import Mapping
+
+from everlearn.results import Analysis, Evaluation, Export, Prediction, Status
+
+KEYS: dict[str, type | Mapping[str, str]] = {
     "check": {
         "rows": "usable records",
         "replies": "answers that will be trained on, of which a chat may have several",
@@ -42,64 +16,11 @@ KEYS = {
         "sha256": "of the examples as read, so the same for every form of the same data",
         "seen": "with `--model`: each pass over the row, as parts with `text` and `trained`",
     },
-    "predict": {
-        "prediction": "the answer. In a task of labels it is the best one, even on abstaining; a list where a row may "
-        "have several",
-        "task": "the route taken or, under `analytic`, the first task that taught the label. Null for an abstention, "
-        "the base model, and methods with no routes",
-        "confidence": "`analytic`: the calibrated chance that an in-scope input's whole prediction is right. Other "
-        "methods: the label's probability among those of its stage, not calibrated. Null for free text",
-        "abstained": "the input is unlike the learned rows, or cannot be read. Without `--json` the line is `?`",
-        "familiarity": "`analytic`: higher for inputs that are more like the learned rows",
-        "labels": "with `--top`: the likeliest, each with its `label` and `confidence`",
-        "answers": "where several tasks ask different questions of one text: each one's prediction",
-        "heads": "`analytic`, in that case: each head's whole answer",
-    },
-    "status": STATUS,
-    "evaluate": {
-        "score": "from 0 to 100. It counts the best label, abstained on or not",
-        "metric": "its name",
-        "rows": "that were scored",
-        "interval": "the score's 95% interval",
-        "abstained": "the percentage of rows that `predict` would not answer",
-        "macro_f1": "for labels",
-        "skewed": "for one label a row: whether some are so much rarer that `macro_f1` says more than accuracy",
-        "commonest": "for one label a row: the score of always giving the commonest",
-        "calibration_error": "`analytic`: the expected gap in points between confidence and accuracy, over ten bins",
-        "trained_rows": "how many rows were trained on, if any were",
-        "fresh_score": "in that case, the score of the others",
-        "labels": "with `--by-label`: each one's `precision`, `recall`, `f1` and `rows`",
-        "out_of_scope": "with `--out-of-scope`: that label's `rows`, the percentage `caught` by abstaining and, on "
-        "`analytic`, the `auroc`",
-        "json": "under that metric: `parses`, `field_f1` and `exact`",
-        "tool_call": "under that metric: `name` and `exact`",
-    },
-    "export": {
-        "format": "what was written",
-        "precision": "of its weights",
-        "check": "how the reloaded export compares with the learner",
-        "labels": "ONNX: how many it has",
-        "stages": "a copy for serving: how many it has",
-        "bytes": "a copy for serving: the size of those",
-        "adapters": "by task, the name of its newest adapter, where each has its own",
-        "all_adapters": "the names of all those, the earlier ones too",
-        "rank": "of an adapter",
-        "full_rank": "what that was before `--rank`",
-        "weight_error": "the share of the update's Frobenius norm that `--rank` lost, in the worst adapter",
-    },
-    "analyze": {
-        "model": "the base model",
-        "method": "the method's name",
-        "stage": "the number of the newest",
-        "effective_rank": "of each stage's update",
-        "similarity": "of the stages' subspaces",
-        "rank_growth": "CP-Rank's ranks, by layer and step",
-        "router_weights": "SPARTA's weight on each task's components",
-        "branches": "how far SPARTA's two branches tell the tasks apart",
-        "routes": "where `routed` sent each task's test rows",
-        "skipped": "the reason for each analysis that could not be made",
-        "files": "that were written",
-    },
+    "predict": Prediction,
+    **dict.fromkeys(("status", "learn", "rollback", "forget", "run"), Status),
+    "evaluate": Evaluation,
+    "export": Export,
+    "analyze": Analysis,
     "methods": {
         "name": "for `--method`",
         "summary": "in one line",
@@ -114,4 +35,9 @@ KEYS = {
         "description": "in one line",
         "tasks": "each one's `name`, `metric`, `epochs`, `licence` and `source`",
     },
-} | dict.fromkeys(("learn", "rollback", "forget", "run"), STATUS)
+}
+
+
+def key_names(command: str) -> list[str]:
+    keys = KEYS[command]
+    return list(keys.__annotations__ if isinstance(keys, type) else keys)

@@ -80,7 +80,7 @@ def main(args: argparse.Namespace) -> None:
     keywords = {name: getattr(args, name) for name in _PASSED_ON}
     keywords |= flags.given(args, Settings) | flags.given(args, ReadOptions)
     data, texts = args.file, []
-    if args.model is None and args.method in (None, "analytic") and not Folder(args.folder).exists():
+    if args.model is None and not Folder(args.folder).exists():  # the default model is a sentence encoder
         data = read_examples(args.file, build(ReadOptions, flags.given(args, ReadOptions), "setting"))
         if data.labels is None:
             data.warn()
@@ -91,26 +91,26 @@ def main(args: argparse.Namespace) -> None:
 
 def _learner(args: argparse.Namespace, texts: list[str]) -> "Learner":
     """The `texts` of a new learner's first task choose its encoder."""
+    from everlearn.backend.values import LearnerSpec
     from everlearn.learner import Learner
-    from everlearn.learner.loading import resolve
+    from everlearn.learner.backends import create_backend, first_difference, method_info, open_backend
     from everlearn.models.loading import model_name
 
     hardware, options = flags.hardware(args), flags.method_options(args)
     if not Folder(args.folder).exists():
-        made = {"model": args.model, "recipe": args.recipe, "four_bit": args.four_bit}
-        made |= {"method": args.method, "options": options, "settings": {}, "texts": texts}
-        return Learner.unwritten(args.folder, hardware, **made)
-    learner = Learner.open(args.folder, **asdict(hardware))
-    config = learner.config
+        spec = LearnerSpec(args.model, args.method, options, {}, args.recipe, args.four_bit, first_inputs=texts)
+        return Learner(create_backend(args.folder, spec, hardware))
+    backend = open_backend(args.folder, hardware)
+    config = backend.config
     if args.method:
-        resolve(args.method, {}, args.recipe)
+        method_info(args.method, {}, args.recipe)
     asked = {"model": args.model and model_name(args.model), "method": args.method, "recipe": args.recipe}
     asked = {name: value for name, value in (asked | {"four_bit": args.four_bit}).items() if value}
-    asked |= asdict(resolve(config.method, config.options | options, None)[1])
-    if change := learner.first_change(asked):
+    asked |= asdict(method_info(config.method, config.options | options).options)
+    if change := first_difference(config, asked):
         name, made, wanted = change
         raise InputError(
             f"{args.folder} was made with {name} {made}, which cannot change to {wanted}. "
             "Leave the flag out, or use a new folder."
         )
-    return learner
+    return Learner(backend)

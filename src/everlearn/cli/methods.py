@@ -1,5 +1,4 @@
 import argparse
-import inspect
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -14,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from everlearn import methods
+    from everlearn.learner.backends import method_names
 
-    found = [describe(name) for name in ([args.method] if args.method else methods.names())]
+    found = [describe(name) for name in ([args.method] if args.method else method_names())]
     if args.method:
         rows = [[key, str(one["default"]).lower(), one["help"]] for key, one in found[0]["options"].items()]
         text = f"{args.method}: {found[0]['summary']}\n\n{table([['option', 'default', ''], *rows])}"
@@ -31,28 +30,24 @@ def _row(one: dict[str, Any]) -> list[str]:
 
 
 def describe(name: str) -> dict[str, Any]:
-    from everlearn import methods
+    from everlearn.learner.backends import method_info
 
-    kind, options = methods.resolve(name)
-    summary = (inspect.getdoc(kind) or "").split("\n")[0]
-    if name in methods.PRESETS:
-        base, preset = methods.PRESETS[name]
-        summary = f"{base} with " + ", ".join(f"{key}={value:g}" for key, value in preset.items())
-    hints = get_type_hints(kind.Options)
+    method = method_info(name)
+    hints = get_type_hints(type(method.options))
     choices = {key: f" ({', '.join(get_args(hint))})" for key, hint in hints.items() if get_origin(hint) is Literal}
     return {
         "name": name,
-        "needs_task_id": kind.needs_task_id,
-        "keeps_examples": options.replay > 0,
-        "joint": kind.traits.tasks == "joint",
-        "mergeable": kind.mergeable,
-        "summary": summary,
+        "needs_task_id": method.needs_task_id,
+        "keeps_examples": method.keeps_examples,
+        "joint": method.joint,
+        "mergeable": method.mergeable,
+        "summary": method.summary,
         "options": {
             field.name: {
-                "default": getattr(options, field.name),
+                "default": getattr(method.options, field.name),
                 "help": field.metadata.get("help", "") + choices.get(field.name, ""),
             }
-            for field in reversed(fields(options))
-            if not methods.refusal(name, kind, field.name)
+            for field in reversed(fields(method.options))
+            if field.name not in method.unused_options
         },
     }

@@ -12,6 +12,7 @@ from everlearn.data.readers.decoding import decode
 from everlearn.data.reading import read_examples
 from everlearn.data.task import joined_columns
 from everlearn.errors import InputError
+from everlearn.results import Prediction
 from everlearn.store.folder import Folder
 from everlearn.store.records import task_specs
 
@@ -43,7 +44,7 @@ def main(args: argparse.Namespace) -> None:
         show(answer, args.json, _text(answer))
 
 
-def _text(answer: dict[str, Any]) -> str:
+def _text(answer: Prediction) -> str:
     if "heads" in answer:
         return "\t".join(f"{printable(name)}: {_text(one)}" for name, one in answer["heads"].items())
     likeliest = [f"{printable(one['label'])} {one['confidence']:.2f}" for one in answer.get("labels", ())]

@@ -32,7 +32,7 @@ def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def plan_fields(args: argparse.Namespace) -> dict[str, Any]:
-    """All of a `Plan` but its stream, method and `task_names`."""
+    """All of a `RunPlan` but its stream, method and `task_names`."""
     names = ("model", "recipe", "four_bit", "data", "dev", "anchor", "forward_transfer", "score_when")
     fields = {name: getattr(args, name) for name in (*names, "suite_data", "suite_size", "suite_when")}
     fields["suite"] = tuple(name.strip() for name in (args.suite or "").split(",") if name.strip())
@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     if args.model is None:
         raise InputError("A run needs --model, such as google-t5/t5-small.")
-    from everlearn.runner.run import Plan, run_stream
+    from everlearn.runner.run import RunPlan, run_stream
 
     method = args.method or (args.recipe if args.recipe in RECIPES else "routed")  # each is named for its method
-    plan = Plan(stream=args.stream, method=method, task_names=args.task_names is not False, **plan_fields(args))
+    plan = RunPlan(stream=args.stream, method=method, task_names=args.task_names is not False, **plan_fields(args))
     show_status(run_stream(plan, args.out, flags.hardware(args), track=args.track), args.json)

@@ -1,12 +1,13 @@
 """Printing a learner's status."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from everlearn import distributed
 from everlearn.console import printable, table
 from everlearn.data.phrases import quoted
+from everlearn.results import Status
 
 _ENOUGH_ROWS = 10  # under which the interval, shown beside the score, says all that there is to say
 _PRIVATE = {
@@ -26,7 +27,7 @@ def show(result: Any, as_json: bool, text: str) -> None:
         print(json.dumps(result) if as_json else text)
 
 
-def show_status(status: dict[str, Any], as_json: bool, *, full: bool = False) -> None:
+def show_status(status: Status, as_json: bool, *, full: bool = False) -> None:
     lines = [printable(f"{status['method']} on {status['model']}"), ""]
     if any(score.get("skewed") for score in status["scores"].values()):
         lines += [_scores_text(status, macro_f1_first=True), "", _SKEWED, "", matrix_text(status)]
@@ -41,7 +42,7 @@ def show_status(status: dict[str, Any], as_json: bool, *, full: bool = False) ->
     show(status, as_json, "\n".join(lines))
 
 
-def matrix_text(status: dict[str, Any]) -> str:
+def matrix_text(status: Status) -> str:
     if not status["stages"]:
         return "No task has been learned yet."
     rows, learned = [["after", *status["tasks"]]], set()
@@ -61,7 +62,11 @@ def matrix_text(status: dict[str, Any]) -> str:
         ):
             row.append(drift)
     lines = [table(rows, numbers=True), ""]
-    lines.append("   ".join(f"{name} {status[key]:.1f}" for key, name in _SUMMARY.items() if status[key] is not None))
+    lines.append(
+        "   ".join(
+            f"{_SUMMARY[key]} {value:.1f}" for key, value in status.items() if key in _SUMMARY and value is not None
+        )
+    )
     lines += ["Each score was measured with the task's name given."] * status["needs_task_id"]
     lines += [_TAUGHT] * any(value is not None for row in status["taught"] for value in row)
     lines += ["drift: the % of tokens in the base model's general replies that would now differ"] * drifted
@@ -75,7 +80,7 @@ def matrix_text(status: dict[str, Any]) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _scores_text(status: dict[str, Any], macro_f1_first: bool = False) -> str:
+def _scores_text(status: Status, macro_f1_first: bool = False) -> str:
     rows = [["task", "metric", "score", "95% interval", "test rows", "macro F1"]]
     for name, one in status["scores"].items():
         mark, (low, high) = "~" * one["estimated"], one["interval"]
@@ -88,7 +93,7 @@ def _scores_text(status: dict[str, Any], macro_f1_first: bool = False) -> str:
     return table(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows], numbers=True)
 
 
-def _notes(status: dict[str, Any]) -> Iterator[str]:
+def _notes(status: Status) -> Iterator[str]:
     for name, one in status["scores"].items():
         if (trivial := _trivial(one)) and (one["score"] <= one["commonest"] or one["rows"] >= _ENOUGH_ROWS):
             yield f"The score of {name} {trivial}"
@@ -103,13 +108,16 @@ def _notes(status: dict[str, Any]) -> Iterator[str]:
             f"Stage {stage['number']} ({_name(stage)}) is undone. "
             f"`rollback --to {stage['number']}` brings it back, until the next learn deletes it."
         )
-    for stage in status["refused"]:
-        yield f"A stage of {_name(stage)} was refused for costing {' and '.join(stage['losses'])}. It is kept."
-    for stage in status["interrupted"]:
-        yield f"A stage of {_name(stage)} is being trained or was interrupted. Its checkpoint is kept, to resume from."
+    for refused in status["refused"]:
+        yield f"A stage of {_name(refused)} was refused for costing {' and '.join(refused['losses'])}. It is kept."
+    for unfinished in status["interrupted"]:
+        yield (
+            f"A stage of {_name(unfinished)} is being trained or was interrupted. "
+            "Its checkpoint is kept, to resume from."
+        )
 
 
-def _trivial(score: dict[str, Any]) -> str:
+def _trivial(score: Mapping[str, Any]) -> str:
     if "commonest" not in score or score["interval"][0] > score["commonest"]:
         return ""
     # Finding a rare label costs accuracy. Guessing gives two labels a macro F1 of at most 50, and more labels less.
@@ -119,7 +127,7 @@ def _trivial(score: dict[str, Any]) -> str:
     return f"is{surely} no better than always giving the commonest label ({score['commonest']:.1f})."
 
 
-def evaluation_text(result: dict[str, Any]) -> str:
+def evaluation_text(result: Mapping[str, Any]) -> str:
     lines = _score_lines(result) if result["rows"] else []
     if outside := result.get("out_of_scope"):
         auroc = f" AUROC {outside['auroc']:.1f}." if "auroc" in outside else ""
@@ -134,7 +142,7 @@ def evaluation_text(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _score_lines(result: dict[str, Any]) -> list[str]:
+def _score_lines(result: Mapping[str, Any]) -> list[str]:
     low, high = result["interval"]
     line = f"{result['metric']} {result['score']:.1f} on {result['rows']} rows (95% interval {low:.1f} to {high:.1f})"
     if result.get("skewed"):
@@ -150,11 +158,11 @@ def _score_lines(result: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _name(stage: dict[str, Any]) -> str:
+def _name(stage: Mapping[str, Any]) -> str:
     return stage["tasks"][0] if len(stage["tasks"]) == 1 else "all tasks"
 
 
-def _stages_text(status: dict[str, Any]) -> str:
+def _stages_text(status: Status) -> str:
     rows = [["stage", "train rows", "test rows", "epochs", "steps", "seconds"]]
     for stage in status["stages"]:
         counts = [stage["train_rows"], stage["test_rows"], stage["settings"]["epochs"], stage["cost"]["steps"]]

@@ -1,4 +1,4 @@
-"""A learner: a folder that is taught one task after another."""
+"""`Learner`, and the parts of it that are the same for both backends: the gate, scoring, evaluation and undoing."""
 
 from everlearn.learner.learner import Learner
 

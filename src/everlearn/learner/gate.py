@@ -1,204 +1,213 @@
-"""The third step of a stage: one that lowers an earlier task's score too far is not committed."""
+"""The forgetting gate as a pure function: from test results before and after a stage, to the losses over a limit."""
 
-import logging
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import NormalDist, fmean
+from typing import NamedTuple
 
-from everlearn import distributed
 from everlearn.data.phrases import quoted
-from everlearn.data.task import TaskSpec, known_labels
-from everlearn.errors import ForgettingError, InputError
-from everlearn.learner.accepted import accepted_results, results_of, row_ids
-from everlearn.learner.heads.scores import HeadScorer
-from everlearn.learner.history import LearnedTask, ScoredRow, scored_rows
-from everlearn.learner.losses import CONTESTED, JudgedRow, JudgedTask, judge_losses
-from everlearn.learner.losses import Limit as Limit
-from everlearn.learner.scores import Scorer
-from everlearn.metrics.paired import RowResult
-from everlearn.store.folder import Folder
-from everlearn.store.records import Score, Stage
-from everlearn.training.checkpoint import Checkpoint
+from everlearn.errors import Regression
+from everlearn.metrics.labels import is_skewed
+from everlearn.metrics.paired import Change, RowResult, compare
 
-log = logging.getLogger(__name__)
-
-_DEFAULT_POINTS = 10
+_SIGNIFICANCE = 0.01  # for all of a stage's comparisons together
+_TOLERANCE = 1e-9  # for rounding
+# Shares of a label's margin. On development rows, harmless updates seldom left under a third, and never under a tenth.
+CONTESTED_MARGIN, _LOST_MARGIN = 1 / 3, 0.1
+_MIN_LABEL_ROWS = 10  # a label with fewer test rows is judged by its margin
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """An old task's score just before the stage, and the rows that it is judged on afterwards."""
-
-    spec: TaskSpec
-    rows: Sequence[ScoredRow]
-    score: Score
-    accepted: Sequence[RowResult]
-    """Each row's result at the last level that the user accepted."""
-    taught: Mapping[tuple[int, int], float]
-    """The scores of its taught rows, if it is free text on routed."""
+class Limit(NamedTuple):
+    points: float
+    allows_chance: bool = False
+    """Whether a larger loss passes if chance could explain it."""
 
 
-def limit_of(given: float | None, gated: bool) -> Limit | None:
-    """None is no gate. It is on by default where it can judge without the old rows."""
-    if given is not None and not (math.isfinite(given) and given >= 0):
-        raise InputError(f"--max-forget takes points from 0 to 100, not {given}.")
-    if given is None:
-        return Limit(_DEFAULT_POINTS, allows_chance=True) if gated else None
-    return None if given >= 100 else Limit(given)
+class JudgedRow(NamedTuple):
+    """One test row's results at three moments."""
+
+    key: Hashable
+    """Near-duplicates share a key, and count as one sample."""
+    accepted: RowResult
+    """At the last level that the user accepted."""
+    before: RowResult
+    """Just before the new stage."""
+    after: RowResult
 
 
-def baselines(
-    scorer: Scorer | HeadScorer,
-    specs: Mapping[str, TaskSpec],
-    folder: Folder,
-    stages: Sequence[Stage],
-    new: Sequence[LearnedTask],
-    limit: Limit,
-) -> list[Baseline]:
-    """Before training. Where a task's loss could not be told afterwards, it refuses now."""
-    recorded = folder.scores(stages[-1].number)
-    accepted = accepted_results(stages, scorer.history, folder.scores, limit.points)
-    old_tasks = []
-    for name, spec in specs.items():
-        if not (rows := _uncorrected(scorer.history, name, new)):
-            continue
-        if (score := scorer.score(spec, rows, recorded.get(name))) is None:
-            sources = [task.record.test_source for task in scorer.history if task.spec.name == name]
-            paths = " and ".join(dict.fromkeys(source.path for source in sources if source))
-            put_back = f"Put back {paths} (from the learner's folder). " * bool(paths)
-            raise ForgettingError(
-                f"The gate cannot tell what {name} would lose: its test rows are gone, and its weights would "
-                f"change. Nothing was learned. {put_back}To learn unchecked, give --max-forget 100. "
-                "For later tasks, --keep-test stores their test rows."
+@dataclass(frozen=True, kw_only=True)
+class JudgedTask:
+    """What the gate knows of one earlier task."""
+
+    name: str
+    metric: str
+    rows: Sequence[JudgedRow]
+    question: Hashable
+    """Tasks that ask the same question share this value. They form a pool, which is also judged as a whole."""
+    labels: Collection[str] = ()
+    kept_margins: Mapping[str, float] = field(default_factory=dict)
+    """As `Scorer.kept_margins` returns them."""
+    taught: Sequence[tuple[float, float]] = ()
+    """The scores before and after of a sample of training rows, where those are measured."""
+    multilabel: bool = False
+    estimated: bool = False
+
+
+class Verdict(NamedTuple):
+    regressions: list[Regression]
+    """The losses that reject the stage."""
+    doubts: list[Regression]
+    """The losses that are over the limit, but that chance could explain."""
+
+
+def find_regressions(tasks: Sequence[JudgedTask], limit: Limit) -> Verdict:
+    """Judge each task by itself, and each pool of tasks that ask the same question."""
+    pools = defaultdict(list)
+    for task in tasks:
+        pools[task.question, task.metric].append(task)
+    n_comparisons = len(tasks) + sum(len(pool) > 1 for pool in pools.values())
+    # Bonferroni's correction: among many small tasks, one would always lose by chance.
+    critical_z = NormalDist().inv_cdf(1 - _SIGNIFICANCE / max(1, n_comparisons)) if limit.allows_chance else None
+    verdict = Verdict([], [])
+    for pool in pools.values():
+        judge = _PoolJudge(pool, limit.points, critical_z)
+        losses = [judge.test_row_loss([task]) for task in pool]
+        if len(pool) > 1 and not any(loss and loss.is_significant for loss in losses):
+            losses.append(judge.test_row_loss(pool))
+        regressions = [loss.regression for loss in losses if loss and loss.is_significant]
+        regressions = regressions or [lost for task in pool if (lost := judge.label_loss(task))]
+        verdict.regressions.extend(regressions)
+        # One task of a pool often moves by chance, so only the whole pool's loss is worth a warning.
+        if (pooled := losses[-1]) and not regressions:
+            verdict.doubts.append(pooled.regression)
+    verdict.regressions.extend(lost for task in tasks if (lost := _taught_row_loss(task, limit.points)))
+    return verdict
+
+
+class _Loss(NamedTuple):
+    regression: Regression
+    is_significant: bool
+
+
+class _PoolJudge:
+    """Judges tasks of one pool. A loss must exceed `points` and, if it is given, `critical_z` standard errors."""
+
+    def __init__(self, pool: Sequence[JudgedTask], points: float, critical_z: float | None) -> None:
+        self.points, self.critical_z = points, critical_z
+        self.rows = [row for task in pool for row in task.rows]
+        labels = [row.after.label for row in self.rows if row.after.label]
+        self.metric = pool[0].metric
+        if any(task.multilabel for task in pool):
+            self.metric = "micro_f1" if self.metric == "f1" else self.metric
+        elif len(labels) == len(self.rows) and is_skewed(labels):
+            self.metric = "macro_f1"
+
+    def test_row_loss(self, tasks: Sequence[JudgedTask]) -> _Loss | None:
+        """Return the loss in this stage or, if this stage adds to it, since the accepted level, if it is too large."""
+        rows = [row for task in tasks for row in task.rows]
+        after, keys, losses = [row.after for row in rows], [row.key for row in rows], []
+        for cumulative in (False, True):
+            earlier = [row.accepted if cumulative else row.before for row in rows]
+            change = compare(self.metric, earlier, after, keys)
+            if change.loss <= _TOLERANCE:
+                break
+            if change.loss <= self.points + _TOLERANCE:
+                continue
+            error = change.standard_error
+            if not cumulative:
+                error = min(error, self._max_null_error(len(set(keys))))
+            regression = Regression(
+                tasks=tuple(task.name for task in tasks),
+                measure="test rows",
+                metric=self.metric,
+                before=change.before,
+                after=change.after,
+                count=len(rows),
+                cumulative=cumulative,
+                description=_describe(tasks, self.metric, change, cumulative, earlier, after),
             )
-        usable = scorer.usable(rows)
-        levels = [*map(accepted.get(name, {}).get, row_ids(usable), results_of(score))]
-        taught = scorer.taught_scores(name) if isinstance(scorer, Scorer) else {}
-        old_tasks.append(Baseline(spec, usable, score, levels, taught))
-    return old_tasks
+            losses.append(_Loss(regression, self.critical_z is None or change.loss > self.critical_z * error))
+        return max(losses, key=lambda loss: loss.is_significant, default=None)
 
+    def _max_null_error(self, n_samples: int) -> float:
+        """Return the largest standard error that a mean over `n_samples` rows can have if the stage did no harm.
 
-def _uncorrected(history: Sequence[LearnedTask], name: str, new: Sequence[LearnedTask]) -> list[ScoredRow]:
-    """The task's test rows, less those whose label the new rows correct. To stop giving such a label is no loss."""
-    rows = scored_rows(history, name)
-    again = next((task for task in new if task.spec.name == name), None)
-    if again is None or _asks_another_question([task for task in history if task.spec.name == name], again):
-        return rows
-    labels, taught = again.labels, set(again.answers)
-    return [
-        row
-        for row in rows
-        if labels.get(row.key or "", row.label) == row.label
-        if row.label in taught or row.label not in again.replaces.get(row.stage, ())
-    ]
+        Chance then turns as many rows right as wrong, and only wrong rows can turn right. So where the pool had few
+        errors there is little noise, and a few lost rows are enough to show damage.
+        """
+        if self.metric == "macro_f1":
+            return math.inf
+        n_wrong = sum(1 - row.before.score / 100 for row in self.rows)
+        error_rate = (n_wrong + 0.5) / (len(self.rows) + 1)  # Jeffreys' estimate
+        return 100 * math.sqrt(2 * error_rate / n_samples)
 
-
-def _asks_another_question(earlier: Sequence[LearnedTask], again: LearnedTask) -> bool:
-    """Whether most of a task's rows come back with labels that it never had, and that do not just rename the old."""
-    old_labels = {key: label for task in earlier for key, label in task.labels.items()}
-    known = set(known_labels(task.spec for task in earlier))
-    moved = [
-        (old_labels[key], label)
-        for key, label in again.labels.items()
-        if key in old_labels and label != old_labels[key] and known.isdisjoint(again.spec.labels_in(label))
-    ]
-    # One label on all the rows of several is a column that was filled down by mistake.
-    if len(set(again.labels.values())) == 1 and old_labels.keys() <= again.labels.keys():
-        return len(set(old_labels.values())) > 1
-    renames = len(set(moved)) == len(dict(moved))
-    return 2 * len(moved) > len(old_labels) and not renames
-
-
-def judge(
-    scorer: Scorer | HeadScorer, before: Sequence[Baseline], limit: Limit | None
-) -> tuple[list[Score], list[str]]:
-    """The old tasks' scores on the newly trained model, and in words each loss that rejects the stage."""
-    margins = scorer.kept_margins if isinstance(scorer, HeadScorer) else {}
-    if contested := sorted(label for label, share in margins.items() if share < CONTESTED):
-        log.warning(
-            "The typical input of these labels is now close to another label, or gets it: %s.", quoted(contested, 5)
+    def label_loss(self, task: JudgedTask) -> Regression | None:
+        """Judge labels with too few test rows by their margins. Their test rows only confirm a close case."""
+        lost = []
+        for label in sorted(task.labels):
+            if (margin := task.kept_margins.get(label, 1)) < CONTESTED_MARGIN:
+                changes = [row.after.score - row.before.score for row in self.rows if row.after.label == label]
+                if len(changes) < _MIN_LABEL_ROWS and (margin < _LOST_MARGIN or sum(changes) < 0):
+                    lost.append(label)
+        if 100 * len(lost) <= self.points * len(task.labels):
+            return None
+        return Regression(
+            tasks=(task.name,),
+            measure="labels",
+            metric=task.metric,
+            before=100.0,
+            after=100 * (1 - len(lost) / len(task.labels)),
+            count=len(task.labels),
+            description=f"{task.name} {len(lost)} of its {len(task.labels)} labels ({quoted(lost, 3)})",
         )
-    if limit is None:
-        return [], []
-    scores, tasks, questions = list[Score](), list[JudgedTask](), _questions(scorer.history)
-    for old in before:
-        after = scorer.score(old.spec, old.rows, old.score if scorer.router else None)
-        assert after is not None
-        scores.append(after)
-        keys = [row.key or (row.stage, row.index) for row in old.rows]
-        task = JudgedTask(
-            name=old.spec.name,
-            metric=after.metric,
-            rows=[*map(JudgedRow, keys, old.accepted, results_of(old.score), results_of(after))],
-            question=questions[old.spec.name],
-            labels=old.spec.labels or (),
-            kept_margins=margins if questions[old.spec.name] == questions[scorer.history[-1].spec.name] else {},
-            multilabel=after.multilabel,
-            estimated=after.estimated,
-        )
-        tasks.append(task)
-    verdict = judge_losses(tasks, limit)
-    for doubt in verdict.doubts:
-        log.warning("This costs %s, which may be chance. Check with `evaluate` on more rows.", doubt)
-    if weakened := _weakened_labels(tasks):
-        log.warning("These labels lose half their test rows or more: %s.", quoted(weakened, 5))
-    return scores, [*verdict.losses, *filter(None, (_taught_loss(old, scorer, limit) for old in before))]
 
 
-def _taught_loss(old: Baseline, scorer: Scorer | HeadScorer, limit: Limit) -> str | None:
-    """Taught rows are the facts themselves, and not a sample of other inputs, so chance is no excuse."""
-    now = scorer.taught_scores(old.spec.name) if isinstance(scorer, Scorer) else {}
-    if not (rows := old.taught.keys() & now.keys()):
+def _taught_row_loss(task: JudgedTask, points: float) -> Regression | None:
+    """Training rows are the facts themselves, and not a sample of other inputs, so chance explains no loss."""
+    if not task.taught:
         return None
-    before, after = (fmean(scores[row] for row in rows) for scores in (old.taught, now))
-    if before - after <= limit.points + 1e-9:
+    before, after = map(fmean, zip(*task.taught, strict=True))
+    if before - after <= points + _TOLERANCE:
         return None
-    return f"{old.spec.name} {before - after:.1f} points ({before:.1f} to {after:.1f} on {len(rows)} taught rows)"
-
-
-def _questions(history: Sequence[LearnedTask]) -> dict[str, Hashable]:
-    """By task, a value that it shares with the tasks of its head or, with no heads, those linked to it by labels."""
-    if any(task.ledger for task in history):
-        return {task.spec.name: task.rows.head for task in history}
-    groups: list[set[tuple[str, str]]] = []
-    for spec in (task.spec for task in history):
-        group = {("task", spec.name), *(("label", label) for label in spec.labels or ())}
-        linked = [other for other in groups if other & group]
-        groups = [*(other for other in groups if other not in linked), group.union(*linked)]
-    return {name: index for index, group in enumerate(groups) for kind, name in group if kind == "task"}
-
-
-def decide(
-    folder: Folder,
-    tasks: list[str],
-    losses: list[str],
-    drift: float | None,
-    max_drift: float | None,
-    trained: Checkpoint | None,
-) -> None:
-    """Refuse a stage that costs too much. Weights that were `trained` are kept for a call with a higher limit."""
-    flags = ["--max-forget"] * bool(losses)
-    if drift is not None and max_drift is not None and drift > max_drift:
-        losses, flags = [*losses, f"general chat {drift:.1f} points of drift"], [*flags, "--max-drift"]
-    if not losses:
-        return
-    hint = "If these rows answer another question, give --head with a task that asks it, or their own name."
-    if trained:
-        distributed.once(lambda: folder.unfinished.describe(trained.path.parent, tasks, losses))
-        hint = "That needs no more training."
-    raise ForgettingError(
-        f"Learning {', '.join(tasks)} would cost {' and '.join(losses)}, which is more than "
-        f"{' or '.join(flags)} allows. The learner is as it was. To accept the loss, repeat the command with a higher "
-        f"{' and '.join(flags)}, such as 100. {hint}"
+    count = len(task.taught)
+    return Regression(
+        tasks=(task.name,),
+        measure="taught rows",
+        metric=task.metric,
+        before=before,
+        after=after,
+        count=count,
+        description=f"{task.name} {before - after:.1f} points ({before:.1f} to {after:.1f} on {count} taught rows)",
     )
 
 
-def _weakened_labels(tasks: Sequence[JudgedTask]) -> list[str]:
-    """One label of many can vanish without moving its task's score past the limit."""
-    losses = defaultdict(list)
-    for task in tasks:
-        for row in task.rows:
-            losses[task.question, row.after.label].append(row.before.score - row.after.score)
-    return sorted({label for (_, label), each in losses.items() if label and len(each) >= 3 and fmean(each) >= 50})
+def _describe(
+    tasks: Sequence[JudgedTask],
+    metric: str,
+    change: Change,
+    cumulative: bool,
+    earlier: Sequence[RowResult],
+    after: Sequence[RowResult],
+) -> str:
+    """Put a loss on test rows into words, with the most common mistakes among the rows that used to be right."""
+    name = tasks[0].name if len(tasks) == 1 else f"{tasks[0].name} to {tasks[-1].name} together"
+    loss = f"{name} {change.loss:.1f} points"
+    if metric == "macro_f1":
+        loss += " of macro F1"
+    if cumulative:
+        loss += " since its last accepted score"
+    detail = f"{change.before:.1f} to {change.after:.1f} on {len(after)} test {'rows' if len(after) > 1 else 'row'}"
+    if any(task.estimated for task in tasks):
+        detail += ", estimated"
+    mistakes = Counter(
+        (new.label, new.answer)
+        for old, new in zip(earlier, after, strict=True)
+        if new.score < old.score and new.label and new.answer and new.answer != new.label
+    )
+    if mistakes:
+        detail += "; " + ", ".join(
+            f"{count} of {quoted([label])} now {quoted([answer])}" for (label, answer), count in mistakes.most_common(3)
+        )
+    return f"{loss} ({detail})"

@@ -1,62 +1,66 @@
-"""The scores that follow a stage. They are written apart from it, so a crash here costs no training."""
+"""Filling in a stage's row of the score matrix."""
 
-import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from everlearn import distributed
-from everlearn.classifier.predictor import Classifier
-from everlearn.learner.heads.scores import HeadScorer
-from everlearn.learner.heads.solving import read_solved
-from everlearn.learner.history import LearnedTask, scored_rows
-from everlearn.learner.scores import Scorer, warn_of_confusion
-from everlearn.lm.predictor import Predictor
-from everlearn.store.folder import Folder
+from everlearn.backend.history import LearnedTask, scored_rows
+from everlearn.backend.values import FittedStage, StageOptions
+from everlearn.caller import argument
+from everlearn.learner.backends import AnyBackend
 from everlearn.store.records import Score, Stage, task_specs
 
 log = logging.getLogger(__name__)
 
-
-def scorer_of(
-    predictor: Predictor, folder: Folder, stages: Sequence[Stage], history: Sequence[LearnedTask]
-) -> Scorer | HeadScorer:
-    if isinstance(predictor, Classifier):
-        return HeadScorer(history, predictor.method, functools.cache(functools.partial(read_solved, folder, stages)))
-    return Scorer(history, predictor.router, lambda: predictor)
+_MAX_MISROUTED_SHARE = 0.1  # of a task's test rows that may be lost to one other task without a warning
 
 
-def unscored(folder: Folder, stages: Sequence[Stage], score_old: bool) -> list[str]:
-    """The tasks whose scores the last of `stages` still lacks."""
-    have = folder.scores(stages[-1].number)
-    return [name for name in task_specs(stages) if name not in have and (score_old or name in stages[-1].names)]
-
-
-def record_scores(
-    folder: Folder,
+def missing_scores(
+    backend: AnyBackend,
     stages: Sequence[Stage],
-    scorer: Scorer | HeadScorer,
-    names: Sequence[str],
-    isolated: bool,
-    judged: Mapping[str, Score] | None = None,
-    ms_per_row: float | None = None,
-) -> None:
-    """The gate has `judged` some already. Where tasks are `isolated`, the stage before has the others' answers."""
-    last, specs = stages[-1], task_specs(stages)
-    previous = folder.scores(stages[-2].number) if isolated and stages[1:] else {}
-    standing = {name: score for name, score in previous.items() if name not in last.names} | dict(judged or {})
-    for name in names:
-        rows = scored_rows(scorer.history, name)
-        if score := scorer.score(specs[name], rows, standing.get(name)):
-            write_score(
-                folder,
-                last.number,
-                replace(score, ms_per_row=ms_per_row) if ms_per_row and name in last.names else score,
-            )
-        elif not last.head:
-            log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", name)
-    warn_of_confusion(folder.scores(last.number), last.names)
+    options: StageOptions,
+    history: Sequence[LearnedTask] = (),
+    fitted: FittedStage | None = None,
+    judged: Sequence[Score] = (),
+) -> Iterator[Score]:
+    """Yield each score that the last of `stages` lacks. If it lacks none, no model is loaded.
+
+    If that stage has just been trained, it is `fitted`, and the gate has already `judged` some of the tasks.
+    """
+    folder, last = backend.folder, stages[-1]
+    scores = folder.scores(last.number)
+    specs = [
+        spec
+        for name, spec in task_specs(stages).items()
+        if name not in scores and (options.score_earlier_tasks or name in last.names)
+    ]
+    if not specs:
+        return
+    scorer = fitted.scorer if fitted else backend.scorer(stages, history or backend.history(stages))
+    previous = folder.scores(stages[-2].number) if scorer.tasks_are_isolated and len(stages) > 1 else {}
+    reusable = {name: score for name, score in previous.items() if name not in last.names}
+    reusable |= {score.task: score for score in judged}
+    for spec in specs:
+        rows = scored_rows(scorer.history, spec.name)
+        if score := scorer.score(spec, rows, reusable.get(spec.name), keep_predictions=options.save_predictions):
+            if fitted and fitted.ms_per_row and spec.name in last.names:
+                score = replace(score, ms_per_row=fitted.ms_per_row)
+            scores[spec.name] = score
+            yield score
+        elif rows and not scorer.scorable(rows):
+            log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", spec.name)
+    _warn_of_misrouting(scores, last.names)
 
 
-def write_score(folder: Folder, number: int, score: Score) -> None:
-    distributed.once(lambda: folder.write_score(number, score))
+def _warn_of_misrouting(scores: Mapping[str, Score], new_tasks: Collection[str]) -> None:
+    for name, score in scores.items():
+        routes = zip(score.routes or (), score.row_scores, strict=False)
+        for other, count in Counter(task for task, points in routes if points < 50).items():
+            share = count / len(score.row_scores)
+            if other not in (name, None) and share > _MAX_MISROUTED_SHARE and (name in new_tasks or other in new_tasks):
+                log.warning(
+                    "%.0f%% of the test rows of %s are routed to %s. Name the task when you predict (%s), "
+                    "or teach the two as one task.",
+                    *(100 * share, name, other, argument("task")),
+                )

@@ -1,1 +1,1 @@
-"""Route, then answer."""
+"""The backend of every method that trains a language model. `backend.py` is the place to start reading."""

@@ -83,7 +83,7 @@ def _write(
         while (running := len(engine.sequences)) or waiting:
             if waiting and (not running or most is None and engine.can_batch(waiting[0])):
                 running += len(waiting[0])
-                method.answer(waiting.popleft(), engine)
+                engine.add(waiting.popleft())
             else:
                 engine.step()
             ended(running - len(engine.sequences))

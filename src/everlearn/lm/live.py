@@ -25,8 +25,6 @@ _IGNORED = -100
 
 def live_model(predictor: Predictor, task: str | None) -> Any:
     """An object of the base model's own class, on the learner's weights, which stay as they are."""
-    if not isinstance(predictor.backbone, Generator):
-        raise InputError("This learner's model writes no text. Use Learner.predict.")
     predictor.check_task(task)
     original = predictor.backbone.model
     model = copy.copy(original)

@@ -1,29 +1,30 @@
 """A method with its tasks, ready to answer. Scoring, `predict` and the server all go through it."""
 
+import copy
 import functools
-import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Self
 
+from everlearn.backend.predictor import BasePredictor, input_log
+from everlearn.caller import argument
 from everlearn.components.routing import Route, Router
 from everlearn.config import DEFAULT_ABSTAIN
 from everlearn.data.message import split_sentences
 from everlearn.data.task import Example, TaskSpec, merge_specs
-from everlearn.errors import InputError, UnknownNameError
+from everlearn.errors import InputError
 from everlearn.lm.batched import write_all
 from everlearn.methods.base import Method
 from everlearn.models import Row
 from everlearn.models.decoding import Decoding, Generated, LabelTree, SequenceState
 from everlearn.models.decoding.schema import Grammar, read_schema
 from everlearn.models.tokens import ExampleTokenizer
+from everlearn.results import Prediction
 from everlearn.store.migrate.text import text_rules
-
-log = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 128
 _SCHEMA_TOKENS = 512
@@ -56,42 +57,48 @@ class Answer:
     cut_short: bool = False
 
 
-class Predictor:
-    def __init__(self, method: Method, router: Router | None = None) -> None:
-        self.router = router
+class Predictor(BasePredictor):
+    """A language model with its method, its tasks and its router, ready to answer."""
+
+    def __init__(self, method: Method) -> None:
+        """Start with no task. `with_tasks` adds them."""
         self.method, self.backbone, self.tokens = method, method.backbone, method.backbone.tokens
-        self.specs: dict[str, TaskSpec] = {}
+        self.router: Router | None = None
+        self.specs = {}
         self.max_lengths: dict[str, int] = {}
+        self.can_abstain, self.needs_task = method.traits.routes, method.needs_task_id
         self._trees: dict[tuple[str, ...], LabelTree] = {}
+
+    def with_tasks(self, tasks: Iterable[tuple[TaskSpec, int]], router: Router | None = None) -> Self:
+        """Return a predictor on the same method that also knows these tasks, each with its `max_length`."""
+        new = copy.copy(self)
+        new.specs, new.max_lengths, new.router = dict(self.specs), dict(self.max_lengths), router
+        for spec, max_length in tasks:
+            new.specs[spec.name], new.max_lengths[spec.name] = merge_specs(new.specs.get(spec.name), spec), max_length
+        new.falls_back_to_base = router is not None
+        # Without a router, only the task's name can say which instruction an input gets, or whether it gets a label.
+        tasks_differ = len({(spec.instruction, bool(spec.labels), spec.thinks) for spec in new.specs.values()}) > 1
+        new.needs_task = self.method.needs_task_id or (tasks_differ and not (self.method.traits.routes or router))
+        return new
 
     @cached_property
     def base_tokens(self) -> ExampleTokenizer:
         return self.tokens.with_current_date()  # the base model was taught on no day of ours
 
-    def know(self, spec: TaskSpec, max_length: int) -> None:
-        self.specs[spec.name], self.max_lengths[spec.name] = merge_specs(self.specs.get(spec.name), spec), max_length
-
-    @property
-    def needs_task(self) -> bool:
-        """Without a router, only the task's name can say which instruction an input gets, or if it gets a label."""
-        unlike = len({(spec.instruction, bool(spec.labels), spec.thinks) for spec in self.specs.values()}) > 1
-        return self.method.needs_task_id or (unlike and not (self.method.traits.routes or self.router))
+    def count_tokens(self, text: str) -> int:
+        return len(self.tokens.encode_text(text))
 
     def check_task(self, task: str | None) -> None:
-        if task is not None and task not in self.specs:
-            raise UnknownNameError("task", task, self.specs)
+        super().check_task(task)
         if task is None and self.needs_task:
             differ = (
                 "instructions" if len({spec.instruction for spec in self.specs.values()}) > 1 else "kinds of answer"
             )
             who = "This method" if self.method.needs_task_id else f"The tasks' {differ} differ, so this learner"
-            raise InputError(f"{who} must be told the task. Give --task with one of: {', '.join(self.specs)}.")
-
-    def check_abstain(self, share: float | None) -> None:
-        if share is not None and not 0 <= share < 1:
-            raise InputError(f"--abstain takes a share from 0 to below 1, such as 0.05, not {share}.")
-        if share and not self.method.traits.gated:
-            raise InputError("Only the methods analytic and routed can abstain. Leave out --abstain.")
+            raise InputError(
+                f"{who} must be told the task. Give {argument('task')} with one of: {', '.join(self.specs)}.",
+                argument="task",
+            )
 
     def predict(
         self,
@@ -103,8 +110,7 @@ class Predictor:
         base: bool = False,
         top: int | None = None,
         schema: Any = None,
-    ) -> list[dict[str, Any]]:
-        """What `Learner.predict` gives."""
+    ) -> list[Prediction]:
         if top:
             raise InputError("Only the method analytic gives a confidence for every label. Leave out --top.")
         self.check_abstain(abstain)
@@ -121,22 +127,24 @@ class Predictor:
             requests = [held_to(grammar, one, max_new_tokens) for one in requests]
         warn_of_shortened([request.row for request in requests], "inputs")
         if unreadable := sum(self.tokens.cannot_read(example.text) for example in examples):
-            log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
+            input_log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
         others = self.other_requests(examples, requests, max_new_tokens)
         answers = self.answer([*requests, *chain(*others)])
         if max_new_tokens is None and schema is None and (cut := sum(answer.cut_short for answer in answers)):
-            log.warning("%d answers reached their limit of tokens. Raise it with --max-new-tokens.", cut)
-        rest = iter(answers[len(requests) :])
-        return [
-            {
-                "prediction": answer.text,
-                "task": None if answer.abstained else answer.task,
-                "confidence": answer.confidence,
-                "abstained": answer.abstained,
-            }
-            | ({"answers": {one.task: one.text for one in (answer, *islice(rest, len(more)))}} if more else {})
-            for answer, more in zip(answers, others, strict=False)
-        ]
+            input_log.warning("%d answers reached their limit of tokens. Raise it with --max-new-tokens.", cut)
+        predictions, other_answers = [], iter(answers[len(requests) :])
+        for answer, other_requests in zip(answers, others, strict=False):
+            prediction = Prediction(
+                prediction=answer.text,
+                task=None if answer.abstained else answer.task,
+                confidence=answer.confidence,
+                abstained=answer.abstained,
+            )
+            if other_requests:
+                every_answer = (answer, *islice(other_answers, len(other_requests)))
+                prediction["answers"] = {each.task or "": each.text for each in every_answer}
+            predictions.append(prediction)
+        return predictions
 
     @property
     def default_length(self) -> int:
@@ -270,7 +278,7 @@ class Predictor:
         if cut := sum(
             bool(one.decoding.grammar and found.reached_limit) for one, found in zip(requests, written, strict=True)
         ):
-            log.warning("%d answers reached --max-new-tokens before they finished the schema.", cut)
+            input_log.warning("%d answers reached --max-new-tokens before they finished the schema.", cut)
         return [
             Answer(self.text_of(request, one), request.row.task, one.confidence, request.abstained, one.reached_limit)
             for request, one in zip(requests, written, strict=True)
@@ -291,7 +299,7 @@ def held_to(grammar: Grammar, request: Request, max_new_tokens: int | None) -> R
 
 def warn_of_shortened(rows: Sequence[Row], what: str) -> None:
     if count := sum(row.shortened for row in rows):
-        log.warning(
+        input_log.warning(
             "%d of %d %s were too long, and their text was shortened to at most %d tokens. "
             "If the model has room for more, learn the task with a higher --max-length.",
             *(count, len(rows), what, max(len(row.prompt) for row in rows)),

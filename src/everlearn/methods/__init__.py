@@ -12,7 +12,6 @@ from everlearn.methods.base import Method
 ENTRY_POINTS = "everlearn.methods"
 
 BUILT_IN = {
-    "analytic": "analytic:Analytic",
     "routed": "routed:Routed",
     "routed-full": "routed_full:RoutedFull",
     "anchored": "anchored:Anchored",
@@ -64,16 +63,16 @@ def resolve(
     published = {key: value for key, value in (recipe or {}).items() if key in own}
     checked = build(cls.Options, {**published, **preset, **(options or {})}, f"{name} option")
     for key in ("replay", "rehearsal", "migu"):
-        if getattr(checked, key) and (reason := refusal(name, cls, key)):
+        if getattr(checked, key) and (reason := why_unsupported(name, cls, key)):
             raise InputError(reason)
     return cls.variant(checked), checked
 
 
-def refusal(name: str, cls: type[Method], key: str) -> str | None:
+def why_unsupported(name: str, cls: type[Method], key: str) -> str | None:
     """Why the method cannot take one of the options that all methods have."""
-    if key == "replay" and (cls.traits.tasks != "shared" or cls.traits.solves):
+    if key == "replay" and cls.traits.tasks != "shared":
         return f"No task of {name} can disturb another, so replay would only store text. Leave it out."
-    if key == "rehearsal" and (cls.traits.isolated or cls.traits.solves or cls.traits.trains == "prompts"):
+    if key == "rehearsal" and (cls.traits.isolated or cls.traits.trains == "prompts"):
         return f"{name} trains no weights that all inputs share, so it has nothing to rehearse. Leave it out."
     if key == "migu" and cls.trained_maps is Method.trained_maps:
         return f"{name} trains no linear map for MIGU to mask. Leave it out, or choose a LoRA method."
@@ -82,8 +81,7 @@ def refusal(name: str, cls: type[Method], key: str) -> str | None:
 
 def _load(name: str) -> type[Method]:
     if name in BUILT_IN:
-        path = "everlearn.classifier.model:Analytic" if name == "analytic" else f"{__name__}.{BUILT_IN[name]}"
-        return EntryPoint(name, path, ENTRY_POINTS).load()
+        return EntryPoint(name, f"{__name__}.{BUILT_IN[name]}", ENTRY_POINTS).load()
     entry = entry_points(group=ENTRY_POINTS)[name]
     try:
         cls = entry.load()

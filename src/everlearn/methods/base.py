@@ -1,16 +1,16 @@
 """The interface between a method and the one training loop. docs/extending.md walks through it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from everlearn.caller import argument
 from everlearn.components.adapters import Factors
 from everlearn.config import option
 from everlearn.errors import InputError, NotLowRankError
 from everlearn.models import Generator, Layer, Row
-from everlearn.models.decoding import Engine, SequenceState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +36,8 @@ class TrainedMap(NamedTuple):
 class Traits:
     """What a method needs and does, for the rest of the program to go by."""
 
-    model: type = Generator
-    trains: Literal["adapters", "prompts", "weights", "head"] = "adapters"
-    """Training the model's own weights needs them whole and in float32. A head is solved for, and gives only labels."""
+    trains: Literal["adapters", "prompts", "weights"] = "adapters"
+    """What is trained. Training the model's own weights needs them unquantised, unsharded and in float32."""
     tasks: Literal["shared", "joint", "separate", "routed"] = "shared"
     """Tasks share what is trained, in turn or all in one stage, or each has its own: by name, or by the router."""
 
@@ -52,17 +51,9 @@ class Traits:
         return self.tasks == "routed"
 
     @property
-    def solves(self) -> bool:
-        return self.trains == "head"
-
-    @property
-    def gated(self) -> bool:
-        """It can tell what an old task would lose without that task's rows."""
-        return self.routes or self.solves
-
-    @property
     def newest_state_suffices(self) -> bool:
-        return self.trains in ("weights", "head") and not self.isolated
+        """Whether each stage saves the whole model, so that loading needs no earlier stage's state."""
+        return self.trains == "weights" and not self.isolated
 
 
 class Method(nn.Module):
@@ -120,14 +111,6 @@ class Method(nn.Module):
     def add_task(self) -> None:
         """Allocate and freeze for `self.tasks[-1]`. It sees no data, and torch's generator is seeded."""
 
-    def fit(self, rows: list[Row], train: Callable[[], None]) -> None:
-        """Learn the newest task. `train` runs the gradient loop, which a closed-form method leaves out."""
-        train()
-
-    def answer(self, writers: Sequence[SequenceState], engine: Engine) -> None:
-        """Begin the answers of one route's rows, which the engine goes on with."""
-        engine.add(writers)
-
     def begin_task(self, rows: list[Row]) -> None:
         """Before training, without gradients, with the task's rows. It runs again when a task is resumed."""
 
@@ -173,7 +156,11 @@ class Method(nn.Module):
 
     def protect(self, rows: list[Row]) -> None:
         """Before training: keep the model's present behaviour on these rows of general text."""
-        raise InputError("Only the method anchored takes --anchor. Leave it out, or use --method anchored.")
+        raise InputError(
+            f"Only the method anchored takes {argument('anchor')}. "
+            f"Leave it out, or use {argument('method', 'anchored')}.",
+            argument="anchor",
+        )
 
     def details(self) -> dict[str, Any]:
         """Facts about the newest task for its stage's record, as JSON."""

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from everlearn import distributed, methods
+from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.errors import DivergedError, EverlearnError, InputError
+from everlearn.learner.backends import method_info
 from everlearn.report.formatting import format_setting
 from everlearn.runner.comparison_folder import ComparisonFolder
 from everlearn.runner.grid import Grid, Order, Variant
-from everlearn.runner.run import Plan, check_plan, run_stream
+from everlearn.runner.run import RunPlan, check_plan, run_stream
 from everlearn.training.tracking import check_tracker
 
 log = logging.getLogger(__name__)
@@ -89,9 +90,9 @@ def compare(
     )
 
 
-def _make_plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *, trial: bool) -> Plan:
+def _make_plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any], *, trial: bool) -> RunPlan:
     options, settings = variant.with_values(values)
-    plan = Plan(
+    plan = RunPlan(
         stream=order.stream,
         method=variant.method,
         options=options,
@@ -99,7 +100,7 @@ def _make_plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any
         anchor=variant.anchor,
         **grid.shared,
     )
-    if methods.resolve(variant.method)[0].traits.tasks == "joint":  # all tasks are learned at once, so none transfers
+    if method_info(variant.method).joint:  # all tasks are learned at once, so none transfers
         plan = replace(plan, forward_transfer=False)
     if trial:
         return replace(

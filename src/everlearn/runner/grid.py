@@ -6,10 +6,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
-from everlearn import methods
 from everlearn.config import Settings, build, option
 from everlearn.errors import InputError, UnknownNameError
-from everlearn.methods.base import Method
+from everlearn.learner.backends import method_info
 from everlearn.report.formatting import format_setting
 from everlearn.report.runs import benchmark_of
 from everlearn.runner.tuning import choose_trials, search_space
@@ -72,7 +71,7 @@ class Grid:
     """A validated comparison. Every variant is run on every order, after `trials` tuning trials."""
 
     shared: dict[str, Any]
-    """The fields of `Plan` that all cells have in common."""
+    """The fields of `RunPlan` that all cells have in common."""
     variants: list[Variant]
     orders: list[Order]
     trials: int
@@ -138,7 +137,7 @@ def _make_variants(config: Mapping[str, Any], trials: int) -> list[Variant]:
     for key in shared_options:
         if key not in all_option_names:
             raise UnknownNameError("option of these methods:", key, all_option_names)
-    takes_anchor = [method for method in option_names if methods.resolve(method)[0].protect is not Method.protect]
+    takes_anchor = [method for method in option_names if method_info(method).takes_anchor]
     misplaced_anchor = any("anchor" in entry and entry["method"] not in takes_anchor for entry in entries)
     if misplaced_anchor or ("anchor" in config and not takes_anchor):
         raise InputError("Only the method anchored takes an anchor. Leave it out, or add that method.")
@@ -159,7 +158,7 @@ def _make_variants(config: Mapping[str, Any], trials: int) -> list[Variant]:
 
 
 def _option_names(method: str) -> list[str]:
-    return [field.name for field in fields(methods.resolve(method)[1])]
+    return [field.name for field in fields(method_info(method).options)]
 
 
 def _expand(entry: Mapping[str, Any], trials: int) -> Iterator[Variant]:
@@ -186,7 +185,7 @@ def _combinations(values: Mapping[str, Sequence]) -> list[dict[str, Any]]:
 
 def _validate(method: str, options: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options and settings converted to their types, so that "1e-3" and "0.001" make the same grid."""
-    _, typed_options = methods.resolve(method, options)
+    typed_options = method_info(method, options).options
     typed_settings = build(Settings, settings, _SETTING_KIND)
     values = {key: getattr(typed_options, key) for key in options}
     return values | {key: getattr(typed_settings, key) for key in settings}

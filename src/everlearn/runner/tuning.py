@@ -8,6 +8,7 @@ from typing import Any
 
 from everlearn import methods
 from everlearn.errors import InputError
+from everlearn.learner.backends import method_info
 
 _EXTRA_LR_SCALES = (2.0, 0.5, 10.0, 0.1, 5.0, 0.2, 1.5, 0.7)
 """Added, in this order, to a search space that has fewer combinations than there are trials."""
@@ -23,7 +24,7 @@ def search_space(
 
     The default leaves out the names in `fixed` and those that a preset sets, so that tuning cannot undo an ablation.
     """
-    search = methods.resolve(method)[0].search if grid_search is None else grid_search
+    search = method_info(method).search if grid_search is None else grid_search
     space = {key: list(dict.fromkeys(values)) for key, values in search.items()}
     if grid_search is not None:
         return space

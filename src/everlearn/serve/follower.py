@@ -6,14 +6,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from everlearn.backend.predictor import BasePredictor
 from everlearn.config import Hardware
 from everlearn.errors import UnknownNameError
-from everlearn.learner import Learner
+from everlearn.learner.backends import AnyBackend, language_model, open_backend
 from everlearn.lm.predictor import Predictor
 from everlearn.serve.protocol import Refusal
 from everlearn.store.records import LearnerConfig, Stage
@@ -31,14 +32,21 @@ class Served:
     name: str
     config: LearnerConfig
     stages: list[Stage]
-    predictor: Predictor
+    predictor: BasePredictor
+    language_model: Predictor | None
+    """The same predictor, if it can generate text."""
     loaded_at: int
+
+    @property
+    def generator(self) -> Predictor:
+        assert self.language_model is not None
+        return self.language_model
 
     def models(self) -> dict[str, str | None]:
         """What `model` may be, and the task that each names."""
         itself: dict[str, str | None] = {} if self.predictor.needs_task else {self.name: None}
         models = itself | {f"{self.name}:{task}": task for task in self.predictor.specs}
-        if self.predictor.method.traits.trains in ("adapters", "prompts"):  # which leave the base model whole
+        if self.language_model and self.language_model.method.traits.trains != "weights":  # the base is intact
             models.setdefault(f"{self.name}:base", None)
         return models
 
@@ -63,10 +71,8 @@ class Follower:
         self.problem: str | None = None
         """Why the folder's newest state is not the one being served."""
         self._seen, self._tried = self._look(), time.monotonic()
-        learner = Learner.open(path, **asdict(hardware))
-        if not (stages := learner.stages()):
-            learner.trained()  # raises, with the way out
-        self.served: Served | None = self._load(learner, stages)
+        backend = open_backend(path, hardware)
+        self.served: Served | None = self._load(backend, backend.require_stages())
         self._retired: Callable[[], object] = lambda: None
 
     def current(self) -> Served:
@@ -95,18 +101,20 @@ class Follower:
             torch.cuda.empty_cache()
 
     def _follow(self) -> None:
-        learner, old = Learner.open(self.path, **asdict(self.hardware)), self.served
-        stages = learner.stages()
-        if old and (old.config.made, old.stages) == (learner.config.made, stages):
+        backend, old = open_backend(self.path, self.hardware), self.served
+        stages = backend.stages()
+        if old and (old.config.fixed_fields, old.stages) == (backend.config.fixed_fields, stages):
             return
         # A task that was forgotten must stop answering, even if it was the only one.
-        self.served = self._load(learner, stages) if stages else None
-        if old:
-            self._retired = weakref.ref(old.predictor.backbone)
+        self.served = self._load(backend, stages) if stages else None
+        if old and old.language_model:
+            self._retired = weakref.ref(old.language_model.backbone)
         log.info("Now serving %s", f"stage {stages[-1].number}" if stages else "nothing: no task is left")
 
-    def _load(self, learner: Learner, stages: list[Stage]) -> Served:
-        return Served(self.name, learner.config, stages, learner.predictor(stages), int(time.time()))
+    def _load(self, backend: AnyBackend, stages: list[Stage]) -> Served:
+        predictor, generating = backend.predictor(stages), language_model(backend)
+        generator = generating.predictor(stages) if generating else None
+        return Served(self.name, backend.config, stages, predictor, generator, int(time.time()))
 
     def _look(self) -> list[tuple[Path, int, int, int]]:
         """Differs whenever the learner's files do, and is cheap enough to take every second."""

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from everlearn.data.task import Example
 from everlearn.lm.predictor import Request, held_to
 from everlearn.models.decoding import Generated, SequenceState
 from everlearn.models.tokens import ExampleTokenizer
+from everlearn.results import Prediction
 from everlearn.serve import shapes
 from everlearn.serve.follower import Served
 from everlearn.serve.protocol import Ask, Classify, Refusal
@@ -36,7 +36,7 @@ class Job:
             self.over = True
             self.tell(event)
 
-    def classified(self, served: Served, answers: list[dict[str, Any]]) -> None:
+    def classified(self, served: Served, answers: list[Prediction]) -> None:
         """With what `predict` gave. A completion gets the label as its text, and several as a JSON list."""
         ask, stage, [first, *_] = self.ask, served.stages[-1].number, answers
         if isinstance(ask, Classify):
@@ -45,9 +45,9 @@ class Job:
         choice = shapes.labelled(ask, first["prediction"], first["confidence"], first["abstained"])
         if ask.alternatives is not None:
             likeliest = [(one["label"], _log(one["confidence"])) for one in first.pop("labels", ())]
-            whole = Token(shapes.as_text(first["prediction"]), _log(first["confidence"]), likeliest)
+            whole = Token(shapes.as_text(first["prediction"]), _log(first["confidence"] or 0.0), likeliest)
             choice = replace(choice, logprobs=[] if first["abstained"] else [whole])
-        read = len(served.predictor.tokens.encode_text(self.examples[0].prompt))
+        read = served.predictor.count_tokens(self.examples[0].prompt)
         self.end(Result(choices=[choice] * ask.n, prompt_tokens=read, facts=first | {"stage": stage}))
 
 
@@ -65,7 +65,7 @@ class Writing:
     ended: set[int] = field(default_factory=set)
 
     def begin(self, most_tokens: int) -> None:
-        ask, tokens = self.job.ask, self.served.predictor.tokens
+        ask, tokens = self.job.ask, self.served.generator.tokens
         if grammar := shapes.grammar_for(ask, self.request, tokens):
             self.request = held_to(grammar, self.request, ask.max_tokens)
         for index, request in enumerate([self.request] * ask.n + [*self.others]):
@@ -97,7 +97,7 @@ class Writing:
             return False
         if self.request.abstained or not (ask.stream or ask.stop):
             return self.request.abstained
-        tokens = self.served.predictor.tokens
+        tokens = self.served.generator.tokens
         text = self.request.from_start(tokens.decode_reply(self.request.row, so_far.tokens, finished=False))
         if before_stop(text, ask.stop) is not None:
             return True
@@ -118,7 +118,7 @@ class Writing:
         }
         if self.others:
             pairs = zip([request, *self.others], [written[0], *written[count:]], strict=True)
-            facts["answers"] = {one.row.task: self.served.predictor.text_of(one, found) for one, found in pairs}
+            facts["answers"] = {one.row.task: self.served.generator.text_of(one, found) for one, found in pairs}
         if request.abstained:
             facts["prediction"] = written[0].label
         return Result(
@@ -129,7 +129,7 @@ class Writing:
         )
 
     def _choice(self, index: int, written: Generated) -> Choice:
-        ask, abstained, tokens = self.job.ask, self.request.abstained, self.served.predictor.tokens
+        ask, abstained, tokens = self.job.ask, self.request.abstained, self.served.generator.tokens
         if written.label is not None or abstained:
             choice = shapes.labelled(ask, written.label or "", written.confidence, abstained)
         else:

@@ -1,9 +1,9 @@
 """Requests for labels, answered a slice at a time so that a long one neither blocks others nor outlives its client."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from everlearn.data.task import Example
+from everlearn.results import Prediction
 from everlearn.serve.follower import Served
 from everlearn.serve.job import Job, together_or_alone
 from everlearn.serve.protocol import Classify, Refusal
@@ -21,7 +21,7 @@ class Labelling:
         if served.is_base(model) or any(spec.labels is None for spec in specs):
             raise Refusal(400, "not_labels", "This model answers in free text. Use /v1/chat/completions.", "model")
         shortest_first = sorted(jobs, key=lambda job: sum(len(example.text) for example in job.examples))
-        self._answers: dict[Job, list[dict[str, Any]]] = {job: [] for job in shortest_first}
+        self._answers: dict[Job, list[Prediction]] = {job: [] for job in shortest_first}
 
     @property
     def jobs(self) -> list[Job]:

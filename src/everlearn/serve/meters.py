@@ -52,6 +52,6 @@ class Meters(Collector):
         if served is None or served.is_base(ask.model):
             return
         for one in result.facts.get("data", [result.facts]):
-            strange = one["task"] is None and served.predictor.router
+            strange = one["task"] is None and served.predictor.falls_back_to_base
             outcome = "abstained" if one["abstained"] else "base" if strange else "answered"
             self._answers.labels(outcome, one["task"] or "").inc()

@@ -13,9 +13,9 @@ from pathlib import Path
 import uvicorn
 
 from everlearn import distributed
+from everlearn.backend.predictor import input_log
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.lm import predictor
 from everlearn.serve.app import make_app
 from everlearn.serve.follower import Follower
 from everlearn.serve.limits import Limits
@@ -65,7 +65,7 @@ class Server:
         ]
         for thread in threads:
             thread.start()
-        predictor.log.addFilter(once := _Once())
+        input_log.addFilter(once := _Once())
         try:
             self._http.run([self.socket])
         finally:
@@ -73,7 +73,7 @@ class Server:
             self.worker.close()
             for thread in threads:
                 thread.join()
-            predictor.log.removeFilter(once)
+            input_log.removeFilter(once)
             self.socket.close()
 
     def stop(self) -> None:

@@ -25,7 +25,7 @@ class _Lane:
     """The jobs that run on one state of the learner, or with its adapters off."""
 
     def __init__(self, served: Served, unadapted: bool) -> None:
-        self.served, self.unadapted, self.method = served, unadapted, served.predictor.method
+        self.served, self.unadapted, self.method = served, unadapted, served.generator.method
         self.engine = self._new_engine()
         self.writings: list[Writing] = []
         self.unread: deque[list[SequenceState]] = deque()
@@ -51,7 +51,7 @@ class _Lane:
         """False if a pass failed. Its tensors are then gone, in case memory ran out."""
         try:
             while self.unread and self.engine.has_room(self.unread[0]):
-                self.method.answer(self.unread.popleft(), self.engine)
+                self.engine.add(self.unread.popleft())
             if self.engine.sequences:
                 self.engine.step()
         except Exception as error:
@@ -66,7 +66,7 @@ class _Lane:
             self.engine = self._new_engine()
             try:
                 for batch in self._batches([writing]):
-                    self.method.answer(batch, self.engine)
+                    self.engine.add(batch)
                     self.engine.finish()
             except Exception as error:
                 writing.job.end(Refusal.of(error))
@@ -156,11 +156,11 @@ class Worker:
     def _begin(self, alike: Sequence[Job]) -> None:
         """Of jobs that ask alike, so that a router reads them all in one pass."""
         served, ask = self.follower.current(), alike[0].ask
-        predictor, task, base = served.predictor, served.task_of(ask.model), served.is_base(ask.model)
-        if isinstance(ask, Classify) or predictor.method.traits.solves:
+        task, base = served.task_of(ask.model), served.is_base(ask.model)
+        if isinstance(ask, Classify) or served.language_model is None:
             self._labellings.append(Labelling(served, alike, self.limits.abstain))
             return
-        examples, most = [job.examples[0] for job in alike], ask.max_tokens
+        predictor, examples, most = served.generator, [job.examples[0] for job in alike], ask.max_tokens
         if base:
             requests = predictor.base_requests(examples, most)
         else:

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from everlearn.errors import InputError
 
 TEMPORARY = ".tmp-"
@@ -70,6 +72,22 @@ def replacing(path: Path, mode: int | None = None) -> Iterator[Path]:
         _sync(path.parent)
     finally:
         delete(temporary)
+
+
+@contextmanager
+def drafting(out: Path) -> Iterator[Path]:
+    """Like `replacing`, for an export. A failure also removes the folders that were created to hold it."""
+    created = [parent for parent in out.parents if not parent.exists()]
+    try:
+        with replacing(out) as draft:
+            yield draft
+    except Exception as error:
+        with suppress(OSError):
+            for parent in created:
+                parent.rmdir()
+        if isinstance(error, SafetensorError) or "os error" in str(error):  # as the Rust libraries report one
+            raise OSError(f"Could not write {out}: {error}") from None
+        raise
 
 
 def remove(path: Path) -> None:

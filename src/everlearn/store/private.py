@@ -52,6 +52,12 @@ class PrivateFolder:
         except (OSError, ValueError, KeyError, TypeError):
             return "unreadable"
 
+    def holds_only_key(self) -> bool:
+        """Return whether the folder exists and has nothing in it but its secret."""
+        return self.path.is_dir() and all(
+            path.name.startswith(("key.json", files.TEMPORARY)) for path in self.path.iterdir()
+        )
+
     def is_open(self) -> bool:
         """Whether this process can read its content."""
         try:
@@ -90,6 +96,10 @@ class PrivateFolder:
         """A hash that cannot be used to check a guess without this folder's secret."""
         data = content.encode() if isinstance(content, str) else content
         return hmac.digest(self._secret()[64:], data, "sha256").hex()
+
+    def checksum(self, name_hash: str) -> str:
+        """Return one byte of a keyed hash. It tells a repeated `forget` from a typo, but cannot confirm a name."""
+        return self.keyed_hash(name_hash)[:2]
 
     def seal(self, value: Any) -> str:
         """Encrypt a small JSON value for a record that is stored outside this folder."""

@@ -7,6 +7,8 @@ from typing import Any
 from everlearn.data.task import TaskSpec, merge_specs
 
 FORMAT = 3
+MANIFEST, EXPORT_FORMAT = "everlearn.json", 3
+"""The file that describes an export, and the version of its layout."""
 STATE, ROUTER, PROBES = "state.safetensors", "router.safetensors", "probes.safetensors"
 SUMS, INPUTS = "sums.safetensors", "inputs.safetensors"
 KEYS, REPLAY, TESTS = "rows.json", "replay.json", "tests.json"
@@ -69,8 +71,13 @@ class LearnerConfig:
     """The highest number that a stage has had."""
 
     @property
-    def made(self) -> list[Any]:
-        """What never changes in one learner."""
+    def stored_stages(self) -> list[int]:
+        """The numbers of the stages that are on disk, including undone ones."""
+        return [number for number in range(1, self.last + 1) if number not in self.forgotten]
+
+    @property
+    def fixed_fields(self) -> list[Any]:
+        """The fields that never change. If they differ, the folder now holds another learner."""
         return [
             self.model,
             self.fingerprint,

@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import Any
 
 from everlearn.store import files
-from everlearn.store.migrate.fields import with_current_names
 from everlearn.store.private import PrivateFolder
 from everlearn.store.records import Score, Stage
 
@@ -20,7 +19,6 @@ def sealed_stage(stage: Stage, private: PrivateFolder | None) -> dict[str, Any]:
 
 
 def unsealed_stage(record: dict[str, Any], private: PrivateFolder) -> dict[str, Any]:
-    record = record | {"tasks": [task | {"spec": with_current_names(task["spec"])} for task in record["tasks"]]}
     if "sealed" not in record:
         return record
     unknown = {"train_sha256": "", "test_sha256": _stand_in(record)}
@@ -39,7 +37,6 @@ def sealed_score(score: Score, private: PrivateFolder | None) -> dict[str, Any]:
 
 
 def unsealed_score(record: dict[str, Any], private: PrivateFolder) -> dict[str, Any]:
-    record = with_current_names(record)
     if "sealed" not in record:
         return record
     return record | (private.unseal(record["sealed"]) or {"test_sha256": _stand_in(record)})

@@ -1,28 +1,30 @@
 """What a folder says of its learner: the score matrix and what follows from it. Derived, never stored."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 from everlearn.metrics.labels import is_skewed, label_sets
 from everlearn.metrics.summary import summarise
 from everlearn.metrics.uncertainty import score_summary
+from everlearn.results import Status
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.layout import refused_stages
 from everlearn.store.records import PRIVATE_FILES, REPLAY, TESTS, Score, Stage, task_specs
+from everlearn.store.unfinished import UnfinishedStages
 
 _PRIVATE = set(PRIVATE_FILES.values())
 
 
-def status(folder: Folder, *, verify: bool = False) -> dict[str, Any]:
+def status(folder: Folder, *, verify: bool = False) -> Status:
     """The JSON of `everlearn status`. Rows of a matrix are stages and its columns are tasks.
 
     With `verify`, every file is checked first, so that damage shows here and not in production.
     """
 
-    def read() -> dict[str, Any]:
+    def read() -> Status:
         for stage in folder.stages() if verify else ():
             folder.verify(stage)
-        return _status(folder)
+        return cast(Status, _status(folder))
 
     return folder.consistently(read)
 
@@ -36,7 +38,10 @@ def _status(folder: Folder) -> dict[str, Any]:
     matrix = [_row(found, tasks, estimated=False) for found in scores]
     base = _row(folder.scores(0), tasks, estimated=False)
     private = folder.private.state() if config.key_check else "not separated"
-    undone, unfinished = folder.readable(config.undone), [*folder.unfinished.records(), *refused_stages(folder.path)]
+    undone, unfinished = (
+        folder.readable(config.undone),
+        [*UnfinishedStages(folder.private).records(), *refused_stages(folder.path)],
+    )
     on_disk = [*stages, *undone]
     keeps = [kept for stage in on_disk for kept in stage.keeps if private != "absent" or kept not in _PRIVATE]
     all_scores = [*scores, *(folder.scores(stage.number) for stage in undone)]

@@ -9,5 +9,16 @@ from everlearn.components.routing.features import FeatureExtractor, Features
 from everlearn.components.routing.profile import Profile, fit_profile
 from everlearn.components.routing.router import Route, Router
 from everlearn.components.routing.stage import RoutedStage, unpack_stage
+from everlearn.components.routing.stored import read_routed_stages
 
-__all__ = ["FeatureExtractor", "Features", "Profile", "Route", "RoutedStage", "Router", "fit_profile", "unpack_stage"]
+__all__ = [
+    "FeatureExtractor",
+    "Features",
+    "Profile",
+    "Route",
+    "RoutedStage",
+    "Router",
+    "fit_profile",
+    "read_routed_stages",
+    "unpack_stage",
+]

@@ -1,7 +1,7 @@
 """An export's model card, and its summary for a terminal."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ _LOAD = {
 }
 
 
-def findings(result: dict[str, Any]) -> list[str]:
+def findings(result: Mapping[str, Any]) -> list[str]:
     """What was written and how it checked, in sentences that hold no user's text."""
     lines, check = [], result["check"]
     if (rank := result["rank"]) is not None:
@@ -45,7 +45,7 @@ def findings(result: dict[str, Any]) -> list[str]:
     return lines
 
 
-def score_rows(result: dict[str, Any]) -> list[list[str]]:
+def score_rows(result: Mapping[str, Any]) -> list[list[str]]:
     """With a heading. Empty if no test rows were found."""
     rows = [
         [name, str(one["rows"]), f"{one['learner']:.1f}", f"{one['export']:.1f}"]
@@ -55,10 +55,10 @@ def score_rows(result: dict[str, Any]) -> list[list[str]]:
 
 
 def card(
-    config: LearnerConfig, manifest: dict[str, Any], status: dict[str, Any], result: dict[str, Any], auto: str
+    config: LearnerConfig, manifest: dict[str, Any], status: Mapping[str, Any], result: Mapping[str, Any], auto: str
 ) -> str:
     local, peft = Path(config.model).is_absolute(), result["format"] == "peft"
-    base, multilabel = Path(config.model).name if local else config.model, bool(result["adapters"])
+    base, per_task = Path(config.model).name if local else config.model, bool(result["adapters"])
     library = "transformers" if result["format"] == "merged" else result["format"]
     front: dict[str, Any] = {"library_name": library, "tags": ["everlearn"]}
     if not local:
@@ -74,14 +74,14 @@ def card(
         ]
         for task in manifest["tasks"]
     ]
-    usage = _LOAD[result["format"]].format(auto=auto, within=', subfolder="adapters/NAME"' * multilabel)
+    usage = _LOAD[result["format"]].format(auto=auto, within=', subfolder="adapters/NAME"' * per_task)
     if manifest["router"]:
         usage += '\n\nfrom everlearn import load_router\n\nload_router(FOLDER).route("a text")'
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
         f"# {_text(base)}, taught with {_text(config.method)}",
         "everlearn taught it these tasks, in this order. Scores are the learner's, on its test rows.",
-        _table([row if multilabel else row[:-1] for row in tasks]),
+        _table([row if per_task else row[:-1] for row in tasks]),
         *_general(status, manifest),
         "## Use",
         f"```{'sh' if library == 'gguf' else 'python'}\n{usage}\n```",
@@ -116,7 +116,7 @@ def _score(measured: float | None, estimated: float | None) -> str:
     return "not measured" if estimated is None else f"{estimated:.1f}, estimated"
 
 
-def _general(status: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
+def _general(status: Mapping[str, Any], manifest: dict[str, Any]) -> list[str]:
     """Of the whole learner, so it is left out where one task's weights were taken from several."""
     before, after = status["general"]["base"], status["general"]["stages"][-1]
     rows = [

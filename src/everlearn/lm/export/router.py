@@ -20,10 +20,9 @@ from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method, Options
 from everlearn.models import Generator
 from everlearn.store import files
+from everlearn.store.migrate.records import current_manifest
 from everlearn.store.migrate.text import text_rules
-
-MANIFEST, ROUTER = "everlearn.json", "router.safetensors"
-FORMAT = 3
+from everlearn.store.records import EXPORT_FORMAT, MANIFEST, ROUTER
 
 Adapter = tuple[str | None, int | None]
 """A task, and which of its adapters. No task is one adapter for every input."""
@@ -99,24 +98,17 @@ def write_router(folder: Path, router: Router, adapters: Mapping[Adapter, str]) 
 
 def _manifest(folder: Path) -> dict[str, Any]:
     manifest = files.read_json(folder / MANIFEST)
-    if manifest["format"] > FORMAT:
+    if manifest["format"] > EXPORT_FORMAT:
         raise InputError(f"{folder} was written by a newer everlearn. Upgrade this one.")
-    if manifest["format"] == 1 and (router := manifest["router"]):  # it has one adapter a task
-        tasks = {task["name"]: task for task in manifest["tasks"]}
-        router["stages"] = [
-            {"number": number, "version": 0, "task": tasks[name], "adapter": tasks[name]["adapter"]}
-            for number, name in enumerate(router["tasks"])
-        ]
-    return manifest
+    return current_manifest(manifest)
 
 
 def read_predictor(folder: Path, method: Method) -> Predictor:
     """`method`, with the export's tasks and its router, if it has one."""
-    manifest, predictor, spec_of = _manifest(folder), Predictor(method), TypeAdapter(TaskSpec).validate_python
-    for task in manifest["tasks"]:
-        predictor.know(spec_of(task), task["max_length"])
+    manifest, spec_of = _manifest(folder), TypeAdapter(TaskSpec).validate_python
+    tasks = [(spec_of(task), task["max_length"]) for task in manifest["tasks"]]
     if not (described := manifest["router"]):
-        return predictor
+        return Predictor(method).with_tasks(tasks)
     try:
         tensors = load_file(folder / ROUTER)
         stages = [
@@ -135,7 +127,5 @@ def read_predictor(folder: Path, method: Method) -> Predictor:
         raise InputError(f"{folder / ROUTER} is damaged ({error}). Export the learner again.") from None
     name, revision, fingerprint = described.get("encoder") or (None, None, None)
     encoder = open_encoder(name, method.backbone.device, revision, fingerprint) if name else None
-    predictor.router = Router(
-        stages, described["tolerance"], FeatureExtractor(method.backbone, described["blocks"], encoder)
-    )
-    return predictor
+    router = Router(stages, described["tolerance"], FeatureExtractor(method.backbone, described["blocks"], encoder))
+    return Predictor(method).with_tasks(tasks, router)

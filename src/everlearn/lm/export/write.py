@@ -3,75 +3,49 @@
 import logging
 import math
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import transformers
-from safetensors import SafetensorError
 
-from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.data.phrases import quoted
 from everlearn.data.task import Example, sample
-from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError, UnknownNameError, require
+from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError
 from everlearn.lm.export.adapter import Update, compress, rank_of, renamed_on_loading, write_adapter
 from everlearn.lm.export.card import TEMPLATE, card
 from everlearn.lm.export.check import check, require_peft
 from everlearn.lm.export.gguf import check_model, require_gguf, write_gguf
 from everlearn.lm.export.merged import write_merged
-from everlearn.lm.export.router import FORMAT, MANIFEST, Adapter, write_router
+from everlearn.lm.export.router import Adapter, write_router
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.routed import Routed
 from everlearn.models import Row
 from everlearn.models.chat.portable import portable_template
+from everlearn.results import Export, Status
 from everlearn.store import files
-from everlearn.store.records import LearnerConfig
+from everlearn.store.records import EXPORT_FORMAT, MANIFEST, LearnerConfig
 
 log = logging.getLogger(__name__)
 
-_FORMATS = ("peft", "merged", "gguf", "onnx", "learner")
 _TEST_ROWS, _TEST_ROWS_COMPRESSED = 16, 200  # of each task
 _MOSTLY = 0.95  # share of answers that a merge in bf16 must leave as they are
 _ROUNDING = 1e-3  # of the largest logit: more than float32 can explain
 
 
-def check_request(folder: Path, out: Path, format: str, rank: int | None, has_heads: bool) -> None:
-    """All that can be refused without loading a model."""
-    files.check_posix("An export")
-    if format not in _FORMATS:
-        raise UnknownNameError("format", format, _FORMATS)
-    if format != "learner" and has_heads != (format == "onnx"):
-        if has_heads:
-            raise InputError(
-                "analytic is exported only as ONNX or as a learner. Use --format onnx or --format learner."
-            )
-        raise InputError("Only analytic is exported as ONNX. Use --format peft or --format merged.")
-    if rank is not None and (format != "peft" or rank < 1):
-        raise InputError("--rank compresses an adapter: it must be at least 1, and goes with --format peft.")
-    if distributed.size() > 1:
-        raise InputError("An export is written by one process. Run it without torchrun.")
-    place = out.resolve()
-    if out.is_symlink() or (out.exists() and (out.is_file() or any(out.iterdir()))):
-        raise InputError(f"{out} already exists, and an export overwrites nothing. Choose a new folder.")
-    if place == Path.cwd() or place.is_mount():
-        raise InputError(f"An export takes the place of its folder, and {out} is in use. Name one inside it.")
-    if place.is_relative_to(folder.resolve()):
-        raise InputError(f"{out} is inside the learner's folder. Choose one outside it.")
-    files.check_can_be_folder(out)
+def require_libraries(format: str) -> None:
+    """Raise, before any model is loaded, if an extra that this format needs is missing."""
     if format == "peft":
         require_peft()
     if format == "gguf":
         require_gguf()
-    for module in ("onnxscript", "onnxruntime") if format == "onnx" else ():
-        require(module, "onnx", "An ONNX export")
 
 
 def export(
     config: LearnerConfig,
-    summary: dict[str, Any],
+    summary: Status,
     learner: Predictor,
     hardware: Hardware,
     found_tests: Mapping[str, Sequence[Example]],
@@ -80,7 +54,7 @@ def export(
     format: str,
     task: str | None,
     rank: int | None,
-) -> dict[str, Any]:
+) -> Export:
     backbone = learner.backbone
     whole = format in ("merged", "gguf")
     updates = _updates(learner, config.method, "merged" if whole else format, task)
@@ -105,7 +79,7 @@ def export(
     reasoning = [learner.specs[name].thinks for name in tasks]
     thinks = all(reasoning)
 
-    with drafting(out.resolve()) as draft:
+    with files.drafting(out.resolve()) as draft:
         draft.mkdir()
         adapters = {name: draft / "adapters" / names[name] if name in names else draft for name in updates}
         checked = draft / "merged" if format == "gguf" else draft
@@ -120,7 +94,7 @@ def export(
             write_adapter(path, updates[name], backbone, config)
         router = learner.router if names else None
         manifest = {
-            "format": FORMAT,
+            "format": EXPORT_FORMAT,
             **{key: getattr(config, key) for key in ("model", "revision", "fingerprint", "four_bit", "method")},
             **{"chat_template": config.chat_template, "today": config.today},
             "tasks": [
@@ -151,23 +125,7 @@ def export(
             _auto_class(backbone.model, format == "peft" and renamed_on_loading(backbone)),
         )
         (draft / "README.md").write_text(text, encoding="utf-8")
-    return result
-
-
-@contextmanager
-def drafting(out: Path) -> Iterator[Path]:
-    """A failure, such as a full disk, leaves nothing: no draft, and no folder that was made to hold it."""
-    made = [place for place in out.parents if not place.exists()]
-    try:
-        with files.replacing(out) as draft:
-            yield draft
-    except Exception as error:
-        with suppress(OSError):
-            for place in made:
-                place.rmdir()
-        if isinstance(error, SafetensorError) or "os error" in str(error):  # as the Rust libraries report one
-            raise OSError(f"Could not write {out}: {error}") from None
-        raise
+    return cast(Export, result)
 
 
 def _updates(learner: Predictor, name: str, format: str, task: str | None) -> dict[Adapter, Update]:

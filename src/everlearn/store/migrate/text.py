@@ -41,6 +41,10 @@ class TextRules:
     def key_of(self, example: Example, numbers: Numbers) -> str:
         return keys.key_of(example, numbers)
 
+    def possible_keys(self, example: Example, numbers: Numbers, current_key: str) -> set[str]:
+        """Return the keys under which a stage with these rules may know the example."""
+        return {current_key}
+
     def id_and_text(self, example: Example, spec: TaskSpec) -> tuple[str, str]:
         return keys.id_and_text(example, spec)
 
@@ -98,6 +102,10 @@ class _OldTextRules(TextRules):
                 word if re.search(r"\d|^[-*/]$", word) else word.translate(_NO_PUNCTUATION) for word in text.split()
             )
         return _hash(" ".join(text.split()) or whole)
+
+    def possible_keys(self, example: Example, numbers: Numbers, current_key: str) -> set[str]:
+        # Format 1 stored no keys, so those of its stages are computed when they are needed, by the current rule.
+        return {current_key, self.key_of(example, numbers)}
 
     def id_and_text(self, example: Example, spec: TaskSpec) -> tuple[str, str]:
         text = old_wrapping.classifier_input(example.prompt)

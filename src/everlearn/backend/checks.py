@@ -1,0 +1,44 @@
+"""Checks that both backends make on a task's rows, and on the model that they load."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+
+from everlearn.errors import InputError
+from everlearn.store.records import LearnerConfig
+
+log = logging.getLogger(__name__)
+
+_MAX_UNREADABLE_SHARE = 0.1
+
+
+def check_readable(
+    texts: Sequence[str], cannot_read: Callable[[str], bool], *, reader: str, task: str, advice: str | None
+) -> None:
+    """Warn if a tokenizer cannot represent some of a task's inputs, and raise if that is over a tenth of them.
+
+    `reader` names the tokenizer's model in the message. Without `advice` on what to use instead, it only warns.
+    """
+    if count := sum(map(cannot_read, texts)):
+        problem = f"{reader} cannot read {count} of the {len(texts)} inputs of {task}."
+        if advice and count > _MAX_UNREADABLE_SHARE * len(texts):
+            raise InputError(f"{problem} {advice}")
+        log.warning("%s", problem)
+
+
+def mostly_same_rows(keys: Collection[str], other_keys: Collection[str]) -> bool:
+    """Return whether most rows of the smaller set are also in the other."""
+    return 2 * len(set(keys).intersection(other_keys)) > min(len(keys), len(other_keys))
+
+
+def check_same_model(config: LearnerConfig, weights: str, vocabulary: str) -> None:
+    """Raise unless these fingerprints are those of the model that the learner was created on."""
+    if weights != config.fingerprint:
+        difference = "weights differ"
+    elif config.vocabulary not in (None, vocabulary):
+        difference = "vocabulary differs"
+    else:
+        return
+    raise InputError(
+        f"{config.model} is no longer the base model that this learner was taught on: its {difference}. "
+        'Put that model back, or give its place as "model" in learner.json.'
+    )

@@ -1,0 +1,166 @@
+"""Rewriting a classifier's stages as if some rows, a label or a task had never been learned."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from everlearn.backend.history import scored_rows
+from everlearn.backend.values import Removal
+from everlearn.classifier.history import ClassifierTask, current_rows, in_head
+from everlearn.classifier.ledger import Ledger
+from everlearn.classifier.model import ClassifierModel
+from everlearn.classifier.scoring import ClassifierScorer
+from everlearn.classifier.state import read_statistics, solve_state, stage_contents
+from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.store.edits import StageEdit
+from everlearn.store.files import sha256_of_json
+from everlearn.store.folder import Folder
+from everlearn.store.records import Score, Stage
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """What is to be taken out of the `tasks`: one `label`, the rows in `texts`, or else everything."""
+
+    tasks: Collection[str]
+    label: str | None = None
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """The text of each row to erase, by id. It is encoded again so that it can be subtracted."""
+    ids_by_stage: Mapping[int, Collection[str]] = field(default_factory=dict)
+    """Which of those ids leave each stage. Stages with different text rules give one row different ids."""
+
+    @property
+    def removes_tasks(self) -> bool:
+        return self.label is None and not self.texts
+
+    def apply(self, task: ClassifierTask) -> ClassifierTask | None:
+        """Return what is left of a stage: None if nothing is, and the very same object if nothing changes."""
+        if task.spec.name not in self.tasks:
+            return task
+        old, erased = task.ledger, self.ids_by_stage.get(task.stage, ())
+        learned = {
+            row_id: row._replace(labels=self._remaining(row.labels))
+            for row_id, row in old.learned.items()
+            if row_id not in erased
+        }
+        if self.removes_tasks or not learned:
+            return None
+        tested = [row._replace(labels=self._remaining(row.labels)) for row in old.tested if row.id not in erased]
+        tested = [row for row in tested if row.labels or task.spec.multilabel]
+        retired = [row_id for row_id in old.retired if row_id not in self.texts]
+        if (learned, tested, retired) == (old.learned, old.tested, list(old.retired)):
+            return task
+        vectors = {row_id: vector for row_id, vector in old.vectors.items() if row_id not in erased}
+        keys = {row.key for row in learned.values()} | {row.key for row in tested}
+        former_keys = [(key, former) for key, former in old.former_keys if key in keys]
+        record = replace(
+            task.record, train_sha256=sha256_of_json(sorted(learned.items())), test_sha256=sha256_of_json(tested)
+        )
+        replaces = {number: self._remaining(labels) for number, labels in task.replaces.items()}
+        ledger = Ledger(learned, tested, vectors, retired, former_keys)
+        return ClassifierTask.from_ledger(task.stage, record, task.head, ledger, replaces)
+
+    def _remaining(self, labels: Sequence[str]) -> tuple[str, ...]:
+        return tuple(label for label in labels if label != self.label)
+
+
+def plan_removal(
+    erasure: Erasure, model: ClassifierModel, folder: Folder, stages: Sequence[Stage], history: Sequence[ClassifierTask]
+) -> Removal:
+    """Return the stages that go, and the edits to those that stay. `history` has one task for each of the `stages`."""
+    remaining = _without_stale_replacements([erasure.apply(task) for task in history])
+    pairs = list(zip(stages, history, remaining, strict=True))
+    return Removal(
+        deleted=[stage.number for stage, _, after in pairs if after is None],
+        erased_from=[stage for stage, before, after in pairs if after is not before],
+        edits=_edits(erasure, model, folder, stages, history, remaining),
+    )
+
+
+def _without_stale_replacements(tasks: Sequence[ClassifierTask | None]) -> list[ClassifierTask | None]:
+    """A stage lists the labels of earlier stages that it replaced. A label that no row has would be a trace."""
+    answers = {task.stage: task.answers for task in tasks if task}
+
+    def cleaned(task: ClassifierTask) -> ClassifierTask:
+        kept = {
+            number: present
+            for number, labels in task.replaces.items()
+            if (present := [label for label in labels if label in answers.get(number, ())])
+        }
+        return task if kept == _as_lists(task.replaces) else replace(task, replaces=kept)
+
+    return [cleaned(task) if task else None for task in tasks]
+
+
+def _as_lists(replaces: Mapping[int, Sequence[str]]) -> dict[int, list[str]]:
+    return {number: list(labels) for number, labels in replaces.items()}
+
+
+def _edits(
+    erasure: Erasure,
+    model: ClassifierModel,
+    folder: Folder,
+    stages: Sequence[Stage],
+    history: Sequence[ClassifierTask],
+    remaining: Sequence[ClassifierTask | None],
+) -> Iterator[StageEdit]:
+    """Walk through the stages in order. Once a head has changed, each of its later stages is solved and scored again.
+
+    This is a generator, so that only one stage's files are in memory at a time.
+    """
+    vectors = dict(zip(erasure.texts, model.encode(list(erasure.texts.values())), strict=True))
+    erased: dict[int, RidgeStatistics] = {}  # by changed head, what its stages so far must no longer contain
+    previous_stage: dict[int, Stage] = {}  # by head
+    scores: dict[str, Score] = {}  # after the last stage that stays
+    for index, (stage, before, after) in enumerate(zip(stages, history, remaining, strict=True)):
+        head, kept = before.head, [task for task in remaining[: index + 1] if task]
+        if after is not before and head not in erased:
+            erased[head] = RidgeStatistics.empty(model.features)
+        if erasure.texts and head in erased:
+            erased[head] = _row_statistics(model, vectors, in_head(history[: index + 1], head), in_head(kept, head))
+        elif after is None:
+            erased[head] += read_statistics(folder, stage)
+            if head in previous_stage:
+                erased[head] -= read_statistics(folder, previous_stage[head])
+        previous_stage[head] = stage
+        if after is None:
+            continue
+
+        # The scores of other heads' tasks carry over from the stage before.
+        specs, recorded = {task.spec.name: task.spec for task in in_head(kept, head)}, folder.scores(stage.number)
+        scores = {name: score for name, score in scores.items() if name not in specs}
+        edit = StageEdit(stage.number)
+        if head in erased:
+            statistics = (read_statistics(folder, stage) - erased[head]).without({erasure.label or ""})
+            state = solve_state(model, statistics, in_head(kept, head))
+            identity = stage.identity if after is before else ""  # the old one moves to `erased_calls`
+            record = replace(stage, tasks=[after.record], identity=identity, replaces=_as_lists(after.replaces))
+            edit = StageEdit(stage.number, record, stage_contents(after, state))
+            scorer = ClassifierScorer(kept, model, {head: state}.__getitem__)
+            scores |= {name: score for name in specs if (score := scorer.score(specs[name], scored_rows(kept, name)))}
+        else:
+            scores |= {name: recorded[name] for name in specs if name in recorded}
+        changed = [score for name, score in scores.items() if score != recorded.get(name)]
+        yield replace(edit, scores=changed, removed_scores=recorded.keys() - scores.keys())
+
+
+def _row_statistics(
+    model: ClassifierModel,
+    vectors: Mapping[str, Tensor],
+    before: Sequence[ClassifierTask],
+    after: Sequence[ClassifierTask],
+) -> RidgeStatistics:
+    """Sum the statistics of the rows with these vectors that are in the stages `before` but not in those `after`."""
+    staying = current_rows(after)
+    leaving = [
+        (vectors[row_id], rows[row_id].labels)
+        for name, rows in current_rows(before).items()
+        for row_id in vectors
+        if row_id in rows and row_id not in staying[name]
+    ]
+    if not leaving:
+        return RidgeStatistics.empty(model.features)
+    leaving_vectors, labels = zip(*leaving, strict=True)
+    return model.statistics(torch.stack(leaving_vectors), labels)

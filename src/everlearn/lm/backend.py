@@ -1,0 +1,200 @@
+"""The language model's implementation of `Backend`, and the features that only a language model has."""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from everlearn import methods
+from everlearn.backend.base import Backend
+from everlearn.backend.values import FittedStage, ForgetRequest, LearnerSpec, MethodInfo, Removal, StageOptions
+from everlearn.caller import argument
+from everlearn.config import Hardware
+from everlearn.data.options import ReadOptions
+from everlearn.data.reading import Dataset
+from everlearn.data.task import Example, Task, digest
+from everlearn.data.user_task import TaskRows, read_dataset, read_task
+from everlearn.errors import InputError, RoundingError
+from everlearn.lm import checks, drift, loading
+from everlearn.lm.adopt import read_peft
+from everlearn.lm.fitting import fit_stage
+from everlearn.lm.forgetting import plan_removal
+from everlearn.lm.history import LanguageModelTask, available_tests, read_history
+from everlearn.lm.live import batch_tokenizer, live_model
+from everlearn.lm.planning import LanguageModelPlan, plan_stage, task_settings
+from everlearn.lm.predictor import Predictor
+from everlearn.lm.scoring import LanguageModelScorer
+from everlearn.methods.base import Traits
+from everlearn.results import Analysis, Export
+from everlearn.store.folder import Folder
+from everlearn.store.records import LearnerConfig, Stage, task_specs
+from everlearn.store.status import status
+from everlearn.store.unfinished import Workspace
+from everlearn.training.checkpoint import checkpoint_seconds
+from everlearn.training.tracking import check_tracker
+
+if TYPE_CHECKING:
+    from everlearn.lm.suites.suite import Suite
+
+log = logging.getLogger(__name__)
+
+
+class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predictor]):
+    """Holds one model in memory. It is extended as stages are added, and loaded again if it matches none."""
+
+    export_formats = ("peft", "merged", "gguf")
+    can_unlearn_rows = False
+
+    def __init__(self, folder: Folder, config: LearnerConfig, hardware: Hardware) -> None:
+        super().__init__(folder, config, hardware)
+        self._predictor: Predictor | None = None
+        self._loaded: list[Stage] | None = None
+        """The stages in that predictor. None while it is being changed, so that a failure leaves it unused."""
+        self._tests: dict[str, Sequence[Example]] = {}
+        """The test sets that this process has been given, by their hashes. They are held in memory only."""
+
+    @classmethod
+    def create(cls, folder: Folder, spec: LearnerSpec, hardware: Hardware) -> Self:
+        config, predictor = loading.create(spec, hardware)
+        backend = cls(folder, config, hardware)
+        backend._predictor, backend._loaded = predictor, []
+        return backend
+
+    @staticmethod
+    def method_info(name: str, options: Mapping[str, Any], recipe: str | None) -> MethodInfo:
+        return loading.method_info(name, options, recipe)
+
+    @functools.cached_property
+    def _traits(self) -> Traits:
+        return methods.resolve(self.config.method, self.config.options)[0].traits
+
+    @property
+    def gated_by_default(self) -> bool:
+        return self._traits.routes
+
+    def history(self, stages: Sequence[Stage], candidates: Sequence[Example] = ()) -> list[LanguageModelTask]:
+        return read_history(self.folder, stages, self._tests, candidates)
+
+    def remember_tests(self, tasks: Iterable[Task]) -> None:
+        self._tests |= {digest(task.test): task.test for task in tasks}
+
+    def read_task(
+        self, name: str, data: Any, test: Any, reading: ReadOptions, *, instruction: str | None, metric: str | None
+    ) -> TaskRows:
+        earlier = task_specs(self.stages())
+        return read_task(name, data, test, reading=reading, instruction=instruction, metric=metric, earlier=earlier)
+
+    def read_labelled(self, data: Any, reading: ReadOptions, task: str | None) -> Dataset:
+        return read_dataset(data, reading, task_specs(self.stages()).values())
+
+    def validate_options(self, options: StageOptions, name: str) -> StageOptions:
+        if options.head:
+            raise InputError(f"Only the method analytic has heads. Leave out {argument('head')}.", argument="head")
+        checks.check_keep_weights(options.keep_weights, self._traits)
+        check_tracker(options.track)
+        checkpoint_seconds()  # raises for a bad value, before anything is written
+        return replace(options, adapter_checksum=read_peft(options.adopt).checksum()) if options.adopt else options
+
+    def trains_on_held_out(self, options: StageOptions) -> bool:
+        return self._traits.routes and options.learns_every_row
+
+    def check_task(self, task: Task) -> None:
+        checks.check_inputs(task, task_settings(task, self.config, {}), self.predictor())
+
+    def plan(
+        self, tasks: Sequence[Task], options: StageOptions, history: Sequence[LanguageModelTask]
+    ) -> LanguageModelPlan:
+        self.remember_tests(tasks)
+        stages = self.stages()
+        predictor = self.predictor(stages)
+        drift.check_options(predictor, self.folder, is_first=not stages, max_drift=options.max_drift)
+        return plan_stage(tasks, options, self.config, stages, history, predictor)
+
+    def fit(
+        self, plan: LanguageModelPlan, history: Sequence[LanguageModelTask], workspace: Workspace | None
+    ) -> FittedStage:
+        assert workspace is not None
+        predictor = self.predictor(stages := self.stages())
+        self._loaded = None  # the weights are about to change
+        self._predictor, fitted = fit_stage(predictor, plan, self.folder, stages, history, workspace)
+        return fitted
+
+    def on_commit(self) -> None:
+        self._loaded = self.stages()
+
+    def scorer(self, stages: Sequence[Stage], history: Sequence[LanguageModelTask]) -> LanguageModelScorer:
+        return LanguageModelScorer.of(self.predictor(stages), history)
+
+    def predictor(self, stages: Sequence[Stage] | None = None) -> Predictor:
+        stages = self.stages() if stages is None else list(stages)
+        loaded, self._loaded = self._loaded, None
+        if self._predictor is None or loaded is None or stages[: len(loaded)] != loaded:
+            self._predictor = None  # two models may not fit in memory
+            self._predictor, loaded = loading.load_untrained(self.config, self.hardware), []
+        self._predictor = loading.load_stages(self._predictor, self.folder, stages, len(loaded))
+        self._loaded = stages
+        return self._predictor
+
+    def base_predictor(self) -> Predictor:
+        """A routed model can switch its adapters off. Any other is replaced in memory by the base model."""
+        return self.trained_predictor() if self._traits.routes else self.load_base_model()
+
+    def load_base_model(self) -> Predictor:
+        """Load the untouched model. The learner's own is dropped first, and is loaded again when it is needed."""
+        self._predictor = None
+        return loading.load_base(self.config, self.hardware)
+
+    def forget(self, request: ForgetRequest, stages: Sequence[Stage]) -> Removal:
+        return plan_removal(request.task or "", self.folder, stages, self._traits, self.history, self.predictor)
+
+    def export(self, out: Path, format: str, task: str | None, rank: int | None) -> Export:
+        from everlearn.lm.export.write import export, require_libraries
+
+        require_libraries(format)
+        tests = available_tests(self.history(self.stages()))
+
+        def write(backend: LanguageModelBackend) -> Export:
+            predictor, summary = backend.trained_predictor(), status(self.folder)
+            return export(
+                self.config, summary, predictor, backend.hardware, tests, out, format=format, task=task, rank=rank
+            )
+
+        try:
+            return write(self)
+        except RoundingError as error:
+            log.info("%s It is written in fp32; %s would halve its size.", str(error), argument("precision", "bf16"))
+        self._predictor = None
+        return write(LanguageModelBackend(self.folder, self.config, replace(self.hardware, precision="fp32")))
+
+    # Only a language model has the members below.
+
+    def transformers_model(self, task: str | None) -> Any:
+        return live_model(self.trained_predictor(), task)
+
+    def transformers_tokenizer(self) -> Any:
+        return batch_tokenizer(self.predictor().backbone)
+
+    def analyze(self, **keywords: Any) -> Analysis:
+        from everlearn.lm.analysis.analyze import analyze
+
+        return analyze(self.folder, self.predictor, available_tests(self.history(self.require_stages())), **keywords)
+
+    def load_suites(self, suites: str | Sequence[str], data: str | Path | None, size: int | None) -> list["Suite"]:
+        from everlearn.lm.suites.suite import Suite, check_suites, parse_suite_names
+
+        names, directory = parse_suite_names(suites), None if data is None else Path(data)
+        check_suites(names, directory, size)
+        self.require_stages()
+        return [Suite(name, directory, size) for name in names]
+
+    def score_suites(
+        self, suites: Sequence["Suite"], stages: Sequence[Stage], cache: Path | None
+    ) -> Iterator[tuple[str, str, dict[str, Any]]]:
+        """Yield what `general_ability.measure` does, for the model after these stages or, with none, the base model."""
+        from everlearn.lm.general_ability import measure
+
+        if stages:
+            return measure(suites, self.folder, stages[-1].number, lambda: self.predictor(stages))
+        return measure(suites, self.folder, 0, self.load_base_model, cache)

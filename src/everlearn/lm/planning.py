@@ -1,0 +1,155 @@
+"""Planning a language model's stage: its settings, its checks and its router. No weight changes here."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from everlearn import methods
+from everlearn.backend.values import StageOptions, StagePlan
+from everlearn.components.routing import Router
+from everlearn.config import RECIPES, Settings, build
+from everlearn.data.task import Task, digest
+from everlearn.errors import InputError
+from everlearn.lm import checks
+from everlearn.lm.adopt import PeftAdapter, read_peft
+from everlearn.lm.encoding import BENCHMARK_ANSWER_TOKENS, EncodedAnswers, encode_answers
+from everlearn.lm.history import LanguageModelTask
+from everlearn.lm.loading import with_template
+from everlearn.lm.predictor import Predictor
+from everlearn.lm.routing import fit_router
+from everlearn.store.files import sha256_of_json
+from everlearn.store.migrate.records import chose_max_length
+from everlearn.store.records import STATE, LearnerConfig, Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskPlan:
+    """One task of a stage. Only joint training has several."""
+
+    rows: Task
+    task: LanguageModelTask
+    settings: Settings
+    answers: EncodedAnswers
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModelPlan(StagePlan):
+    parts: Sequence[TaskPlan]
+    adapter: PeftAdapter | None
+    """The adapter to adopt in place of training."""
+    router: Router | None
+    """The router as it will be with this stage."""
+    routing_ms: float
+    """The time that the router took to read a row."""
+    test_rows_were_learned: bool
+    """Whether an earlier stage of the task has trained on some of this stage's test rows."""
+
+
+def plan_stage(
+    tasks: Sequence[Task],
+    options: StageOptions,
+    config: LearnerConfig,
+    stages: Sequence[Stage],
+    history: Sequence[LanguageModelTask],
+    predictor: Predictor,
+) -> LanguageModelPlan:
+    adapter = None
+    if options.adopt:
+        if history:
+            raise InputError(
+                "An adapter can be adopted only as a learner's first task. Use a new folder.", argument="adopt"
+            )
+        adapter = read_peft(options.adopt)
+        adapter.check_base(config, predictor.backbone)
+    parts = [_plan_task(task, options, config, history, predictor) for task in tasks]
+    first, router, started = parts[0], None, time.perf_counter()
+    if predictor.method.traits.routes:
+        task, router = fit_router(
+            first.rows, first.task, history, predictor, first.settings.max_length, recall=options.learns_every_row
+        )
+        parts[0] = replace(first, task=task)
+    routing_ms = 1000 * (time.perf_counter() - started) / (len(first.rows.train) + len(first.rows.test))
+    settings = replace(
+        first.settings,
+        lr=(first.settings.lr or predictor.method.learning_rate()) * first.settings.lr_scale,
+        lr_scale=1.0,
+        max_length=max(part.settings.max_length for part in parts),
+    )
+    test_keys = {row.key for row in first.task.tested}
+    earlier = [task for task in history if task.spec.name == first.rows.name]
+    return LanguageModelPlan(
+        number=config.last + 1,
+        config=with_template(config, predictor.backbone),
+        options=options,
+        settings=settings,
+        tasks=[part.task for part in parts],
+        checkpoint_key=_checkpoint_key(parts, options, stages),
+        parts=parts,
+        adapter=adapter,
+        router=router,
+        routing_ms=routing_ms,
+        test_rows_were_learned=any(not test_keys.isdisjoint(task.all_learned) for task in earlier),
+    )
+
+
+def _checkpoint_key(parts: Sequence[TaskPlan], options: StageOptions, stages: Sequence[Stage]) -> str:
+    """The key is the same for the same rows, settings and previous stage, so that a repeated call resumes."""
+    inputs: list[Any] = [[asdict(part.task.spec), digest(part.rows.train), asdict(part.settings)] for part in parts]
+    inputs += [[part.task.record.test_sha256] for part in parts if part.task.record.test_learned]
+    return f"{sha256_of_json([inputs, options.hashed_fields()])}/{stages[-1].files[STATE] if stages else ''}"
+
+
+def task_settings(task: Task, config: LearnerConfig, overrides: Mapping[str, Any]) -> Settings:
+    """Combine the settings of the recipe, the stream, the learner and this call. Later ones take precedence."""
+    recipe = RECIPES[config.recipe].settings if config.recipe else {}
+    method_class = methods.resolve(config.method, config.options)[0]
+    if method_class.traits.trains != "adapters" or not method_class.takes_recipe_rate:
+        recipe = recipe | {"lr": None}
+    settings = build(Settings, {**recipe, **task.settings, **config.settings, **overrides})
+    return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))
+
+
+def default_epochs(rows: int) -> int:
+    """Return 10 up to 175 rows, 4 at 1,000, and 1 from about 7,000: steps grow with the square root of the rows."""
+    return max(1, min(10, round(math.sqrt(16_000 / rows))))
+
+
+def _plan_task(
+    rows: Task, options: StageOptions, config: LearnerConfig, history: Sequence[LanguageModelTask], predictor: Predictor
+) -> TaskPlan:
+    previous, routes = predictor.specs.get(rows.name), predictor.method.traits.routes
+    follows_protocol = bool(rows.published or config.recipe)
+    settings = task_settings(
+        rows, config, _default_length(rows, config, predictor, follows_protocol) | dict(options.settings)
+    )
+    test_learned = bool(options.learns_every_row and routes and rows.held_out and rows.test and not options.adopt)
+    spec = checks.without_unsupported_reasoning(rows, predictor.tokens)
+    answers = encode_answers(predictor.tokens, spec, [*rows.train, *(rows.test if test_learned else ())])
+    if answers and spec.max_new_tokens is None:
+        # A quarter more than the longest answer, and never less than the task had before.
+        needed = max(max(map(len, answers.values())) * 5 // 4 + 8, (previous.max_new_tokens or 0) if previous else 0)
+        allowed = BENCHMARK_ANSWER_TOKENS if follows_protocol else max(predictor.default_length, settings.max_length)
+        spec = replace(spec, max_new_tokens=min(needed, allowed, predictor.answer_limit(0)))
+    checked = replace(rows, spec=spec)
+    checks.check_inputs(checked, settings, predictor)
+    checks.check_answers(checked, predictor.tokens)
+    task = LanguageModelTask.for_new_stage(
+        config.last + 1, checked, history, test_source=options.test_source, test_learned=test_learned
+    )
+    if previous and not routes:
+        checks.warn_of_absent_labels(spec, previous)
+    return TaskPlan(rows=rows, task=task, settings=settings, answers=answers)
+
+
+def _default_length(rows: Task, config: LearnerConfig, predictor: Predictor, follows_protocol: bool) -> dict[str, Any]:
+    """A task keeps the `max_length` that it had, since that also limits `predict`. A new one gets the model's default.
+
+    A benchmark or a recipe has a length of its own, as has a learner that was created with one.
+    """
+    previous = predictor.specs.get(rows.name)
+    is_set_elsewhere = follows_protocol or "max_length" in rows.settings | config.settings
+    if previous and (is_set_elsewhere or chose_max_length(previous, predictor.max_lengths[rows.name])):
+        return {"max_length": predictor.max_lengths[rows.name]}
+    return {} if is_set_elsewhere else {"max_length": predictor.default_length}
