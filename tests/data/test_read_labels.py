@@ -79,6 +79,17 @@ def test_strays_are_refused_under_a_labels_name_and_are_free_text_under_another(
     assert read(answers, column, answers="text").labels is None
 
 
+def test_long_labels_that_recur():
+    product = "Credit reporting, credit repair services, or other personal consumer reports"
+    assert read([product, "Mortgage"] * 3, "product", answer_column="product").labels == {product: 3, "Mortgage": 3}
+    assert read([product * 2, "Mortgage"] * 3, "product", answer_column="product").labels is None
+    assert len(read([product * 3, "Mortgage"] * 3, "category").labels) == 2
+
+
+def test_one_repeat_in_a_tiny_file_does_not_make_labels():
+    assert read(["1600", "2", "2"], "answer").labels is None
+
+
 def test_known_labels_give_their_spelling():
     data = read(["Refund", "refund", "REFUND.", "new"], known=["refund", "billing"])
     assert data.labels == {"new": 1, "refund": 3}
@@ -144,6 +155,13 @@ def test_replies_that_are_sentences_are_free_text_even_if_they_recur(answers, fo
 )
 def test_replies_that_are_labels_stay_labels(labels, form):
     assert set(read_replies(labels, form).labels) == set(labels)
+
+
+@pytest.mark.parametrize("form", ["chat", "answer"])
+def test_hundreds_of_short_replies_are_free_text_unless_they_are_identifiers(form):
+    assert read_replies([f"room {n}" for n in range(201)], form).labels is None
+    assert len(read_replies([f"room {n}" for n in range(200)], form).labels) == 200
+    assert len(read_replies([f"room_{n}" for n in range(201)], form).labels) == 201
 
 
 def test_sentences_are_labels_if_the_column_the_flag_or_the_learner_says_so():

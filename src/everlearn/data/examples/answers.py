@@ -145,7 +145,7 @@ def _why_not_labels(
         for number, example in examples.items()
         for label in labels_by_answer[example.answer]
     ]
-    if are_labels(one_per_label, unit, True, known):
+    if are_labels(one_per_label, known, unit, named_as_labels=True, are_replies=False):
         return None
     return InputError(
         "Its answers are read as lists of labels, but are too long or varied for labels. "
@@ -191,14 +191,8 @@ def _are_single_labels(
     if any(row.chat.tools or row.chat.later or row.chat.reasoning for row in examples.values()):
         return False  # these train more than a label could hold
     named_as_labels = draft.answer_column in LABEL_NAMES
-    result = are_labels(
-        examples.items(),
-        draft.unit,
-        named_as_labels,
-        known,
-        draft.answer_column in ANSWER_NAMES,
-        draft.answer_column is None,
-    )
+    are_replies = draft.answer_column is None or draft.answer_column in ANSWER_NAMES
+    result = are_labels(examples.items(), known, draft.unit, named_as_labels=named_as_labels, are_replies=are_replies)
     if result and not named_as_labels:
         draft.notes.append(
             f"Took the answers as labels, being short and recurring. If not, give {argument('answers', 'text')}."
