@@ -18,7 +18,7 @@ from everlearn import Learner, methods
 from everlearn.classifier import model as analytic
 from everlearn.classifier.head import solve
 from everlearn.learner.backends import method_names
-from everlearn.lm.batched import engine_of, write_all
+from everlearn.lm.batched import generate_all, make_engine
 from everlearn.lm.loading import add_task
 from everlearn.models.decoding import Decoding, SequenceState
 from everlearn.training import loop
@@ -102,8 +102,8 @@ def test_rows_that_join_and_leave_a_running_batch_write_what_they_do_alone(midwa
     rows[1] = replace(rows[1], prompt=rows[1].prompt * 12, query=rows[1].query * 12)
     decodings = [Decoding(max_new_tokens=limit, logprobs=0) for limit in (3, 9, 4, 12, 2, 5)]
     requests = list(zip(rows, decodings, strict=True))
-    alone = [write_all(method, [SequenceState(*request)], "")[0] for request in requests]
-    engine, writers = engine_of(method), [SequenceState(*request) for request in requests]
+    alone = [generate_all(method, [SequenceState(*request)], "")[0] for request in requests]
+    engine, writers = make_engine(method), [SequenceState(*request) for request in requests]
     for group in (writers[:2], writers[3:5], writers[2:3], writers[5:]):
         engine.add(group)
         engine.step()

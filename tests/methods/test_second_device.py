@@ -10,7 +10,7 @@ import torch
 from everlearn import Learner, methods
 from everlearn.config import Settings
 from everlearn.learner.backends import method_names
-from everlearn.lm.batched import engine_of
+from everlearn.lm.batched import make_engine
 from everlearn.lm.loading import add_task
 from everlearn.models.decoding import Decoding, LabelTree, SequenceState
 from everlearn.training.loop import train
@@ -72,7 +72,7 @@ def test_a_step_of_training_or_of_decoding_waits_once(kind, name, tiny_model):
         method.backbone.tokens.stop_ids = []
         labels = LabelTree.build(["aaaab", "aaaac"], method.backbone.tokens)
         settings = [{}, {"temperature": 1.0}, {"labels": labels}, {"logprobs": 2}, {"max_new_tokens": 2}]
-        engine = engine_of(method)
+        engine = make_engine(method)
         engine.add(
             [
                 SequenceState(replace(rows[0], answer=()), Decoding(**{"max_new_tokens": 9} | extra))

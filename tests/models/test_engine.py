@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from everlearn.data.task import Example
-from everlearn.lm.batched import engine_of, write_all
+from everlearn.lm.batched import generate_all, make_engine
 from everlearn.models.decoding import Decoding, SequenceState, engine
 from everlearn.models.kv_cache import CacheBuffer
 
@@ -67,8 +67,8 @@ SHARING = ["t5", "t5-relu", "gpt2", "llama", "qwen3", "deepseek_v3", "llava"]
 @pytest.mark.parametrize("kind", [*SHARING, "gemma3_text", "gemma4", "qwen3_5", "bart"])
 def test_rows_of_any_route_write_what_they_do_alone(tiny_model, kind, passes):
     method = routed(tiny_model, kind)
-    alone = [write_all(method, [SequenceState(*request)], "")[0] for request in random_requests(method, 10)]
-    running, sequences = engine_of(method), [SequenceState(*request) for request in random_requests(method, 10)]
+    alone = [generate_all(method, [SequenceState(*request)], "")[0] for request in random_requests(method, 10)]
+    running, sequences = make_engine(method), [SequenceState(*request) for request in random_requests(method, 10)]
     for sequence in sequences:
         running.add([sequence])
         for _ in range(2):
@@ -76,7 +76,7 @@ def test_rows_of_any_route_write_what_they_do_alone(tiny_model, kind, passes):
                 running.step()
     running.finish()
     assert (max(len({sequence.row.task for sequence in rows}) for rows in passes) == 3) == (kind in SHARING)
-    together = write_all(method, [SequenceState(*request) for request in random_requests(method, 10)], "")
+    together = generate_all(method, [SequenceState(*request) for request in random_requests(method, 10)], "")
     for expected, *batched in zip(alone, (sequence.result for sequence in sequences), together, strict=True):
         for result in batched:
             assert result.tokens == expected.tokens
@@ -87,7 +87,7 @@ def test_rows_of_any_route_write_what_they_do_alone(tiny_model, kind, passes):
 
 def test_a_short_row_does_not_wait_for_a_long_one_that_cannot_share_its_pass(tiny_model):
     method = routed(tiny_model, "gemma3_text")
-    running, [(row, _)] = engine_of(method), random_requests(method, 1)
+    running, [(row, _)] = make_engine(method), random_requests(method, 1)
     long, short = (SequenceState(row, Decoding(max_new_tokens=limit)) for limit in (100, 20))
     running.add([long])
     running.add([short])
@@ -98,7 +98,7 @@ def test_a_short_row_does_not_wait_for_a_long_one_that_cannot_share_its_pass(tin
 
 def test_a_long_row_is_not_starved_by_short_ones_that_keep_coming(tiny_model):
     method = routed(tiny_model, "gemma3_text")
-    running, [(row, _)] = engine_of(method), random_requests(method, 1)
+    running, [(row, _)] = make_engine(method), random_requests(method, 1)
     running.add([long := SequenceState(row, Decoding(max_new_tokens=30))])
     for _ in range(60):
         if len(running.sequences) < 2:
@@ -111,7 +111,7 @@ def test_the_rows_being_answered_fit_their_budget(tiny_model, passes):
     method = routed(tiny_model, "llama")
     sequences = [SequenceState(*request) for request in random_requests(method, 20)]
     method.backbone.cache_tokens = budget = 4 * max(sequence.max_length for sequence in sequences)
-    write_all(method, sequences, "")
+    generate_all(method, sequences, "")
     assert budget / 2 < max(len(rows) * max(sequence.max_length for sequence in rows) for rows in passes) <= budget
 
 
@@ -119,7 +119,7 @@ def test_penalties_follow_their_formula(tiny_model):
     method = routed(tiny_model, "llama")
     [(row, _)] = random_requests(method, 1)
     decoding = Decoding(max_new_tokens=16, frequency_penalty=-0.3, presence_penalty=0.5, logprobs=2)
-    [result] = write_all(method, [SequenceState(row, decoding)], "")
+    [result] = generate_all(method, [SequenceState(row, decoding)], "")
     logits = tiny.logits(method, [replace(row, answer=tuple(result.tokens))])
     for index, (token, (logprob, likeliest)) in enumerate(zip(result.tokens, result.logprobs, strict=True)):
         scores, logs = logits[index].clone(), logits[index].log_softmax(dim=0)
@@ -127,4 +127,4 @@ def test_penalties_follow_their_formula(tiny_model):
             scores[earlier] -= -0.3 * count + 0.5
         assert token == scores.argmax()
         assert logprob == pytest.approx(float(logs[token]), abs=1e-4) and [*likeliest] == logs.topk(2).indices.tolist()
-    assert result.tokens != write_all(method, [SequenceState(row, Decoding(max_new_tokens=16))], "")[0].tokens
+    assert result.tokens != generate_all(method, [SequenceState(row, Decoding(max_new_tokens=16))], "")[0].tokens

@@ -8,8 +8,8 @@ import tiny
 from everlearn import Learner
 from everlearn.data.reading import read_examples
 from everlearn.data.task import Example
-from everlearn.lm.predictor import Request
 from everlearn.lm.preview import preview
+from everlearn.lm.requests import Request
 
 PROMPT, BODY = "def mango(a):\n", "    a = 1\n    return a"
 ROWS = [{"prompt": PROMPT.replace("mango", name), "completion": BODY + "\n"} for name in ("mango", "lime", "wolf")]
@@ -52,7 +52,7 @@ def test_it_is_predicted_and_served(coder, serve):
     ("written", "given"), [(" yes", "yes"), ("\n\nyes", "yes"), ("\ty", "\ty"), (" \n\n  y", "\n  y"), ("   ", "")]
 )
 def test_other_white_space_is_not_an_indent(written, given):
-    assert Request(None, None, keeps_indent=True).from_start(written) == given
+    assert Request(None, None, keeps_indent=True).strip_leading(written) == given
 
 
 def test_a_stage_of_an_older_format_reads_and_writes_trimmed_text(coder):

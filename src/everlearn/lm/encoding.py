@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from everlearn.data.message import model_input
 from everlearn.data.task import Example, TaskSpec
-from everlearn.lm.predictor import Predictor, warn_of_shortened
+from everlearn.lm.predictor import Predictor
+from everlearn.lm.requests import warn_if_shortened
 from everlearn.models import Row
 from everlearn.models.tokens import ExampleTokenizer, Ids, merge_turns
 
@@ -43,7 +44,7 @@ def encode_task(
     replies = [spec.replies(example) for example in examples]
     encoded = [_encode_replies(predictor, spec, chat, max_length, answers) for chat in replies]
     all_rows = [row for rows in encoded for row in rows]
-    warn_of_shortened(all_rows, f"training rows of {spec.name}")
+    warn_if_shortened(all_rows, f"training rows of {spec.name}")
     whole_answers = (answers[reply.answer, reply.thought] for chat in replies for reply in chat)
     if n_cut := sum(row.answer != whole for row, whole in zip(all_rows, whole_answers, strict=True)):
         log.warning(

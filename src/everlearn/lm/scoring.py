@@ -14,7 +14,8 @@ from everlearn.components.routing import Features, Route, Router
 from everlearn.components.routing.recall import is_same_text
 from everlearn.data.task import TaskSpec
 from everlearn.lm.history import LanguageModelTask, TestResults
-from everlearn.lm.predictor import Predictor, warn_of_shortened
+from everlearn.lm.predictor import Predictor
+from everlearn.lm.requests import warn_if_shortened
 from everlearn.metrics.answers import score_answer
 from everlearn.store.records import Score
 
@@ -188,7 +189,7 @@ class LanguageModelScorer(Scorer):
         predictor, examples = self.load(), [row.example for row in rows if row.example]
         requests = predictor.requests(examples, scoring=spec.name, routes=routes or None)
         if not routes and self.history[-1].spec.name == spec.name:
-            warn_of_shortened([request.row for request in requests], f"test rows of {spec.name}")
+            warn_if_shortened([request.row for request in requests], f"test rows of {spec.name}")
         answers = predictor.answer(requests, description=f"scoring {spec.name}")
         outcomes = [
             _Outcome(round(score_answer(spec.metric, answer.text, example), 4), answer.text)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from everlearn.data.task import Example
-from everlearn.lm.predictor import Request, held_to
+from everlearn.lm.requests import Request
 from everlearn.models.decoding import Generated, SequenceState
 from everlearn.models.tokens import ExampleTokenizer
 from everlearn.results import Prediction
@@ -67,7 +67,7 @@ class Writing:
     def begin(self, most_tokens: int) -> None:
         ask, tokens = self.job.ask, self.served.generator.tokens
         if grammar := shapes.grammar_for(ask, self.request, tokens):
-            self.request = held_to(grammar, self.request, ask.max_tokens)
+            self.request = self.request.with_grammar(grammar, ask.max_tokens)
         for index, request in enumerate([self.request] * ask.n + [*self.others]):
             decoding = replace(request.decoding, max_new_tokens=min(request.decoding.max_new_tokens, most_tokens))
             if index < ask.n:
@@ -98,7 +98,7 @@ class Writing:
         if self.request.abstained or not (ask.stream or ask.stop):
             return self.request.abstained
         tokens = self.served.generator.tokens
-        text = self.request.from_start(tokens.decode_reply(self.request.row, so_far.tokens, finished=False))
+        text = self.request.strip_leading(tokens.decode_reply(self.request.row, so_far.tokens, finished=False))
         if before_stop(text, ask.stop) is not None:
             return True
         sent = self.sent.get(index, 0)
@@ -118,7 +118,7 @@ class Writing:
         }
         if self.others:
             pairs = zip([request, *self.others], [written[0], *written[count:]], strict=True)
-            facts["answers"] = {one.row.task: self.served.generator.text_of(one, found) for one, found in pairs}
+            facts["answers"] = {one.row.task: self.served.generator.decode(one, found) for one, found in pairs}
         if request.abstained:
             facts["prediction"] = written[0].label
         return Result(
@@ -134,7 +134,7 @@ class Writing:
             choice = shapes.labelled(ask, written.label or "", written.confidence, abstained)
         else:
             written.raise_if_stuck()
-            text = self.request.from_start(tokens.decode_reply(self.request.row, written.tokens))
+            text = self.request.strip_leading(tokens.decode_reply(self.request.row, written.tokens))
             choice = _stopped(ask, Choice(text=text, finish_reason="stop" if written.ended else "length"))
             if calls := shapes.calls_of(ask, choice.text):
                 choice = Choice(text=shapes.words_of(ask, choice.text), calls=calls, finish_reason="tool_calls")

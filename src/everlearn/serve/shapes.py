@@ -6,7 +6,7 @@ from typing import Any
 
 from everlearn.data.task import label_set
 from everlearn.errors import InputError
-from everlearn.lm.predictor import Request
+from everlearn.lm.requests import Request
 from everlearn.metrics.tool_calls import Call, calls_in
 from everlearn.models.decoding.schema import Grammar, Schema, matches_schema
 from everlearn.models.tokens import ExampleTokenizer

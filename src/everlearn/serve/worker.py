@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from everlearn.components.adapters import grouped
-from everlearn.lm.batched import engine_of, prompt_batches
+from everlearn.lm.batched import make_engine, prompt_batches
 from everlearn.models.decoding import Engine, SequenceState
 from everlearn.serve.follower import Follower, Served
 from everlearn.serve.job import Job, Writing, together_or_alone
@@ -42,7 +42,7 @@ class _Lane:
         self.writings = [one for one in self.writings if not one.job.over]
 
     def _new_engine(self) -> Engine:
-        return Engine(self.method.backbone) if self.unadapted else engine_of(self.method)
+        return Engine(self.method.backbone) if self.unadapted else make_engine(self.method)
 
     def _batches(self, writings: Sequence[Writing]) -> list[list[SequenceState]]:
         return prompt_batches(self.method, [writer for one in writings for writer in one.writers if not writer.done])

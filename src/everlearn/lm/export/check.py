@@ -14,7 +14,8 @@ from everlearn.data.task import Example
 from everlearn.errors import require
 from everlearn.lm.export.adapter import own_keys
 from everlearn.lm.export.router import MANIFEST, Adapter, read_predictor, taught_in
-from everlearn.lm.predictor import Answer, Predictor, Request
+from everlearn.lm.predictor import Answer, Predictor
+from everlearn.lm.requests import Request
 from everlearn.methods.base import Method, Options
 from everlearn.metrics.answers import score_answer
 from everlearn.models import Generator, Row, hub

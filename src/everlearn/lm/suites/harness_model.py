@@ -19,7 +19,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from everlearn.data.task import Example
-from everlearn.lm.batched import in_batches, write_all
+from everlearn.lm.batched import generate_all, in_batches
 from everlearn.lm.predictor import Predictor
 from everlearn.models import Row
 from everlearn.models.decoding import Decoding, Generated, SequenceState
@@ -92,7 +92,7 @@ class HarnessModel(LM):
             answer_tokens = min(decoding.max_new_tokens, self.context_length // 2)
             sequences.append(SequenceState(self._truncate(row, answer_tokens), decoding, partial(has_stopped, stops)))
         with redirect_stderr(self.stderr):
-            outputs = write_all(self.method, sequences, self.description)
+            outputs = generate_all(self.method, sequences, self.description)
         texts = [self.tokens.decode(output.tokens) for output in outputs]
         return [_cut_at_first_stop(text, stops) for text, stops in zip(texts, all_stops, strict=True)]
 
