@@ -6,7 +6,7 @@ from pathlib import Path
 from everlearn.cli import flags
 from everlearn.config import build
 from everlearn.errors import require
-from everlearn.serve.limits import Limits
+from everlearn.serve.config import ServerConfig
 from everlearn.store.folder import Folder
 
 
@@ -15,13 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
     parser.add_argument("--api-key", metavar="KEY", help="that clients must send (default: EVERLEARN_API_KEY)")
-    flags.add_fields(parser, Limits, "limits")
+    flags.add_fields(parser, ServerConfig, "limits")
     flags.add_hardware(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     Folder(args.folder).config()
-    limits, hardware = build(Limits, flags.given(args, Limits), "limit"), flags.hardware(args)
+    limits, hardware = build(ServerConfig, flags.given(args, ServerConfig), "limit"), flags.hardware(args)
     for package in ("fastapi", "uvicorn", "prometheus_client"):
         require(package, "serve", "Serving")
     from everlearn.serve.server import Server

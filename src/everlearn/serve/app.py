@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""The FastAPI application: its routes, its API key check and its error responses."""
 
 import asyncio
 import hashlib
@@ -17,195 +17,209 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from everlearn.data.task import Example
+from everlearn.serve.errors import APIError, to_api_error
 from everlearn.serve.job import Event, Job
-from everlearn.serve.meters import Meters
-from everlearn.serve.protocol import Ask, Refusal, parse, parse_classify
-from everlearn.serve.replies import Piece, Reply, Result
+from everlearn.serve.metrics import ServerMetrics
+from everlearn.serve.protocol import BaseRequest, parse_classify, parse_completion
+from everlearn.serve.responses import RequestOutput, ResponseBuilder, TextDelta
 from everlearn.serve.worker import Worker
 
 UPLOAD_SECONDS = 60.0
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+_CLIENT_CLOSED_REQUEST = 499  # nginx's status for it
 
 
-def make_app(worker: Worker, api_key: str | None) -> FastAPI:
-    follower = worker.follower
+def create_app(worker: Worker, api_key: str | None) -> FastAPI:
+    reloader = worker.reloader
 
-    async def check_key(request: Request) -> None:
-        if not _has_key(request, api_key):
-            raise Refusal(401, "invalid_api_key", "Send this server's key as `Authorization: Bearer KEY`.")
+    async def require_api_key(http_request: Request) -> None:
+        if not _is_authorized(http_request, api_key):
+            raise APIError(401, "invalid_api_key", "Send this server's key as `Authorization: Bearer KEY`.")
 
-    app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refuse, HTTPException: _no_such_route})
-    app.state.meters = meters = Meters(worker)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
+    app = FastAPI(openapi_url=None, exception_handlers={APIError: _on_api_error, HTTPException: _on_unknown_route})
+    app.state.metrics = ServerMetrics(worker)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(require_api_key)])
 
     @app.get("/health")
-    async def health(request: Request) -> Response:
-        served, problem = follower.served, follower.problem
+    async def health(http_request: Request) -> Response:
+        served, load_error = reloader.served, reloader.load_error
+        status = "stale" if load_error else "ok"
         body = {
-            "status": "empty" if served is None else "stale" if problem else "ok",
-            "stage": served and served.stages[-1].number,
+            "status": status if served else "empty",
+            "stage": served.stage if served else None,
             "waiting": len(worker.waiting),
-            "problem": problem if _has_key(request, api_key) else None,  # it names files and tasks
+            "problem": load_error if _is_authorized(http_request, api_key) else None,  # it names files and tasks
         }
         return JSONResponse(body, 200 if served else 503)
 
-    @app.get("/metrics", dependencies=[Depends(check_key)])  # it names tasks
+    @app.get("/metrics", dependencies=[Depends(require_api_key)])  # the metrics name tasks
     async def metrics() -> Response:
-        return Response(generate_latest(meters.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @v1.get("/models")
-    async def models() -> Response:
-        served = follower.current()
-        cards = [_card(name, served.loaded_at) for name in served.models()]
+    async def list_models() -> Response:
+        served = reloader.require_model()
+        cards = [_model_card(name, served.loaded_at) for name in served.model_names()]
         return JSONResponse({"object": "list", "data": cards})
 
     @v1.get("/models/{name:path}")
-    async def model(name: str) -> Response:
-        served = follower.current()
-        served.task_of(name)
-        return JSONResponse(_card(name or served.name, served.loaded_at))
+    async def retrieve_model(name: str) -> Response:
+        served = reloader.require_model()
+        served.resolve_task(name)  # raises if there is no such model
+        return JSONResponse(_model_card(name or served.name, served.loaded_at))
 
     @v1.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await _complete(request, worker, chat=True)
+    async def create_chat_completion(http_request: Request) -> Response:
+        return await _complete(http_request, worker, is_chat=True)
 
     @v1.post("/completions")
-    async def completions(request: Request) -> Response:
-        return await _complete(request, worker, chat=False)
+    async def create_completion(http_request: Request) -> Response:
+        return await _complete(http_request, worker, is_chat=False)
 
     @v1.post("/classify")
-    async def classify(request: Request) -> Response:
-        _, result, _ = await _submit(request, worker, parse_classify)
-        assert isinstance(result, Result)
-        return JSONResponse(result.facts)
+    async def classify(http_request: Request) -> Response:
+        _, output, _ = await _submit(http_request, worker, parse_classify)
+        assert isinstance(output, RequestOutput)  # this route never streams
+        return JSONResponse({"data": output.predictions, "stage": output.stage})
 
     app.include_router(v1)
     return app
 
 
-def _has_key(request: Request, api_key: str | None) -> bool:
+def _is_authorized(http_request: Request, api_key: str | None) -> bool:
     if api_key is None:
         return True
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    # Of hashes, so that the time taken gives away neither the key nor its length.
-    ours, theirs = (hashlib.sha256(key.encode()).digest() for key in (api_key, given.strip()))
-    return hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"
+    scheme, _, client_key = http_request.headers.get("authorization", "").partition(" ")
+    # Compare hashes, so that the time taken gives away neither the key nor its length.
+    expected, received = (hashlib.sha256(key.encode()).digest() for key in (api_key, client_key.strip()))
+    return hmac.compare_digest(expected, received) and scheme.lower() == "bearer"
 
 
-def _card(name: str, created: int) -> dict[str, Any]:
+def _model_card(name: str, created: int) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": created, "owned_by": "everlearn"}
 
 
-async def _refuse(request: Request, refusal: Refusal) -> Response:
-    request.app.state.meters.requests.labels(refusal.status).inc()
-    return JSONResponse(refusal.body, refusal.status, _HEADERS.get(refusal.status))
+def _metrics(http_request: Request) -> ServerMetrics:
+    return http_request.app.state.metrics
 
 
-async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    request.app.state.meters.requests.labels(error.status_code).inc()
+async def _on_api_error(http_request: Request, error: APIError) -> Response:
+    _metrics(http_request).record_status(error.status)
+    return JSONResponse(error.body, error.status, _ERROR_HEADERS.get(error.status))
+
+
+async def _on_unknown_route(http_request: Request, error: HTTPException) -> Response:
+    _metrics(http_request).record_status(error.status_code)
     routes = "POST /v1/chat/completions, POST /v1/completions, POST /v1/classify, GET /v1/models, /health and /metrics"
-    refusal = Refusal(error.status_code, "unknown_route", f"{error.detail}. This server has {routes}.")
-    return JSONResponse(refusal.body, refusal.status, error.headers)
+    api_error = APIError(error.status_code, "unknown_route", f"{error.detail}. This server has {routes}.")
+    return JSONResponse(api_error.body, api_error.status, error.headers)
 
 
-async def _complete(request: Request, worker: Worker, chat: bool) -> Response:
-    job, first, events = await _submit(
-        request, worker, partial(parse, chat=chat, most_tokens=worker.limits.max_new_tokens)
-    )
-    reply = Reply(chat, job.ask.model or worker.follower.name)
-    if isinstance(first, Result) and not job.ask.stream:
-        return JSONResponse(reply.whole(first))
-    lines = _lines(first, events, reply, request.app.state.meters, bool(job.ask.stream_options.include_usage))
+async def _complete(http_request: Request, worker: Worker, is_chat: bool) -> Response:
+    parse = partial(parse_completion, is_chat=is_chat, max_new_tokens=worker.config.max_new_tokens)
+    job, first_event, events = await _submit(http_request, worker, parse)
+    builder, metrics = ResponseBuilder(is_chat, job.request.model or worker.reloader.name), _metrics(http_request)
+    if isinstance(first_event, RequestOutput) and not job.request.stream:
+        return JSONResponse(builder.response(first_event))
 
-    def closed() -> None:
-        if not job.over:
-            request.app.state.meters.requests.labels(_left().status).inc()
-        worker.withdraw(job)
+    def on_close() -> None:
+        if not job.finished:
+            metrics.record_status(_CLIENT_CLOSED_REQUEST)
+        worker.abort(job)
 
-    return _Stream(lines, closed)
+    include_usage = bool(job.request.stream_options.include_usage)
+    return _EventStreamResponse(_server_sent_events(first_event, events, builder, metrics, include_usage), on_close)
 
 
 async def _submit(
-    request: Request, worker: Worker, read: Callable[[bytes], tuple[Ask, list[Example]]]
-) -> tuple[Job, Piece | Result, asyncio.Queue[Event]]:
-    """The request's job, its first event, and the queue of the rest."""
-    try:
-        ask, examples = read(await _read_body(request, worker.limits.max_body_bytes))
-    except Exception as error:  # uvicorn would log its message
-        raise Refusal.of(error) from None
-    events: asyncio.Queue[Event] = asyncio.Queue()
-    loop, arrived = asyncio.get_running_loop(), time.monotonic()
+    http_request: Request, worker: Worker, parse: Callable[[bytes], tuple[BaseRequest, list[Example]]]
+) -> tuple[Job, TextDelta | RequestOutput, asyncio.Queue[Event]]:
+    """Parse a request and queue it. Return its job, the job's first event, and the queue of any later events.
 
-    def tell(event: Event) -> None:
-        if isinstance(event, Result):
-            request.app.state.meters.answered(ask, event, arrived)
-        if not loop.is_closed():  # as it is after a forced exit
+    Even a stream waits here for its first event, so that an early error still gets its own HTTP status.
+    """
+    try:
+        request, examples = parse(await _read_body(http_request, worker.config.max_body_bytes))
+    except Exception as error:  # uvicorn would log its message, which may quote the request
+        raise to_api_error(error) from None
+    events: asyncio.Queue[Event] = asyncio.Queue()
+    loop, arrival_time = asyncio.get_running_loop(), time.monotonic()
+
+    def emit(event: Event) -> None:  # called from the worker's thread
+        if isinstance(event, RequestOutput):
+            _metrics(http_request).record_success(request, event, arrival_time)
+        if not loop.is_closed():  # a forced exit closes the loop while jobs are still running
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-    job = Job(ask, examples, tell, seed=secrets.randbits(63) if ask.seed is None else ask.seed)
+    job = Job(request, examples, emit, seed=secrets.randbits(63) if request.seed is None else request.seed)
     worker.submit(job)
 
-    async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
+    async def abort_on_disconnect() -> None:
+        while (await http_request.receive())["type"] != "http.disconnect":
             pass
-        worker.withdraw(job)
-        events.put_nowait(_left())
+        worker.abort(job)
+        events.put_nowait(_disconnect_error())
 
-    # A stream too waits for its first event, so that a refusal still gets its own status.
-    watching = asyncio.create_task(watch())
+    listener = asyncio.create_task(abort_on_disconnect())
     try:
-        first = await events.get()
+        first_event = await events.get()
     finally:
-        watching.cancel()
-    if isinstance(first, Refusal):
-        raise first
-    return job, first, events
+        listener.cancel()
+    if isinstance(first_event, APIError):
+        raise first_event
+    return job, first_event, events
 
 
-def _left() -> Refusal:
-    return Refusal(499, "client_left", "The client closed the connection.")
+def _disconnect_error() -> APIError:
+    return APIError(_CLIENT_CLOSED_REQUEST, "client_left", "The client closed the connection.")
 
 
-async def _read_body(request: Request, most: int) -> bytes:
-    """Counted as it arrives, because a chunked body declares no length."""
-    too_large = Refusal(413, "body_too_large", f"The body is over this server's limit of {most} bytes.")
-    if int(request.headers.get("content-length", 0)) > most:
+async def _read_body(http_request: Request, max_bytes: int) -> bytes:
+    """Read the body, and check its size as it arrives, because a chunked body declares no length."""
+    too_large = APIError(413, "body_too_large", f"The body is over this server's limit of {max_bytes} bytes.")
+    if int(http_request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > most:
+            async for chunk in http_request.stream():
+                body += chunk
+                if len(body) > max_bytes:
                     raise too_large
     except TimeoutError:
-        raise Refusal(408, "upload_timeout", f"The body did not arrive within {UPLOAD_SECONDS:g} seconds.") from None
+        raise APIError(408, "upload_timeout", f"The body did not arrive within {UPLOAD_SECONDS:g} seconds.") from None
     except ClientDisconnect:
-        raise _left() from None
+        raise _disconnect_error() from None
     return bytes(body)
 
 
-async def _lines(
-    event: Event, events: asyncio.Queue[Event], reply: Reply, meters: Meters, usage: bool
+async def _server_sent_events(
+    event: Event, events: asyncio.Queue[Event], builder: ResponseBuilder, metrics: ServerMetrics, include_usage: bool
 ) -> AsyncIterator[str]:
-    while isinstance(event, Piece):
-        yield f"data: {json.dumps(reply.chunk(event.choice, {'content': event.text}))}\n\n"
+    """Yield the body of a stream, starting with `event`. An error is sent as the last chunk."""
+    while isinstance(event, TextDelta):
+        yield f"data: {json.dumps(builder.chunk(event.choice_index, {'content': event.text}))}\n\n"
         event = await events.get()
-    if isinstance(event, Refusal):
-        meters.requests.labels(event.status).inc()
-    last = [event.body] if isinstance(event, Refusal) else reply.last_chunks(event, usage)
-    yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in last) + "data: [DONE]\n\n"
+    if isinstance(event, APIError):
+        metrics.record_status(event.status)
+        final_chunks = [event.body]
+    else:
+        final_chunks = builder.final_chunks(event, include_usage)
+    yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in final_chunks) + "data: [DONE]\n\n"
 
 
-class _Stream(StreamingResponse):
-    """Calls `closed` however it ends. A generator's `finally` misses a client that left before it began."""
+class _EventStreamResponse(StreamingResponse):
+    """A stream that calls `on_close` however it ends.
 
-    def __init__(self, lines: AsyncIterator[str], closed: Callable[[], None]) -> None:
-        super().__init__(lines, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self.closed = closed
+    A `finally` in the generator would not do: it never runs if the client disconnects before the first chunk.
+    """
 
-    async def __call__(self, *connection: Any) -> None:  # type: ignore[override]
+    def __init__(self, content: AsyncIterator[str], on_close: Callable[[], None]) -> None:
+        super().__init__(content, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._on_close = on_close
+
+    async def __call__(self, *asgi_arguments: Any) -> None:  # type: ignore[override]
         try:
-            await super().__call__(*connection)
+            await super().__call__(*asgi_arguments)
         finally:
-            self.closed()
+            self._on_close()

@@ -1,4 +1,4 @@
-"""A learner behind a socket: the HTTP loop, the worker's thread and the follower's."""
+"""Starts and stops the server: its socket, uvicorn's event loop, and the worker and reloader threads."""
 
 import asyncio
 import errno
@@ -16,9 +16,9 @@ from everlearn import distributed
 from everlearn.backend.predictor import input_log
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.serve.app import make_app
-from everlearn.serve.follower import Follower
-from everlearn.serve.limits import Limits
+from everlearn.serve.app import create_app
+from everlearn.serve.reloader import ModelReloader
+from everlearn.serve.config import ServerConfig
 from everlearn.serve.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,12 @@ _GRACE_SECONDS = 2.0  # at shutdown, for clients that are still sending a reques
 
 
 class Server:
+    """Serves one learner's folder over HTTP. Clients use `url` as their base URL."""
+
     def __init__(
-        self, path: Path, hardware: Hardware, limits: Limits, *, host: str, port: int, api_key: str | None
+        self, path: Path, hardware: Hardware, config: ServerConfig, *, host: str, port: int, api_key: str | None
     ) -> None:
-        """Takes the port before it loads the model, which may take minutes."""
+        """Bind the port and then load the model, so that a port in use is reported before a load of minutes."""
         if api_key is not None and not (api_key and all("!" <= char <= "~" for char in api_key)):
             raise InputError(
                 "The API key is empty, or has a space or a character outside ASCII. "
@@ -40,36 +42,37 @@ class Server:
             raise InputError("A server is one process. Start it without torchrun, once for each device.")
         self.socket = _listen(host, port)
         address, port = self.socket.getsockname()[:2]
-        self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        url_host = f"[{address}]" if ":" in address else address  # an IPv6 address needs brackets
+        self.url = f"http://{url_host}:{port}/v1"
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("Anyone who can reach %s may use this learner. To stop that, set --api-key.", address)
         try:
-            self.follower = Follower(path, hardware)
-            self.follower.current().predictor.check_abstain(limits.abstain)
+            self.reloader = ModelReloader(path, hardware)
+            self.reloader.require_model().predictor.check_abstain(config.abstain)
         except BaseException:
             self.socket.close()
             raise
-        self.worker = Worker(self.follower, limits)
-        # No access log: an address may hold a client's text.
-        config = uvicorn.Config(
-            make_app(self.worker, api_key), access_log=False, log_config=None, lifespan="off", ws="none"
+        self.worker = Worker(self.reloader, config)
+        # There is no access log, because a URL may contain a client's text.
+        uvicorn_config = uvicorn.Config(
+            create_app(self.worker, api_key), access_log=False, log_config=None, lifespan="off", ws="none"
         )
-        self._http = _HttpServer(config, self.worker)
+        self._http = _HttpServer(uvicorn_config, self.worker)
 
     def run(self) -> None:
-        """Until `stop` or a signal. Requests that were accepted by then are still answered."""
-        closing = threading.Event()
+        """Serve until `stop` is called or a signal arrives. Requests that were accepted by then are still answered."""
+        stopping = threading.Event()
         threads = [
             threading.Thread(target=self.worker.run, name="worker", daemon=True),
-            threading.Thread(target=self.follower.run, args=[closing], name="follower", daemon=True),
+            threading.Thread(target=self.reloader.run, args=[stopping], name="reloader", daemon=True),
         ]
         for thread in threads:
             thread.start()
-        input_log.addFilter(once := _Once())
+        input_log.addFilter(once := _LogOnceFilter())
         try:
             self._http.run([self.socket])
         finally:
-            closing.set()
+            stopping.set()
             self.worker.close()
             for thread in threads:
                 thread.join()
@@ -81,7 +84,10 @@ class Server:
 
 
 class _HttpServer(uvicorn.Server):
-    """Uvicorn waits for every connection before it stops, and its own time limit would also cut long answers."""
+    """A uvicorn server that, at shutdown, drops the remaining connections once the worker has been idle for a while.
+
+    Uvicorn would wait for a stalled client forever, and its own shutdown timeout would also cut off long answers.
+    """
 
     def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
         super().__init__(config)
@@ -95,35 +101,35 @@ class _HttpServer(uvicorn.Server):
             dropping.cancel()
 
     async def _drop_stalled_clients(self) -> None:
-        last_work = time.monotonic()
-        while time.monotonic() - last_work < _GRACE_SECONDS:
+        last_busy = time.monotonic()
+        while time.monotonic() - last_busy < _GRACE_SECONDS:
             await asyncio.sleep(0.05)
             if self.worker.busy:
-                last_work = time.monotonic()
+                last_busy = time.monotonic()
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
-class _Once(logging.Filter):
-    """A warning that suits one `predict` would otherwise come with every batch."""
+class _LogOnceFilter(logging.Filter):
+    """Lets each message through once. Warnings about the inputs of `predict` would otherwise repeat for each batch."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.said: set[str] = set()
+        self._seen: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        new = record.msg not in self.said
-        self.said.add(record.msg)
-        return new
+        is_new = record.msg not in self._seen
+        self._seen.add(record.msg)
+        return is_new
 
 
 def _listen(host: str, port: int) -> socket.socket:
     if not 0 <= port <= 65535:
         raise InputError(f"A port is a number from 0 to 65535, not {port}.")
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        # asyncio turns Nagle's algorithm off only where the protocol is named. Left on, it delays replies.
-        listener = socket.socket(family, kind, protocol)
+        family, socket_type, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # asyncio turns Nagle's algorithm off only if the socket names its protocol. Left on, it delays replies.
+        listener = socket.socket(family, socket_type, protocol)
     except (OSError, UnicodeError):
         raise InputError(f"{host!r} is not an address of this machine. Check --host.") from None
     try:
