@@ -10,36 +10,51 @@ import tiny
 
 from everlearn import Learner
 from everlearn.config import Hardware
-from everlearn.serve import follower
-from everlearn.serve.limits import Limits
+from everlearn.serve import reloader
+from everlearn.serve.config import ServerConfig
 from everlearn.serve.server import Server
 
 
 def pytest_configure(config):
-    # What the official client says of /v1/completions.
+    # The official client warns that /v1/completions is deprecated.
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _fast_and_local():
+    with pytest.MonkeyPatch.context() as patch:
+        tiny.shorten_general_replies(patch, "drift", "rehearsal")
+        patch.setattr(reloader, "POLL_SECONDS", 0.02)
+        patch.setenv("no_proxy", "127.0.0.1")
+        yield
+
+
 @pytest.fixture(scope="session")
-def taught(tiny_model, tmp_path_factory):
-    """Gives the folder of a learner called desk that knows fruit and beasts. Tests must not change it."""
+def trained(tiny_model, tmp_path_factory):
+    """Returns the folder of a learner called desk, with the tasks fruit and beasts. Tests must not change it.
+
+    With `free_text`, a routed learner treats beasts as free text, so that out-of-scope input goes to the base model.
+    """
 
     @functools.cache
-    def teach(kind="llama", method="routed", free_text=True):
-        path = tmp_path_factory.mktemp("served") / "desk"
-        learner = Learner.create(path, tiny.model_for(method, tiny_model(kind)), method, epochs=1, **tiny.CPU)
+    def train(kind, method, free_text):
+        path, model = tmp_path_factory.mktemp("served") / "desk", tiny.model_for(method, tiny_model(kind))
+        options = {"features": 256} if method == "analytic" else {}
+        learner = Learner.create(path, model, method, options=options, epochs=1, **tiny.CPU)
         for task in ("fruit", "beasts"):
             rows = tiny.rows(task, 48 if method in ("routed", "analytic") else 8)
-            free = free_text and method == "routed" and task == "beasts"  # so that strangers reach the base model
-            learner.learn(rows, task, test=tiny.rows(task, 2, seed=1), answers="text" if free else "labels")
+            answers = "text" if free_text and task == "beasts" else "labels"
+            learner.learn(rows, task, test=tiny.rows(task, 2, seed=1), answers=answers)
         return path
 
-    return teach
+    # The cache's key depends on how arguments are passed, so always pass them in the same way.
+    return lambda kind="llama", method="routed", free_text=True: train(kind, method, free_text and method == "routed")
 
 
 @pytest.fixture
-def own_desk(taught, tmp_path):
-    return shutil.copytree(taught(), tmp_path / "desk")
+def desk_copy(trained, tmp_path):
+    """A copy of the default learner, which the test may change."""
+    return shutil.copytree(trained(), tmp_path / "desk")
 
 
 @pytest.fixture
@@ -53,46 +68,51 @@ def wait_until():
     return wait
 
 
+@contextmanager
+def running_server(path, api_key=None, hardware=tiny.CPU, **config):
+    """Runs a real server on a free loopback port, in `.thread`, with an OpenAI client as `.client`."""
+    server = Server(path, Hardware(**hardware), ServerConfig(**config), host="127.0.0.1", port=0, api_key=api_key)
+    server.thread = threading.Thread(target=server.run, daemon=True)
+    server.thread.start()
+    try:
+        with openai.OpenAI(base_url=server.url, api_key=api_key or "none", max_retries=0, timeout=120) as server.client:
+            yield server
+    finally:
+        server.stop()
+        server.thread.join()
+
+
+@pytest.fixture(scope="module")
+def server(trained):
+    """The default learner's server, which a module's tests share. Change it only through `monkeypatch`."""
+    with running_server(trained()) as shared:
+        yield shared
+
+
 @pytest.fixture
-def serve(taught, monkeypatch):
-    """Starts a real server on a free loopback port, and gives it with an OpenAI client as `.client`."""
-    monkeypatch.setattr(follower, "POLL_SECONDS", 0.02)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def serve(trained):
+    """Starts a server for one test alone."""
     with ExitStack() as stack:
-
-        def start(path=None, api_key=None, hardware=tiny.CPU, **limits):
-            server = Server(
-                path or taught(), Hardware(**hardware), Limits(**limits), host="127.0.0.1", port=0, api_key=api_key
-            )
-            thread = threading.Thread(target=server.run, daemon=True)
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(server.stop)
-            client = openai.OpenAI(base_url=server.url, api_key=api_key or "none", max_retries=0, timeout=120)
-            server.client = stack.enter_context(client)
-            return server
-
-        yield start
+        yield lambda path=None, **keywords: stack.enter_context(running_server(path or trained(), **keywords))
 
 
 @pytest.fixture
-def held(wait_until):
-    """Keeps a server's worker inside one request, so that those sent in the block wait and form one batch."""
+def pause_worker(wait_until):
+    """Keeps a server's worker inside one request, so that those sent in the block wait and then form one batch."""
 
     @contextmanager
-    def hold(server):
-        method, entered, release = server.follower.served.predictor.method, threading.Event(), threading.Event()
-        answer = method.answer
+    def pause(server):
+        predictor, entered, release = server.reloader.served.predictor, threading.Event(), threading.Event()
 
-        def blocked(*arguments):
-            method.answer = answer
+        def blocked(*arguments, **keywords):
+            del predictor.requests  # uncovers the class's method
             entered.set()
             release.wait()
-            return answer(*arguments)
+            return predictor.requests(*arguments, **keywords)
 
-        method.answer = blocked
-        ask = {"model": "desk:fruit", "prompt": "first"}
-        first = threading.Thread(target=server.client.completions.create, kwargs=ask)
+        predictor.requests = blocked
+        request = {"model": "desk:fruit", "prompt": "first"}
+        first = threading.Thread(target=server.client.completions.create, kwargs=request)
         first.start()
         try:
             wait_until(entered.is_set)
@@ -101,4 +121,4 @@ def held(wait_until):
             release.set()
             first.join()
 
-    return hold
+    return pause

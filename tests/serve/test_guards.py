@@ -1,4 +1,4 @@
-"""Refusals, limits, faults and clients that leave."""
+"""Rejected requests, limits, failures and clients that disconnect."""
 
 import http.client
 import json
@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -24,7 +23,7 @@ from everlearn.serve import app
 from everlearn.serve import server as server_module
 
 USER = [{"role": "user", "content": "taste this lemon"}]
-STRANGER = "QZX 0192 ~~ {[#]} WVJ 7788 %% KQY"
+OUT_OF_SCOPE = "QZX 0192 ~~ {[#]} WVJ 7788 %% KQY"
 
 
 def connect(server):
@@ -77,8 +76,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(serve):
         assert send(server, body)[1]["error"]["code"] == "invalid_json"
     assert send(server, {"messages": USER, "model": "gpt"})[0] == 404
     for path, status in (("/v1/embeddings", 404), ("/v1/completions", 405)):
-        found, body = send(server, None, path, "GET")
-        assert (found, body["error"]["code"]) == (status, "unknown_route")
+        actual_status, body = send(server, None, path, "GET")
+        assert (actual_status, body["error"]["code"]) == (status, "unknown_route")
     neutral = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": [], "stop": None, "user": "u"}
     assert send(server, {"messages": USER, "max_tokens": 50, **neutral})[0] == 200
 
@@ -100,42 +99,42 @@ def start_upload(server, length, more_headers=""):
     return client
 
 
-def test_a_huge_body_is_refused_before_it_is_sent_and_a_stalled_one_times_out(serve, monkeypatch):
+def test_a_huge_body_is_refused_before_it_is_sent_and_a_stalled_one_times_out(server, monkeypatch):
     monkeypatch.setattr(app, "UPLOAD_SECONDS", 0.2)
-    server = serve()
     for length, status in ((10**12, b"413"), (100, b"408")):
         with start_upload(server, length) as client:
             assert client.recv(4096).split()[1] == status
 
 
 def test_a_stalled_upload_does_not_block_shutdown_and_accepted_requests_are_answered(
-    serve, held, wait_until, monkeypatch
+    serve, pause_worker, wait_until, monkeypatch
 ):
     monkeypatch.setattr(server_module, "_GRACE_SECONDS", 0.5)
     monkeypatch.setattr(app, "UPLOAD_SECONDS", 1000)
     server = serve()
     with start_upload(server, 100, "Expect: 100-continue\r\n") as stalled, ThreadPoolExecutor(1) as pool:
         assert stalled.recv(4096).split()[1] == b"100"
-        with held(server):
+        with pause_worker(server):
             accepted = pool.submit(send, server, {"messages": USER})
             wait_until(lambda: server.worker.waiting)
             server.stop()
-            time.sleep(1)  # longer than the grace, which must not begin while there is work
+            wait_until(lambda: server.socket.fileno() == -1)  # the shutdown has begun
+            time.sleep(0.6)  # longer than the grace period, which must not begin while there is work
         assert accepted.result()[0] == 200
-        wait_until(lambda: not any(thread.name == "worker" for thread in threading.enumerate()))
+        wait_until(lambda: not server.thread.is_alive())
 
 
 @pytest.mark.parametrize("leaves", [True, False])
-def test_a_long_classify_request_lets_others_by_and_stops_when_its_client_leaves(leaves, taught, serve, wait_until):
-    server, slices = serve(taught(method="analytic")), []
-    predictor, texts = server.follower.served.predictor, [row["text"] for row in tiny.rows("fruit", 256, seed=3)]
+def test_a_long_classify_request_lets_others_by_and_stops_when_its_client_leaves(leaves, trained, serve, wait_until):
+    server, slices = serve(trained(method="analytic")), []
+    predictor, texts = server.reloader.served.predictor, [row["text"] for row in tiny.rows("fruit", 256, seed=3)]
     predict = predictor.predict
 
     def pausing(examples, *arguments, **keywords):
         slices.append([example.text for example in examples])
         if len(slices) == 1:
             [job] = server.worker.running
-            wait_until(lambda: server.worker.waiting and job.over == leaves)
+            wait_until(lambda: server.worker.waiting and job.finished == leaves)
         return predict(examples, *arguments, **keywords)
 
     predictor.predict = pausing
@@ -147,7 +146,9 @@ def test_a_long_classify_request_lets_others_by_and_stops_when_its_client_leaves
             first.close()
         else:
             labels = [answer["prediction"] for answer in json.load(first.getresponse())["data"]]
-            assert labels == [answer["prediction"] for answer in Learner.open(taught(method="analytic")).predict(texts)]
+            assert labels == [
+                answer["prediction"] for answer in Learner.open(trained(method="analytic")).predict(texts)
+            ]
         assert other.result()[0] == 200
     wait_until(lambda: not server.worker.busy)
     assert slices.index(["look there wolf"]) <= 2
@@ -165,9 +166,9 @@ def test_the_key_guards_all_but_health(serve):
     assert send(server, None, "/health", "GET") == (200, {"status": "ok", "stage": 2, "waiting": 0, "problem": None})
 
 
-def test_a_full_queue_answers_503_and_a_client_that_leaves_frees_its_place(serve, held, wait_until):
+def test_a_full_queue_answers_503_and_a_client_that_leaves_frees_its_place(serve, pause_worker, wait_until):
     server = serve(max_queue=1)
-    with held(server):
+    with pause_worker(server):
         with connect(server) as leaver:
             leaver.request("POST", "/v1/chat/completions", json.dumps({"messages": USER}))
             wait_until(lambda: server.worker.waiting)
@@ -179,31 +180,33 @@ def test_a_full_queue_answers_503_and_a_client_that_leaves_frees_its_place(serve
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_stops_its_row(stream, serve, wait_until, monkeypatch):
-    server, heard, choose = serve(), [], engine.choose_tokens
+def test_a_client_that_leaves_stops_its_row(stream, server, wait_until, monkeypatch):
+    lengths, choose = [], engine.choose_tokens
 
-    def pausing(writers, logits):
-        heard.append(len(writers[0].result.tokens) + 1)
-        if len(heard) == 10:
-            wait_until(lambda: server.worker.running[0].over)
-        return choose(writers, logits)
+    def pausing(sequences, logits):
+        lengths.append(len(sequences[0].result.tokens) + 1)
+        if len(lengths) == 10:
+            wait_until(lambda: server.worker.running[0].finished)
+        return choose(sequences, logits)
 
     monkeypatch.setattr(engine, "choose_tokens", pausing)
     with connect(server) as leaver:
-        leaver.request("POST", "/v1/completions", json.dumps({"prompt": STRANGER, "max_tokens": 99, "stream": stream}))
+        leaver.request(
+            "POST", "/v1/completions", json.dumps({"prompt": OUT_OF_SCOPE, "max_tokens": 99, "stream": stream})
+        )
         if stream:
             with leaver.getresponse() as response:
                 assert response.readline().startswith(b"data: ")
-        wait_until(lambda: len(heard) == 10)
+        wait_until(lambda: len(lengths) == 10)
     wait_until(lambda: not server.worker.running)
-    assert heard == list(range(1, 11))
+    assert lengths == list(range(1, 11))
 
 
-def test_a_request_at_fault_fails_alone_and_no_text_is_logged(taught, serve, held, wait_until, caplog):
+def test_a_request_at_fault_fails_alone_and_no_text_is_logged(trained, serve, pause_worker, wait_until, caplog):
     caplog.set_level(logging.DEBUG, "everlearn")
     caplog.set_level(logging.DEBUG, "uvicorn")
     server = serve()
-    predictor = server.follower.served.predictor
+    predictor = server.reloader.served.predictor
     encode, condition = predictor.tokens.encode, predictor.method.condition
 
     def picky(example, *arguments):
@@ -218,41 +221,40 @@ def test_a_request_at_fault_fails_alone_and_no_text_is_logged(taught, serve, hel
 
     predictor.tokens.encode, predictor.method.condition = picky, fragile
     texts = ["SECRET lemon", "SECRET unreadable", "SECRET crash", "SECRET mango peach"]
-    with ThreadPoolExecutor(4) as pool, held(server):
-        asks = [{"model": "desk:fruit", "prompt": text} for text in texts]
-        futures = [pool.submit(send, server, ask, "/v1/completions?q=SECRET") for ask in asks]
+    with ThreadPoolExecutor(4) as pool, pause_worker(server):
+        requests = [{"model": "desk:fruit", "prompt": text} for text in texts]
+        futures = [pool.submit(send, server, request, "/v1/completions?q=SECRET") for request in requests]
         wait_until(lambda: len(server.worker.waiting) == 4)
     results = [future.result() for future in futures]
     assert [status for status, _ in results] == [200, 400, 500, 200]
-    expected = Learner.open(taught(), **tiny.CPU).predict(texts[::3], task="fruit")
-    found = [body["everlearn"]["confidence"] for _, body in results[::3]]
-    assert found == pytest.approx([one["confidence"] for one in expected], abs=1e-4)
+    expected = Learner.open(trained(), **tiny.CPU).predict(texts[::3], task="fruit")
+    confidences = [body["everlearn"]["confidence"] for _, body in results[::3]]
+    assert confidences == pytest.approx([answer["confidence"] for answer in expected], abs=1e-4)
     assert "RuntimeError" in caplog.text
     assert "SECRET" not in caplog.text
 
 
-def test_a_fault_in_mid_stream_reaches_the_client(serve):
-    server = serve()
-    tokens = server.follower.served.predictor.tokens
+def test_a_fault_in_mid_stream_reaches_the_client(server, monkeypatch):
+    tokens = server.reloader.served.predictor.tokens
     decode = tokens.decode
-    tokens.decode = lambda ids: decode(ids) if len(ids) < 12 else 1 / 0
+    monkeypatch.setattr(tokens, "decode", lambda ids: decode(ids) if len(ids) < 12 else 1 / 0)
     pieces = []
     with pytest.raises(openai.APIError, match="ZeroDivisionError"):
-        for chunk in server.client.completions.create(model="desk", prompt=STRANGER, stream=True):
+        for chunk in server.client.completions.create(model="desk", prompt=OUT_OF_SCOPE, stream=True):
             pieces.append(chunk.choices[0].text)
-    tokens.decode = decode
-    whole = server.client.completions.create(model="desk", prompt=STRANGER, max_tokens=20).choices[0].text
+    monkeypatch.undo()
+    whole = server.client.completions.create(model="desk", prompt=OUT_OF_SCOPE, max_tokens=20).choices[0].text
     assert pieces and whole.startswith("".join(pieces))  # the second try repeated nothing
 
 
-def test_the_command_refuses_before_it_loads_a_model(taught, tiny_model, cli, tmp_path):
+def test_the_command_refuses_before_it_loads_a_model(trained, tiny_model, cli, tmp_path):
     Learner.create(tmp_path / "new", tiny_model("llama"), **tiny.CPU)
     with socket.create_server(("127.0.0.1", 0)) as other:
         cases = {
-            "is taken": [taught(), "--port", other.getsockname()[1]],
-            "0 to 65535": [taught(), "--port", 70000],
-            "key is empty": [taught(), "--port", 0, "--api-key", ""],
-            "at least 1": [taught(), "--max-queue", 0],
+            "is taken": [trained(), "--port", other.getsockname()[1]],
+            "0 to 65535": [trained(), "--port", 70000],
+            "key is empty": [trained(), "--port", 0, "--api-key", ""],
+            "at least 1": [trained(), "--max-queue", 0],
             "not a learner": [tmp_path / "nothing"],
             "no task yet": [tmp_path / "new", "--port", 0],
         }
@@ -263,10 +265,10 @@ def test_the_command_refuses_before_it_loads_a_model(taught, tiny_model, cli, tm
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
-def test_the_command_serves_on_loopback_until_interrupted(taught, monkeypatch):
+def test_the_command_serves_on_loopback_until_interrupted(trained, monkeypatch):
     monkeypatch.setenv("EVERLEARN_API_KEY", "sesame")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    command = [sys.executable, "-m", "everlearn", "serve", taught(), "--port", "0", "--device", "cpu"]
+    path = trained(method="seq-lora")  # it has no router, so the new process loads no sentence encoder
+    command = [sys.executable, "-m", "everlearn", "serve", path, "--port", "0", "--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = process.stdout.readline().strip()

@@ -49,10 +49,10 @@ def test_it_is_predicted_and_served(coder, serve):
 
 
 @pytest.mark.parametrize(
-    ("written", "given"), [(" yes", "yes"), ("\n\nyes", "yes"), ("\ty", "\ty"), (" \n\n  y", "\n  y"), ("   ", "")]
+    ("generated", "expected"), [(" yes", "yes"), ("\n\nyes", "yes"), ("\ty", "\ty"), (" \n\n  y", "\n  y"), ("   ", "")]
 )
-def test_other_white_space_is_not_an_indent(written, given):
-    assert Request(None, None, keeps_indent=True).strip_leading(written) == given
+def test_other_white_space_is_not_an_indent(generated, expected):
+    assert Request(None, None, keeps_indent=True).strip_leading(generated) == expected
 
 
 def test_a_stage_of_an_older_format_reads_and_writes_trimmed_text(coder):

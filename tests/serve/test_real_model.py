@@ -1,4 +1,4 @@
-"""One real model and the real sentence encoder, with no flags but a shorter training, from a file to a server."""
+"""A real model and the real sentence encoder, from a file to a server, with default settings except for `epochs`."""
 
 from pathlib import Path
 
@@ -21,7 +21,8 @@ def test_learn_predict_export_and_serve(serve, tmp_path, monkeypatch):
         except OSError as error:
             pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
     monkeypatch.delenv("EVERLEARN_ENCODER")
-    learner, rows = Learner.create(tmp_path / "desk", MODEL), read_examples(DEMO / "billing.csv").examples
+    learner = Learner.create(tmp_path / "desk", MODEL)
+    rows = read_examples(DEMO / "billing.csv").examples[:60]  # half of the file is enough, with 11 to 18 rows a label
     learner.learn([row for row in rows if row.answer != "refund"], "billing", epochs=3)
     learner.learn([row for row in rows if row.answer == "refund"], "billing", epochs=2)
     assert learner.evaluate(DEMO / "billing-test.csv")["score"] >= 80
@@ -30,10 +31,10 @@ def test_learn_predict_export_and_serve(serve, tmp_path, monkeypatch):
         "Hi team,\nI WOULD LIKE MY MONEY BACK\n\nThanks, Jo",
         "who won the world cup",
     ]
-    said = ["?" if one["abstained"] else one["prediction"] for one in learner.predict(texts)]
-    assert said == ["refund", "refund", "?"]
-    found = learner.export(tmp_path / "out")["check"]
-    assert found["same_routes"] == found["prompts"]
+    labels = ["?" if answer["abstained"] else answer["prediction"] for answer in learner.predict(texts)]
+    assert labels == ["refund", "refund", "?"]
+    check = learner.export(tmp_path / "out")["check"]
+    assert check["same_routes"] == check["prompts"]
     assert [route.task for route in load_router(tmp_path / "out").route(texts)] == ["billing", "billing", None]
     client = serve(tmp_path / "desk", hardware={}).client
-    assert [client.completions.create(model="desk", prompt=text).choices[0].text for text in texts] == said
+    assert [client.completions.create(model="desk", prompt=text).choices[0].text for text in texts] == labels

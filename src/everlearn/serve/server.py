@@ -17,8 +17,8 @@ from everlearn.backend.predictor import input_log
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 from everlearn.serve.app import create_app
-from everlearn.serve.reloader import ModelReloader
 from everlearn.serve.config import ServerConfig
+from everlearn.serve.reloader import ModelReloader
 from everlearn.serve.worker import Worker
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""A running server follows its learner's folder."""
+"""A running server reloads when its learner's folder changes."""
 
 import http.client
 import json
@@ -12,12 +12,12 @@ import pytest
 import tiny
 
 from everlearn import Learner
-from everlearn.serve import follower
+from everlearn.serve import reloader
 
 TEXT = "hand over knife razor needle"
 
 
-def ask(server, model="desk"):
+def complete(server, model="desk"):
     return server.client.completions.create(model=model, prompt=TEXT, max_tokens=2)
 
 
@@ -32,13 +32,13 @@ def models(server):
     return [model.id for model in server.client.models.list()]
 
 
-def test_metrics_drop_the_name_of_a_forgotten_task(own_desk, serve, wait_until):
-    server = serve(own_desk)
+def test_metrics_drop_the_name_of_a_forgotten_task(desk_copy, serve, wait_until):
+    server = serve(desk_copy)
     for task in ("fruit", "beasts"):
-        ask(server, f"desk:{task}")
+        complete(server, f"desk:{task}")
     url = server.url.replace("/v1", "/metrics")
     assert 'task="fruit"' in server.client.get(url, cast_to=str)
-    Learner.open(own_desk, **tiny.CPU).forget("fruit")
+    Learner.open(desk_copy, **tiny.CPU).forget("fruit")
     wait_until(lambda: "desk:fruit" not in models(server))
     text = server.client.get(url, cast_to=str)
     assert "fruit" not in text and 'task="beasts"' in text
@@ -50,13 +50,13 @@ def learn_tools(path, **settings):
     return learner
 
 
-def test_it_follows_learning_rollback_and_forgetting_without_dropping_a_request(own_desk, serve, wait_until):
-    server, done, stages = serve(own_desk), threading.Event(), []
-    first = weakref.ref(server.follower.served.predictor.backbone)
+def test_it_follows_learning_rollback_and_forgetting_without_dropping_a_request(desk_copy, serve, wait_until):
+    server, done, stages = serve(desk_copy), threading.Event(), []
+    first = weakref.ref(server.reloader.served.predictor.backbone)
 
     def keep_asking():
         while not done.wait(0.02):
-            stages.append(ask(server).everlearn["stage"])
+            stages.append(complete(server).everlearn["stage"])
 
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(keep_asking)
@@ -66,9 +66,9 @@ def test_it_follows_learning_rollback_and_forgetting_without_dropping_a_request(
 
         try:
             reaches(2)
-            learner = learn_tools(own_desk)
+            learner = learn_tools(desk_copy)
             reaches(3)
-            assert ask(server).everlearn["task"] == "tools"
+            assert complete(server).everlearn["task"] == "tools"
             learner.rollback("beasts")
             reaches(2)
             assert models(server) == ["desk", "desk:fruit", "desk:beasts", "desk:base"]
@@ -78,59 +78,59 @@ def test_it_follows_learning_rollback_and_forgetting_without_dropping_a_request(
             done.set()
     asking.result()
     with pytest.raises(openai.NotFoundError):
-        ask(server, "desk:fruit")
+        complete(server, "desk:fruit")
     wait_until(lambda: first() is None)  # the first model's memory is given back
 
     learner.forget("beasts")
     wait_until(lambda: health(server)["status"] == "empty")
     assert health(server)["http"] == 503
     with pytest.raises(openai.InternalServerError, match="holds no task"):
-        ask(server)
+        complete(server)
 
 
-def test_a_stage_learned_anew_after_a_rollback_is_noticed(own_desk, serve, monkeypatch):
-    monkeypatch.setattr(follower, "POLL_SECONDS", 3600)
-    learner, server = learn_tools(own_desk), serve(own_desk)
-    before = ask(server).everlearn
+def test_a_stage_learned_anew_after_a_rollback_is_noticed(desk_copy, serve, monkeypatch):
+    monkeypatch.setattr(reloader, "POLL_SECONDS", 3600)
+    learner, server = learn_tools(desk_copy), serve(desk_copy)
+    before = complete(server).everlearn
     learner.rollback("beasts")
-    learn_tools(own_desk, seed=1)
-    server.follower.check()
-    after = ask(server).everlearn
+    learn_tools(desk_copy, seed=1)
+    server.reloader.poll()
+    after = complete(server).everlearn
     assert (before["stage"], after["stage"]) == (3, 4)
     assert after["confidence"] == pytest.approx(learner.predict(TEXT)[0]["confidence"], abs=1e-5)
     assert after["confidence"] != pytest.approx(before["confidence"], abs=1e-5)
 
 
-def test_a_damaged_stage_leaves_the_old_one_serving_until_it_is_mended(own_desk, serve, monkeypatch):
-    monkeypatch.setattr(follower, "POLL_SECONDS", 3600)
-    server = serve(own_desk, api_key="sesame")
-    learn_tools(own_desk)
-    (state,) = own_desk.glob("stages/003-*/state.safetensors")
+def test_a_damaged_stage_leaves_the_old_one_serving_until_it_is_mended(desk_copy, serve, monkeypatch):
+    monkeypatch.setattr(reloader, "POLL_SECONDS", 3600)
+    server = serve(desk_copy, api_key="sesame")
+    learn_tools(desk_copy)
+    (state,) = desk_copy.glob("stages/003-*/state.safetensors")
     whole = state.read_bytes()
     state.write_bytes(whole[:100])
-    server.follower.check()
+    server.reloader.poll()
     assert health(server) == {"http": 200, "status": "stale", "stage": 2, "waiting": 0, "problem": None}
     assert "state.safetensors is damaged" in health(server, Authorization="Bearer sesame")["problem"]
-    assert ask(server).everlearn["stage"] == 2
+    assert complete(server).everlearn["stage"] == 2
     state.write_bytes(whole)
-    server.follower.check()
-    assert (health(server)["status"], ask(server).everlearn["stage"]) == ("ok", 3)
+    server.reloader.poll()
+    assert (health(server)["status"], complete(server).everlearn["stage"]) == ("ok", 3)
 
 
-def test_a_load_that_ran_out_of_memory_is_tried_again_later(own_desk, serve, monkeypatch):
-    monkeypatch.setattr(follower, "POLL_SECONDS", 3600)
-    monkeypatch.setattr(follower, "RETRY_SECONDS", 3600)
-    server = serve(own_desk)
-    Learner.open(own_desk, **tiny.CPU).rollback("fruit")
+def test_a_load_that_ran_out_of_memory_is_tried_again_later(desk_copy, serve, monkeypatch):
+    monkeypatch.setattr(reloader, "POLL_SECONDS", 3600)
+    monkeypatch.setattr(reloader, "RETRY_SECONDS", 3600)
+    server = serve(desk_copy)
+    Learner.open(desk_copy, **tiny.CPU).rollback("fruit")
 
     def fail(*_):
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "predictor", fail)
-        server.follower.check()
-    server.follower.check()
+        patch.setattr(reloader, "ServedModel", fail)
+        server.reloader.poll()
+    server.reloader.poll()
     assert (health(server)["problem"], health(server)["stage"]) == ("MemoryError", 2)
-    monkeypatch.setattr(follower, "RETRY_SECONDS", -1)
-    server.follower.check()
+    monkeypatch.setattr(reloader, "RETRY_SECONDS", -1)
+    server.reloader.poll()
     assert (health(server)["problem"], health(server)["stage"]) == (None, 1)
