@@ -1,16 +1,18 @@
 """Writes docs/reference/ from the code. A test fails when those pages are out of date.
 
-python scripts/reference.py
+Run it as `python scripts/reference.py`. Each function named `*_page` yields one page's blocks of Markdown.
 """
 
 import argparse
 import ast
 import inspect
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, get_type_hints, is_typeddict
+from typing import Any, get_args, get_type_hints, is_typeddict
 
 import everlearn
 from everlearn import cli, keywords, methods, results
@@ -19,7 +21,11 @@ from everlearn.cli.methods import describe
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 _NOTE = "<!-- Made by scripts/reference.py. Change the code, not this page. -->"
-_LEARNER = "create open learn predict evaluate evaluate_suite status rollback forget export analyze model tokenizer"
+_LEARNER_MEMBERS = (
+    *("create", "open", "learn", "predict", "evaluate", "evaluate_suite", "status", "rollback", "forget", "export"),
+    *("analyze", "model", "tokenizer"),
+)
+_MAX_SIGNATURE_WIDTH = 80
 _SHARED_GROUPS = ("reading files", "the stream", "general ability", "the method", "training", "hardware")
 
 
@@ -33,35 +39,46 @@ def sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def flag_rows(group: Any) -> list[list[str]]:
+def one_line(docstring: str | None) -> str:
+    return " ".join((docstring or "").split())
+
+
+def flag_rows(group: argparse._ArgumentGroup) -> list[list[str]]:
+    """Return a table row for each argument in the group: how to type it, and its help."""
     rows = []
     for action in group._group_actions:
-        if not isinstance(action, argparse._HelpAction):
-            value = "|".join(action.choices or ()) or action.metavar or action.dest.upper()
-            names = [*action.option_strings, *[value] * (action.nargs != 0)]
-            text = re.sub(r"(?<![`\w-])--[\w-]+", r"`\g<0>`", action.help or "")
-            rows.append([" ".join("`" + name.replace("|", "`, `") + "`" for name in names), text])
+        if isinstance(action, argparse._HelpAction):
+            continue
+        words = list(action.option_strings)
+        if action.nargs != 0:
+            words.append("|".join(action.choices or ()) or str(action.metavar or action.dest.upper()))
+        usage = " ".join("`" + word.replace("|", "`, `") + "`" for word in words)
+        help_text = re.sub(r"(?<![`\w-])--[\w-]+", r"`\g<0>`", action.help or "")  # set flags as code
+        rows.append([usage, help_text])
     return rows
 
 
-def commands() -> Iterator[str]:
+def commands_page() -> Iterator[str]:
     yield "# Commands\n\nResults go to standard output, and progress and warnings to standard error."
-    shared: dict[str, list[list[str]]] = {}
-    parsers = cli.parsers(cli.COMMANDS)[1]
-    for group in (group for name in ("learn", "run") for group in parsers[name]._action_groups):
-        if group.title in _SHARED_GROUPS:
-            shared[group.title] = flag_rows(group)
+    _, parsers = cli.build_parsers(cli.COMMANDS)
+    shared = {
+        group.title: flag_rows(group)
+        for name in ("learn", "run")
+        for group in parsers[name]._action_groups
+        if group.title in _SHARED_GROUPS
+    }
     for name, summary in cli.COMMANDS.items():
         yield f"## {name}\n\n{sentence(summary)}\n\n```text\n{parsers[name].format_usage().strip()}\n```"
-        own, others = [], []
+        command_rows, shared_links = [], []
         for group in parsers[name]._action_groups:
-            if shared.get(group.title or "") == (rows := flag_rows(group)):
-                others.append(f"[{group.title}](#{group.title.replace(' ', '-')})")
+            rows = flag_rows(group)
+            if group.title in shared and shared[group.title] == rows:
+                shared_links.append(f"[{group.title}](#{group.title.replace(' ', '-')})")
             else:
-                own += rows
-        yield table(["Argument", "Meaning"], own)
-        if others:
-            yield f"It also takes the flags for {', '.join(others)}."
+                command_rows += rows
+        yield table(["Argument", "Meaning"], command_rows)
+        if shared_links:
+            yield f"It also takes the flags for {', '.join(shared_links)}."
     yield "## Shared flags"
     for title, rows in shared.items():
         yield f"### {title.capitalize()}\n\n{table(['Flag', 'Meaning'], rows)}"
@@ -73,7 +90,7 @@ def documented_fields(cls: type) -> dict[str, str]:
     """Return the docstring under each field of a class, which Python itself does not keep."""
     [definition] = ast.parse(inspect.getsource(cls)).body
     return {
-        field.target.id: " ".join(doc.value.value.split())
+        field.target.id: one_line(doc.value.value)
         for field, doc in pairwise(definition.body)
         if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
     }
@@ -88,60 +105,103 @@ def key_table(cls: type) -> str:
     return table(["Key", "Meaning"], rows)
 
 
-def json_keys() -> Iterator[str]:
+def json_page() -> Iterator[str]:
     yield "# JSON keys"
     yield (
-        "What `--json` prints, and what the `Learner` method of the same name returns. Keys are never removed. "
-        "Scores run from 0 to 100. The types named below are TypedDicts in `everlearn.results`."
+        "This page lists what each command prints with `--json`. A `Learner` method of the same name returns the "
+        "same dictionary. Keys are never removed. Scores run from 0 to 100. The types named below are "
+        "TypedDicts in `everlearn.results`."
     )
     notes = {
         "status": ", ".join(f"`{name}`" for name in KEYS if KEYS[name] is results.Status) + " all print this.",
-        "predict": "One line for each input.",
-        "evaluate": "With `--suite`, it prints a [SuiteScore](#suitescore) for each suite instead.",
-        "methods": "A list of these, or one if a method is named.",
-        "streams": "A list of these, or one if a stream is named.",
+        "predict": "It prints one line for each input.",
+        "evaluate": (
+            "With `--suite`, it prints a [SuiteScore](#suitescore) for each suite. The keys below are for a file."
+        ),
+        "methods": "It prints a list of these, or only one if a method is named.",
+        "streams": "It prints a list of these, or only one if a stream is named.",
     }
-    for name, keys in KEYS.items():
-        if keys is results.Status and name != "status":
+    for name, cls in KEYS.items():
+        if cls is results.Status and name != "status":
             continue
+        introduction = [notes[name]] if name in notes else []
+        if cls.__module__ == results.__name__:  # the other types are not public
+            introduction.append(f"The type is `{cls.__name__}`.")
         yield f"## {name}"
-        if isinstance(keys, type):
-            yield " ".join(filter(None, [notes.get(name), f"Its type is `{keys.__name__}`."]))
-            yield key_table(keys)
-        else:
-            yield from [notes[name]] if name in notes else []
-            yield table(["Key", "Meaning"], ([f"`{key}`", sentence(text)] for key, text in keys.items()))
+        if introduction:
+            yield " ".join(introduction)
+        yield key_table(cls)
     yield "## Nested types"
     for name, cls in vars(results).items():
         if is_typeddict(cls) and cls not in KEYS.values():
             yield f"### {name}\n\n{cls.__doc__}\n\n{key_table(cls)}"
 
 
-def method_options() -> Iterator[str]:
+def options_page() -> Iterator[str]:
     yield "# Methods' options"
     yield "Give one as `--set KEY=VALUE` when a learner is made, or in Python as `options={KEY: VALUE}`."
-    for found in map(describe, ["analytic", *methods.BUILT_IN]):
-        yield f"## {found['name']}\n\n{found['summary']}"
-        rows = [[f"`{key}`", str(one["default"]).lower(), one["help"]] for key, one in found["options"].items()]
+    for method in map(describe, ["analytic", *methods.BUILT_IN]):
+        yield f"## {method['name']}\n\n{method['summary']}"
+        rows = [
+            [f"`{name}`", str(option["default"]).lower(), option["help"]] for name, option in method["options"].items()
+        ]
         yield table(["Option", "Default", "Meaning"], rows)
     yield "## Presets"
-    yield table(["Name", "Is"], ([f"`{name}`", describe(name)["summary"]] for name in methods.PRESETS))
+    yield table(["Name", "Meaning"], ([f"`{name}`", describe(name)["summary"]] for name in methods.PRESETS))
 
 
-def entry(name: str, thing: Any) -> str:
-    if isinstance(thing, property):
-        return f"### {name}\n\n{inspect.getdoc(thing)}"
-    signature = inspect.signature(thing)
-    signature = signature.replace(parameters=[one for one in signature.parameters.values() if one.name != "self"])
-    plain = re.sub(r"\b(?:[a-z_]+\.)+(?=[A-Z])|'", "", str(signature))
-    if len(plain) > 70:
-        plain = re.sub(r"(^\(|, )(?=\w+:|\*)", lambda found: f"{found[1].strip()}\n    ", plain).replace(
-            ") ->", ",\n) ->"
+def signature(name: str, function: Callable[..., Any]) -> str:
+    """Return a function's signature as its source spells it, without `self` or `cls`.
+
+    `inspect.signature` would not do: how it prints `Unpack`, `Literal` and unions varies with the version of Python.
+    """
+    [definition] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    parameters = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.name == "self":
+            continue
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parameters:
+            parameters.append("*")
+        [node] = [
+            node for node in ast.walk(definition.args) if isinstance(node, ast.arg) and node.arg == parameter.name
+        ]
+        text = f"**{ast.unparse(node)}" if parameter.kind is parameter.VAR_KEYWORD else ast.unparse(node)
+        if parameter.default is not parameter.empty:
+            text += f" = {literal(parameter.default)}"
+        parameters.append(
+            text.replace("ExportFormat", f"Literal[{', '.join(map(literal, get_args(results.ExportFormat)))}]")
         )
-    return f"### {name}\n\n```python\n{name}{plain}\n```\n\n{inspect.getdoc(thing)}"
+    returns = ast.unparse(definition.returns).strip("'")
+    single_line = f"{name}({', '.join(parameters)}) -> {returns}"
+    if len(single_line) <= _MAX_SIGNATURE_WIDTH:
+        return single_line
+    return "\n".join([f"{name}(", *(f"    {text}," for text in parameters), f") -> {returns}"])
 
 
-def python() -> Iterator[str]:
+def literal(value: object) -> str:
+    return json.dumps(value) if isinstance(value, str) else repr(value)
+
+
+def type_links() -> dict[str, str]:
+    """Return where each TypedDict that a signature may name is documented."""
+    links = {name: "#keywords" for name, cls in vars(keywords).items() if is_typeddict(cls)}
+    links |= {name: f"json.md#{name.lower()}" for name, cls in vars(results).items() if is_typeddict(cls)}
+    # A command's type is under the first command that prints it.
+    return links | {cls.__name__: f"json.md#{command}" for command, cls in reversed(KEYS.items())}
+
+
+def entry(name: str, member: Any) -> str:
+    """Document a function or a property, with links to the TypedDicts in its signature."""
+    if isinstance(member, property):
+        return f"### {name}\n\n{inspect.getdoc(member)}"
+    code, targets = signature(name, member), type_links()
+    text = f"### {name}\n\n```python\n{code}\n```\n\n{inspect.getdoc(member)}"
+    if links := [f"[{word}]({targets[word]})" for word in re.findall(r"\w+", code) if word in targets]:
+        text += f"\n\nSee {' and '.join(links)}."
+    return text
+
+
+def python_page() -> Iterator[str]:
     yield "# Python"
     yield (
         "These names of `everlearn`, and the [result types](json.md) in `everlearn.results`, keep working in later "
@@ -149,7 +209,7 @@ def python() -> Iterator[str]:
     )
     yield "`everlearn.__version__` is the release. Messages go to the `everlearn` logger."
     yield f"## Learner\n\n{inspect.getdoc(everlearn.Learner)}"
-    for name in _LEARNER.split():
+    for name in _LEARNER_MEMBERS:
         yield entry(f"Learner.{name}", getattr(everlearn.Learner, name))
     yield "## Keywords\n\nEach is described under [the flag of the same name](commands.md#shared-flags)."
     groups = {name: cls for name, cls in vars(keywords).items() if is_typeddict(cls)}
@@ -159,23 +219,24 @@ def python() -> Iterator[str]:
     )
     yield f"## Routers\n\n{entry('load_router', everlearn.load_router)}"
     classes = {name: getattr(everlearn, name) for name in everlearn.__all__ if name not in ("Learner", "load_router")}
-    errors = {name: one for name, one in classes.items() if issubclass(one, Exception)}
+    errors = {name: cls for name, cls in classes.items() if issubclass(cls, Exception)}
     yield "## Errors"
     yield table(
         ["Error", "Exit status", "Meaning"],
-        ([f"`{name}`", str(error.exit_status), " ".join(error.__doc__.split())] for name, error in errors.items()),
+        ([f"`{name}`", str(error.exit_status), one_line(error.__doc__)] for name, error in errors.items()),
     )
     yield f"### Regression\n\n{classes.pop('Regression').__doc__}"
     fields = documented_fields(everlearn.Regression)
     yield table(["Field", "Meaning"], ([f"`{name}`", text] for name, text in fields.items()))
     yield "## For new methods\n\n[Hooks and rules](../extending.md) says what to override."
-    others = {name: one.__doc__.partition("\n")[0] for name, one in classes.items() if name not in errors}
-    yield table(["Class", "Is"], ([f"`{name}`", text] for name, text in others.items()))
+    summaries = {name: cls.__doc__.partition("\n")[0] for name, cls in classes.items() if name not in errors}
+    yield table(["Class", "Purpose"], ([f"`{name}`", text] for name, text in summaries.items()))
 
 
 def pages() -> dict[Path, str]:
-    made = {"commands": commands, "json": json_keys, "options": method_options, "python": python}
-    return {FOLDER / f"{name}.md": "\n\n".join([*parts(), _NOTE]) + "\n" for name, parts in made.items()}
+    """Return the text of each page, by its path."""
+    generators = {"commands": commands_page, "json": json_page, "options": options_page, "python": python_page}
+    return {FOLDER / f"{name}.md": "\n\n".join([*blocks(), _NOTE]) + "\n" for name, blocks in generators.items()}
 
 
 if __name__ == "__main__":

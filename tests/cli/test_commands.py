@@ -22,8 +22,8 @@ STATUS_KEYS = {"model", "method", "tasks", "matrix", "fp", "ap", "forget", "bwt"
 
 
 @pytest.fixture
-def here(tmp_path, monkeypatch):
-    """A working folder with a file for each toy task, and a stream of them."""
+def workdir(tmp_path, monkeypatch):
+    """Change to a folder that has a file for each toy task, and a stream of those tasks."""
     monkeypatch.chdir(tmp_path)
     for task in tiny.TASKS:
         (tmp_path / f"{task}.json").write_text(json.dumps(tiny.rows(task, 30)))
@@ -32,10 +32,14 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(cli, here, tiny_model):
-    def run(*more):
-        usual = {"--model": tiny_model("t5"), "--out": "out", "--epochs": 1}
-        return cli("run", "toys.yaml", *(word for pair in usual.items() if pair[0] not in more for word in pair), *more)
+def run(cli, workdir, tiny_model):
+    """Run the toy stream through the command line. The flags override the defaults."""
+
+    def run(*flags):
+        defaults = {"--model": tiny_model("t5"), "--out": "out", "--epochs": 1}
+        return cli(
+            "run", "toys.yaml", *(word for pair in defaults.items() if pair[0] not in flags for word in pair), *flags
+        )
 
     return run
 
@@ -44,7 +48,7 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_learn_predict_evaluate_and_status(cli, here, tiny_model, monkeypatch):
+def test_learn_predict_evaluate_and_status(cli, workdir, tiny_model, monkeypatch):
     quick = ["--lr", "0.01", "--epochs", "5", "--json"]
     first = ["--model", tiny_model("llama"), "--set", "targets=all"]
     code, _, notes = cli("learn", "desk", "fruit.json", "--name", "fruit", *first, *quick)
@@ -60,39 +64,39 @@ def test_learn_predict_evaluate_and_status(cli, here, tiny_model, monkeypatch):
     piped = [json.loads(line) for line in cli("predict", "desk", "--json", "--abstain", 0)[1].splitlines()]
     assert len(piped) == 3 and [piped[0]["task"], piped[2]["task"]] == ["beasts", "fruit"]
     answers = cli("predict", "desk", "--input", "fruit.json", "--task", "fruit")[1].split()
-    right = sum(answer == row["label"] for answer, row in zip(answers, tiny.rows("fruit", 30), strict=True))
+    n_correct = sum(answer == row["label"] for answer, row in zip(answers, tiny.rows("fruit", 30), strict=True))
     scored = json.loads(cli("evaluate", "desk", "fruit.json", "--task", "fruit", "--json")[1])
-    assert (scored["score"], scored["metric"], scored["rows"]) == (pytest.approx(100 * right / 30), "accuracy", 30)
+    assert (scored["score"], scored["metric"], scored["rows"]) == (pytest.approx(100 * n_correct / 30), "accuracy", 30)
 
-    (here / "fruit.json").unlink()
+    (workdir / "fruit.json").unlink()
     table = cli("learn", "desk", "tools.json", "--name", "tools", "--epochs", 1)[1]
     assert "~ estimated" in table and "FP" not in table
     assert json.loads(cli("forget", "desk", "beasts", "--json")[1])["tasks"] == ["fruit", "tools"]
     assert json.loads(cli("rollback", "desk", "--to", "fruit", "--json")[1])["tasks"] == ["fruit"]
 
 
-def test_a_run_picks_up_after_its_last_finished_stage(run, here, monkeypatch):
+def test_a_run_picks_up_after_its_last_finished_stage(run, workdir, monkeypatch):
     train, trained = fitting.train, []
 
-    def interrupted_in_task_two(method, *rest):
+    def interrupted_in_task_two(method, *args):
         trained.append(method.tasks[-1])
         if len(trained) == 2:
             raise KeyboardInterrupt
-        return train(method, *rest)
+        return train(method, *args)
 
     monkeypatch.setattr(fitting, "train", interrupted_in_task_two)
     assert run("--method", "sparta")[0] == 130
-    (here / "out/scores/001/fruit.json").unlink()
+    (workdir / "out/scores/001/fruit.json").unlink()
     status = json.loads(run("--method", "sparta", "--json")[1])
     assert [[score is not None for score in row] for row in status["matrix"]] == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
     assert json.loads(run("--method", "sparta", "--json")[1]) == status
     assert trained == ["fruit", "beasts", "beasts", "tools"]
 
 
-def test_a_finished_run_is_not_taught_again_when_a_default_has_changed(run, here, monkeypatch):
-    before = run("--method", "seq-lora", "--json")[1], snapshot(here / "out")
+def test_a_finished_run_is_not_taught_again_when_a_default_has_changed(run, workdir, monkeypatch):
+    before = run("--method", "seq-lora", "--json")[1], snapshot(workdir / "out")
     monkeypatch.setattr("everlearn.lm.planning.default_epochs", lambda _: 7)
-    assert (run("--method", "seq-lora", "--json")[1], snapshot(here / "out")) == before
+    assert (run("--method", "seq-lora", "--json")[1], snapshot(workdir / "out")) == before
 
 
 def test_a_run_whose_option_differs_names_the_flag_that_resumes_it(run):
@@ -104,8 +108,8 @@ def test_a_run_whose_option_differs_names_the_flag_that_resumes_it(run):
 
 @pytest.mark.parametrize("method", ["seq-lora", "routed", "prog-prompt"])
 def test_scoring_at_the_end_gives_the_same_figures_and_its_gaps_can_be_filled(run, method):
-    def status(*more):
-        return json.loads(run("--method", method, "--lr", 0.01, "--json", *more)[1])
+    def status(*flags):
+        return json.loads(run("--method", method, "--lr", 0.01, "--json", *flags)[1])
 
     whole, ends = status("--out", "whole"), status("--score-when", "end")
     assert ends["matrix"] == [whole["matrix"][0], [None, *whole["matrix"][1][1:]], whole["matrix"][2]]
@@ -127,15 +131,17 @@ def test_joint_training_is_one_stage_with_a_final_score_only(run):
     assert status["fp"] is not None and status["ap"] is status["forget"] is None
 
 
-def test_joint_training_shuffles_the_tasks_together_each_for_its_own_epochs(cli, here, tiny_model, monkeypatch):
-    (here / "two.yaml").write_text("tasks:\n  - {train: fruit.json, epochs: 1}\n  - {train: beasts.json, epochs: 3}\n")
+def test_joint_training_shuffles_the_tasks_together_each_for_its_own_epochs(cli, workdir, tiny_model, monkeypatch):
+    (workdir / "two.yaml").write_text(
+        "tasks:\n  - {train: fruit.json, epochs: 1}\n  - {train: beasts.json, epochs: 3}\n"
+    )
     train, seen = fitting.train, []
 
-    def watched(method, steps, *rest):
+    def recording_train(method, steps, *args):
         seen.extend(row.task for step in steps for row in step)
-        return train(method, steps, *rest)
+        return train(method, steps, *args)
 
-    monkeypatch.setattr(fitting, "train", watched)
+    monkeypatch.setattr(fitting, "train", recording_train)
     assert (
         cli("run", "two.yaml", "--model", tiny_model("t5"), "--method", "mtl", "--train-size", 16, "--out", "o")[0] == 0
     )
@@ -174,7 +180,7 @@ def test_a_recipe_sets_the_defaults_and_flags_override_it(run):
 
 
 @pytest.mark.parametrize(
-    ("flags", "says"),
+    ("flags", "message"),
     [
         (["--method", "spartan"], "Did you mean 'sparta'?"),
         (["--method", "cp-rank", "--set", "treshold=1"], "Did you mean 'threshold'?"),
@@ -195,16 +201,16 @@ def test_a_recipe_sets_the_defaults_and_flags_override_it(run):
         (["--out", "."], "holds other files"),
     ],
 )
-def test_a_mistake_gets_one_message_and_changes_nothing(run, here, monkeypatch, flags, says):
+def test_a_mistake_gets_one_message_and_changes_nothing(run, workdir, monkeypatch, flags, message):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    before = snapshot(here)
+    before = snapshot(workdir)
     code, out, error = run(*flags)
-    assert (code, out) == (2, "") and error.count("error:") == 1 and says in error
-    assert snapshot(here) == before
+    assert (code, out) == (2, "") and error.count("error:") == 1 and message in error
+    assert snapshot(workdir) == before
 
 
 @pytest.mark.parametrize(
-    ("arguments", "says"),
+    ("arguments", "message"),
     [
         (["lern"], "Did you mean 'learn'?"),
         (["run", "standrd-1", "--model", "x", "--out", "out"], "Did you mean 'standard-1'?"),
@@ -214,53 +220,53 @@ def test_a_mistake_gets_one_message_and_changes_nothing(run, here, monkeypatch, 
         (["predict", ".", "text"], "not a learner"),
     ],
 )
-def test_a_wrong_command_stream_or_folder(cli, here, arguments, says):
-    before = snapshot(here)
+def test_a_wrong_command_stream_or_folder(cli, workdir, arguments, message):
+    before = snapshot(workdir)
     code, _, error = cli(*arguments)
-    assert code == 2 and says in error and snapshot(here) == before
+    assert code == 2 and message in error and snapshot(workdir) == before
 
 
-def test_a_folder_with_another_run_or_other_options_is_left_alone(run, cli, here):
+def test_a_folder_with_another_run_or_other_options_is_left_alone(run, cli, workdir):
     run("--method", "seq-lora")
-    before = snapshot(here)
-    for flags, says in [
+    before = snapshot(workdir)
+    for flags, message in [
         (["--method", "o-lora"], "its method is seq-lora"),
         (["--method", "seq-lora", "--seed", 1], "its seed is 0"),
         (["--method", "seq-lora", "--set", "rank=2"], "its rank is 8"),
     ]:
         code, _, error = run(*flags)
-        assert code == 2 and says in error
+        assert code == 2 and message in error
     code, _, error = cli("learn", "out", "fruit.json", "--name", "more", "--set", "rank=2")
     assert code == 2 and "rank 8" in error
     assert "Did you mean 'fruit'?" in cli("predict", "out", "mango", "--task", "friut")[2]
-    assert snapshot(here) == before
-    (here / "tools.json").write_text(json.dumps(tiny.rows("tools", 20)))
+    assert snapshot(workdir) == before
+    (workdir / "tools.json").write_text(json.dumps(tiny.rows("tools", 20)))
     assert "its rows differ" in run("--method", "seq-lora")[2]
 
 
-def test_a_first_task_that_diverges_leaves_room_for_the_advised_flags(run, here):
+def test_a_first_task_that_diverges_leaves_room_for_the_advised_flags(run, workdir):
     code, _, error = run("--lr", "1e19", "--weight-decay", "1e19", "--batch-size", 2)
-    assert code == 1 and "lower --lr" in error and not (here / "out").exists()
+    assert code == 1 and "lower --lr" in error and not (workdir / "out").exists()
     assert run("--lr", "1e-3")[0] == 0
 
 
-def test_a_models_own_code_runs_only_on_request(cli, here):
-    (here / "model").mkdir()
+def test_a_models_own_code_runs_only_on_request(cli, workdir):
+    (workdir / "model").mkdir()
     config = {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}
-    (here / "model/config.json").write_text(json.dumps(config))
-    (here / "model/code.py").write_text("open('ran', 'w')")
+    (workdir / "model/config.json").write_text(json.dumps(config))
+    (workdir / "model/code.py").write_text("open('ran', 'w')")
     code, _, error = cli("learn", "desk", "fruit.json", "--name", "fruit", "--model", "model")
-    assert code == 2 and "--trust-remote-code" in error and not (here / "ran").exists()
+    assert code == 2 and "--trust-remote-code" in error and not (workdir / "ran").exists()
 
 
-def test_answers_that_a_model_cannot_write_are_warned_of_before_training(cli, here, tiny_model):
-    folder = tiny.save_model("t5", here / "model")
-    tokenizer = json.loads((here / "model/tokenizer.json").read_text(encoding="utf-8"))
+def test_answers_that_a_model_cannot_write_are_warned_of_before_training(cli, workdir, tiny_model):
+    folder = tiny.save_model("t5", workdir / "model")
+    tokenizer = json.loads((workdir / "model/tokenizer.json").read_text(encoding="utf-8"))
     tokenizer["normalizer"] = {"type": "Replace", "pattern": {"Regex": "[{}\\n]"}, "content": " "}  # as T5's does
-    (here / "model/tokenizer.json").write_text(json.dumps(tokenizer))
+    (workdir / "model/tokenizer.json").write_text(json.dumps(tokenizer))
     rows = [{"prompt": f"{n}", "completion": text} for n, text in enumerate(['{"a": 1}', "two\nlines", "fine"])]
-    (here / "odd.json").write_text(json.dumps(rows))
-    (here / "test.json").write_text(json.dumps([{"prompt": "other", "completion": "It is fine."}]))
+    (workdir / "odd.json").write_text(json.dumps(rows))
+    (workdir / "test.json").write_text(json.dumps([{"prompt": "other", "completion": "It is fine."}]))
     notes = cli(
         "learn",
         "desk",
@@ -279,10 +285,23 @@ def test_answers_that_a_model_cannot_write_are_warned_of_before_training(cli, he
     assert notes.index("cannot write 2 of the 3 answers") < notes.index("Learning odd")
 
 
-def test_training_metrics_reach_tensorboard(run, here):
+def test_check_says_that_a_sentence_encoder_needs_no_preview(cli, workdir):
+    (workdir / "encoder").mkdir()
+    (workdir / "encoder/modules.json").write_text("[]")  # it has no weights, so the error must come before any loading
+    code, out, error = cli("check", "fruit.json", "--model", "encoder")
+    assert (code, out) == (2, "") and "is a sentence encoder" in error and "leave out --model" in error
+
+
+def test_check_reports_a_missing_model_without_advising_a_flag_that_it_lacks(cli, workdir, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    code, _, error = cli("check", "fruit.json", "--model", "google-t5/t5-smal")
+    assert code == 2 and "Did you mean 'google-t5/t5-small'?" in error and "--method" not in error
+
+
+def test_training_metrics_reach_tensorboard(run, workdir):
     status = json.loads(run("--method", "o-lora", "--track", "tensorboard", "--json")[1])
-    events = EventAccumulator(str(here / "out/logs/002-beasts")).Reload()
-    recorded = json.loads((here / "out/stages/002-beasts/stage.json").read_text())["losses"]
+    events = EventAccumulator(str(workdir / "out/logs/002-beasts")).Reload()
+    recorded = json.loads((workdir / "out/stages/002-beasts/stage.json").read_text())["losses"]
     assert len(recorded) == status["stages"][1]["cost"]["steps"]
     for name in ("loss", "penalty"):
         assert [event.value for event in events.Scalars(name)] == pytest.approx([p[name] for p in recorded], rel=1e-3)
@@ -291,8 +310,12 @@ def test_training_metrics_reach_tensorboard(run, here):
 def test_methods_lists_what_each_needs_and_keeps(cli):
     listed = {method["name"]: method for method in json.loads(cli("methods", "--json")[1])}
     assert list(listed) == method_names()
-    assert {name for name, one in listed.items() if one["needs_task_id"]} == {"prog-prompt", "per-task"}
-    assert {name for name, one in listed.items() if one["keeps_examples"]} == {"replay", "lora-replay", "sparta-replay"}
+    assert {name for name, method in listed.items() if method["needs_task_id"]} == {"prog-prompt", "per-task"}
+    assert {name for name, method in listed.items() if method["keeps_examples"]} == {
+        "replay",
+        "lora-replay",
+        "sparta-replay",
+    }
     assert "restore_every" in cli("methods", "sparta")[1]
     assert json.loads(cli("methods", "routed", "--json")[1]) == listed["routed"]
     assert "replay" in listed["sparta"]["options"] and "replay" not in listed["routed"]["options"]
@@ -319,17 +342,17 @@ def test_the_demo_leads_with_labels_and_can_be_run_again(cli, tmp_path, small_en
     assert "The weakest labels" in (tmp_path / "desk.html").read_text(encoding="utf-8")
 
 
-def python(code, **environment):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def run_python(code, **environment):
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment)
+    assert process.returncode == 0, process.stderr
+    return process.stdout
 
 
 def test_help_and_the_commands_without_a_model_never_import_torch(run):
     run()
     commands = [[name, "--help"] for name in COMMANDS]
     commands += [["--help"], ["status", "out"], ["check", "fruit.json"], ["report", "out"], ["streams"]]
-    printed = python(
+    printed = run_python(
         "import sys, contextlib\nfrom everlearn.cli import main\n"
         f"for command in {commands!r}:\n"
         "    with contextlib.suppress(SystemExit):\n        assert main(command) == 0\n"
@@ -341,8 +364,12 @@ def test_help_and_the_commands_without_a_model_never_import_torch(run):
 def test_a_shell_completes_commands_and_flags(cli, tmp_path):
     assert "complete" in cli("completion", "bash")[1]
     for line, expected in [("everlearn pre", "predict"), ("everlearn learn d f --max-f", "--max-forget")]:
-        asked = {"_ARGCOMPLETE": "1", "COMP_LINE": line, "COMP_POINT": str(len(line))}
-        python("from everlearn.cli import main; main([])", **asked, _ARGCOMPLETE_STDOUT_FILENAME=str(tmp_path / "out"))
+        environment = {"_ARGCOMPLETE": "1", "COMP_LINE": line, "COMP_POINT": str(len(line))}
+        run_python(
+            "from everlearn.cli import main; main([])",
+            **environment,
+            _ARGCOMPLETE_STDOUT_FILENAME=str(tmp_path / "out"),
+        )
         assert (tmp_path / "out").read_text().strip() == expected
 
 

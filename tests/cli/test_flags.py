@@ -21,7 +21,7 @@ LEARN = ["learn", "desk", "a.csv", "--name", "a"]
         (["analyze", "desk", "--inputs", "a", "--inputs", "b"], "all its values after it"),
     ],
 )
-def test_a_repeat_is_refused(cli, arguments, message):
+def test_a_repeated_flag_is_rejected(cli, arguments, message):
     status, out, error = cli(*arguments)
     assert (status, out) == (2, "") and message in error
 
@@ -33,10 +33,10 @@ def test_every_flag_that_takes_a_value_is_covered(command):
     for action in parser._actions:
         if action.option_strings and action.nargs != 0 and not isinstance(action, argparse._AppendAction):
             with pytest.raises(InputError, match="2 times"):
-                flags.refuse_repeats(parser, [action.option_strings[0], "1"] * 2, argparse.Namespace())
+                flags.reject_repeated_flags(parser, [action.option_strings[0], "1"] * 2, argparse.Namespace())
 
 
-def test_what_loses_nothing_is_allowed():
+def test_repeats_that_lose_no_value_are_allowed():
     args = _parse([*LEARN, "--set", "rank=1", "--set", "alpha=2", "--json", "--json", "--instruction=--name"])
     assert flags.method_options(args) == {"rank": "1", "alpha": "2"}
     assert _parse(["predict", "desk", "--task", "a", "what does --task mean"]).task == "a"

@@ -14,7 +14,7 @@ import tiny
 
 from everlearn import __version__
 from everlearn.cli import _parse
-from everlearn.cli.keys import KEYS
+from everlearn.cli.keys import KEYS, key_names
 
 ROOT = Path(__file__).parents[2]
 PAGES = {str(path.relative_to(ROOT)): path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
@@ -100,7 +100,7 @@ def test_the_documented_json_keys_are_those_that_are_printed(cli, tiny_model, tm
     run(f"run demo --model {llama} --epochs 1 --train-size 8 --test-size 2 --out run")
     for command in ("export routed peft", "rollback routed --to fruit", "methods", "streams"):
         run(command)
-    assert printed == {name: set(keys) for name, keys in KEYS.items()}
+    assert printed == {name: set(key_names(name)) for name in KEYS}
 
 
 def test_the_readme_and_every_tutorial_are_played():

@@ -1,3 +1,5 @@
+"""`everlearn completion` prints a script for tab completion."""
+
 import argparse
 
 

@@ -1,3 +1,5 @@
+"""`everlearn export` writes a learner in a format for other tools, and prints how well the export matches it."""
+
 import argparse
 
 from everlearn.cli import flags
@@ -5,7 +7,8 @@ from everlearn.cli.show import show
 from everlearn.config import Hardware
 from everlearn.console import printable, table
 from everlearn.results import Export
-from everlearn.store.folder import Folder
+
+_MODEL_FORMATS = {"merged": "a merged model", "gguf": "a GGUF model", "peft": "a PEFT adapter"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,37 +17,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         metavar="peft|merged|gguf|onnx|learner",
-        help="adapters, a whole model, one for llama.cpp, a classifier, or a copy without private/ for serving "
+        help="adapters, a whole model, a model for llama.cpp, a classifier, or a copy without private/ for serving "
         "(default: peft or onnx)",
     )
-    parser.add_argument("--task", help="where each task has its own weights: export only this one's")
+    parser.add_argument("--task", help="export only this task's weights, if each task has its own")
     parser.add_argument("--rank", type=int, metavar="N", help="compress an adapter to this rank")
     flags.add_json(parser)
     flags.add_hardware(parser)
 
 
 def main(args: argparse.Namespace) -> None:
-    Folder(args.folder).config()
+    flags.check_folder(args)
     from everlearn.learner import Learner
-    from everlearn.lm.export.card import findings, score_rows
 
-    learner = Learner.open(args.folder, **flags.given(args, Hardware))
+    learner = Learner.open(args.folder, **flags.values(args, Hardware))
     result = learner.export(args.out, format=args.format, task=args.task, rank=args.rank)
     if result["format"] == "learner":
-        size = f"{result['bytes'] / 1e6:.1f} MB"
-        show(result, args.json, printable(f"Wrote a copy for serving to {args.out} ({size}). It has no private/."))
-        return
-    if result["format"] == "onnx":
-        show(result, args.json, _onnx_text(result, args.out))
-        return
-    what = {"merged": "a merged model", "gguf": "a GGUF model", "peft": "a PEFT adapter"}[result["format"]]
+        text = printable(
+            f"Wrote a copy for serving to {args.out} ({result['bytes'] / 1e6:.1f} MB). It has no private/."
+        )
+    elif result["format"] == "onnx":
+        text = _onnx_text(result, args.out)
+    else:
+        text = _model_text(result, args.out)
+    show(result, args.json, text)
+
+
+def _model_text(result: Export, out: str) -> str:
+    from everlearn.lm.export.card import findings, score_rows
+
+    written = _MODEL_FORMATS[result["format"]]
     if result["adapters"]:
-        what += " for each task" + " and the router" * (result["check"]["same_routes"] is not None)
-    lines = [printable(f"Wrote {what} to {args.out}."), *findings(result)]
-    lines.append("Other tools write freely. To keep them to a task's labels, see the export's README.md.")
+        written += " for each task"
+        if result["check"]["same_routes"] is not None:
+            written += " and the router"
+    lines = [
+        printable(f"Wrote {written} to {out}."),
+        *findings(result),
+        "Other tools write freely. To keep them to a task's labels, see the export's README.md.",
+    ]
     if rows := score_rows(result):
         lines += ["", table(rows, numbers=True)]
-    show(result, args.json, "\n".join(lines))
+    return "\n".join(lines)
 
 
 def _onnx_text(result: Export, out: str) -> str:

@@ -1,43 +1,71 @@
-"""The keys that each command prints with --json. `--help` and the reference are generated from this table.
+"""The TypedDict that each command prints with `--json`. `--help` and the JSON reference list their keys.
 
-A command that prints what a `Learner` method returns has that method's TypedDict here. Any other lists its keys.
+The types of the commands that are also methods of `Learner` are in `everlearn.results`. The others are defined here.
 """
 
-from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
 
 from everlearn.results import Analysis, Evaluation, Export, Prediction, Status
 
-KEYS: dict[str, type | Mapping[str, str]] = {
-    "check": {
-        "rows": "usable records",
-        "replies": "answers that will be trained on, of which a chat may have several",
-        "skipped": "records that were left out",
-        "labels": "the rows of each label, or null for free text",
-        "sha256": "of the examples as read, so the same for every form of the same data",
-        "seen": "with `--model`: each pass over the row, as parts with `text` and `trained`",
-    },
+
+class FileSummary(TypedDict):
+    """How a data file was read."""
+
+    rows: int
+    """The number of usable rows."""
+    replies: int
+    """The number of answers that will be trained on. A chat may have several."""
+    skipped: int
+    """The number of rows that were left out."""
+    labels: dict[str, int] | None
+    """The number of rows that have each label, or null for free text."""
+    sha256: str
+    """A hash of the examples as they were read. It is the same for the same data in any file format."""
+    seen: NotRequired[list[list[dict[str, Any]]]]
+    """With `--model`, each forward pass over the row, as a list of spans that have `text` and `trained`."""
+
+
+class MethodSummary(TypedDict):
+    """A method and its options."""
+
+    name: str
+    """The name to give `--method`."""
+    summary: str
+    """A description in one line."""
+    needs_task_id: bool
+    """Whether it must be told each input's task."""
+    keeps_examples: bool
+    """Whether it stores the text of training rows."""
+    joint: bool
+    """Whether it learns all tasks at once."""
+    mergeable: bool
+    """Whether its result is one set of weights."""
+    options: dict[str, dict[str, Any]]
+    """Each option's `default` and `help`."""
+
+
+class StreamSummary(TypedDict):
+    """A stream and its tasks."""
+
+    name: str
+    """The name to give `run` or `compare`."""
+    description: str
+    """A description in one line."""
+    tasks: list[dict[str, str | int | None]]
+    """Each task's `name`, `metric`, `epochs`, `licence` and `source`."""
+
+
+KEYS: dict[str, type] = {
+    "check": FileSummary,
     "predict": Prediction,
     **dict.fromkeys(("status", "learn", "rollback", "forget", "run"), Status),
     "evaluate": Evaluation,
     "export": Export,
     "analyze": Analysis,
-    "methods": {
-        "name": "for `--method`",
-        "summary": "in one line",
-        "needs_task_id": "whether it must be told each input's task",
-        "keeps_examples": "whether it stores rows as text",
-        "joint": "whether it learns all tasks at once",
-        "mergeable": "whether its result is one set of weights",
-        "options": "each one's `default` and `help`",
-    },
-    "streams": {
-        "name": "for `run` and `compare`",
-        "description": "in one line",
-        "tasks": "each one's `name`, `metric`, `epochs`, `licence` and `source`",
-    },
+    "methods": MethodSummary,
+    "streams": StreamSummary,
 }
 
 
 def key_names(command: str) -> list[str]:
-    keys = KEYS[command]
-    return list(keys.__annotations__ if isinstance(keys, type) else keys)
+    return list(KEYS[command].__annotations__)

@@ -1,35 +1,52 @@
+"""`everlearn methods` lists the methods, or one method's options."""
+
 import argparse
 from dataclasses import fields
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Literal, get_args, get_origin, get_type_hints
 
 from everlearn.cli import flags
+from everlearn.cli.keys import MethodSummary
 from everlearn.cli.show import show
 from everlearn.console import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("method", nargs="?", metavar="METHOD", help="show its options, for --set")
+    parser.add_argument("method", nargs="?", metavar="METHOD", help="show this method's options, which --set takes")
     flags.add_json(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     from everlearn.learner.backends import method_names
 
-    found = [describe(name) for name in ([args.method] if args.method else method_names())]
     if args.method:
-        rows = [[key, str(one["default"]).lower(), one["help"]] for key, one in found[0]["options"].items()]
-        text = f"{args.method}: {found[0]['summary']}\n\n{table([['option', 'default', ''], *rows])}"
+        method = describe(args.method)
+        show(method, args.json, _options_text(method))
     else:
-        text = table([["method", "needs task", "keeps examples", "mergeable", ""], *map(_row, found)])
-    show(found[0] if args.method else found, args.json, text)
+        methods = [describe(name) for name in method_names()]
+        show(methods, args.json, _methods_table(methods))
 
 
-def _row(one: dict[str, Any]) -> list[str]:
-    told, keeps, merges = ("yes" if one[trait] else "no" for trait in ("needs_task_id", "keeps_examples", "mergeable"))
-    return [one["name"], told, "all, at once" if one["joint"] else keeps, merges, one["summary"]]
+def _options_text(method: MethodSummary) -> str:
+    rows = [[name, str(option["default"]).lower(), option["help"]] for name, option in method["options"].items()]
+    return f"{method['name']}: {method['summary']}\n\n{table([['option', 'default', ''], *rows])}"
 
 
-def describe(name: str) -> dict[str, Any]:
+def _methods_table(methods: list[MethodSummary]) -> str:
+    rows = [["method", "needs task", "keeps examples", "mergeable", ""]]
+    for method in methods:
+        keeps = "all, at once" if method["joint"] else _yes_no(method["keeps_examples"])
+        rows.append(
+            [method["name"], _yes_no(method["needs_task_id"]), keeps, _yes_no(method["mergeable"]), method["summary"]]
+        )
+    return table(rows)
+
+
+def _yes_no(value: bool) -> str:
+    return "yes" if value else "no"
+
+
+def describe(name: str) -> MethodSummary:
+    """Return a method's traits and the options that it can use, with its own before those that it inherits."""
     from everlearn.learner.backends import method_info
 
     method = method_info(name)

@@ -1,6 +1,8 @@
+"""`everlearn predict` prints one line for each input."""
+
 import argparse
 import sys
-from typing import Any
+from collections.abc import Sequence
 
 from everlearn import distributed
 from everlearn.cli import flags
@@ -10,7 +12,7 @@ from everlearn.console import printable
 from everlearn.data.options import ReadOptions
 from everlearn.data.readers.decoding import decode
 from everlearn.data.reading import read_examples
-from everlearn.data.task import joined_columns
+from everlearn.data.task import Example, joined_columns
 from everlearn.errors import InputError
 from everlearn.results import Prediction
 from everlearn.store.folder import Folder
@@ -19,49 +21,61 @@ from everlearn.store.records import task_specs
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
-    parser.add_argument("text", nargs="?", metavar="TEXT", help="default: each line of standard input")
-    parser.add_argument("--input", metavar="FILE", help="a data file, or a .txt file with an input a line")
-    parser.add_argument("--task", help="tell the learner whose inputs these are")
-    parser.add_argument("--top", type=int, metavar="K", help="analytic: give the K likeliest labels")
+    parser.add_argument(
+        "text", nargs="?", metavar="TEXT", help="the input to answer (default: each line of standard input)"
+    )
+    parser.add_argument("--input", metavar="FILE", help="a data file, or a .txt file with one input per line")
+    parser.add_argument("--task", help="the task that the inputs belong to")
+    parser.add_argument("--top", type=int, metavar="K", help="analytic: show the K most likely labels")
     flags.add_abstain(parser)
     flags.add_json(parser)
     free = parser.add_argument_group("free text")
-    free.add_argument("--max-new-tokens", type=int, metavar="N", help="default: by the training answers")
-    free.add_argument("--schema", metavar="FILE", help="hold each answer to this JSON schema")
-    free.add_argument("--base", action="store_true", help="ask the untouched base model")
+    free.add_argument(
+        "--max-new-tokens",
+        type=int,
+        metavar="N",
+        help="the longest answer, in tokens (default: based on the training answers)",
+    )
+    free.add_argument("--schema", metavar="FILE", help="constrain each answer to this JSON schema")
+    free.add_argument("--base", action="store_true", help="answer with the base model, without what was learned")
     flags.add_fields(parser, ReadOptions, "reading files", without=("answers", "label_case", "label_separator"))
     flags.add_hardware(parser)
 
 
 def main(args: argparse.Namespace) -> None:
-    Folder(args.folder).config()
-    inputs = _inputs(args)
+    flags.check_folder(args)
+    inputs = _read_inputs(args)
     from everlearn.learner import Learner
 
-    learner = Learner.open(args.folder, **flags.given(args, Hardware))
-    asked = {name: getattr(args, name) for name in ("task", "max_new_tokens", "abstain", "base", "top", "schema")}
-    for answer in learner.predict(inputs, **asked):
-        show(answer, args.json, _text(answer))
+    learner = Learner.open(args.folder, **flags.values(args, Hardware))
+    keywords = {name: getattr(args, name) for name in ("task", "max_new_tokens", "abstain", "base", "top", "schema")}
+    for answer in learner.predict(inputs, **keywords):
+        show(answer, args.json, _prediction_line(answer))
 
 
-def _text(answer: Prediction) -> str:
+def _prediction_line(answer: Prediction) -> str:
+    """Format an answer as one line. Tabs separate its heads, its most likely labels, or its tasks."""
     if "heads" in answer:
-        return "\t".join(f"{printable(name)}: {_text(one)}" for name, one in answer["heads"].items())
-    likeliest = [f"{printable(one['label'])} {one['confidence']:.2f}" for one in answer.get("labels", ())]
-    each = [printable(f"{task}: {text}") for task, text in answer.get("answers", {}).items()]
+        return "\t".join(f"{printable(name)}: {_prediction_line(head)}" for name, head in answer["heads"].items())
+    top_labels = [f"{printable(label['label'])} {label['confidence']:.2f}" for label in answer.get("labels", ())]
     if answer["abstained"]:
-        return "\t".join(["?", *likeliest])
-    given = answer["prediction"]
-    return "\t".join(likeliest or each) or printable(", ".join(given) if isinstance(given, list) else given)
+        return "\t".join(["?", *top_labels])
+    if top_labels:
+        return "\t".join(top_labels)
+    if by_task := answer.get("answers"):
+        return "\t".join(printable(f"{task}: {text}") for task, text in by_task.items())
+    prediction = answer["prediction"]
+    return printable(", ".join(prediction) if isinstance(prediction, list) else prediction)
 
 
-def _inputs(args: argparse.Namespace) -> list[Any]:
+def _read_inputs(args: argparse.Namespace) -> Sequence[str | Example]:
+    """Return the inputs from TEXT, from `--input`, or else from standard input, which "-" also names."""
     if args.text is not None and args.input is not None:
-        raise InputError("Give a text or --input, not both.")
+        raise InputError("Give a text or --input, not both.", argument="input")
     if args.text not in (None, "-"):
         return [args.text]
     if args.input not in (None, "-"):
-        reading = build(ReadOptions, flags.given(args, ReadOptions), "setting")
+        reading = build(ReadOptions, flags.values(args, ReadOptions))
         joined = joined_columns(task_specs(Folder(args.folder).stages()).values())
         dataset = read_examples(args.input, reading, need_answers=False, joined=joined)
         dataset.warn()
@@ -70,5 +84,7 @@ def _inputs(args: argparse.Namespace) -> list[Any]:
         raise InputError("Under torchrun, the processes cannot share standard input. Give a text, or --input FILE.")
     if sys.stdin.isatty():
         raise InputError("There is nothing to answer. Give a text, --input FILE, or lines on standard input.")
-    piped = sys.stdin.buffer.read()
-    return decode(piped, args.encoding, [])[0].removesuffix("\n").split("\n") if piped else []
+    if not (piped := sys.stdin.buffer.read()):
+        return []
+    text, _ = decode(piped, args.encoding, [])
+    return text.removesuffix("\n").split("\n")

@@ -1,7 +1,9 @@
+"""`everlearn status` verifies a learner's files and prints its status, without loading a model."""
+
 import argparse
 
 from everlearn.cli import flags
-from everlearn.cli.show import show_status
+from everlearn.cli.status_text import show_status
 from everlearn.store.folder import Folder
 from everlearn.store.status import status
 

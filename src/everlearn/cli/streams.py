@@ -1,11 +1,12 @@
-"""`everlearn streams`: the built-in streams, or one stream's tasks and their licences."""
+"""`everlearn streams` lists the built-in streams, or one stream's tasks and their licences."""
 
 import argparse
 import json
 from os.path import normpath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from everlearn.cli.flags import add_json
+from everlearn.cli import flags
+from everlearn.cli.keys import StreamSummary
 from everlearn.console import table
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "stream", nargs="?", metavar="STREAM", help="show the tasks of this stream, or of this YAML file"
     )
-    add_json(parser)
+    flags.add_json(parser)
 
 
 def main(args: argparse.Namespace) -> None:
@@ -24,7 +25,7 @@ def main(args: argparse.Namespace) -> None:
 
     if args.stream is None:
         streams = [_describe(load_stream(name)) for name in BUILT_IN_STREAMS]
-        rows = [[each["name"], str(len(each["tasks"])), each["description"]] for each in streams]
+        rows = [[stream["name"], str(len(stream["tasks"])), stream["description"]] for stream in streams]
         print(json.dumps(streams) if args.json else table([["stream", "tasks", "description"], *rows]))
         return
     stream = _describe(load_stream(args.stream))
@@ -32,8 +33,8 @@ def main(args: argparse.Namespace) -> None:
     print(json.dumps(stream) if args.json else table([list(stream["tasks"][0]), *rows]))
 
 
-def _describe(stream: "Stream") -> dict[str, Any]:
-    tasks = [
+def _describe(stream: "Stream") -> StreamSummary:
+    tasks: list[dict[str, str | int | None]] = [
         {
             "name": entry.name,
             "metric": entry.metric or getattr(entry.benchmark, "metric", None),

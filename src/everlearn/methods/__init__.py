@@ -1,4 +1,4 @@
-"""The table of methods. Each is imported when it is first used."""
+"""The registry of methods: built-in ones, presets and plug-ins. Each is imported when it is first used."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -9,8 +9,9 @@ from everlearn.config import build
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.methods.base import Method
 
-ENTRY_POINTS = "everlearn.methods"
+_ENTRY_POINT_GROUP = "everlearn.methods"
 
+# Each value is "module:class", within this package.
 BUILT_IN = {
     "routed": "routed:Routed",
     "routed-full": "routed_full:RoutedFull",
@@ -36,6 +37,7 @@ BUILT_IN = {
     "mtl": "bounds:Mtl",
 }
 
+# A preset is a name for a built-in method with other default options.
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "replay": ("seq-ft", {"replay": 0.02}),
     "lora-replay": ("seq-lora", {"replay": 0.02}),
@@ -48,28 +50,32 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def names() -> list[str]:
-    return list(dict.fromkeys([*BUILT_IN, *PRESETS, *sorted(entry_points(group=ENTRY_POINTS).names)]))
+    """Return the names of the built-in methods, the presets and the installed plug-ins."""
+    return list(dict.fromkeys([*BUILT_IN, *PRESETS, *sorted(entry_points(group=_ENTRY_POINT_GROUP).names)]))
 
 
 def resolve(
     name: str, options: Mapping[str, Any] | None = None, recipe: Mapping[str, Any] | None = None
 ) -> tuple[type[Method], Any]:
-    """A method's class and its checked options. Those of a `recipe` apply only where the method has them."""
-    if name not in BUILT_IN | PRESETS and name not in names():  # looking for plugins reads every installed package
+    """Return a method's class and its validated options.
+
+    `options` override a preset's, which override those of `recipe`. A recipe's option that the method lacks is ignored.
+    """
+    if name not in BUILT_IN | PRESETS and name not in names():  # `names` is slow, as it scans every installed package
         raise UnknownNameError("method", name, names())
-    base, preset = PRESETS.get(name, (name, {}))
-    cls = _load(base)
-    own = {field.name for field in fields(cls.Options)}
-    published = {key: value for key, value in (recipe or {}).items() if key in own}
-    checked = build(cls.Options, {**published, **preset, **(options or {})}, f"{name} option")
+    base_name, preset_options = PRESETS.get(name, (name, {}))
+    cls = _load(base_name)
+    option_names = {field.name for field in fields(cls.Options)}
+    recipe_options = {key: value for key, value in (recipe or {}).items() if key in option_names}
+    validated = build(cls.Options, {**recipe_options, **preset_options, **(options or {})}, f"{name} option")
     for key in ("replay", "rehearsal", "migu"):
-        if getattr(checked, key) and (reason := why_unsupported(name, cls, key)):
-            raise InputError(reason)
-    return cls.variant(checked), checked
+        if getattr(validated, key) and (reason := why_unsupported(name, cls, key)):
+            raise InputError(reason, argument="options")
+    return cls.variant(validated), validated
 
 
 def why_unsupported(name: str, cls: type[Method], key: str) -> str | None:
-    """Why the method cannot take one of the options that all methods have."""
+    """Return the reason that the method cannot use the shared option `key`, or None if it can."""
     if key == "replay" and cls.traits.tasks != "shared":
         return f"No task of {name} can disturb another, so replay would only store text. Leave it out."
     if key == "rehearsal" and (cls.traits.isolated or cls.traits.trains == "prompts"):
@@ -81,12 +87,16 @@ def why_unsupported(name: str, cls: type[Method], key: str) -> str | None:
 
 def _load(name: str) -> type[Method]:
     if name in BUILT_IN:
-        return EntryPoint(name, f"{__name__}.{BUILT_IN[name]}", ENTRY_POINTS).load()
-    entry = entry_points(group=ENTRY_POINTS)[name]
+        return EntryPoint(name, f"{__name__}.{BUILT_IN[name]}", _ENTRY_POINT_GROUP).load()
+    entry = entry_points(group=_ENTRY_POINT_GROUP)[name]
     try:
         cls = entry.load()
     except (ImportError, AttributeError) as error:
-        raise InputError(f"The method {name} ({entry.value}) did not load: {error}. Reinstall its package.") from error
+        raise InputError(
+            f"The method {name} ({entry.value}) did not load: {error}. Reinstall its package.", argument="method"
+        ) from error
     if not (isinstance(cls, type) and issubclass(cls, Method)):
-        raise InputError(f"The method {name} ({entry.value}) must be a subclass of everlearn.Method.")
+        raise InputError(
+            f"The method {name} ({entry.value}) must be a subclass of everlearn.Method.", argument="method"
+        )
     return cls

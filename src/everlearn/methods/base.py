@@ -15,17 +15,25 @@ from everlearn.models import Generator, Layer, Row
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What any method can be given. A method's own options extend these."""
+    """Holds the options that all methods share. Subclass it to add a method's own."""
 
     replay: float = option(0.0, "share of each task's rows to store and mix into later tasks", low=0, high=1)
     rehearsal: float | None = option(
-        0.0, "the base model's replies to general prompts to mix in, a row of the task", low=0, high=4
+        0.0,
+        "rehearsal examples per training example; each is the base model's reply to a general prompt",
+        low=0,
+        high=4,
     )
-    migu: float = option(0.0, "share of each trained map's rows that MIGU masks at each step", low=0, high=0.99)
+    migu: float = option(
+        0.0, "share of each trained weight matrix's rows that MIGU masks at each step", low=0, high=0.99
+    )
 
 
 class TrainedMap(NamedTuple):
-    """What is trained at one layer: `up` has a row for each of its outputs, and `down` is a LoRA's A."""
+    """Holds the parameters that are trained at one linear layer.
+
+    `up` has a row for each of the layer's outputs: it is a LoRA's B, or a dense matrix. `down` is a LoRA's A.
+    """
 
     layer: Layer
     up: nn.Parameter
@@ -34,20 +42,22 @@ class TrainedMap(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a method needs and does, for the rest of the program to go by."""
+    """Describes what a method trains and how its tasks share it, so that no other code checks a method's class."""
 
     trains: Literal["adapters", "prompts", "weights"] = "adapters"
-    """What is trained. Training the model's own weights needs them unquantised, unsharded and in float32."""
+    """What is trained. The model's own weights can be trained only if they are unquantised, unsharded and float32."""
     tasks: Literal["shared", "joint", "separate", "routed"] = "shared"
-    """Tasks share what is trained, in turn or all in one stage, or each has its own: by name, or by the router."""
+    """Tasks train the same parameters one after another ("shared") or all in one stage ("joint"). Or each task has
+    its own parameters, which are selected by the task's name ("separate") or by the router ("routed")."""
 
     @property
     def isolated(self) -> bool:
-        """Learning a task never changes the answers that are given under another task."""
+        """Whether each task has its own parameters, so that learning one cannot change another's answers."""
         return self.tasks in ("separate", "routed")
 
     @property
     def routes(self) -> bool:
+        """Whether a router chooses the task of each input."""
         return self.tasks == "routed"
 
     @property
@@ -57,105 +67,132 @@ class Traits:
 
 
 class Method(nn.Module):
-    """A way to learn tasks in turn. Override only the hooks that it needs.
+    """The base class of continual-learning methods. Override only the hooks that yours needs.
 
-    A stage saves `state()`: what that task trained or measured. Loading calls `add_task` and `restore` for
-    each stage in order, so whatever `add_task` freezes or derives needs no saving of its own.
+    For each task, the training loop calls the hooks in this order:
+
+        add_task, begin_task, examples
+        for each optimizer step: penalty, loss (once per micro-batch), before_step, after_step
+        end_task
+
+    The loop owns the backward pass and the optimizer. A stage then saves `state()`, which is what the task trained or
+    measured. Loading calls `add_task` and `restore` for each stage in order, so whatever `add_task` freezes or
+    derives does not need to be saved.
     """
 
     Options: ClassVar[type[Options]] = Options
+    """The dataclass of this method's options. `self.options` is an instance of it."""
     needs_task_id: ClassVar[bool] = False
+    """Whether the method must be told each input's task at inference."""
     mergeable: ClassVar[bool] = False
-    """Its result is one set of weights, whatever the input."""
+    """Whether the result is one set of weights that does not depend on the input."""
     mixes_routes: ClassVar[bool] = False
-    """`condition` takes rows of several tasks at once."""
+    """Whether `condition` accepts a batch with rows of several tasks."""
     traits: ClassVar[Traits] = Traits()
     small_t5_rate: float = 1e-3
-    """The default rate on an encoder-decoder as narrow as t5-small. experiments/README.md has the trials."""
+    """The default learning rate on an encoder-decoder of t5-small's width. experiments/README.md has the trials."""
     small_decoder_rate: ClassVar[float] = 1e-3
-    """Likewise on a decoder."""
+    """The default learning rate on a decoder-only model of that width."""
     takes_recipe_rate: ClassVar[bool] = True
-    """If it trains adapters. The papers' rates are for low-rank ones."""
+    """Whether a recipe's learning rate applies to this method's adapters. The papers tuned theirs for low-rank ones."""
     search: ClassVar[dict[str, tuple[Any, ...]]] = {"lr_scale": (1.0, 0.3, 3.0)}
-    """Values of settings and options for `compare` to try, the default first."""
+    """The values of settings and options that `compare` tries when it tunes, with the default first."""
 
     def __init__(self, backbone: Generator, options: Any) -> None:
         super().__init__()
         self.backbone, self.options = backbone, options
         self.tasks: list[str] = []
-        """Every stage's task so far, the one being added included. A task learned twice is there twice."""
+        """The task of each stage so far, including the one being added. A task that is learned twice occurs twice."""
         self.added_tokens = 0
-        """The most that `condition` adds to a prompt."""
+        """The maximum number of tokens that `condition` adds to a prompt."""
 
     @classmethod
     def variant(cls, options: Any) -> "type[Method]":
-        """The class that these options ask for."""
+        """Return the class to instantiate, for a method whose options select another implementation."""
         return cls
 
     def learning_rate(self) -> float:
-        """The default. It falls with the width: to the papers' 1e-3 on T5, and their 1e-4 or so on a 7B decoder."""
-        if self.backbone.encoder_decoder:
-            return max(1e-3, self._narrowed(self.small_t5_rate, 512))
-        return self._narrowed(self.small_decoder_rate, 512)
+        """Return the default learning rate.
 
-    def _full_rate(self) -> float:
-        """For dense weights. A decoder's are far smaller than T5's. The rate falls with the width, to 1e-5 at 7B."""
+        It falls as the model gets wider, to the papers' 1e-3 on T5 and to about their 1e-4 on a 7B decoder.
+        """
         if self.backbone.encoder_decoder:
-            return max(1e-4, self._narrowed(self.small_t5_rate, 512))
-        return self._narrowed(5e-5, 800)
+            return max(1e-3, self._scale_to_width(self.small_t5_rate, 512))
+        return self._scale_to_width(self.small_decoder_rate, 512)
 
-    def _narrowed(self, rate: float, width: int) -> float:
-        """`rate` on models up to `width` wide, and less in proportion on wider ones."""
+    def _full_weights_rate(self) -> float:
+        """Return the default learning rate for full fine-tuning.
+
+        It is lower on a decoder, whose weights are far smaller than T5's, and falls with the width to 1e-5 at 7B.
+        """
+        if self.backbone.encoder_decoder:
+            return max(1e-4, self._scale_to_width(self.small_t5_rate, 512))
+        return self._scale_to_width(5e-5, 800)
+
+    def _scale_to_width(self, rate: float, width: int) -> float:
+        """Return `rate` for a model up to `width` wide, and proportionally less for a wider one."""
         return rate * min(1.0, width / self.backbone.width)
 
     def add_task(self) -> None:
-        """Allocate and freeze for `self.tasks[-1]`. It sees no data, and torch's generator is seeded."""
+        """Allocate parameters for the new task, `self.tasks[-1]`, and freeze earlier ones.
+
+        It also runs for each stage when a learner loads, so it gets no data. Torch's generator is seeded.
+        """
 
     def begin_task(self, rows: list[Row]) -> None:
-        """Before training, without gradients, with the task's rows. It runs again when a task is resumed."""
+        """Prepare to train on the task's rows. It runs without gradients, and again when a task is resumed."""
 
     def examples(self, rows: list[Row]) -> list[Row]:
-        """What to train on. It runs again, under the same seed, when a task is resumed."""
+        """Return the rows to train on, given the task's. It runs again, with the same seed, when a task is resumed."""
         return rows
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
-        """Get ready for a batch, in training and inference alike, and give the rows to run.
+        """Set up the model for a batch, in training and in inference, and return the rows to run it on.
 
-        What it sets must stay until the next call: checkpointing runs the layers again in the backward pass.
+        A method may select an adapter here, or add a soft prompt to each row. Whatever it sets must last until the
+        next call, because activation checkpointing runs the layers again in the backward pass.
         """
         return rows
 
     def loss(self, rows: Sequence[Row]) -> Tensor:
-        """Of a micro-batch, summed over its answer tokens."""
+        """Return the loss of a micro-batch, summed over its answer tokens. An override must call `condition`."""
         return self.backbone.cross_entropy(self.condition(rows))
 
     def penalty(self) -> Tensor | None:
-        """Added once a step to the mean loss. It sees no data."""
+        """Return a regularisation term that needs no data, or None. It is added to the mean loss once per step."""
         return None
 
     def before_step(self) -> None:
-        """Between the clipped gradient and the optimizer's step, where a method may project that gradient."""
+        """Modify the gradients, for example by projecting them. It runs after clipping and before the optimizer."""
 
     def after_step(self, step: int, steps: int) -> None:
-        """After the optimizer's step number `step`, from 1. Torch's generator is the same on all processes."""
+        """Update the method after optimizer step number `step`, counted from 1, of the task's `steps`.
+
+        Torch's generator has the same state on all processes.
+        """
 
     def end_task(self, rows: list[Row]) -> None:
-        """After training, without dropout or gradients, with the task's rows for the last time."""
+        """Measure what later tasks will need, such as Fisher information, and keep it in buffers.
+
+        It runs after training, without dropout or gradients. The method never sees these rows again.
+        """
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
-        """The low-rank update of each layer: the whole of it, or the one that serves `task`."""
+        """Return each layer's low-rank update, for `export` and `analyze`. With `task`, return the one that it uses."""
         raise NotLowRankError("This method's update is not a low-rank change of the weights.")
 
     def trained_maps(self) -> list[TrainedMap]:
-        """The linear maps being trained, for MIGU."""
+        """Return the parameters that are trained at each linear layer, so that MIGU can mask their updates."""
         return []
 
     def adopt(self, update: Mapping[str, Factors]) -> None:
-        """Take an existing LoRA, by layer name, in place of training the newest task."""
-        raise InputError("This method cannot adopt a LoRA. Choose one built on LoRA, such as routed or anchored.")
+        """Use an existing LoRA's factors, keyed by layer name, instead of training the newest task."""
+        raise InputError(
+            "This method cannot adopt a LoRA. Choose one built on LoRA, such as routed or anchored.", argument="adopt"
+        )
 
     def protect(self, rows: list[Row]) -> None:
-        """Before training: keep the model's present behaviour on these rows of general text."""
+        """Preserve the model's current behaviour on these rows of general text. It runs before training."""
         raise InputError(
             f"Only the method anchored takes {argument('anchor')}. "
             f"Leave it out, or use {argument('method', 'anchored')}.",
@@ -163,30 +200,34 @@ class Method(nn.Module):
         )
 
     def details(self) -> dict[str, Any]:
-        """Facts about the newest task for its stage's record, as JSON."""
+        """Return JSON-serialisable facts about the newest task, which are stored in its stage's record."""
         return {}
 
     def trainable_count(self) -> int:
+        """Return the number of parameters that are being trained."""
         return sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
 
     def flops(self, rows: Sequence[Row]) -> float:
-        """Of `loss` and its backward pass on these rows."""
+        """Return the floating-point operations of `loss` and its backward pass on these rows."""
         return self.backbone.flops(rows, trains_weights=self.traits.trains == "weights", added=self.added_tokens)
 
     def keeps(self) -> list[str]:
-        """In words, what it retains of the data besides trained weights."""
+        """Describe what the method retains of the data besides trained weights. `status` lists these phrases."""
         return []
 
     def state(self) -> dict[str, Tensor]:
-        """The trainable parameters and the persistent buffers."""
+        """Return the tensors that a stage saves: the trainable parameters and the persistent buffers."""
         persistent = self.state_dict(keep_vars=True)
         buffers = {name: buffer for name, buffer in self.named_buffers() if name in persistent}
         return {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad} | buffers
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Take back what `state` gave. Shapes may differ from those of `add_task`, as statistics' do."""
-        own = self.state()
-        if differing := sorted(own.keys() ^ saved.keys()):
-            raise KeyError(differing[0])
-        for name, tensor in own.items():
+        """Load the tensors that `state` returned, or raise KeyError if their names do not match.
+
+        A saved tensor may have another shape than `add_task` gave it, as a buffer of statistics does.
+        """
+        current = self.state()
+        if mismatched := sorted(current.keys() ^ saved.keys()):
+            raise KeyError(mismatched[0])
+        for name, tensor in current.items():
             tensor.data = saved[name].to(tensor.device, tensor.dtype, copy=True)

@@ -80,7 +80,7 @@ class Osft(Method):
 
         The paper's rate for t5-large is also the best on t5-small.
         """
-        return self._narrowed(5e-5, 1024)
+        return self._scale_to_width(5e-5, 1024)
 
     def begin_task(self, rows: list[Row]) -> None:
         # Not in `add_task`, so that loading a learner computes no SVD.

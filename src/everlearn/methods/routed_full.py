@@ -82,7 +82,7 @@ class RoutedFull(Routed):
         return DenseLora(layer, self.options.scale, self.options.dropout, self.selection)
 
     def learning_rate(self) -> float:
-        return self._full_rate()
+        return self._full_weights_rate()
 
     def begin_task(self, rows: list[Row]) -> None:
         for lora in self.loras:

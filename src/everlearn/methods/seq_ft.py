@@ -25,7 +25,7 @@ class SeqFt(Method):
             part.requires_grad_(True)
 
     def learning_rate(self) -> float:
-        return self._full_rate()
+        return self._full_weights_rate()
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Return the trainable weights by name. A tied weight appears once."""

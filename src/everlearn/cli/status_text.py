@@ -1,0 +1,200 @@
+"""Formats a learner's `Status` for the terminal. `status`, `learn`, `run`, `rollback` and `forget` all print it."""
+
+from collections.abc import Iterator
+
+from everlearn.cli.show import baseline_warning, show
+from everlearn.console import printable, table
+from everlearn.data.phrases import quoted
+from everlearn.results import StageSummary, Status, UndoneStage, UnfinishedStage
+
+# With fewer test rows, the confidence interval beside a score already shows how little that score means.
+_MIN_ROWS_TO_WARN = 10
+_MAX_LISTED_LABELS = 5
+_TAUGHT_NOTE = (
+    "Scores are on rows not yet seen. In brackets is the score on taught rows, the one that matters for facts."
+)
+_PRIVATE_NOTES = {
+    "unencrypted": "Hashes, vectors, sums and text are in private/, which only its owner can read.",
+    "encrypted": "Hashes, vectors, sums and text are in private/, which is encrypted.",
+    "unreadable": "Hashes, vectors, sums and text are in private/, which this user cannot read.",
+    "absent": "This copy has no private/, so it can answer but cannot learn.",
+    "not separated": "This folder has an older format, with no private/. Serve a copy from `export --format learner`.",
+}
+
+
+def show_status(status: Status, as_json: bool, *, full: bool = False) -> None:
+    """Print the scores and any notes. `full` adds the table of stages and what the folder keeps of the data."""
+    sections = [printable(f"{status['method']} on {status['model']}")]
+    if any(score.get("skewed") for score in status["scores"].values()):
+        sections += [
+            _scores_table(status, macro_f1_first=True),
+            "Some labels are much rarer than others, so judge by macro F1. The scores below count every row equally.",
+            matrix_text(status),
+        ]
+    else:
+        sections.append(matrix_text(status))
+        if status["scores"]:
+            sections.append(_scores_table(status))
+    if notes := [*_score_notes(status), *_prediction_notes(status), *_stage_notes(status)]:
+        sections.append("\n".join(map(printable, notes)))
+    if full and status["stages"]:
+        sections += [_stages_table(status), _storage_text(status)]
+    show(status, as_json, "\n\n".join(sections))
+
+
+def matrix_text(status: Status) -> str:
+    """Format the score matrix, which has a row for each stage, with its summary metrics and a legend."""
+    if not status["stages"]:
+        return "No task has been learned yet."
+    cells = _matrix_cells(status)
+    header = ["after", *status["tasks"]]
+    rows = [[_stage_name(stage), *row] for stage, row in zip(status["stages"], cells, strict=True)]
+    if _has_drift(status):
+        header.append("(drift)")
+        for row, drift in zip(rows, status["drift"], strict=True):
+            row.append("" if drift is None else f"{drift:.1f}")
+    lines = [table([header, *rows], numbers=True), "", _summary_line(status), *_legend(status, cells)]
+    if any(status["general"]["stages"]):
+        lines += ["", _general_ability_table(status)]
+    return "\n".join(lines).rstrip()
+
+
+def _matrix_cells(status: Status) -> list[list[str]]:
+    cells, learned_tasks = [], set()
+    for index, stage in enumerate(status["stages"]):
+        learned_tasks.update(stage["tasks"])
+        columns = zip(
+            status["tasks"], status["matrix"][index], status["estimates"][index], status["taught"][index], strict=True
+        )
+        cells.append(
+            [_cell(score, estimate, taught, task in learned_tasks) for task, score, estimate, taught in columns]
+        )
+    return cells
+
+
+def _cell(score: float | None, estimate: float | None, taught_score: float | None, is_learned: bool) -> str:
+    if score is not None:
+        text = f"{score:.1f}"
+    elif estimate is not None:
+        text = f"~{estimate:.1f}"
+    else:
+        text = "?" if is_learned else ""
+    return text if taught_score is None else f"{text} ({taught_score:.1f})"
+
+
+def _has_drift(status: Status) -> bool:
+    return any(drift is not None for drift in status["drift"])
+
+
+def _summary_line(status: Status) -> str:
+    metrics = {
+        "FP": status["fp"],
+        "AP": status["ap"],
+        "Forget": status["forget"],
+        "BWT": status["bwt"],
+        "FWT": status["fwt"],
+    }
+    return "   ".join(f"{name} {value:.1f}" for name, value in metrics.items() if value is not None)
+
+
+def _legend(status: Status, cells: list[list[str]]) -> Iterator[str]:
+    """Explain the marks that occur in the matrix."""
+    first_characters = {cell[:1] for row in cells for cell in row}
+    if status["needs_task_id"]:
+        yield "Each score was measured with the task's name given."
+    if any(score is not None for row in status["taught"] for score in row):
+        yield _TAUGHT_NOTE
+    if _has_drift(status):
+        yield "drift: the % of tokens in the base model's general replies that would now differ"
+    if "~" in first_characters:
+        yield "~ estimated from kept router features, because test rows are gone"
+    if "?" in first_characters:
+        yield "? not measured: the test rows are gone, or scoring was skipped or interrupted"
+
+
+def _general_ability_table(status: Status) -> str:
+    general = status["general"]
+    suites = sorted({suite for results in general["stages"] for suite in results})
+    names = ["base model", *map(_stage_name, status["stages"])]
+    rows = [["general ability", *suites]]
+    for name, results in zip(names, [general["base"], *general["stages"]], strict=True):
+        rows.append([name, *(f"{results[suite]['score']:.1f}" if suite in results else "" for suite in suites)])
+    return table(rows, numbers=True)
+
+
+def _scores_table(status: Status, macro_f1_first: bool = False) -> str:
+    """Format each task's current score. Macro F1 gets a column only if some task has it."""
+    rows = [["task", "metric", "score", "95% interval", "test rows"]]
+    macro_f1_column = ["macro F1"]
+    for task, score in status["scores"].items():
+        mark = "~" if score["estimated"] else ""
+        low, high = score["interval"]
+        rows.append(
+            [task, score["metric"], f"{mark}{score['score']:.1f}", f"{low:.1f} to {high:.1f}", str(score["rows"])]
+        )
+        macro_f1_column.append(f"{mark}{score['macro_f1']:.1f}" if "macro_f1" in score else "")
+    if any("macro_f1" in score for score in status["scores"].values()):
+        for row, cell in zip(rows, macro_f1_column, strict=True):
+            row.insert(1 if macro_f1_first else len(row), cell)
+    return table(rows, numbers=True)
+
+
+def _score_notes(status: Status) -> Iterator[str]:
+    for task, score in status["scores"].items():
+        warning = baseline_warning(f"The score of {task}", score)
+        if warning and (score["score"] <= score["commonest"] or score["rows"] >= _MIN_ROWS_TO_WARN):
+            yield warning
+        if labels := score["labels_without_test_rows"]:
+            yield f"The score of {task} leaves out {quoted(labels, _MAX_LISTED_LABELS)}: no test row has them."
+
+
+def _prediction_notes(status: Status) -> Iterator[str]:
+    """Say when `predict` gives one input several answers."""
+    for first, second in status["shared_inputs"]:
+        yield f"{first} and {second} take the same inputs, so predict answers for each, unless --task names one."
+    if len(status["heads"]) > 1:
+        yield f"predict answers for each head: {'; '.join(', '.join(tasks) for tasks in status['heads'])}."
+
+
+def _stage_notes(status: Status) -> Iterator[str]:
+    """Describe the stages that are on disk but not in use."""
+    for undone in status["undone"]:
+        yield (
+            f"Stage {undone['number']} ({_stage_name(undone)}) is undone. "
+            f"`rollback --to {undone['number']}` brings it back, until the next learn deletes it."
+        )
+    for refused in status["refused"]:
+        losses = " and ".join(refused["losses"])
+        yield f"A stage of {_stage_name(refused)} was refused for costing {losses}. It is kept."
+    for interrupted in status["interrupted"]:
+        yield (
+            f"A stage of {_stage_name(interrupted)} is being trained or was interrupted. "
+            "Its checkpoint is kept, to resume from."
+        )
+
+
+def _stages_table(status: Status) -> str:
+    columns = ["stage", "train rows", "test rows", "epochs", "steps", "seconds"]
+    if status["heads"]:  # heads are solved in closed form
+        columns = [column for column in columns if column not in ("epochs", "steps")]
+    rows = [columns]
+    for stage in status["stages"]:
+        values = {
+            "stage": f"{stage['number']:03d} {_stage_name(stage)}",
+            "train rows": stage["train_rows"],
+            "test rows": stage["test_rows"],
+            "epochs": stage["settings"]["epochs"],
+            "steps": stage["cost"]["steps"],
+            "seconds": f"{stage['cost']['seconds']:.0f}",
+        }
+        rows.append([str(values[column]) for column in columns])
+    return table(rows, numbers=True)
+
+
+def _storage_text(status: Status) -> str:
+    heading = f"{status['bytes'] / 1e6:.1f} MB on disk. Kept of the data:"
+    return "\n".join([heading, *(f"  - {item}" for item in status["keeps"]), _PRIVATE_NOTES[status["private"]]])
+
+
+def _stage_name(stage: StageSummary | UndoneStage | UnfinishedStage) -> str:
+    return stage["tasks"][0] if len(stage["tasks"]) == 1 else "all tasks"
