@@ -117,7 +117,7 @@ def test_another_learners_private_folder_is_refused(desk, tmp_path, tiny_model):
 @pytest.mark.parametrize("method", ["analytic", "routed"])
 def test_a_key_encrypts_private_and_serving_needs_none(method, tiny_model, tmp_path, monkeypatch, cli):
     monkeypatch.setenv("EVERLEARN_KEY", "correct horse")
-    monkeypatch.setattr(private, "_CHUNK", 4096)
+    monkeypatch.setattr(private, "_CHUNK_BYTES", 4096)
     learner = create(desk := tmp_path / "desk", method, tiny_model)
     assert learner.learn(tiny.rows("fruit"), "fruit", keep_test=True)["private"] == "encrypted"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -4,12 +4,24 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from everlearn.metrics.labels import is_skewed, label_sets, macro_f1, micro_f1, per_label_scores
 
 _Z_95 = 1.96
 _PARTIAL_CREDIT_METRICS = ("text_overlap", "rouge_l", "sari", "edit_similarity")
+
+
+class ScoreSummary(TypedDict):
+    """The keys that `TaskScore` and `Evaluation` share. `everlearn.results` describes them."""
+
+    score: float
+    metric: str
+    rows: int
+    interval: list[float]
+    macro_f1: NotRequired[float]
+    commonest: NotRequired[float]
+    skewed: NotRequired[bool]
 
 
 def confidence_interval(metric: str, scores: Sequence[float], n_samples: int) -> list[float]:
@@ -36,7 +48,7 @@ def score_summary(
     answers: Sequence[str] | None = None,
     distinct_rows: int | None = None,
     multilabel: bool = False,
-) -> dict[str, Any]:
+) -> ScoreSummary:
     """Summarise per-row scores as `score`, `metric`, `rows` and `interval`.
 
     The true `labels` and the predicted `answers` (JSON lists, if `multilabel`) add `macro_f1`. For a single-label task
@@ -44,8 +56,8 @@ def score_summary(
     `distinct_rows` counts near-duplicates once, so that they do not narrow the interval.
     """
     n_samples = distinct_rows or len(scores)
-    summary: dict[str, Any] = {"score": fmean(scores), "metric": metric, "rows": len(scores)}
-    summary["interval"] = confidence_interval(metric, scores, n_samples)
+    interval = confidence_interval(metric, scores, n_samples)
+    summary = ScoreSummary(score=fmean(scores), metric=metric, rows=len(scores), interval=interval)
     if not labels or not answers:
         return summary
     if multilabel:

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from everlearn.metrics.labels import calibration_bins, calibration_error, confusions, label_sets, per_label_scores
-from everlearn.metrics.uncertainty import score_summary
+from everlearn.metrics.uncertainty import ScoreSummary, score_summary
 from everlearn.palette import BLUE, MUTED, ORANGE
 from everlearn.report.drawing import Canvas, Panel, add_axes, add_text, set_axis_range, shorten
 from everlearn.report.formatting import format_count
@@ -52,7 +52,7 @@ class _HeldOutRows:
         """Return the true labels and the predicted labels of each row."""
         return label_sets(self.labels, self.multilabel), label_sets(self.answers, self.multilabel)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> ScoreSummary:
         metric = "f1" if self.multilabel else "accuracy"
         row_scores = [100.0 if correct else 0.0 for correct in self.correct]
         distinct_rows = sum(score.distinct_rows or 0 for score in self.scores)

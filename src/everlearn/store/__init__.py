@@ -1,1 +1,1 @@
-"""A learner's folder: its records, and reading and writing them safely. Only `tensors` imports torch."""
+"""Reads and writes a learner's folder. Reading its records and its status does not import torch."""

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, and reads that name what is damaged."""
+"""File helpers: atomic writes and deletions, hashes, and reads whose errors name the damaged file."""
 
 import hashlib
 import json
@@ -16,10 +16,11 @@ from safetensors import SafetensorError
 from everlearn.errors import InputError
 
 TEMPORARY = ".tmp-"
+"""The prefix of files that are being written or deleted. Readers skip them, and the next writer deletes them."""
 
 
 def slug(name: str) -> str:
-    """A file name for `name` that is safe on every system, and its own even where case is ignored."""
+    """Return a portable file name for `name`. Different names stay different, even on a case-insensitive disk."""
     safe = re.sub(r"[^a-z0-9_-]+", "-", name.lower()).strip("-")[:48]
     return name if safe == name else f"{safe or 'task'}.{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
@@ -34,39 +35,44 @@ def sha256_of_json(value: Any) -> str:
 
 
 def damaged(path: Path, problem: str) -> InputError:
-    return InputError(f"{path} is damaged: {problem}. Restore it from a copy, or roll back to a stage before it.")
+    """Return the error to raise for a learner's file that is missing or corrupt."""
+    return InputError(
+        f"{path} is damaged: {problem}. Restore it from a copy, or roll back to a stage before it.", path=str(path)
+    )
 
 
-def check_posix(what: str) -> None:
-    """A commit renames a folder whose files may be open or mapped, here or in a reader. Windows forbids that."""
+def check_posix(subject: str) -> None:
+    """Raise on Windows, where a commit could not rename a folder whose files are open or memory-mapped."""
     if platform.system() == "Windows":
-        raise InputError(f"{what} cannot be written safely on Windows. Run everlearn in WSL, on its own Linux disk.")
+        raise InputError(f"{subject} cannot be written safely on Windows. Run everlearn in WSL, on its own Linux disk.")
 
 
 def check_can_be_folder(path: Path) -> None:
-    nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
-    if not nearest.is_dir():
-        raise InputError(f"{nearest} is a file, so {path} cannot be a folder. Choose another.")
+    """Raise if `path`, or the nearest of its parents that exists, is a file."""
+    existing = next(candidate for candidate in (path, *path.absolute().parents) if candidate.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, so {path} cannot be a folder. Choose another.", path=str(existing))
 
 
 @contextmanager
 def replacing(path: Path, mode: int | None = None) -> Iterator[Path]:
-    """A temporary path for a file or folder, which takes the name `path` once the block has filled it.
+    """Write a file or folder atomically. The block fills the temporary path, which is then renamed to `path`.
 
-    Its files get `mode`, or else the one that the umask gives.
+    The files get the permissions `mode`, or by default those that the umask gives.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{TEMPORARY}{os.getpid()}-{path.name}")
-    delete(temporary)  # in a container, a killed process has the same number as the next
+    delete(temporary)  # in a container, a process that was killed may have had the same id
     try:
+        # An empty file reveals the umask's mode. It is applied below, because safetensors writes owner-only files.
         temporary.touch()
-        usual = mode or temporary.stat().st_mode  # safetensors would let only the owner read
+        file_mode = mode or temporary.stat().st_mode
         temporary.unlink()
         yield temporary
         for written in [*temporary.rglob("*"), temporary]:
-            if written.is_file() and written.stat().st_mode != usual:
-                with suppress(PermissionError):  # some shared disks have no modes
-                    written.chmod(usual)
+            if written.is_file() and written.stat().st_mode != file_mode:
+                with suppress(PermissionError):  # some network disks do not support permissions
+                    written.chmod(file_mode)
             _sync(written)
         temporary.replace(path)
         _sync(path.parent)
@@ -76,7 +82,7 @@ def replacing(path: Path, mode: int | None = None) -> Iterator[Path]:
 
 @contextmanager
 def drafting(out: Path) -> Iterator[Path]:
-    """Like `replacing`, for an export. A failure also removes the folders that were created to hold it."""
+    """Write an export atomically, as `replacing` does. A failure also removes the parent folders that it created."""
     created = [parent for parent in out.parents if not parent.exists()]
     try:
         with replacing(out) as draft:
@@ -85,18 +91,20 @@ def drafting(out: Path) -> Iterator[Path]:
         with suppress(OSError):
             for parent in created:
                 parent.rmdir()
-        if isinstance(error, SafetensorError) or "os error" in str(error):  # as the Rust libraries report one
+        # safetensors and tokenizers report a full disk with their own exceptions, and not with OSError.
+        if isinstance(error, SafetensorError) or "os error" in str(error):
             raise OSError(f"Could not write {out}: {error}") from None
         raise
 
 
 def remove(path: Path) -> None:
-    """Delete a file or folder so that a reader finds it whole or not at all."""
+    """Delete a file or folder atomically. It is renamed first, so a reader never sees half of it."""
     if path.exists():
         delete(path.replace(path.with_name(f"{TEMPORARY}{os.getpid()}-gone-{path.name}")))
 
 
 def delete(path: Path) -> None:
+    """Delete a file or folder, if it exists. Use `remove` for a folder that another process may be reading."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -104,7 +112,7 @@ def delete(path: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """For a file that never changes, so that rewriting a stage does not need room for its weights twice."""
+    """Hard-link a file that never changes, or else copy it. A link saves storing a rewritten stage's weights twice."""
     try:
         target.hardlink_to(source)
     except OSError:
@@ -126,6 +134,7 @@ def read_json(path: Path) -> Any:
 
 
 def _sync(path: Path) -> None:
+    """Flush a file, or a folder's list of entries, to the disk."""
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""The JSON records of a learner's folder. docs/format.md describes them for other programs."""
+"""The JSON records in a learner's folder. Their field names are part of the format, which docs/format.md describes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,11 +7,19 @@ from typing import Any
 from everlearn.data.task import TaskSpec, merge_specs
 
 FORMAT = 3
+"""The version of the folder's layout that this release writes."""
 MANIFEST, EXPORT_FORMAT = "everlearn.json", 3
-"""The file that describes an export, and the version of its layout."""
-STATE, ROUTER, PROBES = "state.safetensors", "router.safetensors", "probes.safetensors"
-SUMS, INPUTS = "sums.safetensors", "inputs.safetensors"
-KEYS, REPLAY, TESTS = "rows.json", "replay.json", "tests.json"
+"""The name of the file that describes an export, and the version of an export's layout."""
+
+# The files that a stage may have beside stage.json.
+STATE = "state.safetensors"  # the trained weights, or a classifier's head
+ROUTER = "router.safetensors"
+KEYS = "rows.json"
+INPUTS = "inputs.safetensors"
+PROBES = "probes.safetensors"
+SUMS = "sums.safetensors"
+TESTS = "tests.json"
+REPLAY = "replay.json"
 PRIVATE_FILES = {
     KEYS: "a hash of each row's text, with its label",
     INPUTS: "the covariance of each task's inputs and, for free text, a vector for each row",
@@ -20,55 +28,56 @@ PRIVATE_FILES = {
     TESTS: "TEXT: test rows",
     REPLAY: "TEXT: a share of each task's training rows, for replay",
 }
-"""The files of a stage that could identify a row, with what `status` says of each."""
+"""The files that go in private/, and how `status` describes each. Stages store these texts, so do not reword them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerConfig:
-    """learner.json"""
+    """The content of learner.json: the model and method, and which stages are current."""
 
     format: int = FORMAT
     model: str
     revision: str | None
     fingerprint: str
-    """Of the base model's weights, so that no other model is ever taken for it."""
+    """A hash of the base model's weights, which detects a different model under the same name."""
     vocabulary: str | None = None
-    """A hash of its tokenizer's vocabulary."""
+    """A hash of the tokenizer's vocabulary."""
     chat_template: str | dict[str, str] | None = None
-    """The one that every task is taught and asked in; empty if the model had none."""
+    """The template for all training and prediction. It is empty if the model has none, and None for a classifier."""
     today: str | None = None
-    """The date that the template is told. These three are None in format 1, until the next `learn`."""
+    """The date passed to the chat template. Format 1 lacks this and the two fields above until its next `learn`."""
     layer_rule: int = 1
-    """Which layers get adapters. Rule 2 leaves out experts and their routers, and takes DeepSeek's latent q and v."""
+    """Which layers get adapters. Rule 2 skips experts and their routers, and includes DeepSeek's latent q and v."""
     encoder_rule: int = 1
-    """How a sentence encoder's folder is read. Rule 2 applies all of it, as sentence-transformers does."""
+    """How a sentence encoder's folder is read. Rule 2 loads it with sentence-transformers."""
     four_bit: bool
     method: str
     options: dict[str, Any]
-    """Every option of the method, so that a later change of a default leaves this learner alone."""
+    """Every option of the method, so that a later change to a default does not affect this learner."""
     settings: dict[str, Any]
-    """Those that the user gave at creation: the defaults of each task."""
+    """The training settings given at creation, which are the defaults for every task."""
     recipe: str | None = None
     needs_task_id: bool
     keeps_examples: bool
+    """Whether the method stores the text of training rows."""
     run: dict[str, Any] | None = None
     """For a learner made by `run`: its `stream`, `tasks` in order, `task_names`, `dev` and data `sha256`."""
     forgotten: list[int] = field(default_factory=list)
-    """Numbers of the stages that were deleted on purpose. Any other gap is damage."""
+    """The numbers of the stages that were deleted on purpose. Any other missing stage means damage."""
     forgotten_checksums: list[str] = field(default_factory=list)
-    """One keyed byte for each name given to `forget`. It tells a repeated command from a typo, and not the name."""
+    """A one-byte keyed hash of each name given to `forget`. It tells a repeat from a typo, but hides the name."""
     erased_calls: list[str] = field(default_factory=list)
-    """A keyed hash of each `learn` call whose stage was erased, so that repeating the call does not undo that."""
+    """A keyed hash of each `learn` call whose stage was erased, so that repeating the call does not bring it back."""
     key_check: str | None = None
-    """A keyed hash of nothing, which tells this learner's private/ from another's. None before format 3."""
+    """The keyed hash of the empty string, which detects another learner's private/. None before format 3."""
     undone: list[int] = field(default_factory=list)
-    """Numbers of the stages that `rollback` set aside."""
+    """The numbers of the stages that `rollback` set aside."""
     weightless: list[int] = field(default_factory=list)
-    """Numbers of the stages whose state `--keep-weights` has deleted. Their records and scores stay."""
+    """The numbers of the stages whose weights `keep_weights` has deleted. Their records and scores stay."""
     rewrites: int = 0
-    """How often `forget` has changed the stages that stay, or their scores."""
+    """The number of times that `forget` or an upgrade has rewritten stages or scores."""
     last: int = 0
-    """The highest number that a stage has had."""
+    """The highest stage number so far, counting stages that have been deleted."""
 
     @property
     def stored_stages(self) -> list[int]:
@@ -92,19 +101,22 @@ class LearnerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TestSource:
-    """How to find a task's test rows again while the user keeps their file."""
+    """Says how to read a task's test rows again, for as long as the user keeps the file."""
 
     __test__ = False  # pytest would take it for a test class
 
     path: str
-    """Relative to the learner's folder."""
+    """The file's path, relative to the learner's folder."""
     reading: dict[str, Any]
+    """The `ReadOptions` that it was read with."""
     held_out: bool
     """Whether this is the training file, and the test rows were held out of it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskRecord:
+    """Describes a task as one stage learned it, with the number and a hash of its training and test rows."""
+
     spec: TaskSpec
     train_rows: int
     train_sha256: str
@@ -112,28 +124,30 @@ class TaskRecord:
     test_sha256: str
     test_source: TestSource | None = None
     test_learned: bool = False
-    """Whether a routed stage trained on its held-out rows too, once it had been scored on them."""
+    """Whether a routed stage also trained on its held-out rows, after being scored on them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """What a routed stage records beside its statistics."""
+    """Describes the router of a routed stage. The router's tensors are in the stage's files."""
 
     encoder: str | None = None
-    """None where the router reads the base model's own states."""
+    """The name of the sentence encoder, or None if the router uses the base model's hidden states."""
     revision: str | None = None
     fingerprint: str | None = None
     labels: list[str] | None = None
-    """The label of each mean."""
+    """The label of each class mean in the router's file."""
     shares_inputs: list[int] = field(default_factory=list)
-    """Earlier stages, of other tasks, whose inputs cannot be told from this one's."""
+    """The numbers of other tasks' earlier stages whose inputs are indistinguishable from this stage's."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
+    """Records what it took to train a stage, and on which hardware."""
+
     steps: int = 0
     tokens: int = 0
-    """Real tokens trained on, over all epochs."""
+    """The number of tokens trained on over all epochs, not counting padding."""
     flops: float = 0.0
     seconds: float = 0.0
     trainable_parameters: int = 0
@@ -144,78 +158,80 @@ class Cost:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """stages/NNN-name/stage.json"""
+    """The content of stages/NNN-name/stage.json. A stage is one committed update of the learner."""
 
     format: int = 1
     number: int
     tasks: list[TaskRecord]
-    """One, except under joint training."""
+    """There is one task, except under joint training."""
     settings: dict[str, Any]
     identity: str = ""
-    """A hash of all that decided its training, by which a repeated command is known."""
+    """A hash of the task's name, rows and options, which is used to detect a repeated call."""
     cost: Cost
     losses: list[dict[str, float]]
-    """At most 200 points, each the mean since the last: `step`, `loss`, `penalty` and the gradients' norms."""
+    """The training curve, averaged down to at most 200 points of `step`, `loss`, `penalty` and gradient norms."""
     details: dict[str, Any]
-    """The method's own, such as CP-Rank's ranks."""
+    """Whatever the method reports, such as CP-Rank's ranks."""
     needs_task_id: bool = False
-    """From this stage on: by the method, or because the tasks are asked in different ways and nothing routes."""
+    """Whether `predict` must now be told the task: the method needs it, or the prompts differ and nothing routes."""
     keeps: list[str]
-    """In words, what this stage retains of the data."""
+    """Describes in words what this stage keeps of the data."""
     replaces: dict[int, list[str]] = field(default_factory=dict)
-    """By earlier stage of its task, the labels whose rows it was taught again. Free text has the empty label."""
+    """Maps the task's earlier stages to the labels whose rows this one learned again. Free text has an empty label."""
     max_forget: float = 100.0
     """The gate's limit for this stage. A later stage with a lower limit counts losses from this one's scores."""
     routing: Routing | None = None
     head: int | None = None
-    """Under analytic, the number of the stage that began the head that it adds to."""
+    """For a classifier, the head that this stage adds to. A head is known by the number of its first stage."""
     files: dict[str, str] = field(default_factory=dict)
-    """The SHA-256 of each of its other files. The hash of a private file is keyed."""
+    """The SHA-256 of each of the stage's other files, by name. The hash of a private file is keyed."""
     private_files: list[str] | None = None
-    """Those that are in private/. None until a stage of format 1 or 2 is migrated."""
+    """The names of the files that are in private/. None until a stage of format 1 or 2 is upgraded."""
 
     @property
     def names(self) -> list[str]:
+        """The names of the stage's tasks."""
         return [task.spec.name for task in self.tasks]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """scores/NNN/name.json: one task after one stage. Stage 0 is the untouched base model."""
+    """The content of scores/NNN/name.json: one task's score after one stage. Stage 0 is the base model."""
 
     task: str
     metric: str
     score: float
     row_scores: list[float]
-    """0 to 100 for each test row, in the order that `test_sha256` fixes."""
+    """Each test row's score from 0 to 100, in the order of the rows that `test_sha256` hashes."""
     test_sha256: str
     routes: list[str | None] | None = None
-    """Where a router sent each row; None in the list is the base model."""
+    """The task that the router chose for each row. None in the list stands for the base model."""
     versions: list[int | None] | None = None
-    """Which of that task's adapters it got."""
+    """Which of the chosen task's adapters answered each row."""
     estimated: bool = False
-    """Worked out from kept router features, because some test rows are gone."""
+    """Whether the score was estimated from stored router features, because the text of some test rows is gone."""
     distinct_rows: int | None = None
-    """With near-duplicates counted once."""
+    """The number of test rows, with near-duplicates counted once."""
     labels: list[str] | None = None
+    """For a task with labels, each row's true label."""
     answers: list[str] | None = None
-    """In a task of labels, each row's label and the one that it was given. An answer that is no label is empty."""
+    """Each row's predicted label, which is empty if the model's answer was not a label."""
     multilabel: bool = False
-    """Whether each of those is a JSON list of labels."""
+    """Whether each item of `labels` and `answers` is a JSON list of labels."""
     confidences: list[float] | None = None
     familiarities: list[float] | None = None
-    """Under analytic, what `predict` would give for each row."""
+    """For a classifier, these two hold each row's `confidence` and `familiarity`, as `predict` defines them."""
     taught_score: float | None = None
     taught_rows: int = 0
-    """For free text on routed: the score on a sample of the rows that were taught, and that sample's size."""
+    """For free text under routed, these two hold the score on a sample of the training rows, and its size."""
     ms_per_row: float | None = None
-    """None where answers were reused from the stage before."""
+    """The time to answer a row. None if the answers were reused from the stage before."""
     predictions: list[str] | None = None
-    """Only on request."""
+    """The text of each answer, which is stored only with `save_predictions`."""
 
 
 def task_specs(stages: Sequence[Stage]) -> dict[str, TaskSpec]:
-    """Each task with all that its stages taught it, in the order of first learning."""
+    """Return each task's spec, merged over all its stages, in the order in which the tasks were first learned."""
     specs: dict[str, TaskSpec] = {}
     for spec in (record.spec for stage in stages for record in stage.tasks):
         specs[spec.name] = merge_specs(specs.get(spec.name), spec)

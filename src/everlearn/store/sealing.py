@@ -1,4 +1,8 @@
-"""Records as they are stored. A hash of a few rows would confirm a guess at them, so such fields are encrypted."""
+"""Encrypts the sensitive fields of stage and score records, which are stored outside private/.
+
+A hash of a few rows could confirm a guess at those rows. So such hashes, the test file's path and any saved predictions
+are moved into one encrypted field, `sealed`.
+"""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +15,7 @@ _TASK_FIELDS = ("train_sha256", "test_sha256", "test_source")
 
 
 def sealed_stage(stage: Stage, private: PrivateFolder | None) -> dict[str, Any]:
-    """Without `private`, the fields are left out, as in a copy for serving."""
+    """Return the JSON to store for a stage. Without `private`, as in a serving copy, sensitive fields are dropped."""
     record = asdict(stage)
     tasks = [{name: task.pop(name) for name in _TASK_FIELDS} for task in record["tasks"]]
     fields = {"identity": record.pop("identity"), "tasks": tasks}
@@ -19,29 +23,32 @@ def sealed_stage(stage: Stage, private: PrivateFolder | None) -> dict[str, Any]:
 
 
 def unsealed_stage(record: dict[str, Any], private: PrivateFolder) -> dict[str, Any]:
+    """Restore a stored stage's sensitive fields, or fill in placeholders if they cannot be decrypted."""
     if "sealed" not in record:
         return record
-    unknown = {"train_sha256": "", "test_sha256": _stand_in(record)}
-    fields = private.unseal(record["sealed"]) or {"tasks": [unknown] * len(record["tasks"])}
-    tasks = [task | hidden for task, hidden in zip(record["tasks"], fields["tasks"], strict=True)]
+    placeholders = {"train_sha256": "", "test_sha256": _placeholder_hash(record)}
+    fields = private.unseal(record["sealed"]) or {"tasks": [placeholders] * len(record["tasks"])}
+    tasks = [task | task_fields for task, task_fields in zip(record["tasks"], fields["tasks"], strict=True)]
     return record | fields | {"tasks": tasks}
 
 
 def sealed_score(score: Score, private: PrivateFolder | None) -> dict[str, Any]:
+    """Return the JSON to store for a score. Without `private`, sensitive fields are dropped."""
     record = asdict(score)
     fields = {name: record.pop(name) for name in ("test_sha256", "predictions")}
     if private is None:
         return record | {"sealed": ""}
-    # An empty list lets `status` say that answers are kept, even where it cannot read them.
+    # An empty list lets `status` report that predictions are kept, even when it cannot decrypt them.
     return record | {"predictions": None if score.predictions is None else [], "sealed": private.seal(fields)}
 
 
 def unsealed_score(record: dict[str, Any], private: PrivateFolder) -> dict[str, Any]:
+    """Restore a stored score's sensitive fields, or fill in a placeholder if they cannot be decrypted."""
     if "sealed" not in record:
         return record
-    return record | (private.unseal(record["sealed"]) or {"test_sha256": _stand_in(record)})
+    return record | (private.unseal(record["sealed"]) or {"test_sha256": _placeholder_hash(record)})
 
 
-def _stand_in(record: dict[str, Any]) -> str:
-    """Replaces a hash that cannot be read, so that a report never takes different test rows for the same ones."""
+def _placeholder_hash(record: dict[str, Any]) -> str:
+    """Return a substitute for `test_sha256`. It differs for different test rows, so reports do not mix them up."""
     return files.sha256_of_json(record["sealed"] or record)
