@@ -322,8 +322,9 @@ def test_the_onnx_export_answers_as_predict_does_without_torch(desk):
     texts += [f"{STRANGER}\nThanks,\nJo\n{texts[0]} 😍", f"<p>{texts[2]}</p>On Monday, Jo wrote:<br>{texts[4]}"]
     check = desk.export("out")["check"]
     assert check["same_answers"] == check["prompts"]
+    readme_example = Path("out/README.md").read_text().split("```python\n")[1].split("```")[0]
     code = (
-        "import json, sys; from classify import Classifier; "
+        f"{readme_example}import json, sys; "
         "print(json.dumps(Classifier().predict(json.load(sys.stdin)))); "
         "assert not {'torch', 'everlearn', 'transformers'} & set(sys.modules)"
     )

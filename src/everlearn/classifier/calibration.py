@@ -1,4 +1,4 @@
-"""From a head's scores to probabilities, and to a threshold under which it abstains."""
+"""Calibrates a head: turns its scores into probabilities, and finds the threshold below which it abstains."""
 
 import math
 from statistics import NormalDist
@@ -8,15 +8,22 @@ from torch import Tensor
 from torch.nn import functional
 
 CALIBRATION_ROWS = 800
-_SHARE = 0.2
-# A Gaussian prior on the slope and the offset. It decides where there are few rows, or none of them is wrong.
-_PRIOR = {False: ((15.0, 0.0), (8.0, 1.0)), True: ((15.0, -6.0), (8.0, 4.0))}  # by `multilabel`: means, deviations
-_NEWTON_STEPS = 50
+"""The number of rows that a large head is calibrated on, on average."""
+_MAX_CALIBRATION_SHARE = 0.2
+# The means and standard deviations of a Gaussian prior on (slope, intercept). The prior decides the scaling when there
+# are few calibration rows, or when all of them are classified correctly.
+_SINGLE_LABEL_PRIOR = (15.0, 0.0), (8.0, 1.0)
+_MULTILABEL_PRIOR = (15.0, -6.0), (8.0, 4.0)
+_MAX_NEWTON_STEPS = 50
+_MAX_STEP_NORM = 4.0  # a full Newton step from far away can overshoot
 
 
-def is_calibration_row(fraction: float, rows: int, most: float = CALIBRATION_ROWS) -> bool:
-    """Whether the row whose hash is `fraction` calibrates a head of `rows`. No order of learning changes that."""
-    return fraction < min(_SHARE, most / rows)
+def is_calibration_row(hash_fraction: float, n_rows: int, max_rows: float = CALIBRATION_ROWS) -> bool:
+    """Return whether a row calibrates a head that has `n_rows`. `hash_fraction` is its hash, scaled to [0, 1).
+
+    Sampling by hash selects the same rows in whatever order they were learned.
+    """
+    return hash_fraction < min(_MAX_CALIBRATION_SHARE, max_rows / n_rows)
 
 
 def probabilities(scores: Tensor, scaling: Tensor, multilabel: bool) -> Tensor:
@@ -24,34 +31,43 @@ def probabilities(scores: Tensor, scaling: Tensor, multilabel: bool) -> Tensor:
     return logits.sigmoid() if multilabel else logits.softmax(dim=1)
 
 
-def fit_scaling(scores: Tensor, truth: Tensor, multilabel: bool) -> Tensor:
-    """A slope and an offset for all labels: Platt's where a row has `multilabel`, and otherwise a temperature."""
-    mean, deviation = torch.tensor(_PRIOR[multilabel], dtype=torch.double)
+def fit_scaling(scores: Tensor, y_true: Tensor, multilabel: bool) -> Tensor:
+    """Fit one slope and intercept for all labels: Platt scaling if `multilabel`, and otherwise temperature scaling.
+
+    `scores` and the target probabilities `y_true` are both (rows, labels).
+    """
+    prior = _MULTILABEL_PRIOR if multilabel else _SINGLE_LABEL_PRIOR
+    prior_mean, prior_std = torch.tensor(prior, dtype=torch.double)
+    if len(scores) == 0:
+        return prior_mean
+    cross_entropy = functional.binary_cross_entropy_with_logits if multilabel else functional.cross_entropy
 
     def loss(scaling: Tensor) -> Tensor:
-        entropy = functional.binary_cross_entropy_with_logits if multilabel else functional.cross_entropy
-        prior = ((scaling - mean) / deviation).square().sum() / 2
-        return entropy(scaling[0] * scores + scaling[1], truth, reduction="sum") + prior
+        penalty = ((scaling - prior_mean) / prior_std).square().sum() / 2
+        return cross_entropy(scaling[0] * scores + scaling[1], y_true, reduction="sum") + penalty
 
     scaling = torch.zeros(2, dtype=torch.double)
-    for _ in range(_NEWTON_STEPS if len(scores) else 0):
+    for _ in range(_MAX_NEWTON_STEPS):
         hessian = torch.autograd.functional.hessian(loss, scaling)
         step = torch.linalg.solve(hessian, torch.autograd.functional.jacobian(loss, scaling))
-        step *= 4 / max(4.0, float(step.norm()))  # a full step from far away can overshoot
+        step *= _MAX_STEP_NORM / max(_MAX_STEP_NORM, float(step.norm()))
         scaling = scaling - step
         if step.norm() < 1e-6:
             break
-    # Rows that are mostly wrong would give a negative slope, which turns the order of the labels round.
-    return torch.stack([scaling[0].clamp(min=0.1), scaling[1]]) if len(scores) else mean
+    # If most rows are misclassified, the best slope is negative, and that would reverse the ranking of the labels.
+    return torch.stack([scaling[0].clamp(min=0.1), scaling[1]])
 
 
 def threshold(familiarities: Tensor, share: float) -> float:
-    """What at most `share` of fresh in-scope rows fall below, going by these sorted ones."""
-    count = len(familiarities)
-    if not share or count < 3:
+    """Return a value that at most `share` of new in-scope inputs fall below, given a sorted sample of such inputs."""
+    n_rows = len(familiarities)
+    if not share or n_rows < 3:
         return -math.inf
-    # The conformal rank, less its standard error: `share` is an upper limit, and fresh rows are seldom more familiar.
-    if (rank := int(share * (count + 1) - math.sqrt(count * share * (1 - share)))) > 0:
+    # This is the conformal rank minus its standard error, because `share` is an upper limit, and new inputs are seldom
+    # more familiar than the calibration rows.
+    rank = int(share * (n_rows + 1) - math.sqrt(n_rows * share * (1 - share)))
+    if rank > 0:
         return float(familiarities[rank - 1])
-    spread = float(familiarities.std()) * (1 + 3 / count)  # about as Student's t widens it
-    return min(float(familiarities[0]), float(familiarities.mean()) + NormalDist().inv_cdf(share) * spread)
+    # The sample is too small to reach that quantile, so extrapolate with a normal distribution.
+    std = float(familiarities.std()) * (1 + 3 / n_rows)  # widened by about as much as Student's t would be
+    return min(float(familiarities[0]), float(familiarities.mean()) + NormalDist().inv_cdf(share) * std)

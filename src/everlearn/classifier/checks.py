@@ -112,8 +112,8 @@ def _without_rare_labels(statistics: RidgeStatistics) -> RidgeStatistics:
 
 def _warn_of_contradiction(model: ClassifierModel, added: RidgeStatistics, head: Head) -> None:
     """Warn where the new rows of an old label are typical of another. A few test rows may not show that for months."""
-    means = normalize(added.vectors).float()
-    predictions = head.choose(head(means, model.features(means)).probabilities)
+    means = normalize(added.vector_sums).float()
+    predictions = head.predict_labels(head(means, model.features(means)).probabilities)
     pairs = [
         f"{label!r} like {predicted[0]!r}"
         for label, count, (predicted, confidence) in zip(added.labels, added.counts.tolist(), predictions, strict=True)

@@ -50,7 +50,7 @@ def fit_stage(plan: ClassifierPlan, scorer: ClassifierScorer) -> FittedStage:
     warn_of_weak_head(task, state)
     cost = Cost(
         seconds=round(time.perf_counter() - started, 3),
-        trainable_parameters=state.statistics.targets.numel(),
+        trainable_parameters=state.statistics.feature_sums.numel(),
         model_parameters=model.encoder.parameter_count,
         device=device_name(model.encoder.device),
         precision=model.encoder.precision,

@@ -1,9 +1,9 @@
-"""Solving the sums for a head, and what the head makes of a vector."""
+"""A classifier's head: a calibrated ridge classifier on random features, which is solved from `RidgeStatistics`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,133 +14,164 @@ from everlearn.classifier.priors import boost_rare_labels, nearest_centroid
 from everlearn.classifier.ridge import RIDGES, RidgeFit
 from everlearn.classifier.statistics import (
     Labels,
-    RandomFourierFeatures,
     RidgeStatistics,
-    as_labels,
-    as_tensor,
-    indicators,
+    binarize_labels,
+    labels_from_tensor,
+    labels_to_tensor,
 )
+from everlearn.components.random_features import RandomFourierFeatures
 
-_TOP_SCORE = 0.25  # its weight in a familiarity
-_TENSORS = ("weights", "means", "scaling", "familiarities")
+_TOP_SCORE_WEIGHT = 0.25  # in `_familiarity`
+_TENSOR_FIELDS = ("weights", "means", "scaling", "familiarities", "offsets")  # each is stored under its own name
 
 
 class CalibrationRow(NamedTuple):
-    """A learned row whose vector was kept."""
+    """A training row whose vector was stored, so that the head can be calibrated on it."""
 
     vector: Tensor
     labels: Sequence[Labels]
-    """One for each task that learned it."""
+    """The row's labels in each task that learned it. The statistics hold one copy of the row for each."""
 
 
-class Scores(NamedTuple):
+class HeadOutput(NamedTuple):
     probabilities: Tensor  # (rows, labels)
-    familiarity: Tensor  # (rows,): the cosine to the nearest label's mean, and some of the top score
+    familiarity: Tensor  # (rows,): higher for an input that is more like the training rows
 
 
 @dataclass(frozen=True, eq=False)
 class Head:
+    """Gives the label probabilities of an input, and a familiarity that decides whether to abstain."""
+
     labels: Labels
     multilabel: bool
-    """Whether a row has any number of labels, and not just one."""
+    """Whether a row may have any number of labels, and not exactly one."""
     weights: Tensor  # (labels, features)
-    means: Tensor  # (labels, width), each of length 1
-    scaling: Tensor  # (2,)
-    familiarities: Tensor  # (probes,), sorted
-    offsets: Tensor  # (labels,), added to the scores
+    offsets: Tensor  # (labels,): the intercepts
+    means: Tensor  # (labels, width): each label's mean vector, scaled to unit length
+    scaling: Tensor  # (2,): the slope and intercept that turn scores into logits
+    familiarities: Tensor  # (calibration rows,): their leave-one-out familiarities, in ascending order
     ridge: float | None = None
-    """The penalty that it was solved with. A head of format 2 does not record it."""
+    """The penalty that the head was solved with. Format 2 did not record it."""
 
-    def __call__(self, vectors: Tensor, features: Tensor) -> Scores:
-        scores = features @ self.weights.T + self.offsets
+    def __call__(self, vectors: Tensor, features: Tensor) -> HeadOutput:
+        """Classify inputs from their encoder `vectors`, (rows, width), and the random `features` of those."""
+        scores = self.decision_function(features)
         familiarity = _familiarity(vectors @ self.means.T, scores)
-        return Scores(calibration.probabilities(scores, self.scaling, self.multilabel), familiarity)
+        return HeadOutput(calibration.probabilities(scores, self.scaling, self.multilabel), familiarity)
+
+    def decision_function(self, features: Tensor) -> Tensor:
+        """Return the uncalibrated scores, as (rows, labels)."""
+        return features @ self.weights.T + self.offsets
 
     def threshold(self, share: float) -> float:
+        """Return the familiarity below which to abstain, so that at most `share` of in-scope inputs are rejected."""
         return calibration.threshold(self.familiarities, share)
 
-    def choose(self, probabilities: Tensor) -> list[tuple[list[str], float]]:
-        """Each row's labels, and the probability that just those are right."""
-        if not self.multilabel:
-            best = probabilities.max(dim=1)
-            return [([self.labels[i]], p) for p, i in zip(best.values.tolist(), best.indices.tolist(), strict=True)]
-        sure = torch.maximum(probabilities, 1 - probabilities).prod(dim=1).tolist()
-        chosen = [[self.labels[i] for i in row.nonzero()[:, 0].tolist()] for row in probabilities > 0.5]
-        return list(zip(chosen, sure, strict=True))
+    def predict_labels(self, probabilities: Tensor) -> list[tuple[list[str], float]]:
+        """Return each row's predicted labels, with the probability that exactly those are right."""
+        if self.multilabel:
+            confidences = torch.maximum(probabilities, 1 - probabilities).prod(dim=1)
+            columns = [row.nonzero()[:, 0].tolist() for row in probabilities > 0.5]
+        else:
+            confidences, best = probabilities.max(dim=1)
+            columns = [[column] for column in best.tolist()]
+        predicted = [[self.labels[column] for column in row] for row in columns]
+        return list(zip(predicted, confidences.tolist(), strict=True))
 
     def margins(self, features: Tensor, labels: Sequence[str]) -> Tensor:
-        """(rows,): how far the score of each row's label is above the best other score. Its label must be known."""
-        scores = features @ self.weights.T + self.offsets
-        is_label = indicators([(label,) for label in labels], self.labels).bool()
+        """Return how far the score of each row's label is above the best other score. The head must have the labels."""
+        scores = self.decision_function(features)
+        is_label = binarize_labels([(label,) for label in labels], self.labels).bool()
         return scores[is_label] - scores.masked_fill(is_label, -math.inf).amax(dim=1)
 
-    def among(self, labels: Sequence[str]) -> "Head":
-        wanted = set(labels)
-        rest = [index for index, label in enumerate(self.labels) if label in wanted]
-        names = tuple(self.labels[index] for index in rest)
+    def restrict_to(self, labels: Collection[str]) -> Self:
+        """Return a head that predicts only those of its labels that are in `labels`."""
+        allowed = set(labels)
+        kept = [index for index, label in enumerate(self.labels) if label in allowed]
+        kept_labels = tuple(self.labels[index] for index in kept)
         return replace(
-            self, labels=names, weights=self.weights[rest], means=self.means[rest], offsets=self.offsets[rest]
+            self, labels=kept_labels, weights=self.weights[kept], means=self.means[kept], offsets=self.offsets[kept]
         )
 
-    def packed(self) -> dict[str, Tensor]:
-        tensors = {name: getattr(self, name) for name in (*_TENSORS, "offsets")}
-        tensors |= {"labels": as_tensor(self.labels), "several": torch.tensor(self.multilabel)}
-        return tensors | ({"ridge": torch.tensor(self.ridge, dtype=torch.double)} if self.ridge else {})
+    def to_tensors(self) -> dict[str, Tensor]:
+        tensors = {name: getattr(self, name) for name in _TENSOR_FIELDS}
+        tensors |= {"labels": labels_to_tensor(self.labels), "several": torch.tensor(self.multilabel)}
+        if self.ridge:
+            tensors["ridge"] = torch.tensor(self.ridge, dtype=torch.double)
+        return tensors
 
     @classmethod
-    def unpacked(cls, tensors: Mapping[str, Tensor]) -> "Head":
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
         return cls(
-            labels=as_labels(tensors["labels"]),
+            labels=labels_from_tensor(tensors["labels"]),
             multilabel=bool(tensors["several"]),
-            offsets=tensors["offsets"],
             ridge=float(tensors["ridge"]) if "ridge" in tensors else None,
-            **{name: tensors[name] for name in _TENSORS},
+            **{name: tensors[name] for name in _TENSOR_FIELDS},
         )
 
 
 def solve(
-    sums: RidgeStatistics,
-    lift: RandomFourierFeatures,
+    statistics: RidgeStatistics,
+    feature_map: RandomFourierFeatures,
     ridge: float,
     multilabel: bool,
-    probes: Sequence[CalibrationRow] = (),
+    calibration_rows: Sequence[CalibrationRow] = (),
     balance: bool = False,
 ) -> Head:
-    """W = (G + λI)⁻¹C. Each probe calibrates it with the scores of a head that had never learned that row."""
-    fit = RidgeFit.of(sums, ridge)
+    """Solve W = (G + λI)⁻¹C, correct it for class imbalance, and calibrate it on leave-one-out predictions."""
+    fit = RidgeFit.from_statistics(statistics, ridge)
     weights = fit.weights()
-    # Labels that need only the smallest ridge hardly overlap, and with `multilabel` a row they do not compete.
-    if balance and ridge > RIDGES[0] and not multilabel and len(sums.labels) > 1:
-        mixing, offsets = nearest_centroid(sums.targets @ weights.T / sums.counts[:, None])
+    # Balancing is for labels that compete and overlap. Those that need only the smallest ridge hardly overlap.
+    if balance and ridge > RIDGES[0] and not multilabel and len(statistics.labels) > 1:
+        mixing, offsets = nearest_centroid(statistics.feature_sums @ weights.T / statistics.counts[:, None])
     else:
-        mixing, offsets = boost_rare_labels(sums.counts)
+        mixing, offsets = boost_rare_labels(statistics.counts)
 
-    vectors = torch.stack([probe.vector for probe in probes]) if probes else torch.zeros(0, lift.width)
-    features, vectors = lift(vectors).double(), vectors.double()
-    copies = torch.tensor([len(probe.labels) for probe in probes], dtype=torch.double)[:, None]
-    marks = indicators([labels for probe in probes for labels in probe.labels], sums.labels).double()
-    owners = torch.arange(len(probes)).repeat_interleave(copies[:, 0].long())
-    marks = marks.new_zeros(len(probes), len(sums.labels)).index_add_(0, owners, marks)
-    # Sherman and Morrison, with h = φᵀ(G + λI)⁻¹φ
-    leverage = torch.linalg.solve_triangular(fit.cholesky, features.T, upper=False).square().sum(dim=0)[:, None]
-    scores = (features @ weights.T - leverage * marks) / (1 - copies * leverage) @ mixing.T + offsets
-    dots = vectors @ sums.vectors.T
-    lengths = sums.vectors.square().sum(dim=1) - 2 * marks * dots + marks.square()
-    familiarities = _familiarity((dots - marks) / lengths.clamp(min=1e-9).sqrt(), scores)
-    # A label's only row would be scored by a head that lacks the label.
-    usable = (marks < sums.counts).all(dim=1) & (multilabel | marks.any(dim=1))
-    truth = marks / (copies if multilabel else marks.sum(dim=1, keepdim=True))
+    vectors, n_copies, label_counts = _stack_rows(calibration_rows, statistics.labels, feature_map.width)
+    features, vectors = feature_map(vectors).double(), vectors.double()
+    # The Sherman-Morrison formula gives a row's scores under the weights that are fitted without any copy of it.
+    leverage = fit.leverage(features)[:, None]
+    scores = (features @ weights.T - leverage * label_counts) / (1 - n_copies * leverage) @ mixing.T + offsets
+    familiarities = _familiarity(_leave_one_out_cosines(vectors, label_counts, statistics.vector_sums), scores)
+    # Skip the only row of a label, since the head that is fitted without that row lacks the label.
+    usable = (label_counts < statistics.counts).all(dim=1)
+    if multilabel:
+        y_true = label_counts / n_copies
+    else:
+        y_true = label_counts / label_counts.sum(dim=1, keepdim=True)
+        usable &= label_counts.any(dim=1)  # a row has no label if its label was forgotten
     return Head(
-        labels=sums.labels,
+        labels=statistics.labels,
         multilabel=multilabel,
         weights=(mixing @ weights).float(),
-        means=normalize(sums.vectors).float(),
-        scaling=calibration.fit_scaling(scores[usable], truth[usable], multilabel).float(),
-        familiarities=familiarities[usable].sort().values.float(),
         offsets=offsets.float(),
+        means=normalize(statistics.vector_sums).float(),
+        scaling=calibration.fit_scaling(scores[usable], y_true[usable], multilabel).float(),
+        familiarities=familiarities[usable].sort().values.float(),
         ridge=ridge,
     )
 
 
+def _stack_rows(rows: Sequence[CalibrationRow], labels: Labels, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rows' vectors, the number of copies of each row, and the number of those copies with each label.
+
+    The shapes are (rows, width), (rows, 1) and (rows, labels).
+    """
+    vectors = torch.stack([row.vector for row in rows]) if rows else torch.zeros(0, width)
+    n_copies = torch.tensor([len(row.labels) for row in rows], dtype=torch.long)
+    indicators = binarize_labels([copy_labels for row in rows for copy_labels in row.labels], labels).double()
+    row_of_copy = torch.arange(len(rows)).repeat_interleave(n_copies)
+    label_counts = indicators.new_zeros(len(rows), len(labels)).index_add_(0, row_of_copy, indicators)
+    return vectors, n_copies.double()[:, None], label_counts
+
+
+def _leave_one_out_cosines(vectors: Tensor, label_counts: Tensor, vector_sums: Tensor) -> Tensor:
+    """Return the cosine between each unit vector and each label's mean without that vector, as (rows, labels)."""
+    dots = vectors @ vector_sums.T
+    squared_norms = vector_sums.square().sum(dim=1) - 2 * label_counts * dots + label_counts.square()
+    return (dots - label_counts) / squared_norms.clamp(min=1e-9).sqrt()
+
+
 def _familiarity(cosines: Tensor, scores: Tensor) -> Tensor:
-    return cosines.amax(dim=1) + _TOP_SCORE * scores.amax(dim=1)
+    """Add a share of each row's top score to its cosine with the nearest label's mean."""
+    return cosines.amax(dim=1) + _TOP_SCORE_WEIGHT * scores.amax(dim=1)

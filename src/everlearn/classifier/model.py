@@ -45,9 +45,10 @@ class ClassifierModel:
 
     def statistics(self, vectors: Tensor, labels: Sequence[Labels]) -> RidgeStatistics:
         """Sum the statistics of rows with these vectors and labels."""
-        total = RidgeStatistics.of(self.features, vectors[:_CHUNK], labels[:_CHUNK])
+        total = RidgeStatistics.from_rows(self.features, vectors[:_CHUNK], labels[:_CHUNK])
         for start in range(_CHUNK, len(labels), _CHUNK):
-            total += RidgeStatistics.of(self.features, vectors[start : start + _CHUNK], labels[start : start + _CHUNK])
+            chunk = slice(start, start + _CHUNK)
+            total += RidgeStatistics.from_rows(self.features, vectors[chunk], labels[chunk])
         return total
 
     def encode_update(

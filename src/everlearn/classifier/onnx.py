@@ -1,4 +1,4 @@
-"""A classifier as one ONNX graph, from tokens to probabilities, checked against `predict`."""
+"""Exports a classifier as one ONNX graph from tokens to probabilities, and checks the export against `predict`."""
 
 import copy
 import logging
@@ -23,14 +23,15 @@ from everlearn.results import Export
 from everlearn.store import files
 from everlearn.store.records import EXPORT_FORMAT, MANIFEST, LearnerConfig
 
-_ROUNDING = 2e-3  # of a confidence or a familiarity: more than float32 can explain
-_MOST_LABELS = 100  # whose names are among the texts of the check
+_TOLERANCE = 2e-3  # float32 rounding cannot explain a larger difference in a confidence or a familiarity
+_MAX_CHECKED_LABELS = 100
 _README = """# An everlearn classifier
 
-The encoder and {count} labels in one graph. It needs `onnxruntime` and `tokenizers`, and holds no row's text or vector.
+This is a sentence encoder and a classifier of {n_labels} labels, as one ONNX graph. It needs `onnxruntime` and
+`tokenizers`, and holds no row's text or vector.
 
 ```python
-from classify import ClassifierPredictor
+from classify import Classifier
 
 Classifier().predict(["a text", "another text"])
 ```
@@ -38,12 +39,12 @@ Classifier().predict(["a text", "another text"])
 Each answer is what `everlearn predict --json` gives. **Read `abstained` first**: `prediction` is the best label even
 for a text that is out of scope.
 
-In another language, do as `classify.py` does:
+To run it from another programming language, follow the steps of `classify.py`:
 
 1. Turn HTML and emoji into words and remove greeting and sign-off formulas, as `unwrap` in `wrapping.py` does.
-2. Encode with `tokenizer.json`, which lowers the case and cuts at {window} tokens.
+2. Encode with `tokenizer.json`, which lowercases the text and truncates it to {window} tokens.
 3. Run `model.onnx` on `input_ids` and `attention_mask`, both int64 and (rows, tokens), padded on the right.
-   To read past the first {window} tokens, pad each of a text's windows to that length, and put them side by side.
+   To read past the first {window} tokens, pad each of a text's windows to that length, and concatenate them.
 4. `probabilities` is (rows, labels), in the order of the heads and labels in `everlearn.json`.
    `familiarity` is (rows, heads), and a head abstains where that is below its `threshold`.
 5. For a text of several lines or sentences, `drop_out_of_scope_parts` in `wrapping.py` repeats steps 2 to 4 on its
@@ -54,7 +55,9 @@ skips step 5.
 """
 
 
-class _Graph(nn.Module):
+class _ClassifierGraph(nn.Module):
+    """Runs the encoder, the random features and every head, in a form that can be traced."""
+
     def __init__(self, model: ClassifierModel, heads: Mapping[str, Head]) -> None:
         super().__init__()
         on_cpu = model.encoder.device.type == "cpu"
@@ -63,16 +66,19 @@ class _Graph(nn.Module):
         self.window, self.middle = model.encoder.window, model.options.middle
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-        rows, tokens = input_ids.shape
-        size = torch.sym_min(tokens, self.window)
-        ids, mask = input_ids.reshape(-1, size), attention_mask.reshape(-1, size)
-        used = mask[:, :1]
+        """Take (rows, tokens), where a long text's windows are concatenated. Returns probabilities and familiarity."""
+        n_rows, n_tokens = input_ids.shape
+        window = torch.sym_min(n_tokens, self.window)
+        ids, mask = input_ids.reshape(-1, window), attention_mask.reshape(-1, window)
+        has_tokens = mask[:, :1]
         # A window that is all padding attends to its first token, since attending to none gives NaN.
-        windows = self.network(ids, torch.cat([torch.ones_like(used), mask[:, 1:]], dim=1), self.middle) * used
-        vectors = normalize(windows.reshape(rows, -1, windows.shape[1]).sum(dim=1))
+        mask = torch.cat([torch.ones_like(has_tokens), mask[:, 1:]], dim=1)
+        window_vectors = self.network(ids, mask, self.middle) * has_tokens
+        vectors = normalize(window_vectors.reshape(n_rows, -1, window_vectors.shape[1]).sum(dim=1))
         features = self.features(vectors)
-        found = [head(vectors, features) for head in self.heads]
-        return torch.cat([one.probabilities for one in found], 1), torch.stack([one.familiarity for one in found], 1)
+        outputs = [head(vectors, features) for head in self.heads]
+        probabilities = torch.cat([output.probabilities for output in outputs], dim=1)  # (rows, all heads' labels)
+        return probabilities, torch.stack([output.familiarity for output in outputs], dim=1)  # (rows, heads)
 
 
 def require_onnx() -> None:
@@ -81,6 +87,7 @@ def require_onnx() -> None:
 
 
 def export_onnx(config: LearnerConfig, classifier: ClassifierPredictor, out: Path, task: str | None) -> Export:
+    """Write the graph, the tokenizer and a script that runs them to `out`. With `task`, write only its labels."""
     model, encoder, heads = classifier.model, classifier.model.encoder, classifier.active_heads(task)
     manifest = {
         "format": EXPORT_FORMAT,
@@ -90,87 +97,84 @@ def export_onnx(config: LearnerConfig, classifier: ClassifierPredictor, out: Pat
         "windows": model.options.windows,
         "pad": encoder.tokens.pad_id,
         "end": encoder.tokens.end_id,
-        "heads": [_described(name, head, classifier, task) for name, head in heads.items()],
+        "heads": [_head_manifest(name, head, classifier, task) for name, head in heads.items()],
     }
     with files.drafting(out.resolve()) as draft:
         draft.mkdir()
-        _write_graph(_Graph(model, heads).eval(), draft / "model.onnx")
+        _write_graph(_ClassifierGraph(model, heads).eval(), draft / "model.onnx")
         encoder.tokenizer.save(str(draft / "tokenizer.json"))
         files.write_json(draft / MANIFEST, manifest)
         shutil.copyfile(Path(__file__).with_name("classify.py"), draft / "classify.py")
         for name in heads:
             for file_name, source in classifier.preprocessing(name).rules.export_files.items():
                 shutil.copyfile(source, draft / file_name)
-        count = sum(len(head.labels) for head in heads.values())
-        (draft / "README.md").write_text(_README.format(count=count, window=encoder.window), encoding="utf-8")
-        check = _check(draft, classifier, task)
-    return {"format": "onnx", "precision": encoder.precision, "labels": count, "check": check}
+        n_labels = sum(len(head.labels) for head in heads.values())
+        (draft / "README.md").write_text(_README.format(n_labels=n_labels, window=encoder.window), encoding="utf-8")
+        check = _check_export(draft, classifier, task)
+    return {"format": "onnx", "precision": encoder.precision, "labels": n_labels, "check": check}
 
 
-def _described(name: str, head: Head, classifier: ClassifierPredictor, task: str | None) -> dict[str, Any]:
-    threshold, owners, reading = (
-        head.threshold(DEFAULT_ABSTAIN),
-        classifier.label_owners(name),
-        classifier.preprocessing(name),
-    )
+def _head_manifest(name: str, head: Head, classifier: ClassifierPredictor, task: str | None) -> dict[str, Any]:
+    """Return the head's entry in everlearn.json, which classify.py reads."""
+    threshold = head.threshold(DEFAULT_ABSTAIN)
+    owners, preprocessing = classifier.label_owners(name), classifier.preprocessing(name)
     return {
         "name": name,
         "several": head.multilabel,
         "threshold": threshold if math.isfinite(threshold) else None,
         "labels": head.labels,
         "tasks": [task or owners[label] for label in head.labels],
-        "old_rule": reading.rules.is_old,
-        "one_sentence": reading.one_sentence,
-        "quotations": reading.quotations,
+        "old_rule": preprocessing.rules.is_old,
+        "one_sentence": preprocessing.one_sentence,
+        "quotations": preprocessing.quotations,
     }
 
 
-def _write_graph(graph: _Graph, path: Path) -> None:
+def _write_graph(graph: _ClassifierGraph, path: Path) -> None:
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    ids, sizes = torch.ones(2, 3 * graph.window, dtype=torch.long), {0: "rows", 1: "tokens"}
+    ids, dynamic_axes = torch.ones(2, 3 * graph.window, dtype=torch.long), {0: "rows", 1: "tokens"}
     with warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(
             graph,
             (ids, ids.clone()),
             input_names=["input_ids", "attention_mask"],
             output_names=["probabilities", "familiarity"],
-            dynamic_shapes=(sizes, sizes),
+            dynamic_shapes=(dynamic_axes, dynamic_axes),
             verbose=False,
         )
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # it holds stack traces, which reveal local paths
     program.save(path)
 
 
-def _check(folder: Path, classifier: ClassifierPredictor, task: str | None) -> dict[str, Any]:
-    """No row is left to check on, so the labels' names stand in, with texts of awkward kinds and lengths."""
+def _check_export(folder: Path, classifier: ClassifierPredictor, task: str | None) -> dict[str, Any]:
+    """Run the export and the learner on the same texts, and raise if they differ by more than rounding."""
     from everlearn.classifier import classify
 
-    names = [label.replace("_", " ") for head in classifier.active_heads(task).values() for label in head.labels]
-    long = " ".join(names * (1 + 2 * classifier.model.encoder.window // len(names)))
-    texts = [
-        *names[:_MOST_LABELS],
-        "",
-        "?",
-        f"Hi team,\n{names[0].upper()} [SEP] </s>\n\nThanks, Sam",
-        long,
-        long[: len(long) // 2],
-    ]
-    ours, theirs = (
-        classifier.predict([*map(Example, texts)], task, abstain=DEFAULT_ABSTAIN),
-        classify.Classifier(folder).predict(texts),
-    )
-    pairs = [
-        (left.get("heads", {"": left}).values(), right.get("heads", {"": right}).values())
-        for left, right in zip(ours, theirs, strict=True)
-    ]
-    each = [list(zip(*pair, strict=True)) for pair in pairs]
-    gaps = [abs(a[key] - b[key]) for heads in each for a, b in heads for key in ("confidence", "familiarity")]
-    if not all(gap <= _ROUNDING for gap in gaps):
+    texts = _sample_texts(classifier, task)
+    expected = classifier.predict([Example(text) for text in texts], task, abstain=DEFAULT_ABSTAIN)
+    exported = classify.Classifier(folder).predict(texts)
+    differences, n_same = list[float](), 0
+    for expected_row, exported_row in zip(expected, exported, strict=True):
+        pairs = list(zip(_head_answers(expected_row), _head_answers(exported_row), strict=True))
+        differences += [abs(left[key] - right[key]) for left, right in pairs for key in ("confidence", "familiarity")]
+        n_same += all(left["prediction"] == right["prediction"] for left, right in pairs)
+    if not all(difference <= _TOLERANCE for difference in differences):  # written so that NaN fails too
         raise EverlearnError(
-            f"The export's confidences differ from the learner's by {max(gaps):.2g}, so it was not kept. "
+            f"The export's confidences differ from the learner's by {max(differences):.2g}, so it was not kept. "
             "Serve the learner with `everlearn serve`, and please report this."
         )
-    same = sum(all(a["prediction"] == b["prediction"] for a, b in heads) for heads in each)
-    return {"prompts": len(texts), "same_answers": same, "confidence_difference": max(gaps)}
+    return {"prompts": len(texts), "same_answers": n_same, "confidence_difference": max(differences)}
+
+
+def _sample_texts(classifier: ClassifierPredictor, task: str | None) -> list[str]:
+    """The learner keeps no row's text, so return the labels' names, and some texts of awkward kinds and lengths."""
+    names = [label.replace("_", " ") for head in classifier.active_heads(task).values() for label in head.labels]
+    long_text = " ".join(names * (1 + 2 * classifier.model.encoder.window // len(names)))  # over two windows
+    mail = f"Hi team,\n{names[0].upper()} [SEP] </s>\n\nThanks, Sam"
+    return [*names[:_MAX_CHECKED_LABELS], "", "?", mail, long_text, long_text[: len(long_text) // 2]]
+
+
+def _head_answers(prediction: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return list(prediction["heads"].values()) if "heads" in prediction else [prediction]

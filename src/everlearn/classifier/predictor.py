@@ -71,7 +71,7 @@ class ClassifierPredictor(BasePredictor):
         names = {number: name for name, number in reversed(self.head_of.items()) if task in (None, name)}
         heads = {names[number]: head for number, head in sorted(self.heads.items()) if number in names}
         if task and heads:
-            heads[task] = heads[task].among(self.specs[task].labels or ())
+            heads[task] = heads[task].restrict_to(self.specs[task].labels or ())
         if not (heads := {name: head for name, head in heads.items() if head.labels}):
             raise InputError(f"{task or 'The learner'} has no label left. Teach it some with {command('learn')}.")
         return heads
@@ -141,7 +141,7 @@ class ClassifierPredictor(BasePredictor):
         top_values, top_indices = (part.tolist() for part in probabilities.topk(min(top or 1, len(head.labels)), dim=1))
         predictions = []
         for row, ((labels, confidence), familiarity) in enumerate(
-            zip(head.choose(probabilities), familiarities.tolist(), strict=True)
+            zip(head.predict_labels(probabilities), familiarities.tolist(), strict=True)
         ):
             text, top_labels = normalize_text(texts[row]), [head.labels[index] for index in top_indices[row]]
             abstained = familiarity < threshold or (abstain != 0 and (not text or self.model.cannot_read(text)))

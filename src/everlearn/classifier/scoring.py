@@ -58,7 +58,7 @@ class ClassifierScorer(Scorer):
         expected = [ledger.tested[index].labels for ledger, index in tests]
         vectors = torch.stack([ledger.vectors[ledger.tested[index].id] for ledger, index in tests])
         probabilities, familiarities = head(vectors, self.model.features(vectors))
-        predicted, confidences = zip(*head.choose(probabilities), strict=True)
+        predicted, confidences = zip(*head.predict_labels(probabilities), strict=True)
         labels = [label_set(row_labels) if head.multilabel else row_labels[0] for row_labels in expected]
         answers = [label_set(row_labels) if head.multilabel else row_labels[0] for row_labels in predicted]
         metric = "f1" if head.multilabel and not spec.multilabel else spec.metric
@@ -119,7 +119,7 @@ class ClassifierScorer(Scorer):
         old_rows, ledger = current_rows(earlier)[task.spec.name], task.ledger
         corrected = [row_id for row_id, row in ledger.learned.items() if old_rows.get(row_id, row).labels != row.labels]
         unchanged = set(after.labels).difference(*(old_rows[row_id].labels for row_id in (*corrected, *ledger.retired)))
-        compared = before.among(list(unchanged))
+        compared = before.restrict_to(list(unchanged))
         features = self.model.features(compared.means)
         old, new = (head.margins(features, compared.labels).tolist() for head in (before, after))
         return {

@@ -41,20 +41,20 @@ def solve_state(model: ClassifierModel, statistics: RidgeStatistics, history: Se
 def stage_contents(task: ClassifierTask, state: HeadState) -> dict[str, bytes]:
     """Return a stage's files by name."""
     return {
-        STATE: tensor_bytes(state.head.packed() if state.head else {}),
+        STATE: tensor_bytes(state.head.to_tensors() if state.head else {}),
         KEYS: json.dumps({task.spec.name: task.ledger.to_json()}).encode(),
-        SUMS: tensor_bytes(state.statistics.packed()),
+        SUMS: tensor_bytes(state.statistics.to_tensors()),
         PROBES: tensor_bytes(task.ledger.to_tensors()),
     }
 
 
 def read_statistics(folder: Folder, stage: Stage) -> RidgeStatistics:
-    return RidgeStatistics.unpacked(load(folder.read(stage, SUMS)))
+    return RidgeStatistics.from_tensors(load(folder.read(stage, SUMS)))
 
 
 def read_head(folder: Folder, stage: Stage) -> Head | None:
     tensors = load_file(folder.stage_file(stage, STATE))
-    return Head.unpacked(current_head(tensors)) if tensors else None
+    return Head.from_tensors(current_head(tensors)) if tensors else None
 
 
 def read_state(folder: Folder, stage: Stage) -> HeadState:

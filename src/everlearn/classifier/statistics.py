@@ -1,9 +1,10 @@
-"""All that a head keeps of its rows. Sums add and subtract, so the order of the rows cannot matter."""
+"""The sufficient statistics of ridge regression. They are sums over rows, so rows can be added and subtracted."""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,112 +12,138 @@ from torch import Tensor
 from everlearn.components.random_features import RandomFourierFeatures
 
 Labels = tuple[str, ...]
-"""Those of one row, which may have none."""
+"""The labels of one row, which may have none, or all the labels of a head."""
 
 
 @dataclass(frozen=True, eq=False)
 class RidgeStatistics:
-    """Over rows with vectors x and features φ, in float64.
+    """Holds sums, in float64, over rows that have an encoder vector x and random features φ.
 
-    It may be a head's total or a change to one. In a change, a label that gains as many rows as it loses has a
-    count of zero and sums that are not zero, so addition and subtraction keep every label.
+    It is either a head's total or an update to one. In an update, a label that gains as many rows as it loses has a
+    count of zero but other sums that are not zero. That is why addition and subtraction keep every label.
     """
 
     labels: Labels
-    gram: Tensor  # (features, features): Σ φφᵀ over all rows
-    targets: Tensor  # (labels, features): Σ φ over each label's rows
-    vectors: Tensor  # (labels, width): Σ x
+    gram: Tensor  # (features, features): G = Σ φφᵀ over all rows
+    feature_sums: Tensor  # (labels, features): Cᵀ = Σ φ over each label's rows
+    vector_sums: Tensor  # (labels, width): Σ x over each label's rows
     counts: Tensor  # (labels,)
 
     @classmethod
-    def of(cls, lift: RandomFourierFeatures, vectors: Tensor, labels: Sequence[Labels]) -> "RidgeStatistics":
-        names, features = tuple(sorted(set().union(*labels))), lift(vectors)
-        marks = indicators(labels, names).T
-        sums = features.T @ features, marks @ features, marks @ vectors, marks.sum(dim=1)
-        return cls(names, *(one.double() for one in sums))
+    def from_rows(cls, feature_map: RandomFourierFeatures, vectors: Tensor, row_labels: Sequence[Labels]) -> Self:
+        """Sum the statistics of rows with these `vectors`, which are (rows, width)."""
+        labels, features = tuple(sorted(set().union(*row_labels))), feature_map(vectors)
+        membership = binarize_labels(row_labels, labels).T  # (labels, rows)
+        return cls(
+            labels=labels,
+            gram=(features.T @ features).double(),
+            feature_sums=(membership @ features).double(),
+            vector_sums=(membership @ vectors).double(),
+            counts=membership.sum(dim=1).double(),
+        )
 
     @classmethod
-    def empty(cls, lift: RandomFourierFeatures) -> "RidgeStatistics":
-        return cls.of(lift, torch.zeros(0, lift.width), [])
+    def empty(cls, feature_map: RandomFourierFeatures) -> Self:
+        return cls.from_rows(feature_map, torch.zeros(0, feature_map.width), [])
 
     @property
-    def rows(self) -> int:
-        """Those with no label too. Each row's features have length 1, so it adds 1 to the trace."""
+    def n_rows(self) -> int:
+        """The number of rows, including those with no label. Each adds 1 to the trace, since φ has unit length."""
         return round(float(self.gram.trace()))
 
     def __add__(self, other: "RidgeStatistics") -> "RidgeStatistics":
-        return self._plus(other, 1)
+        return self._combine(other, sign=1)
 
     def __sub__(self, other: "RidgeStatistics") -> "RidgeStatistics":
-        return self._plus(other, -1)
+        return self._combine(other, sign=-1)
 
-    def _plus(self, other: "RidgeStatistics", sign: int) -> "RidgeStatistics":
+    def _combine(self, other: "RidgeStatistics", sign: int) -> "RidgeStatistics":
         labels = tuple(sorted({*self.labels, *other.labels}))
-        place = {label: index for index, label in enumerate(labels)}
+        index_of = {label: index for index, label in enumerate(labels)}
 
-        def total(ours: Tensor, theirs: Tensor) -> Tensor:
-            found = ours.new_zeros(len(labels), *ours.shape[1:])
-            found[[place[label] for label in self.labels]] = ours
-            found[[place[label] for label in other.labels]] += sign * theirs
-            return found
+        def by_label(left: Tensor, right: Tensor) -> Tensor:
+            total = left.new_zeros(len(labels), *left.shape[1:])
+            total[[index_of[label] for label in self.labels]] = left
+            total[[index_of[label] for label in other.labels]] += sign * right
+            return total
 
-        by_label = (total(getattr(self, name), getattr(other, name)) for name in ("targets", "vectors", "counts"))
-        return RidgeStatistics(labels, torch.add(self.gram, other.gram, alpha=sign), *by_label)
+        return RidgeStatistics(
+            labels=labels,
+            gram=torch.add(self.gram, other.gram, alpha=sign),
+            feature_sums=by_label(self.feature_sums, other.feature_sums),
+            vector_sums=by_label(self.vector_sums, other.vector_sums),
+            counts=by_label(self.counts, other.counts),
+        )
 
     def without_empty_labels(self) -> "RidgeStatistics":
-        """Only for a head's total, where a label with no rows holds nothing but rounding errors."""
+        """Drop the labels that have no rows. This is only for a total, where their sums are just rounding errors."""
         counts = zip(self.labels, self.counts.tolist(), strict=True)
-        return self.without({label for label, count in counts if not count})
+        return self.without({label for label, count in counts if count == 0})
 
-    def without(self, labels: set[str]) -> "RidgeStatistics":
-        """The labels' rows stay in `gram`, as rows that have none of the other labels."""
-        rest = [index for index, label in enumerate(self.labels) if label not in labels]
-        by_label = {name: getattr(self, name)[rest] for name in ("targets", "vectors", "counts")}
-        return replace(self, labels=tuple(self.labels[index] for index in rest), **by_label)
+    def without(self, labels: Collection[str]) -> "RidgeStatistics":
+        """Drop these labels. Their rows stay in `gram`, as negative examples for the other labels."""
+        kept = [index for index, label in enumerate(self.labels) if label not in labels]
+        kept_labels = tuple(self.labels[index] for index in kept)
+        return RidgeStatistics(
+            kept_labels, self.gram, self.feature_sums[kept], self.vector_sums[kept], self.counts[kept]
+        )
 
     def distances(self, other: "RidgeStatistics") -> Tensor:
-        """(labels, other's labels): the squared distance of two labels' means, less what chance gives, over
-        the variance of their rows. It is about 0 for two samples of one label, and NaN for a single row."""
-        means = [one.vectors / one.counts[:, None] for one in (self, other)]
-        ours, theirs = (
-            (1 - mean.square().sum(dim=1)).clamp(min=1e-9) * one.counts / (one.counts - 1)
-            for mean, one in zip(means, (self, other), strict=True)
-        )
-        chance = (ours / self.counts)[:, None] + theirs / other.counts
-        return 2 * (torch.cdist(means[0], means[1]).square() - chance) / (ours[:, None] + theirs)
+        """Return the standardised squared distance between each pair of label means, as (labels, other's labels).
 
-    def packed(self) -> dict[str, Tensor]:
-        """A head's total in float32, with the upper triangle of `gram` row by row."""
+        The distance that sampling noise alone would give is subtracted, and the rest is divided by the mean of the two
+        labels' variances. The result is about 0 for two samples of one label, and NaN for a label with a single row.
+        """
+        (means, variances), (other_means, other_variances) = self._mean_variance(), other._mean_variance()
+        noise = (variances / self.counts)[:, None] + other_variances / other.counts
+        return 2 * (torch.cdist(means, other_means).square() - noise) / (variances[:, None] + other_variances)
+
+    def _mean_variance(self) -> tuple[Tensor, Tensor]:
+        """Return each label's mean vector and unbiased total variance. Unit vectors have a variance of 1 - |mean|²."""
+        means = self.vector_sums / self.counts[:, None]
+        return means, (1 - means.square().sum(dim=1)).clamp(min=1e-9) * self.counts / (self.counts - 1)
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        """Return a head's total as it is stored: in float32, and with only the upper triangle of `gram`."""
         total = self.without_empty_labels()
-        tensors = {"gram": total.gram[_upper(len(total.gram))], "targets": total.targets, "vectors": total.vectors}
-        named = {"counts": total.counts.long(), "labels": as_tensor(total.labels)}
-        return {name: tensor.float() for name, tensor in tensors.items()} | named
+        return {
+            "gram": total.gram[_upper_triangle(len(total.gram))].float(),
+            "targets": total.feature_sums.float(),
+            "vectors": total.vector_sums.float(),
+            "counts": total.counts.long(),
+            "labels": labels_to_tensor(total.labels),
+        }
 
     @classmethod
-    def unpacked(cls, tensors: Mapping[str, Tensor]) -> "RidgeStatistics":
-        size = math.isqrt(2 * len(tensors["gram"]))
-        gram = torch.zeros(size, size, dtype=torch.float32).masked_scatter_(_upper(size), tensors["gram"])
-        by_label = (tensors[name].double() for name in ("targets", "vectors", "counts"))
-        return cls(as_labels(tensors["labels"]), (gram + gram.triu(1).T).double(), *by_label)
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
+        size = math.isqrt(2 * len(tensors["gram"]))  # the triangle has size * (size + 1) / 2 entries
+        upper = torch.zeros(size, size, dtype=torch.float32).masked_scatter_(_upper_triangle(size), tensors["gram"])
+        return cls(
+            labels=labels_from_tensor(tensors["labels"]),
+            gram=(upper + upper.triu(1).T).double(),
+            feature_sums=tensors["targets"].double(),
+            vector_sums=tensors["vectors"].double(),
+            counts=tensors["counts"].double(),
+        )
 
 
-def indicators(rows: Sequence[Labels], labels: Labels) -> Tensor:
-    """(rows, labels): 1 where a row has a label."""
-    place = {label: index for index, label in enumerate(labels)}
-    marks = torch.zeros(len(rows), len(labels), dtype=torch.float32)
-    pairs = [(row, place[label]) for row, own in enumerate(rows) for label in own if label in place]
-    marks[[row for row, _ in pairs], [column for _, column in pairs]] = 1
-    return marks
+def binarize_labels(row_labels: Sequence[Labels], labels: Labels) -> Tensor:
+    """Return a (rows, labels) matrix with 1 where a row has a label. A row's other labels are ignored."""
+    column_of = {label: column for column, label in enumerate(labels)}
+    indicators = torch.zeros(len(row_labels), len(labels), dtype=torch.float32)
+    cells = [(row, column_of[name]) for row, names in enumerate(row_labels) for name in names if name in column_of]
+    indicators[[row for row, _ in cells], [column for _, column in cells]] = 1
+    return indicators
 
 
-def as_tensor(labels: Labels) -> Tensor:
-    """The bytes of a JSON list, which a safetensors file can hold."""
+def labels_to_tensor(labels: Labels) -> Tensor:
+    """Encode labels as the bytes of a JSON list, so that a safetensors file can hold them."""
     return torch.tensor(list(json.dumps(labels).encode()), dtype=torch.uint8)
 
 
-def as_labels(tensor: Tensor) -> Labels:
+def labels_from_tensor(tensor: Tensor) -> Labels:
     return tuple(json.loads(tensor.numpy().tobytes()))
 
 
-def _upper(size: int) -> Tensor:
+def _upper_triangle(size: int) -> Tensor:
     return torch.ones(size, size, dtype=torch.bool).triu()
