@@ -8,7 +8,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from everlearn import Learner, methods
+from everlearn import InputError, Learner, methods
 from everlearn.config import Hardware
 from everlearn.lm.analysis import branches, inputs
 from everlearn.models import Generator
@@ -195,3 +195,18 @@ def test_bad_requests_are_refused_before_any_work(tiny_model, tmp_path, cli):
         assert (status, out) == (2, "")
         assert expected in error and "Loading" not in error
     assert not (tmp_path / "out").exists()
+
+
+def test_figures_may_go_in_the_learner_s_folder_but_not_in_its_own_subfolders(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("everlearn.lm.analysis.figures.write_figures", lambda *_: [])
+    path = tmp_path / "learner"
+    learner = teach(path, tiny_model("t5"), "seq-lora", ["fruit"])
+    (tmp_path / "link").symlink_to(path / "private")
+    before = set(path.rglob("*"))
+    inside = [path / name for name in ("stages", "scores/figures", "private", "private/stages/figures", "logs/figures")]
+    for out in (*inside, tmp_path / "link/figures"):
+        with pytest.raises(InputError, match="own files") as refusal:
+            learner.analyze(out=out)
+        assert (refusal.value.argument, refusal.value.path) == ("out", str(out))
+    assert set(path.rglob("*")) == before
+    assert learner.analyze(out=path / "private-figures")["files"] == [str(path / "private-figures/analysis.json")]

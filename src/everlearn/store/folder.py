@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from everlearn.caller import argument, either
 from everlearn.errors import InputError
 from everlearn.store import files
+from everlearn.store.migrate.layout import UNFINISHED_FOLDERS
 from everlearn.store.migrate.records import current_config, current_score, current_stage
 from everlearn.store.private import PrivateFolder, check_passphrase
 from everlearn.store.records import FORMAT, PRIVATE_FILES, STATE, LearnerConfig, Score, Stage
@@ -23,6 +24,7 @@ Content = bytes | Callable[[Path], object]
 
 T = TypeVar("T")
 LOCK = ".lock"
+_SUBFOLDERS = ("stages", "scores", "private", "logs", *UNFINISHED_FOLDERS)
 REWRITE = "rewrite-"
 """`rewrite-N` is a staging directory. Its stages and scores take effect when `rewrites` in learner.json reaches N."""
 
@@ -37,6 +39,11 @@ class Folder:
 
     def exists(self) -> bool:
         return (self.path / "learner.json").is_file()
+
+    def owns(self, path: Path) -> bool:
+        """Return whether `path` is inside one of the learner's own subfolders, which its commands may delete."""
+        resolved = path.resolve()
+        return any(resolved.is_relative_to((self.path / name).resolve()) for name in _SUBFOLDERS)
 
     def check_free(self) -> None:
         """Raise unless a new learner can be created here without mixing with other files."""

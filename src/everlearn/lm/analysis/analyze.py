@@ -70,8 +70,7 @@ def analyze(
 
 
 def _check_output_folder(out: Path, folder: Folder) -> None:
-    reserved = [(folder.path / name).resolve() for name in ("stages", "scores", "resume")]
-    if any(out.resolve().is_relative_to(path) for path in reserved):
+    if folder.owns(out):
         message = f"{out} is among the learner's own files. Choose another {argument('out')}."
         raise InputError(message, argument="out", path=str(out))
     files.check_can_be_folder(out)
