@@ -6,11 +6,17 @@ from contextlib import contextmanager
 
 import openai
 import pytest
+import tiny
+
+
+@pytest.fixture(autouse=True)
+def short_general_replies(monkeypatch):
+    tiny.shorten_general_replies(monkeypatch, "drift", "rehearsal")
 
 
 @pytest.fixture
 def llama_server(monkeypatch):
-    """Runs llama.cpp on a GGUF file, on a free loopback port, and gives an OpenAI client of it."""
+    """Runs llama.cpp on a GGUF file, on a free loopback port, and yields an OpenAI client for it."""
     if not shutil.which("llama-server"):
         pytest.skip("llama.cpp is not installed")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -34,7 +40,7 @@ def _running(path):
                     client.get(f"http://127.0.0.1:{port}/health", cast_to=object)
                     break
                 except (openai.APIConnectionError, openai.InternalServerError):
-                    time.sleep(0.05)
+                    time.sleep(0.02)
             yield client
         finally:
             process.kill()

@@ -24,8 +24,9 @@ TEXTS = [tiny.rows("fruit", 12)[0]["text"], tiny.rows("beasts", 12)[1]["text"], 
 
 
 @pytest.fixture(autouse=True)
-def one_probe(monkeypatch):
+def short_check(monkeypatch):
     monkeypatch.setattr(check, "PROBES", check.PROBES[:1])
+    monkeypatch.setattr(check, "_MAX_TOKENS", 4)
 
 
 def taught(path, model, name, tasks=("fruit", "beasts"), learning=None, **keywords):
@@ -48,10 +49,10 @@ def logits(model):
     return model(input_ids=ids, **{"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}).logits
 
 
-def assert_equal_logits(found, learner, base, task=None):
+def assert_equal_logits(exported, learner, base, task=None):
     expected = logits(learner.model(task))
     assert (expected - logits(plain(base))).abs().max() > 3e-3
-    torch.testing.assert_close(logits(found), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits(exported), expected, atol=1e-4, rtol=1e-4)
 
 
 def stored(folder):
@@ -61,12 +62,14 @@ def stored(folder):
 @pytest.mark.parametrize("name", tiny.WRITERS)
 def test_every_method_is_exported_exactly_or_refused(tiny_model, name, tmp_path):
     base = tiny_model("llama")
-    learner, (kind, _) = taught(tmp_path / "learner", base, name), methods.resolve(name)
+    kind, _ = methods.resolve(name)
+    exportable = kind.mergeable or name in ("routed", "routed-full", "per-task")
+    learner = taught(tmp_path / "learner", base, name, ["fruit", "beasts"] if exportable else ["fruit"])
     task = None if kind.mergeable else "fruit"
     if not kind.mergeable:
         with pytest.raises(InputError):
             learner.export(tmp_path / "merged", format="merged")
-    if not kind.mergeable and name not in ("routed", "routed-full", "per-task"):
+    if not exportable:
         for format in ("peft", "merged"):
             with pytest.raises(InputError, match=r"no exact form.*everlearn serve.*Learner\.model"):
                 learner.export(tmp_path / format, format=format, task=task)
@@ -75,8 +78,9 @@ def test_every_method_is_exported_exactly_or_refused(tiny_model, name, tmp_path)
     learner.export(tmp_path / "merged", format="merged", task=task)
     assert_equal_logits(plain(tmp_path / "merged"), learner, base, task)
     if kind.traits.trains == "weights":
-        with pytest.raises(InputError, match="--format merged"):
+        with pytest.raises(InputError, match='format="merged"') as refusal:
             learner.export(tmp_path / "peft", task=task)
+        assert refusal.value.argument == "format"
     else:
         learner.export(tmp_path / "peft", task=task)
         assert_equal_logits(peft.PeftModel.from_pretrained(plain(base), tmp_path / "peft"), learner, base, task)
@@ -141,12 +145,12 @@ def test_uneven_ranks_are_padded_into_the_form_that_vllm_reads(tiny_model, tmp_p
 def test_compression_is_the_truncated_svd_of_the_product():
     torch.manual_seed(0)
     update = {rank: Factors(torch.randn(rank, 9), torch.randn(7, rank)) for rank in (0, 2, 5, 12)}
-    found, error = compress(update, 3)
+    compressed, error = compress(update, 3)
     lost = whole = 0
     for rank, (A, B) in update.items():
         U, S, Vh = torch.linalg.svd(B @ A)
         nearest = U[:, :3] @ torch.diag(S[:3]) @ Vh[:3]
-        torch.testing.assert_close((found[rank].B @ found[rank].A).float(), nearest, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close((compressed[rank].B @ compressed[rank].A).float(), nearest, atol=1e-4, rtol=1e-4)
         lost, whole = lost + (B @ A - nearest).square().sum(), whole + (B @ A).square().sum()
     assert error == pytest.approx(float(lost / whole) ** 0.5, abs=1e-5)
 
@@ -161,7 +165,7 @@ def test_twelve_stacked_tasks_state_their_rank_and_what_compression_costs(cli, t
     assert 0 < result["weight_error"] < 1 and result["check"]["logit_difference"] > 0.01
     assert result["check"]["scores"]["tools"]["rows"] == 4
     assert "Compressed from rank 96" in (tmp_path / "small/README.md").read_text()
-    assert {min(one.shape) for one in load_file(tmp_path / "small/adapter_model.safetensors").values()} == {2}
+    assert {min(factor.shape) for factor in load_file(tmp_path / "small/adapter_model.safetensors").values()} == {2}
 
 
 def test_a_routed_export_routes_and_answers_without_the_learner(model, tmp_path):
@@ -183,8 +187,9 @@ def test_a_routed_export_routes_and_answers_without_the_learner(model, tmp_path)
     assert tiny.OPENINGS["fruit"].encode() not in b"".join(stored(tmp_path / "out").values())
 
     other = tiny.save_model("llama", tmp_path / "other", seed=1)
-    with pytest.raises(InputError, match="weights differ"):
+    with pytest.raises(InputError, match="weights differ") as refusal:
         load_router(tmp_path / "out", model=other, **tiny.CPU)
+    assert refusal.value.argument == "model"
     with pytest.raises(InputError, match="holds no router"):
         load_router(other)
 
@@ -229,18 +234,19 @@ def test_a_merge_is_checked_after_rounding_and_by_default_is_not_left_in_bf16_if
     learner.learn([{"text": row["text"], "answer": f"{row['text'][::-1]}."} for row in tiny.rows("fruit", 99)], "fruit")
     rounded = Learner.open(tmp_path / "learner", device="cpu", precision="bf16")
     rounded.learn(tiny.rows("tools"), "tools", answers="text", keep_test=True)
+    monkeypatch.setattr(check, "_MAX_TOKENS", 12)
     monkeypatch.setattr(check, "PROBES", [row["text"] for row in tiny.rows("beasts", 30)])
-    found = rounded.export(tmp_path / "asked", format="merged")["check"]
-    assert found["same_answers"] < 0.95 * found["prompts"] and plain(tmp_path / "asked").dtype == torch.bfloat16
-    found = learner.export(tmp_path / "default", format="merged")["check"]
-    assert found["same_answers"] == found["prompts"] and plain(tmp_path / "default").dtype == torch.float32
+    outcome = rounded.export(tmp_path / "asked", format="merged")["check"]
+    assert outcome["same_answers"] < 0.95 * outcome["prompts"] and plain(tmp_path / "asked").dtype == torch.bfloat16
+    outcome = learner.export(tmp_path / "default", format="merged")["check"]
+    assert outcome["same_answers"] == outcome["prompts"] and plain(tmp_path / "default").dtype == torch.float32
 
 
 def test_a_router_that_a_release_exported_still_routes():
     stored = Path(__file__).parents[1] / "fixtures/format_1"
     expected = json.loads((stored / "expected.json").read_text())
     router = load_router(Path(__file__).parents[1] / "fixtures/export_1", model=stored / "model", **tiny.CPU)
-    tasks = [one["task"] for one in expected["learners"]["routed"]["answers"]]
+    tasks = [answer["task"] for answer in expected["learners"]["routed"]["answers"]]
     assert [(route.task, route.adapter) for route in router.route(expected["texts"])] == [
         (task, task) for task in tasks
     ]

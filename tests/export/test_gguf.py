@@ -9,7 +9,7 @@ import tiny
 from tokenizers import Regex, pre_tokenizers
 
 from everlearn import InputError, Learner
-from everlearn.lm.export.gguf import _splitter
+from everlearn.lm.export.gguf import _pre_tokenizer_name
 
 ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 32)]
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -33,14 +33,14 @@ def test_llama_cpp_answers_as_predict_does(kind, tiny_model, tmp_path, llama_ser
     learner.export(tmp_path / "out", format="gguf")
     texts = [row["text"] for row in tiny.rows("fruit", 6, seed=1)]
     with llama_server(tmp_path / "out/model.gguf") as client:
-        found = [
+        replies = [
             client.chat.completions.create(
                 model="desk", messages=[{"role": "user", "content": text}], temperature=0, max_tokens=12
             )
             for text in texts
         ]
-    expected = [one["prediction"] for one in learner.predict(texts, max_new_tokens=12)]
-    assert [one.choices[0].message.content.strip() for one in found] == expected and len(set(expected)) > 1
+    expected = [answer["prediction"] for answer in learner.predict(texts, max_new_tokens=12)]
+    assert [reply.choices[0].message.content.strip() for reply in replies] == expected and len(set(expected)) > 1
 
 
 def test_the_file_has_the_template_and_the_precision(tiny_model, tmp_path, cli):
@@ -51,24 +51,24 @@ def test_the_file_has_the_template_and_the_precision(tiny_model, tmp_path, cli):
             cli("export", tmp_path / "desk", tmp_path / precision, "--format", "gguf", "--precision", precision)[0] == 0
         )
     assert {path.name for path in (tmp_path / "bf16").iterdir()} == {"model.gguf", "README.md", "everlearn.json"}
-    exact, rounded = (gguf.GGUFReader(tmp_path / one / "model.gguf") for one in ("fp32", "bf16"))
+    exact, rounded = (gguf.GGUFReader(tmp_path / name / "model.gguf") for name in ("fp32", "bf16"))
     assert rounded.fields["tokenizer.chat_template"].contents().count(tiny.CHAT_TEMPLATE) == 1
-    assert {one.tensor_type.name for one in rounded.tensors} == {"BF16", "F32"}
-    for ours, theirs in zip(exact.tensors, rounded.tensors, strict=True):
-        assert gguf.dequantize(theirs.data, theirs.tensor_type) == pytest.approx(ours.data, rel=0.02, abs=2e-3)
+    assert {tensor.tensor_type.name for tensor in rounded.tensors} == {"BF16", "F32"}
+    for expected, actual in zip(exact.tensors, rounded.tensors, strict=True):
+        assert gguf.dequantize(actual.data, actual.tensor_type) == pytest.approx(expected.data, rel=0.02, abs=2e-3)
 
 
 def test_a_tokenizer_that_splits_at_a_change_of_case_is_not_taken_for_qwens():
     def split_by(words):
         pattern = rf"'(?i:s)|[^\r\n\p{{L}}\p{{N}}]?{words}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s+"
-        made = tiny.tokenizer("llama")
-        made.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        tokenizer = tiny.tokenizer("llama")
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [
                 pre_tokenizers.Split(Regex(pattern), "isolated"),
                 pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
             ]
         )
-        return _splitter(made)
+        return _pre_tokenizer_name(tokenizer)
 
     assert [*map(split_by, (r"\p{L}+", r"(?:\p{Lu}*\p{Ll}+|\p{Lu}+)", r"[\p{L}\p{M}]+"))] == ["qwen2", None, None]
 

@@ -63,8 +63,8 @@ def test_merged_and_peft_exports_write_the_prompts_of_training(tmp_path, monkeyp
     monkeypatch.setattr(transformers.utils.chat_template_utils, "datetime", Later)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")
     for template in (None, (tmp_path / "peft" / "chat_template.jinja").read_text(encoding="utf-8")):
-        asked = {"chat_template": template, "add_generation_prompt": True}
-        written = [tokenizer.apply_chat_template(chat["messages"], chat.get("tools"), **asked) for chat in CHATS]
+        options = {"chat_template": template, "add_generation_prompt": True}
+        written = [tokenizer.apply_chat_template(chat["messages"], chat.get("tools"), **options) for chat in CHATS]
         assert [encoded["input_ids"] for encoded in written] == expected
     assert trained_prompts(taught(tmp_path / "again", tmp_path / "merged", thinks)) == expected
 

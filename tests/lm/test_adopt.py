@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 def trained(base, folder, **fields):
-    """Its state before training is in `folder / "start"`."""
+    """Save a LoRA with perturbed weights to `folder`, and its initial state to `folder / "start"`."""
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], **fields)
     model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
@@ -36,12 +36,12 @@ def edit(folder, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def assert_adopted(base, folder, theirs):
+def assert_adopted(base, folder, peft_model):
     method = tiny.method_on(base, "seq-lora")
     add_task(method, "fruit", seed=0)
     method.adopt(read_peft(folder))
     row = tiny.encoded(method, "fruit", 1)[0]
-    expected = theirs(torch.tensor([row.prompt + row.answer[:-1]])).logits[0, -len(row.answer) :]
+    expected = peft_model(torch.tensor([row.prompt + row.answer[:-1]])).logits[0, -len(row.answer) :]
     torch.testing.assert_close(tiny.logits(method, [row]), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -70,6 +70,7 @@ def test_an_adapter_of_another_base_is_refused_unless_the_weights_are_the_same(t
     with pytest.raises(InputError, match="weights differ") as refusal:
         adopt(other, "refused")
     assert base in str(refusal.value) and other in str(refusal.value)
+    assert (refusal.value.argument, refusal.value.path) == ("model", str(adapter))
     assert adopt(shutil.copytree(base, tmp_path / "copy"), "moved") == ["fruit"]
     for absent in (str(tmp_path / "gone"), "someone/uncached"):
         edit(adapter, base_model_name_or_path=absent)
@@ -81,11 +82,11 @@ def test_an_adapter_of_another_base_is_refused_unless_the_weights_are_the_same(t
 
 @pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
 def test_an_adapter_of_changed_base_weights_is_refused_until_it_is_converted(tiny_model, tmp_path, start):
-    theirs = trained(tiny_model("llama"), tmp_path, init_lora_weights=start)
+    peft_model = trained(tiny_model("llama"), tmp_path, init_lora_weights=start)
     with pytest.raises(InputError, match=f"{start}.*path_initial_model_for_weight_conversion"):
         read_peft(tmp_path)
-    theirs.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=str(tmp_path / "start"))
-    assert_adopted(tiny_model("llama"), tmp_path / "plain", theirs)
+    peft_model.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=str(tmp_path / "start"))
+    assert_adopted(tiny_model("llama"), tmp_path / "plain", peft_model)
 
 
 def test_every_other_field_is_refused_by_name_unless_it_is_neutral(tiny_model, tmp_path):
@@ -97,8 +98,9 @@ def test_every_other_field_is_refused_by_name_unless_it_is_neutral(tiny_model, t
     starts = [("init_lora_weights", start) for start in ("corda", "astra", "loftq", "lora_ga", "of_next_year")]
     for field, value in [*known.items(), *starts, ("of_next_year", 0.5), ("peft_type", "IA3"), ("lora_alpha", "8")]:
         edit(tmp_path, **{field: value})
-        with pytest.raises(InputError, match=field):
+        with pytest.raises(InputError, match=field) as refusal:
             read_peft(tmp_path)
+        assert refusal.value.argument == "adopt"
         edit(tmp_path, **{field: saved.get(field)})
     for neutral in (None, False, [], {}):
         edit(tmp_path, of_next_year=neutral)
@@ -108,6 +110,6 @@ def test_every_other_field_is_refused_by_name_unless_it_is_neutral(tiny_model, t
 @pytest.mark.parametrize("auto", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
 def test_an_adapter_is_adopted_whether_or_not_it_was_made_beside_the_vision_tower(tiny_model, tmp_path, auto):
     config = peft.LoraConfig(target_modules=["q_proj", "in_proj_qkv"], init_lora_weights=False)
-    theirs = peft.get_peft_model(getattr(transformers, auto).from_pretrained(tiny_model("qwen3_5")), config)
-    theirs.save_pretrained(tmp_path)
-    assert_adopted(tiny_model("qwen3_5"), tmp_path, theirs)
+    peft_model = peft.get_peft_model(getattr(transformers, auto).from_pretrained(tiny_model("qwen3_5")), config)
+    peft_model.save_pretrained(tmp_path)
+    assert_adopted(tiny_model("qwen3_5"), tmp_path, peft_model)

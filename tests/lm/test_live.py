@@ -1,5 +1,6 @@
 """A learner as a Transformers model."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -15,12 +16,18 @@ TEXTS = [tiny.rows("fruit", 8)[0]["text"], tiny.rows("beasts", 8)[1]["text"], "w
 UNLIKE_METHODS = ["routed", "sapt", "l2p"]
 
 
-def taught(model, name, instruction=None):
+@functools.cache
+def trained_method(model, name):
+    """No test changes the weights, so each method is trained once on each model."""
     torch.manual_seed(0)
     method = tiny.method_on(model, name)
     for task in ("fruit", "beasts"):
         tiny.teach(method, task, epochs=1)
-    return tiny.predictor_of(method, instruction)
+    return method
+
+
+def taught(model, name, instruction=None):
+    return tiny.predictor_of(trained_method(model, name), instruction)
 
 
 def encode(tokenizer, texts):
@@ -59,7 +66,7 @@ def test_beams_in_a_batch_are_those_of_each_row_alone(tiny_model, kind, name):
     predictor = taught(tiny_model(kind), name)
     live, tokenizer = live_model(predictor, None), batch_tokenizer(predictor.backbone)
     options = {"num_beams": 3, "num_return_sequences": 2, "repetition_penalty": 1.3}
-    alone = [one for text in TEXTS for one in written(live, tokenizer, [text], **options)]
+    alone = [beam for text in TEXTS for beam in written(live, tokenizer, [text], **options)]
     assert written(live, tokenizer, TEXTS, **options) == alone
 
 
@@ -70,8 +77,8 @@ def test_a_batch_of_mixed_routes_is_routed_and_conditioned_once_and_gets_its_ins
     for owner, name in ((method, "condition"), (predictor.router, "route")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda x, real=real, name=name, **more: calls.append(name) or real(x, **more))
-    found = written(live_model(predictor, None), batch_tokenizer(predictor.backbone), TEXTS)
-    assert (found, calls) == ([answer.text for answer in expected], ["route", "condition"])
+    texts = written(live_model(predictor, None), batch_tokenizer(predictor.backbone), TEXTS)
+    assert (texts, calls) == ([answer.text for answer in expected], ["route", "condition"])
 
 
 @pytest.mark.parametrize("kind", ["t5", "llama", "gpt2"])
@@ -91,8 +98,8 @@ def test_forward_gives_the_learner_s_logits_and_loss_at_the_caller_s_positions(t
             labels = ids.where(mask & (mask.flip(1).cumsum(dim=1).flip(1) <= len(answer)), -100)
         output = live_model(predictor, None)(ids, attention_mask=mask, labels=labels)
         assert output.logits.shape[:2] == labels.shape
-        found = output.logits.flatten(0, 1) if kind == "t5" else output.logits[:, :-1][labels[:, 1:] != -100]
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        logits = output.logits.flatten(0, 1) if kind == "t5" else output.logits[:, :-1][labels[:, 1:] != -100]
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(output.loss, torch.nn.functional.cross_entropy(expected, backbone.targets(rows)))
 
 
@@ -114,17 +121,19 @@ def test_a_caller_s_own_decoding_loop_keeps_its_route(tiny_model, kind, name):
 
 
 @pytest.mark.parametrize("name", ["routed", "l2p"])
-def test_a_pipeline_answers_as_predict_does_and_the_learner_goes_on(tiny_model, tmp_path, name):
-    def learn(learner, task):
-        rows = [{"text": row["text"], "answer": row["text"][::-1]} for row in tiny.rows(task, 12)]
-        learner.learn(rows[2:], task, test=rows[:2], epochs=1, lr=0.02)
+def test_a_pipeline_answers_as_predict_does_and_the_learner_goes_on(tiny_model, tmp_path, monkeypatch, name):
+    tiny.shorten_general_replies(monkeypatch, "drift", "rehearsal")
 
-    used, unused = (Learner.create(tmp_path / one, tiny_model("llama"), name, **tiny.CPU) for one in "ab")
+    def learn(learner, task):
+        rows = [{"text": row["text"], "answer": f"{task} {index}"} for index, row in enumerate(tiny.rows(task, 12))]
+        learner.learn(rows[2:], task, test=rows[:2], answers="text", epochs=1, lr=0.02)
+
+    used, unused = (Learner.create(tmp_path / folder, tiny_model("llama"), name, **tiny.CPU) for folder in "ab")
     learn(used, "fruit")
     pipeline = transformers.pipeline("text-generation", model=used.model(), tokenizer=used.tokenizer)
     chats = [[{"role": "user", "content": text}] for text in TEXTS]
-    found = [one[0]["generated_text"][-1]["content"] for one in pipeline(chats, max_new_tokens=5, batch_size=3)]
-    assert [text.strip() for text in found] == [a["prediction"] for a in used.predict(TEXTS, max_new_tokens=5)]
+    replies = [output[0]["generated_text"][-1]["content"] for output in pipeline(chats, max_new_tokens=5, batch_size=3)]
+    assert [text.strip() for text in replies] == [a["prediction"] for a in used.predict(TEXTS, max_new_tokens=5)]
     learn(used, "beasts")
     learn(unused, "fruit")
     learn(unused, "beasts")

@@ -33,7 +33,7 @@ def taught(folder, base, method="seq-lora", **keywords):
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
     monkeypatch.setattr("everlearn.lm.export.check.PROBES", ("Hello",))
-    monkeypatch.setattr("everlearn.lm.export.check._TOKENS", 2)
+    monkeypatch.setattr("everlearn.lm.export.check._MAX_TOKENS", 2)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

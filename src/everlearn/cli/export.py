@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _model_text(result: Export, out: str) -> str:
-    from everlearn.lm.export.card import findings, score_rows
+    from everlearn.lm.export.card import score_table, summary_lines
 
     written = _MODEL_FORMATS[result["format"]]
     if result["adapters"]:
@@ -53,10 +53,10 @@ def _model_text(result: Export, out: str) -> str:
             written += " and the router"
     lines = [
         printable(f"Wrote {written} to {out}."),
-        *findings(result),
+        *summary_lines(result),
         "Other tools write freely. To keep them to a task's labels, see the export's README.md.",
     ]
-    if rows := score_rows(result):
+    if rows := score_table(result):
         lines += ["", table(rows, numbers=True)]
     return "\n".join(lines)
 

@@ -1,5 +1,5 @@
-"""Handing a learner to other tools: as PEFT adapters, or as a merged model."""
+"""Exports a language-model learner for other tools: as PEFT adapters, a merged model or a GGUF file."""
 
-from everlearn.lm.export.router import Route, load_router
+from everlearn.lm.export.router import AdapterChoice, load_router
 
-__all__ = ["Route", "load_router"]
+__all__ = ["AdapterChoice", "load_router"]

@@ -1,4 +1,4 @@
-"""A low-rank update in PEFT's format, and its compression."""
+"""Compresses a low-rank update, and writes it as a PEFT adapter."""
 
 import math
 import re
@@ -16,36 +16,43 @@ from everlearn.store import files
 from everlearn.store.records import LearnerConfig
 
 Update = dict[Layer, Factors]
+"""The change to each adapted layer's weight, as the product B·A."""
+AdapterKey = tuple[str | None, int | None]
+"""A task and the version of its adapter, as in `Row.task` and `Row.version`."""
+NO_TASK: AdapterKey = (None, None)
+"""The key of an adapter that serves every input. Where tasks have their own adapters, it means the base model."""
 
 
-def rank_of(update: Update) -> int:
+def max_rank(update: Update) -> int:
     return max(1, *(len(factors.A) for factors in update.values()))
 
 
 def compress(update: Update, rank: int) -> tuple[Update, float]:
-    """The nearest update of at most `rank` a layer, and the share of the Frobenius norm that it lacks."""
-    kept, lost, whole = {}, 0.0, 0.0
+    """Truncate each layer's update to `rank` by SVD. Also return the relative error in the Frobenius norm."""
+    compressed, squared_error, squared_norm = {}, 0.0, 0.0
     for layer, factors in update.items():
         # B·A = Q_B·(R_B·R_Aᵀ)·Q_Aᵀ, so the SVD of the small middle matrix gives that of the product.
-        (Q_B, R_B), (Q_A, R_A) = (torch.linalg.qr(side.cpu().double()) for side in (factors.B, factors.A.T))
+        Q_B, R_B = torch.linalg.qr(factors.B.cpu().double())
+        Q_A, R_A = torch.linalg.qr(factors.A.T.cpu().double())
         U, S, Vh = torch.linalg.svd(R_B @ R_A.T, full_matrices=False)
-        whole += float(S.square().sum())
-        lost += float(S[rank:].square().sum())
+        squared_norm += float(S.square().sum())
+        squared_error += float(S[rank:].square().sum())
         root = S[:rank].sqrt()
-        nearest = Factors(root[:, None] * Vh[:rank] @ Q_A.T, Q_B @ U[:, :rank] * root)
-        kept[layer] = factors if len(factors.A) <= rank else nearest
-    return kept, math.sqrt(lost / whole) if whole else 0.0
+        truncated = Factors(root[:, None] * Vh[:rank] @ Q_A.T, Q_B @ U[:, :rank] * root)
+        compressed[layer] = factors if len(factors.A) <= rank else truncated
+    return compressed, math.sqrt(squared_error / squared_norm) if squared_norm else 0.0
 
 
 def write_adapter(folder: Path, update: Update, backbone: Generator, config: LearnerConfig) -> None:
-    """Every layer is padded with zeros to one rank and alpha equals it, so no reader needs rank patterns."""
-    rank, tensors, renamed = rank_of(update), {}, renamed_on_loading(backbone)
+    """Write a PEFT adapter. All layers are zero-padded to one rank, which is also alpha, so it needs no patterns."""
+    rank, renamed = max_rank(update), is_renamed_on_loading(backbone)
+    tensors = {}
     for layer, (A, B) in update.items():
-        name = layer.name.replace(".", f".{TEXT_STACK}", 1) if renamed else layer.name
-        key, gap = f"base_model.model.{name}", rank - len(A)
-        tensors[f"{key}.lora_A.weight"] = pad(A.float().cpu(), (0, 0, 0, gap)).contiguous()
-        tensors[f"{key}.lora_B.weight"] = pad(B.float().cpu(), (0, gap)).contiguous()
-    described = {
+        key = f"base_model.model.{_checkpoint_name(layer.name) if renamed else layer.name}"
+        padding = rank - len(A)
+        tensors[f"{key}.lora_A.weight"] = pad(A.float().cpu(), (0, 0, 0, padding)).contiguous()
+        tensors[f"{key}.lora_B.weight"] = pad(B.float().cpu(), (0, padding)).contiguous()
+    peft_config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if backbone.encoder_decoder else "CAUSAL_LM",
         "base_model_name_or_path": config.model,
@@ -54,30 +61,39 @@ def write_adapter(folder: Path, update: Update, backbone: Generator, config: Lea
         "lora_alpha": rank,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": _targets(update, backbone, renamed),
+        "target_modules": _target_modules(update, backbone, renamed),
         "fan_in_fan_out": any(layer.transposed for layer in update),
         "inference_mode": True,
     }
-    files.write_json(folder / "adapter_config.json", described)
+    files.write_json(folder / "adapter_config.json", peft_config)
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
-def renamed_on_loading(backbone: Generator) -> bool:
-    """Qwen3.5 loads without its vision tower, under shorter names. An export has the checkpoint's, as servers do."""
-    name = f"{backbone.all_layers[0].name}.weight"
-    stored = revert_weight_conversion(backbone.model, {name: backbone.all_layers[0].module.weight})
-    return TEXT_STACK not in name and list(stored) == [name.replace(".", f".{TEXT_STACK}", 1)]
+def is_renamed_on_loading(backbone: Generator) -> bool:
+    """Return whether the loaded model's layer names differ from its checkpoint's.
+
+    Qwen3.5 loads without its vision tower, under shorter names. An export uses the checkpoint's, as servers do.
+    """
+    layer = backbone.all_layers[0]
+    name = f"{layer.name}.weight"
+    stored = revert_weight_conversion(backbone.model, {name: layer.module.weight})
+    return TEXT_STACK not in name and list(stored) == [_checkpoint_name(name)]
 
 
-def own_keys(backbone: Generator) -> dict[str, str] | None:
-    """PEFT's `key_mapping` from an export's names to those of the model as it is loaded here."""
-    return {re.escape(TEXT_STACK): ""} if renamed_on_loading(backbone) else None
+def peft_key_mapping(backbone: Generator) -> dict[str, str] | None:
+    """Return PEFT's `key_mapping` from an export's layer names to those of the model as it is loaded here."""
+    return {re.escape(TEXT_STACK): ""} if is_renamed_on_loading(backbone) else None
 
 
-def _targets(update: Update, backbone: Generator, renamed: bool) -> list[str]:
-    """Short names, which servers expect, unless they would also match a vision tower's layers or experts' weights."""
-    names, kinds = {layer.name for layer in update}, {layer.kind for layer in update}
-    parts = [*backbone.model.named_modules(), *backbone.model.named_parameters()]
-    if names == {name for name, _ in parts if name.rpartition(".")[2] in kinds}:
-        return sorted(kinds)
-    return sorted(name.partition(".")[2] if renamed else name for name in names)  # PEFT matches a name's end
+def _checkpoint_name(name: str) -> str:
+    return name.replace(".", f".{TEXT_STACK}", 1)
+
+
+def _target_modules(update: Update, backbone: Generator, renamed: bool) -> list[str]:
+    """Return short names like `q_proj`, which servers expect, unless they also match a vision tower or experts."""
+    full_names, short_names = {layer.name for layer in update}, {layer.kind for layer in update}
+    named = [*backbone.model.named_modules(), *backbone.model.named_parameters()]
+    if full_names == {name for name, _ in named if name.rpartition(".")[2] in short_names}:
+        return sorted(short_names)
+    # PEFT matches the end of a name, so one without its first part fits both the checkpoint and the loaded model.
+    return sorted(name.partition(".")[2] if renamed else name for name in full_names)

@@ -1,137 +1,172 @@
-"""An export's model card, and its summary for a terminal."""
+"""Describes an export: its model card, and the summary that the command line prints."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import transformers
 import yaml
 
 from everlearn.console import printable
+from everlearn.lm.export.adapter import is_renamed_on_loading
+from everlearn.models import Generator
+from everlearn.results import Export, Status
 from everlearn.store.records import LearnerConfig
 
-TEMPLATE = "chat_template.jinja"
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_LOAD = {
-    "merged": "from transformers import {auto}\n\nmodel = {auto}.from_pretrained(FOLDER)",
+TEMPLATE_FILE = "chat_template.jinja"
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM's --max-lora-rank accepts
+_LOADING_CODE = {
+    "merged": "from transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained(FOLDER)",
     "gguf": "llama-server --model model.gguf --jinja --temp 0",
     "peft": (
-        "from peft import PeftModel\nfrom transformers import {auto}\n\n"
-        "model = PeftModel.from_pretrained({auto}.from_pretrained(BASE_MODEL), FOLDER{within})"
+        "from peft import PeftModel\nfrom transformers import {auto_class}\n\n"
+        "model = PeftModel.from_pretrained({auto_class}.from_pretrained(BASE_MODEL), FOLDER{subfolder})"
     ),
 }
 
 
-def findings(result: Mapping[str, Any]) -> list[str]:
-    """What was written and how it checked, in sentences that hold no user's text."""
+def summary_lines(result: Export) -> list[str]:
+    """Describe the rank and the result of the check. The sentences contain no user's text, so need no escaping."""
     lines, check = [], result["check"]
     if (rank := result["rank"]) is not None:
-        room = next((size for size in _VLLM_RANKS if size >= rank), None)
-        server = f"vLLM needs --max-lora-rank {room} or more" if room else "that is more than vLLM takes"
-        lines.append(f"Total rank {rank}{' an adapter' * (len(result['all_adapters']) > 1)}; {server}.")
+        vllm_rank = next((allowed for allowed in _VLLM_RANKS if allowed >= rank), None)
+        vllm_note = f"vLLM needs --max-lora-rank {vllm_rank} or more" if vllm_rank else "that is more than vLLM takes"
+        per_adapter = " an adapter" if len(result["all_adapters"]) > 1 else ""
+        lines.append(f"Total rank {rank}{per_adapter}; {vllm_note}.")
     if rank != result["full_rank"]:
         lines.append(
             f"Compressed from rank {result['full_rank']}, which loses {result['weight_error']:.1%} "
             "of the update by Frobenius norm."
         )
     routes = "" if check["same_routes"] is None else f" and {check['same_routes']} routes"
-    reader = "stock PEFT" if result["format"] == "peft" else "plain Transformers"
-    when = "Before conversion, reloaded" if result["format"] == "gguf" else "Reloaded"
+    library = "stock PEFT" if result["format"] == "peft" else "plain Transformers"
+    reloaded = "Before conversion, reloaded" if result["format"] == "gguf" else "Reloaded"
     lines.append(
-        f"{when} with {reader} in {result['precision']}: on {check['prompts']} prompts, "
+        f"{reloaded} with {library} in {result['precision']}: on {check['prompts']} prompts, "
         f"{check['same_answers']} answers{routes} equal the learner's, "
         f"and logits differ by at most {check['logit_difference']:.2g}."
     )
     return lines
 
 
-def score_rows(result: Mapping[str, Any]) -> list[list[str]]:
-    """With a heading. Empty if no test rows were found."""
+def score_table(result: Export) -> list[list[str]]:
+    """Return a header and a row of test scores for each task, or nothing if no test rows were available."""
     rows = [
-        [name, str(one["rows"]), f"{one['learner']:.1f}", f"{one['export']:.1f}"]
-        for name, one in result["check"]["scores"].items()
+        [task, str(scores["rows"]), f"{scores['learner']:.1f}", f"{scores['export']:.1f}"]
+        for task, scores in result["check"]["scores"].items()
     ]
-    return rows and [["task", "test rows", "learner", "export"], *rows]
+    return [["task", "test rows", "learner", "export"], *rows] if rows else []
 
 
-def card(
-    config: LearnerConfig, manifest: dict[str, Any], status: Mapping[str, Any], result: Mapping[str, Any], auto: str
+def model_card(
+    config: LearnerConfig, manifest: Mapping[str, Any], status: Status, result: Export, backbone: Generator
 ) -> str:
-    local, peft = Path(config.model).is_absolute(), result["format"] == "peft"
-    base, per_task = Path(config.model).name if local else config.model, bool(result["adapters"])
+    """Return the export's README.md. A local base model is named without its path."""
+    is_local = Path(config.model).is_absolute()
+    base_model = Path(config.model).name if is_local else config.model
     library = "transformers" if result["format"] == "merged" else result["format"]
-    front: dict[str, Any] = {"library_name": library, "tags": ["everlearn"]}
-    if not local:
-        front |= {"base_model": base, "base_model_relation": "adapter" if peft else "finetune"}
-    scores = dict(zip(status["tasks"], map(_score, status["matrix"][-1], status["estimates"][-1]), strict=True))
-    tasks = [["task", "metric", "score", "instruction", "adapter"]] + [
-        [
-            task["name"],
-            task["metric"],
-            scores[task["name"]],
-            task["instruction"] or "",
-            task["adapter"] or "",
-        ]
-        for task in manifest["tasks"]
-    ]
-    usage = _LOAD[result["format"]].format(auto=auto, within=', subfolder="adapters/NAME"' * per_task)
-    if manifest["router"]:
-        usage += '\n\nfrom everlearn import load_router\n\nload_router(FOLDER).route("a text")'
-    parts = [
-        f"---\n{yaml.safe_dump(front)}---",
-        f"# {_text(base)}, taught with {_text(config.method)}",
+    metadata: dict[str, Any] = {"library_name": library, "tags": ["everlearn"]}
+    if not is_local:
+        metadata["base_model"] = base_model
+        metadata["base_model_relation"] = "adapter" if result["format"] == "peft" else "finetune"
+    paragraphs = [
+        f"---\n{yaml.safe_dump(metadata)}---",
+        f"# {_escape(base_model)}, taught with {_escape(config.method)}",
         "everlearn taught it these tasks, in this order. Scores are the learner's, on its test rows.",
-        _table([row if per_task else row[:-1] for row in tasks]),
-        *_general(status, manifest),
+        _markdown_table(_task_table(manifest, status, with_adapters=bool(result["adapters"]))),
+        _markdown_table(_general_ability_table(manifest, status)),
         "## Use",
-        f"```{'sh' if library == 'gguf' else 'python'}\n{usage}\n```",
-        "Put a task's instruction and a new line before the text. With a chat template, send both "
-        "as one user's turn. The learner chose among a task's labels, and this model writes freely. "
-        "`everlearn.json` lists the instructions and labels.",
-        *[f"Use `{TEMPLATE}` in place of the base model's template: it writes prompts as they were trained."]
-        * bool(peft and manifest["chat_template"] and auto != "AutoModelForSeq2SeqLM"),
-        *_reasoning(manifest["tasks"]),
-        *["The base model was held in 4 bits (NF4): load it so."] * (config.four_bit and peft),
-        *["`router.safetensors` holds means and covariances of features of the training inputs."]
-        * bool(manifest["router"]),
+        _loading_code(manifest, result, backbone),
+        *_usage_notes(manifest, result, backbone),
         "## Checked on export",
-        " ".join(findings(result)),
-        *([_table(rows)] if (rows := score_rows(result)) else []),
+        " ".join(summary_lines(result)),
+        _markdown_table(score_table(result)),
         "The base model's licence applies, as do the terms of the training data.",
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"
 
 
-def _reasoning(tasks: Sequence[dict[str, Any]]) -> list[str]:
-    """The template has the right default, unless the tasks differ."""
-    reasoning = [_text(task["name"]) for task in tasks if task["thinks"]]
-    if len(reasoning) in (0, len(tasks)):
-        return []
-    return [f"Set the template's `enable_thinking` to true for {', '.join(reasoning)}, and to false for other tasks."]
+def _task_table(manifest: Mapping[str, Any], status: Status, with_adapters: bool) -> list[list[str]]:
+    latest_scores = map(_format_score, status["matrix"][-1], status["estimates"][-1])
+    scores = dict(zip(status["tasks"], latest_scores, strict=True))
+    rows = [["task", "metric", "score", "instruction", "adapter"]]
+    for task in manifest["tasks"]:
+        name = task["name"]
+        rows.append([name, task["metric"], scores[name], task["instruction"] or "", task["adapter"] or ""])
+    return rows if with_adapters else [row[:-1] for row in rows]
 
 
-def _score(measured: float | None, estimated: float | None) -> str:
+def _format_score(measured: float | None, estimated: float | None) -> str:
     if measured is not None:
         return f"{measured:.1f}"
     return "not measured" if estimated is None else f"{estimated:.1f}, estimated"
 
 
-def _general(status: Mapping[str, Any], manifest: dict[str, Any]) -> list[str]:
-    """Of the whole learner, so it is left out where one task's weights were taken from several."""
+def _general_ability_table(manifest: Mapping[str, Any], status: Status) -> list[list[str]]:
+    if len(manifest["tasks"]) != len(status["tasks"]):
+        return []  # the scores are the whole learner's, and this export has only one task's weights
     before, after = status["general"]["base"], status["general"]["stages"][-1]
     rows = [
-        [name, str(one["rows"]), f"{before[name]['score']:.1f}", f"{one['score']:.1f}"]
-        for name, one in after.items()
-        if name in before and len(manifest["tasks"]) == len(status["tasks"])
+        [suite, str(after[suite]["rows"]), f"{before[suite]['score']:.1f}", f"{after[suite]['score']:.1f}"]
+        for suite in after
+        if suite in before
     ]
-    return [_table([["general ability", "rows", "base model", "learner"], *rows])] if rows else []
+    return [["general ability", "rows", "base model", "learner"], *rows] if rows else []
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(map(_text, row))} |" for row in rows]
-    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
+def _loading_code(manifest: Mapping[str, Any], result: Export, backbone: Generator) -> str:
+    subfolder = ', subfolder="adapters/NAME"' if result["adapters"] else ""
+    auto_class = _auto_class(backbone, result["format"])
+    code = _LOADING_CODE[result["format"]].format(auto_class=auto_class, subfolder=subfolder)
+    if manifest["router"]:
+        code += '\n\nfrom everlearn import load_router\n\nload_router(FOLDER).route("a text")'
+    language = "sh" if result["format"] == "gguf" else "python"
+    return f"```{language}\n{code}\n```"
 
 
-def _text(given: str) -> str:
-    """Markdown that shows `given` as it is: no markup, link or HTML can come of it."""
-    return re.sub(r"[\\`*_{}\[\]()<>#!|~&$:@]|(?<=www)\.", r"\\\g<0>", printable(given))
+def _auto_class(backbone: Generator, format: str) -> str:
+    """Return the name of the Transformers class under which the export's layer names are right."""
+    config = backbone.model.config
+    if config.is_encoder_decoder:
+        return "AutoModelForSeq2SeqLM"
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    needs_vision_tower = format == "peft" and is_renamed_on_loading(backbone)
+    return "AutoModelForCausalLM" if is_causal and not needs_vision_tower else "AutoModelForImageTextToText"
+
+
+def _usage_notes(manifest: Mapping[str, Any], result: Export, backbone: Generator) -> list[str]:
+    notes = [
+        "Put a task's instruction and a new line before the text. With a chat template, send both "
+        "as one user's turn. The learner chose among a task's labels, and this model writes freely. "
+        "`everlearn.json` lists the instructions and labels."
+    ]
+    is_peft = result["format"] == "peft"
+    if is_peft and manifest["chat_template"] and not backbone.encoder_decoder:
+        notes.append(
+            f"Use `{TEMPLATE_FILE}` in place of the base model's template: it writes prompts as they were trained."
+        )
+    thinking_tasks = [_escape(task["name"]) for task in manifest["tasks"] if task["thinks"]]
+    if 0 < len(thinking_tasks) < len(manifest["tasks"]):  # otherwise the template's default suits every task
+        notes.append(
+            f"Set the template's `enable_thinking` to true for {', '.join(thinking_tasks)}, "
+            "and to false for other tasks."
+        )
+    if is_peft and manifest["four_bit"]:
+        notes.append("The base model was held in 4 bits (NF4): load it so.")
+    if manifest["router"]:
+        notes.append("`router.safetensors` holds means and covariances of features of the training inputs.")
+    return notes
+
+
+def _markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header. No rows give an empty string."""
+    if not rows:
+        return ""
+    header, *body = (f"| {' | '.join(map(_escape, row))} |" for row in rows)
+    return "\n".join([header, "|" + "---|" * len(rows[0]), *body])
+
+
+def _escape(text: str) -> str:
+    """Escape a text so that Markdown shows it literally, with no markup, link or HTML."""
+    return re.sub(r"[\\`*_{}\[\]()<>#!|~&$:@]|(?<=www)\.", r"\\\g<0>", printable(text))

@@ -1,4 +1,4 @@
-"""A whole model with the learner's update in its weights."""
+"""Writes a whole model with the learner's update merged into its weights."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from everlearn.caller import argument
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 from everlearn.lm.export.adapter import Update
@@ -21,25 +22,31 @@ from everlearn.store.records import LearnerConfig
 def write_merged(
     folder: Path, update: Update | None, predictor: Predictor, config: LearnerConfig, hardware: Hardware, thinks: bool
 ) -> None:
-    """In the learner's precision, from a fresh copy on the CPU. With no `update`, of its present weights."""
+    """Merge into a fresh copy of the base model on the CPU, and save it in the learner's precision.
+
+    `update` is None for a method that trains the model's own weights, which are then saved as they are.
+    """
     backbone = predictor.backbone
     model, _ = loading.load(config.model, config.revision, hardware, backbone.dtype, four_bit=False)
     if getattr(model.config, "quantization_config", None):
-        raise InputError(f"{config.model} is stored quantised, so it takes no merge. Use --format peft.")
+        raise InputError(
+            f"{config.model} is stored quantised, so nothing can be merged into it. Use {argument('format', 'peft')}.",
+            argument="format",
+        )
     if update is None:
         model.load_state_dict(backbone.model.state_dict())
-    changes = {layer.name: factors for layer, factors in (update or {}).items()}
+    factors_by_name = {layer.name: factors for layer, factors in (update or {}).items()}
     for name, module in backbone.model.named_modules():
-        # The update was trained on top of the quantised weights, some of which lie outside the blocks.
+        # The update was trained on top of the quantised weights, so they are used everywhere, even outside the blocks.
         quantised = hasattr(getattr(module, "weight", None), "quant_state")
-        if not (quantised or name in changes):
+        if not (quantised or name in factors_by_name):
             continue
         target = model.get_submodule(name)
         weight = target.weight.T if isinstance(target, Conv1D) else target.weight
-        total = _dequantised(backbone, module) if quantised else weight.float()
-        if factors := changes.get(name):
-            total = total + (factors.B.float() @ factors.A.float()).cpu()
-        weight.copy_(total)  # rounded once
+        merged = _dequantised(backbone, module) if quantised else weight.float()
+        if factors := factors_by_name.get(name):
+            merged = merged + (factors.B.float() @ factors.A.float()).cpu()
+        weight.copy_(merged)  # the sum is in float32, so it is rounded only here
     model.generation_config = generation_config(predictor)
     model.save_pretrained(folder)
     tokenizer = batch_tokenizer(backbone)
@@ -49,9 +56,9 @@ def write_merged(
 
 
 def _dequantised(backbone: Generator, linear: Any) -> Tensor:
-    """Read off the layer's own outputs, since bitsandbytes packs the weights in a layout of its own."""
+    """Recover a 4-bit layer's weight from its outputs on the identity matrix, whatever layout bitsandbytes uses."""
     width = linear.in_features
-    inputs = torch.eye(width + 1, width, dtype=backbone.dtype, device=backbone.device)  # the last row is 0
+    inputs = torch.eye(width + 1, width, dtype=backbone.dtype, device=backbone.device)  # a last zero row gives the bias
     with backbone.unadapted():
         outputs = linear(inputs[None])[0].float().cpu()
     return (outputs[:-1] - outputs[-1]).T

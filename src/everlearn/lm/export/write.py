@@ -1,4 +1,4 @@
-"""Deciding what a method can be exported as, and writing it whole or not at all."""
+"""The steps of an export. It is written to a draft folder, which takes the place of `out` only if its check passes."""
 
 import logging
 import math
@@ -6,23 +6,21 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import transformers
-
+from everlearn.caller import argument
 from everlearn.config import Hardware
-from everlearn.data.phrases import quoted
 from everlearn.data.task import Example, sample
-from everlearn.errors import EverlearnError, InputError, NotLowRankError, RoundingError
-from everlearn.lm.export.adapter import Update, compress, rank_of, renamed_on_loading, write_adapter
-from everlearn.lm.export.card import TEMPLATE, card
-from everlearn.lm.export.check import check, require_peft
-from everlearn.lm.export.gguf import check_model, require_gguf, write_gguf
+from everlearn.errors import EverlearnError, RoundingError
+from everlearn.lm.export.adapter import NO_TASK, AdapterKey, Update, compress, max_rank, write_adapter
+from everlearn.lm.export.card import TEMPLATE_FILE, model_card
+from everlearn.lm.export.check import compare_with_learner, require_peft
+from everlearn.lm.export.gguf import check_convertible, require_gguf, write_gguf
 from everlearn.lm.export.merged import write_merged
-from everlearn.lm.export.router import Adapter, write_router
+from everlearn.lm.export.router import write_router
+from everlearn.lm.export.selection import adapter_names, select_updates
 from everlearn.lm.predictor import Predictor
-from everlearn.methods.routed import Routed
-from everlearn.models import Row
+from everlearn.models import Generator
 from everlearn.models.chat.portable import portable_template
 from everlearn.results import Export, Status
 from everlearn.store import files
@@ -30,9 +28,10 @@ from everlearn.store.records import EXPORT_FORMAT, MANIFEST, LearnerConfig
 
 log = logging.getLogger(__name__)
 
-_TEST_ROWS, _TEST_ROWS_COMPRESSED = 16, 200  # of each task
-_MOSTLY = 0.95  # share of answers that a merge in bf16 must leave as they are
-_ROUNDING = 1e-3  # of the largest logit: more than float32 can explain
+_TEST_ROWS = 16  # per task
+_TEST_ROWS_IF_COMPRESSED = 200
+_MIN_BF16_AGREEMENT = 0.95  # the share of answers that a merge in bf16 must leave unchanged
+_FP32_TOLERANCE = 1e-3  # relative to the largest logit; rounding in float32 cannot explain more
 
 
 def require_libraries(format: str) -> None:
@@ -45,171 +44,151 @@ def require_libraries(format: str) -> None:
 
 def export(
     config: LearnerConfig,
-    summary: Status,
-    learner: Predictor,
+    status: Status,
+    predictor: Predictor,
     hardware: Hardware,
-    found_tests: Mapping[str, Sequence[Example]],
+    test_sets: Mapping[str, Sequence[Example]],
     out: Path,
     *,
     format: str,
     task: str | None,
     rank: int | None,
 ) -> Export:
-    backbone = learner.backbone
-    whole = format in ("merged", "gguf")
-    updates = _updates(learner, config.method, "merged" if whole else format, task)
+    """Write the export, load it again to compare it with the learner, and return what was written and measured."""
+    backbone, merge = predictor.backbone, format != "peft"
+    updates = select_updates(predictor, config.method, task, merge=merge)
     if format == "gguf":
-        check_model(backbone)
-    result: dict[str, Any] = {"format": format, "rank": None, "full_rank": None, "weight_error": 0.0}
-    if format == "peft":
-        result["full_rank"] = max(map(rank_of, updates.values()))
-        for name in updates if rank else ():
-            updates[name], error = compress(updates[name], rank or 0)
-            result["weight_error"] = max(result["weight_error"], error)
-        result["rank"] = max(map(rank_of, updates.values()))
-    names = _adapter_names(list(updates))
-    newest = {owner: name for (owner, _), name in names.items()}
-    result["adapters"], result["all_adapters"] = newest, list(names.values())
-    result["precision"] = backbone.precision
-    compressed = result["rank"] != result["full_rank"]
+        check_convertible(backbone)
+    full_rank = None if merge else max(map(max_rank, updates.values()))
+    updates, weight_error = _compress_all(updates, rank) if rank else (updates, 0.0)
+    final_rank = None if merge else max(map(max_rank, updates.values()))
 
-    tasks = [task] if task else list(learner.specs)
-    size = _TEST_ROWS_COMPRESSED if compressed else _TEST_ROWS
-    tests = {name: sample(found_tests[name], size) for name in tasks}
-    reasoning = [learner.specs[name].thinks for name in tasks]
-    thinks = all(reasoning)
+    names = adapter_names(list(updates))
+    tasks = [task] if task else list(predictor.specs)
+    thinks = [predictor.specs[name].thinks for name in tasks]
+    n_test_rows = _TEST_ROWS if final_rank == full_rank else _TEST_ROWS_IF_COMPRESSED
+    tests = {name: sample(test_sets[name], n_test_rows) for name in tasks}
 
     with files.drafting(out.resolve()) as draft:
         draft.mkdir()
-        adapters = {name: draft / "adapters" / names[name] if name in names else draft for name in updates}
-        checked = draft / "merged" if format == "gguf" else draft
-        if whole:
-            write_merged(checked, updates.get((None, None)), learner, config, hardware, thinks)
-            adapters = {}
-        elif backbone.tokens.uses_chat_template:
-            template = portable_template(backbone.tokens, thinks)
-            text = template if isinstance(template, str) else template.get("tool_use", template["default"])
-            (draft / TEMPLATE).write_text(text, encoding="utf-8")
-        for name, path in adapters.items():
-            write_adapter(path, updates[name], backbone, config)
-        router = learner.router if names else None
-        manifest = {
-            "format": EXPORT_FORMAT,
-            **{key: getattr(config, key) for key in ("model", "revision", "fingerprint", "four_bit", "method")},
-            **{"chat_template": config.chat_template, "today": config.today},
-            "tasks": [
-                asdict(learner.specs[name]) | {"max_length": learner.max_lengths[name], "adapter": newest.get(name)}
-                for name in tasks
-            ],
-            "router": router and write_router(draft, router, names),
-        }
-        for folder in {draft, checked}:
+        model_folder = draft / "merged" if format == "gguf" else draft  # GGUF is converted from a merged model
+        if merge:
+            write_merged(model_folder, updates.get(NO_TASK), predictor, config, hardware, all(thinks))
+            adapter_folders = {}
+        else:
+            _write_template(draft, backbone, all(thinks))
+            adapter_folders = _write_adapters(draft, updates, names, backbone, config)
+        manifest = _manifest(config, predictor, tasks, names)
+        if names and predictor.router:
+            manifest["router"] = write_router(draft, predictor.router, names)
+        for folder in {draft, model_folder}:
             files.write_json(folder / MANIFEST, manifest)
-        result["check"], largest = check(checked, adapters, learner, tests, hardware)
-        found, unasked = result["check"], hardware.precision == "auto" and backbone.precision == "bf16"
-        if whole and unasked and found["same_answers"] < _MOSTLY * found["prompts"]:
-            raise RoundingError(
-                f"In bf16, only {found['same_answers']} of {found['prompts']} answers are the learner's."
-            )
-        _judge(result, largest, compressed, config.four_bit)
+
+        check, largest_logit = compare_with_learner(model_folder, adapter_folders, predictor, tests, hardware)
+        result = Export(
+            format=format,
+            rank=final_rank,
+            full_rank=full_rank,
+            weight_error=weight_error,
+            adapters=_newest_adapters(names),
+            all_adapters=list(names.values()),
+            precision=backbone.precision,
+            check=check,
+        )
+        if merge and hardware.precision == "auto" and backbone.precision == "bf16":
+            _check_bf16_agreement(check)
+        _check_logits(result, largest_logit, config.four_bit)
+        _warn_if_answers_differ(result)
+
         if format == "gguf":
-            # llama.cpp turns thinking on unless it is told not to, so a default would not be enough.
-            template = portable_template(backbone.tokens, thinks, forced=thinks == any(reasoning))
-            write_gguf(draft, checked, backbone, template)
-            shutil.rmtree(checked)
-        text = card(
-            config,
-            manifest,
-            summary,
-            result,
-            _auto_class(backbone.model, format == "peft" and renamed_on_loading(backbone)),
-        )
-        (draft / "README.md").write_text(text, encoding="utf-8")
-    return cast(Export, result)
+            # llama.cpp turns thinking on unless it is told not to, so where the tasks agree, a default is not enough.
+            template = portable_template(backbone.tokens, all(thinks), forced=len(set(thinks)) == 1)
+            write_gguf(draft, model_folder, backbone, template)
+            shutil.rmtree(model_folder)
+        (draft / "README.md").write_text(model_card(config, manifest, status, result, backbone), encoding="utf-8")
+    return result
 
 
-def _updates(learner: Predictor, name: str, format: str, task: str | None) -> dict[Adapter, Update]:
-    """The one update, or each adapter's. Empty if the model's own weights were trained."""
-    method = learner.method
-    whole_model = method.traits.trains == "weights"
-    if not (method.mergeable or method.traits.isolated and whole_model):
-        _refuse_unless_separate(learner, name)
-    if task is not None:
-        learner.check_task(task)
-        if method.mergeable:
-            raise InputError(f"{name} has one set of weights for all its tasks. Leave out --task.")
-    if whole_model and format == "peft":
-        raise InputError(f"{name} trains all the weights, so it has no adapter. Use --format merged.")
-    if format == "merged" and task is None and not method.mergeable:
-        way = "" if whole_model else ", or use --format peft for an adapter for each"
-        raise InputError(
-            f"{name} has other weights for each task, so no one model equals it. "
-            f"Give --task with one of {', '.join(learner.specs)}{way}."
-        )
-    if whole_model:
-        method.condition([Row((), task=task)])
-        return {}
-    if not (isinstance(method, Routed) and learner.router):
-        one_for_all = method.mergeable or task
-        return (
-            {(None, None): method.deltas(task)}
-            if one_for_all
-            else {(one, None): method.deltas(one) for one in learner.specs}
-        )
-    if task is None:
-        return {
-            (stage.task, stage.version): method.deltas(stage.task, stage.version)
-            for stage in learner.router.active_stages
-        }
-    *earlier, newest = learner.router.stages_of(task)
-    if absent := {label for stage in earlier for label in learner.router.labels(stage)} - set(newest.spec.labels or ()):
-        raise InputError(
-            f"{task} was learned in several stages, and no one adapter has all its labels: the newest lacks "
-            f"{quoted(sorted(absent), 3)}. Use --format peft and no --task, for the adapters and their router."
-        )
-    return {(None, None): method.deltas(task, newest.version)}
+def _compress_all(updates: Mapping[AdapterKey, Update], rank: int) -> tuple[dict[AdapterKey, Update], float]:
+    """Return the compressed updates, and the largest of their relative errors."""
+    compressed, max_error = {}, 0.0
+    for key, update in updates.items():
+        compressed[key], error = compress(update, rank)
+        max_error = max(max_error, error)
+    return compressed, max_error
 
 
-def _refuse_unless_separate(learner: Predictor, name: str) -> None:
-    try:
-        learner.method.deltas(learner.method.tasks[-1])
-        if learner.method.traits.isolated:
-            return
-        reason = "Its weights depend on the input."
-    except InputError as error:
-        reason = error.reason if isinstance(error, NotLowRankError) else str(error)
-    raise InputError(
-        f"{name} has no exact form as an adapter or a merged model. {reason} "
-        "Serve it with `everlearn serve`, or use `Learner.model()` with Transformers."
-    )
+def _write_template(folder: Path, backbone: Generator, thinks: bool) -> None:
+    if backbone.tokens.uses_chat_template:
+        template = portable_template(backbone.tokens, thinks)
+        text = template if isinstance(template, str) else template.get("tool_use", template["default"])
+        (folder / TEMPLATE_FILE).write_text(text, encoding="utf-8")
 
 
-def _judge(result: dict[str, Any], largest: float, compressed: bool, four_bit: bool) -> None:
-    found = result["check"]
-    exact = result["precision"] == "fp32" and not (compressed or four_bit)
-    if not math.isfinite(found["logit_difference"]) or (exact and found["logit_difference"] > _ROUNDING * largest):
-        raise EverlearnError(
-            f"The export's logits differ from the learner's by {found['logit_difference']:.2g}, so it was "
-            "not kept. Serve the learner with `everlearn serve`, and please report this."
-        )
-    if differing := found["prompts"] - found["same_answers"]:
-        rounded = result["precision"] == "bf16"
-        way = " Try a higher --rank." if compressed else " --precision fp32 rounds less." * rounded
-        log.warning("%d of %d answers differ from the learner's.%s", differing, found["prompts"], way)
+def _write_adapters(
+    folder: Path,
+    updates: Mapping[AdapterKey, Update],
+    names: Mapping[AdapterKey, str],
+    backbone: Generator,
+    config: LearnerConfig,
+) -> dict[AdapterKey, Path]:
+    """Write a single adapter into `folder`, or each task's into `adapters/NAME`. Return where each one is."""
+    paths = {key: folder / "adapters" / names[key] if key in names else folder for key in updates}
+    for key, path in paths.items():
+        write_adapter(path, updates[key], backbone, config)
+    return paths
 
 
-def _adapter_names(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
-    """A task's newest adapter has its name, and an earlier one that and its number. PEFT takes no dot in a name."""
-    newest = dict(adapters)
+def _newest_adapters(names: Mapping[AdapterKey, str]) -> dict[str, str]:
+    """Return the name of each task's newest adapter. `names` lists the oldest first."""
+    return {task: name for (task, _), name in names.items() if task is not None}
+
+
+def _manifest(
+    config: LearnerConfig, predictor: Predictor, tasks: Sequence[str], names: Mapping[AdapterKey, str]
+) -> dict[str, Any]:
+    newest = _newest_adapters(names)
     return {
-        (task, version): files.slug(task if version == newest[task] else f"{task} ({version})").replace(".", "-")
-        for task, version in adapters
-        if task is not None
+        "format": EXPORT_FORMAT,
+        "model": config.model,
+        "revision": config.revision,
+        "fingerprint": config.fingerprint,
+        "four_bit": config.four_bit,
+        "method": config.method,
+        "chat_template": config.chat_template,
+        "today": config.today,
+        "tasks": [
+            asdict(predictor.specs[task]) | {"max_length": predictor.max_lengths[task], "adapter": newest.get(task)}
+            for task in tasks
+        ],
+        "router": None,
     }
 
 
-def _auto_class(model: Any, with_vision: bool) -> str:
-    if model.config.is_encoder_decoder:
-        return "AutoModelForSeq2SeqLM"
-    causal = type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return "AutoModelForCausalLM" if causal and not with_vision else "AutoModelForImageTextToText"
+def _check_bf16_agreement(check: Mapping[str, Any]) -> None:
+    """Raise if rounding a merge changed too many answers. The backend then exports again in fp32."""
+    if check["same_answers"] < _MIN_BF16_AGREEMENT * check["prompts"]:
+        raise RoundingError(f"In bf16, only {check['same_answers']} of {check['prompts']} answers are the learner's.")
+
+
+def _check_logits(result: Export, largest_logit: float, four_bit: bool) -> None:
+    """Raise if the logits are not finite, or if they differ in an export that should be exact."""
+    difference = result["check"]["logit_difference"]
+    should_be_exact = result["precision"] == "fp32" and result["rank"] == result["full_rank"] and not four_bit
+    if not math.isfinite(difference) or (should_be_exact and difference > _FP32_TOLERANCE * largest_logit):
+        raise EverlearnError(
+            f"The export's logits differ from the learner's by {difference:.2g}, so it was not kept. "
+            "Serve the learner with `everlearn serve`, and please report this."
+        )
+
+
+def _warn_if_answers_differ(result: Export) -> None:
+    n_prompts, n_same = result["check"]["prompts"], result["check"]["same_answers"]
+    if n_same == n_prompts:
+        return
+    advice = ""
+    if result["rank"] != result["full_rank"]:
+        advice = f" Try a higher {argument('rank')}."
+    elif result["precision"] == "bf16":
+        advice = f" {argument('precision', 'fp32')} rounds less."
+    log.warning("%d of %d answers differ from the learner's.%s", n_prompts - n_same, n_prompts, advice)
