@@ -198,6 +198,27 @@ def test_columns_tell_questions_with_like_labels_apart():
         learner.learn([{"text": row["text"], "answer": row["sweet"]} for row in tickets(10)], "g")
 
 
+def test_new_labels_on_the_same_kind_of_inputs_are_another_question():
+    (learner := tiny.classifier("desk")).learn(tiny.rows("fruit", 200), "topic")
+    other_rows = [{"text": row["text"], "label": f"very {row['label']}"} for row in tiny.rows("fruit", 200, 1)]
+    assert learner.learn(other_rows, "strength")["heads"] == [["topic"], ["strength"]]
+    with pytest.raises(InputError, match="topic or strength") as raised:
+        learner.learn(tiny.rows("tools", 40), "tools")
+    assert raised.value.argument == "head"
+
+
+def test_a_column_with_another_specific_name_is_not_taken_for_the_same_question():
+    def flags(task, column):
+        return [
+            {"text": row["text"], column: "yes" if index % 2 else "no"} for index, row in enumerate(tiny.rows(task))
+        ]
+
+    (learner := tiny.classifier("desk")).learn(flags("fruit", "spam"), "spam", answer_column="spam")
+    with pytest.raises(InputError, match="same question as spam"):
+        learner.learn(flags("beasts", "urgent"), "urgent", answer_column="urgent")
+    assert learner.learn(flags("tools", "label"), "more spam")["heads"] == [["spam", "more spam"]]
+
+
 def test_a_small_task_cannot_lose_a_label_unnoticed():
     (learner := tiny.classifier("desk")).learn(tiny.rows("fruit", 10), "fruit")
     with pytest.raises(ForgettingError, match="would cost fruit"):

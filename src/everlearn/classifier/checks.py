@@ -85,16 +85,21 @@ def warn_of_conflicts(
         _warn_of_contradiction(model, update, before.head)
 
 
-def _warn_of_duplicate_labels(new: RidgeStatistics, old: RidgeStatistics) -> None:
+def similar_labels(new: RidgeStatistics, old: RidgeStatistics) -> dict[str, str]:
+    """Map each new label whose inputs cannot be told from those of an old label to that label."""
     new, old = _without_rare_labels(new), _without_rare_labels(old)
     if not (new.labels and old.labels):
-        return
+        return {}
     distances, nearest = new.distances(old).min(dim=1)
-    pairs = [
-        f"{label!r} like {old.labels[index]!r}"
+    return {
+        label: old.labels[index]
         for label, distance, index in zip(new.labels, distances.tolist(), nearest.tolist(), strict=True)
         if distance < _DUPLICATE_DISTANCE
-    ]
+    }
+
+
+def _warn_of_duplicate_labels(new: RidgeStatistics, old: RidgeStatistics) -> None:
+    pairs = [f"{label!r} like {other!r}" for label, other in similar_labels(new, old).items()]
     if len(pairs) > _MAX_PAIRS_SHOWN:
         pairs[_MAX_PAIRS_SHOWN:] = [f"and {len(pairs) - _MAX_PAIRS_SHOWN} more"]
     if pairs:

@@ -1,16 +1,19 @@
 """Choosing the head that learns a task.
 
-The labels of one head compete, so tasks that ask different questions about the same texts need different heads. The
-choice rests on labels, column names and row hashes. Where those do not settle it, the user is asked.
+The labels of one head compete, so tasks that ask different questions about the same texts need different heads. Where
+the labels, the column names and the inputs do not settle it, the user is asked.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from everlearn.backend.checks import mostly_same_rows
 from everlearn.caller import argument
+from everlearn.classifier.checks import similar_labels
 from everlearn.classifier.history import ClassifierTask, current_rows, in_head, labels_of
 from everlearn.classifier.ledger import LearnedRow
+from everlearn.classifier.state import HeadState
+from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.column_names import ANSWER_NAMES, PLURAL_NAMES
 from everlearn.data.task import TaskSpec
 from everlearn.data.user_task import column_hash
@@ -23,25 +26,32 @@ _MAX_CORRECTED_SHARE = 0.2  # of the rows that two tasks share. If more have oth
 
 
 def choose_head(
-    spec: TaskSpec, rows: Mapping[str, LearnedRow], requested: str | None, history: Sequence[ClassifierTask]
+    spec: TaskSpec,
+    rows: Mapping[str, LearnedRow],
+    statistics: RidgeStatistics,
+    requested: str | None,
+    history: Sequence[ClassifierTask],
+    state_of: Callable[[int], HeadState],
 ) -> int | None:
-    """Return the head that is to learn the task, or None for a new one. `requested` is the user's `head` argument."""
+    """Return the head that is to learn these rows, or None for a new one. `requested` is the user's `head` argument."""
     head_of = {task.spec.name: task.head for task in history}
     if spec.name in head_of or requested or not history:
         return head_of.get(spec.name) or head_of.get(requested or "")
     heads = {head: in_head(history, head) for head in head_of.values()}
     names = {head: tasks[0].spec.name for head, tasks in heads.items()}
-    candidates = {head: tasks for head, tasks in heads.items() if not _asks_another_question(spec, rows, tasks)}
-    if not candidates:
+    evidence = {
+        head: _evidence(spec, tasks) for head, tasks in heads.items() if not _asks_another_question(spec, rows, tasks)
+    }
+    best = [head for head in evidence if evidence[head] == max(evidence.values())]
+    best = [head for head in best if not _relabels_similar_inputs(statistics, state_of(head).statistics)]
+    if not best:
         log.warning(
             "%s seems to ask another question than %s, so it gets a head of its own, and predict answers for each. "
             "If it is the same question, roll back and learn it with %s.",
             *(spec.name, " or ".join(names.values()), argument("head", next(iter(names.values())))),
         )
         return None
-    evidence = {head: _evidence(spec, tasks) for head, tasks in candidates.items()}
-    best = [head for head in candidates if evidence[head] == max(evidence.values())]
-    if len(best) > 1 or _column_is_renamed(spec, candidates[best[0]]):
+    if len(best) > 1 or _column_is_renamed(spec, heads[best[0]]):
         raise InputError(
             f"Nothing tells whether {spec.name} asks the same question as {' or '.join(names[head] for head in best)}. "
             f"Give {argument('head')} with that task, or {argument('head', spec.name)} for a new question.",
@@ -85,6 +95,12 @@ def _relabels(rows: Mapping[str, LearnedRow], old_rows: Mapping[str, LearnedRow]
         return False
     shared = rows.keys() & old_rows.keys()
     return sum(rows[row_id].labels != old_rows[row_id].labels for row_id in shared) > _MAX_CORRECTED_SHARE * len(shared)
+
+
+def _relabels_similar_inputs(new: RidgeStatistics, old: RidgeStatistics) -> bool:
+    """Return whether all labels are new, and yet most have the inputs of an old one. A single label is a duplicate."""
+    are_all_new = len(new.labels) > 1 and set(new.labels).isdisjoint(old.labels)
+    return are_all_new and 2 * len(similar_labels(new, old)) > len(new.labels)
 
 
 def _column_is_renamed(spec: TaskSpec, tasks: Sequence[ClassifierTask]) -> bool:

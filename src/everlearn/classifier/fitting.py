@@ -39,9 +39,10 @@ def fit_stage(plan: ClassifierPlan, scorer: ClassifierScorer) -> FittedStage:
     [planned] = plan.tasks
     examples = [*plan.task.train, *(plan.task.test if plan.task.held_out else ())]
     rows, texts = distinct_rows(examples, planned.spec)
-    head = choose_head(planned.spec, rows, plan.options.head, history) or plan.number
+    own_stages = [old for old in history if old.spec.name == planned.spec.name]
+    ledger, update = _encode(model, plan.task, examples, rows, texts, own_stages)
+    head = choose_head(planned.spec, rows, update, plan.options.head, history, scorer.state_of) or plan.number
     earlier = in_head(history, head)
-    ledger, update = _encode(model, plan.task, examples, rows, texts, earlier)
     task = ClassifierTask.from_ledger(plan.number, planned.record, head, ledger, planned.replaces)
     before = scorer.state_of(head) if earlier else None
     state = solve_state(model, before.statistics + update if before else update, [*earlier, task])
@@ -71,16 +72,16 @@ def _encode(
     examples: Sequence[Example],
     rows: dict[str, LearnedRow],
     texts: dict[str, str],
-    earlier: Sequence[ClassifierTask],
+    own_stages: Sequence[ClassifierTask],
 ) -> tuple[Ledger, RidgeStatistics]:
     """Return the stage's ledger, and the change to the head's statistics. Rows that it already has add nothing."""
-    spec, known = task.spec, current_rows(earlier)[task.name]
+    spec, known = task.spec, current_rows(own_stages)[task.name]
     tested, test_texts = [], {}
     for example in task.test:
         row_id, text = id_and_text(example, spec)
         tested.append(TestRow(key_of(example, spec.numbers), spec.labels_in(example.answer), row_id))
         test_texts[row_id] = text
-    outdated = outdated_entries(examples, rows, [old for old in earlier if old.spec.name == task.name])
+    outdated = outdated_entries(examples, rows, own_stages)
     n_rows = len(rows.keys() | known.keys()) - len(outdated)
     keep = {row_id for row_id in rows if is_calibration_row(key_fraction(row_id), n_rows, _STORED_CALIBRATION_ROWS)}
     keep.update(test_texts)
