@@ -78,7 +78,7 @@ class StageSummary(TypedDict):
     test_rows: int
     """The number of test rows."""
     settings: dict[str, Any]
-    """The training settings, with defaults filled in."""
+    """The training settings. Those that the method does not use may be null."""
     cost: dict[str, Any]
     """The `steps`, `tokens`, `flops` and `seconds` of training, the parameter counts, the device and the precision."""
 

@@ -15,7 +15,10 @@ from faults import fail_at_write, forget_first, forget_rows, interrupt, killed_a
 from safetensors.torch import load_file, save_file
 
 from everlearn import InputError, Learner
+from everlearn.backend.values import LearnerSpec
+from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
+from everlearn.learner.backends import create_backend
 from everlearn.methods.base import Method
 from everlearn.store import files
 from everlearn.store.writer import FolderWriter
@@ -40,6 +43,8 @@ def killed(desk, command):
     context.set_forkserver_preload(
         [
             "everlearn.learner",
+            "everlearn.lm.backend",
+            "everlearn.classifier.backend",
             "sentence_transformers",
             *(f"transformers.models.{name}.modeling_{name}" for name in ("t5", "bert", "auto")),
         ]
@@ -119,6 +124,18 @@ def test_a_nan_at_step_three_fails_and_keeps_the_last_good_state(desk, monkeypat
     with pytest.raises(EverlearnError, match="not finite at step 3"):
         learner.learn(tiny.rows("beasts"), "beasts", batch_size=2)
     assert (learner.status(), learner.predict("mango")) == before
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_a_first_task_that_fails_before_any_checkpoint_leaves_no_folder(error, tiny_model, tmp_path, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(Method, "begin_task", fail)
+    learner = Learner(create_backend(tmp_path / "new", LearnerSpec(tiny_model("t5"), "seq-lora"), Hardware(**tiny.CPU)))
+    with pytest.raises(error):
+        learner.learn(tiny.rows("fruit"), "fruit")
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_second_writer_is_refused_and_readers_do_not_wait(desk):

@@ -44,7 +44,7 @@ def test_it_learns_reloads_and_answers_there_as_on_the_cpu(kind, name, tiny_mode
         task = "fruit" if learner.status()["needs_task_id"] else None
         learner = Learner.open(tmp_path, **tiny.CPU)
         answers = learner.predict(TEXTS, task=task)
-        assert all(map(state.holds, tiny.base_network(learner.trained().backbone).parameters()))
+        assert all(map(state.holds, tiny.base_network(learner).parameters()))
     for answer, on_cpu in zip(answers, Learner.open(tmp_path, **tiny.CPU).predict(TEXTS, task=task), strict=True):
         assert answer == pytest.approx(on_cpu, abs=1e-3)
 

@@ -264,7 +264,7 @@ def test_the_default_encoder_follows_the_language(monkeypatch):
 
 
 def test_an_english_encoder_refuses_other_languages(folder, tmp_path, monkeypatch):
-    for module in ("classifier.predictor", "classifier.checks"):
+    for module in ("classifier.model", "classifier.checks"):
         monkeypatch.setattr(f"everlearn.{module}.ENGLISH_ENCODERS", [os.environ["EVERLEARN_ENCODER"]])
     (learner := tiny.classifier(tmp_path / "desk")).learn(tiny.rows("fruit"), "fruit")
     for texts in (FOREIGN[:2], FOREIGN[2:4]):

@@ -6,8 +6,8 @@ import random
 from statistics import fmean
 
 from everlearn.data.task import TaskSpec
-from everlearn.store.folder import Folder
 from everlearn.store.records import Cost, LearnerConfig, Score, Stage, TaskRecord
+from everlearn.store.writer import FolderWriter
 
 TASKS = ("dbpedia", "amazon", "yahoo", "agnews")
 
@@ -32,11 +32,11 @@ def make_run(
     **config,
 ):
     """Task j scores `learned - loss_a_stage * (i - j)` after stage i, give or take `noise`."""
-    folder, rng = Folder(path), random.Random(f"{method}{stream}{seed}")
+    folder, rng = FolderWriter(path), random.Random(f"{method}{stream}{seed}")
     planned = {"stream": stream, "tasks": list(tasks), "task_names": True, "dev": False, "sha256": "0"}
     defaults = {"model": "google/flan-t5-small", "revision": None, "fingerprint": "f", "four_bit": False}
     defaults |= {"options": {"rank": 8}, "needs_task_id": False, "keeps_examples": False, "settings": {}}
-    folder.establish(LearnerConfig(method=method, run=stream and planned | (run or {}), **defaults | config))
+    folder.save_config(LearnerConfig(method=method, run=stream and planned | (run or {}), **defaults | config))
 
     def sha(name):
         return hashlib.sha256((name + test_set).encode()).hexdigest()

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from everlearn import InputError, Learner
 from everlearn.config import Hardware
 from everlearn.lm.suites import suite as suite_module
 from everlearn.lm.suites.suite import Suite
-from everlearn.runner.run import Plan, run_stream
+from everlearn.runner.run import RunPlan, run_stream
 
 pytest.importorskip("lm_eval")
 
@@ -179,6 +180,12 @@ def test_the_command_scores_once_and_never_pairs_unlike_rows(cli, learner, data,
         assert result["sha256"] == after["base"][name]["sha256"]
 
 
+def test_the_first_suite_on_an_old_learner_upgrades_it_and_scores_it(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(stored := Path(__file__).parents[1] / "fixtures/format_2")
+    learner = Learner.open(shutil.copytree(stored / "routed", tmp_path / "old"), **tiny.CPU)
+    assert learner.evaluate_suite("mmlu", data=data, size=2)["mmlu"]["rows"] == 2
+
+
 def test_any_task_of_the_harness_works_by_name_or_by_file(learner, tmp_path):
     write(tmp_path / "own/rows.jsonl", lines(tiny.rows("fruit", 6, 2)))
     definition = {
@@ -252,7 +259,7 @@ def test_runs_share_the_base_model_s_score_and_check_names_first(
     stream, data, tiny_model, tmp_path, scored, few_harness_tasks
 ):
     def run(method, suite):
-        plan = Plan(
+        plan = RunPlan(
             stream=stream, model=tiny_model("t5"), method=method, settings={"epochs": 1}, data=data, suite=(suite,)
         )
         return run_stream(plan, tmp_path / method, Hardware(**tiny.CPU), base_scores=tmp_path / "shared")

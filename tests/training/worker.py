@@ -6,12 +6,14 @@ import signal
 import sys
 from pathlib import Path
 
+from everlearn.learner.backends import method_info
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import pytest
 import tiny
 
-from everlearn import Learner, distributed, methods
+from everlearn import Learner, distributed
 from everlearn.lm import drift
 from everlearn.training import loop
 
@@ -52,7 +54,7 @@ def main(out, cases, shard=False, die=None):
                 learner.learn(
                     tiny.rows(task, 9), task, test=tiny.rows(task, tested, 1), epochs=2, batch_size=4, keep_test=True
                 )
-        task = "fruit" if methods.resolve(name)[0].needs_task_id else None
+        task = "fruit" if method_info(name).needs_task_id else None
         answers = learner.predict([row["text"] for row in tiny.rows("fruit", 7, seed=1)], task=task)
         state = learner._backend.predictor().method.state()
         report = {"answers": answers, "sums": {key: tensor.double().sum().item() for key, tensor in state.items()}}

@@ -6,7 +6,7 @@ from everlearn.errors import InputError
 
 def free_text_error(task_name: str) -> InputError:
     return InputError(
-        f"The answers of {task_name} are free text, and analytic gives only labels. If they are labels, give "
+        f"The answers of {task_name} are free text, which needs a language model. If they are labels, give "
         f"{argument('answers', 'labels')}. If not, make a learner with {argument('model')}, such as "
         "google/flan-t5-small.",
         argument="answers",

@@ -194,7 +194,8 @@ class Learner:
         `data` is a folder of the suites' files. Results are stored in the learner, so none is measured twice.
         """
         loaded = require_language_model(self._backend).load_suites(suites, data, size)
-        base, current = (self._score_suites(loaded, stages) for stages in ([], self._backend.require_stages()))
+        with self._writing():
+            base, current = self._score_suites(loaded, []), self._score_suites(loaded, self._backend.stages())
         return {
             name: SuiteScore(
                 score=result["score"], metric=result["metric"], rows=result["rows"], base=base[name]["score"]
@@ -316,9 +317,10 @@ class Learner:
         self._write(folder.unfinished.describe, workspace, plan.names)
         try:
             yield workspace
-        except (DivergedError, OutOfMemoryError, InputError) as error:
-            # These errors advise other options, which a learner.json left by a failed first call would reject.
-            if distributed.rank() == 0:  # not `_write`, since the other processes may not have failed
+        except BaseException as error:
+            # The next call may have other options, which a learner.json left by a failed first call would reject.
+            needs_other_options = isinstance(error, DivergedError | OutOfMemoryError | InputError)
+            if (is_new or needs_other_options) and distributed.rank() == 0:  # other processes may not have failed
                 folder.unfinished.abandon(workspace, keep_checkpoint=not isinstance(error, DivergedError))
                 if is_new:
                     folder.delete_if_empty()

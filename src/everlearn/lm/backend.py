@@ -117,7 +117,7 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
     ) -> FittedStage:
         assert workspace is not None
         predictor = self.predictor(stages := self.stages())
-        self._loaded = None  # the weights are about to change
+        self._predictor = self._loaded = None  # the weights are about to change, so a failure must drop them
         self._predictor, fitted = fit_stage(predictor, plan, self.folder, stages, history, workspace)
         return fitted
 

@@ -1,6 +1,8 @@
 """Removing a task from a language model. Only `routed` can, since no adapter of it depends on another task's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 
 from everlearn.backend.history import scored_rows
 from everlearn.backend.values import Removal
@@ -32,7 +34,7 @@ def plan_removal(
     first = own_stages[0].number
     deleted = own_stages if traits.routes else _undone_stages_from(first, folder, stages)
     remaining = [stage for stage in stages if stage not in deleted]
-    edits = [
+    edits: Iterable[StageEdit] = [
         # The drift was measured with the old router, and is not known for the new one.
         StageEdit(number, removed_scores=[name], outdated=["base"] if number else [])
         for number in (0, *folder.config().stored_stages)
@@ -40,7 +42,8 @@ def plan_removal(
     ]
     if remaining and remaining[-1].number > first:
         # Computed now and not while they are written, since all processes must answer rows together.
-        edits += _reroute(folder, remaining, first, read_history(remaining), lambda: load(remaining))
+        rerouted = list(_reroute(folder, remaining, first, read_history(remaining), lambda: load(remaining)))
+        edits = chain(edits, (_with_other_files(folder, edit) for edit in rerouted))
     return Removal(deleted=[stage.number for stage in deleted], erased_from=own_stages, edits=edits)
 
 
@@ -88,5 +91,11 @@ def _reroute(
             may_differ = old.taught_rows or destinations(scorer.routes(name, rows)) != (old.routes, old.versions)
             if may_differ and (score := scorer.score(spec, rows, old)):
                 scores.append(score)
-        contents = folder.contents(stage) | {ROUTER: tensor_bytes(router.public_tensors())}
+        contents = {ROUTER: tensor_bytes(router.public_tensors())}
         yield StageEdit(stage.number, stage, contents, scores, outdated=["general"])
+
+
+def _with_other_files(folder: Folder, edit: StageEdit) -> StageEdit:
+    """Add the stage's unchanged files. They are read only now, so that one stage's are in memory at a time."""
+    assert edit.stage is not None
+    return replace(edit, contents=folder.contents(edit.stage) | dict(edit.contents))
