@@ -1,7 +1,7 @@
 """Collective operations over the processes that `torchrun` started. They also work in a single process.
 
-Methods' parameters are small and replicated, so the training loop sums the gradients itself, once a step. DDP would
-add nothing, and it silently skips parameters that are created after it wraps a model.
+The trainable parameters are small and replicated, so the training loop sums the gradients itself, once a step. DDP
+would add nothing, and it silently skips parameters that are created after it wraps a model.
 """
 
 import atexit
@@ -79,7 +79,7 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row[:length].numpy().tobytes()) for row, length in zip(payloads, lengths, strict=True)]
 
 
-def once(action: Callable[[], object]) -> None:
+def on_rank_zero(action: Callable[[], object]) -> None:
     """Run `action`, which writes to the disk, on rank 0 while the others wait. If it fails, all processes raise."""
     if size() == 1:
         action()

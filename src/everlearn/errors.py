@@ -64,7 +64,7 @@ class MissingExtraError(InputError):
 
 
 class NotLowRankError(InputError):
-    """The method's update cannot be written as LoRA factors."""
+    """The method's update cannot be written as LoRA factors. `reason` is the message without its advice."""
 
     def __init__(self, reason: str, advice: str = "") -> None:
         super().__init__(f"{reason} {advice}".strip())
@@ -78,7 +78,8 @@ class Regression:
     tasks: tuple[str, ...]
     """One task, or several that ask the same question and were judged together."""
     measure: Literal["test rows", "taught rows", "labels"]
-    """What was scored. For "labels", the scores are the percentage of the task's labels that are still predicted."""
+    """What was scored. "taught rows" are a sample of the training rows. For "labels", the scores are the percentage of
+    the task's labels that are still predicted."""
     metric: str
     """The name of the metric."""
     before: float
@@ -96,8 +97,9 @@ class Regression:
 class ForgettingError(EverlearnError):
     """The gate rejected an update, so the learner is unchanged.
 
-    `regressions` lists the losses that are over the limit. `drift` is the drift of general chat if that is over its
-    limit. `unverifiable` names a task whose test rows are gone, so that the gate could not check it.
+    `regressions` lists the losses that are over the limit. `drift` is set if replies to general chat moved too far
+    from the base model's: it is the percentage of their tokens that changed. `unverifiable` names a task whose test
+    rows are gone, so that the gate could not check it.
     """
 
     exit_status = 3

@@ -50,8 +50,8 @@ class ReadingKeywords(TypedDict, total=False):
 
 
 class CreateKeywords(TrainingKeywords, HardwareKeywords, total=False):
-    """The further keywords of `Learner.create`."""
+    """The `**keywords` of `Learner.create`."""
 
 
 class LearnKeywords(TrainingKeywords, ReadingKeywords, total=False):
-    """The further keywords of `Learner.learn`."""
+    """The `**keywords` of `Learner.learn`."""

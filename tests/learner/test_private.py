@@ -16,7 +16,7 @@ from everlearn import ForgettingError, InputError, Learner
 from everlearn.data.task import Example, digest
 from everlearn.store import files, private
 from everlearn.store.folder import Folder
-from everlearn.store.records import KEYS, PRIVATE_FILES
+from everlearn.store.records import KEYS_FILE, PRIVATE_FILES
 from everlearn.store.writer import FolderWriter
 
 TEXTS = [row["text"] for task in ("fruit", "beasts") for row in tiny.rows(task, 3, seed=5)] + ["12 + 30 = ?"]
@@ -64,7 +64,7 @@ def answers(path):
 def assert_nothing_public_identifies_a_row(source, path):
     folder, public = Folder(source), stored(path, with_private=False)
     for stage in folder.stages():
-        hashes = re.findall(rb"[0-9a-f]{16}", folder.read(stage, KEYS)) if KEYS in stage.files else []
+        hashes = re.findall(rb"[0-9a-f]{16}", folder.read(stage, KEYS_FILE)) if KEYS_FILE in stage.files else []
         whole = [stage.identity, stage.tasks[0].train_sha256, stage.tasks[0].test_sha256]
         assert not any(value in public for value in [*hashes, *(text.encode() for text in whole if text)])
     assert not {file.name for file in path.glob("stages/*/*")} & PRIVATE_FILES.keys()

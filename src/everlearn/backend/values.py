@@ -15,8 +15,8 @@ from everlearn.store.folder import Content
 from everlearn.store.records import (
     FORMAT,
     PRIVATE_FILES,
-    ROUTER,
-    STATE,
+    ROUTER_FILE,
+    STATE_FILE,
     LearnerConfig,
     Stage,
     TestSource,
@@ -24,7 +24,7 @@ from everlearn.store.records import (
 
 NO_LIMIT = 100.0
 """A `max_forget` that accepts any loss, and so turns the gate off."""
-_DESCRIPTIONS = PRIVATE_FILES | {ROUTER: "the router's weights, and the mean of each label's or task's inputs"}
+_DESCRIPTIONS = PRIVATE_FILES | {ROUTER_FILE: "the router's weights, and the mean of each label's or task's inputs"}
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class StagePlan:
             tasks=[task.record for task in tasks],
             settings=asdict(self.settings),
             identity=self.options.identity,
-            keeps=kept + [_DESCRIPTIONS[name] for name in contents if name != STATE],
+            keeps=kept + [_DESCRIPTIONS[name] for name in contents if name != STATE_FILE],
             replaces={number: list(labels) for number, labels in tasks[0].replaces.items()},
             **fields,
         )

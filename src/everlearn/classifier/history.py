@@ -13,7 +13,7 @@ from everlearn.backend.history import LearnedTask, ScoredRow
 from everlearn.classifier.ledger import LearnedRow, Ledger
 from everlearn.data.task import TaskSpec, known_labels, label_set
 from everlearn.store.folder import Folder
-from everlearn.store.records import KEYS, PROBES, Stage, TaskRecord
+from everlearn.store.records import KEYS_FILE, PROBES_FILE, Stage, TaskRecord
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ def read_task_record(folder: Folder, stage: Stage, can_read_rows: bool) -> Class
             stage=stage.number, record=record, trained={}, tested=(), head=head, ledger=Ledger({}, [], {})
         )
     ledger = Ledger.from_stored(
-        json.loads(folder.read(stage, KEYS))[record.spec.name], load(folder.read(stage, PROBES))
+        json.loads(folder.read(stage, KEYS_FILE))[record.spec.name], load(folder.read(stage, PROBES_FILE))
     )
     return ClassifierTask.from_ledger(stage.number, record, head, ledger, stage.replaces)
 

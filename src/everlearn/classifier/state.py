@@ -13,8 +13,8 @@ from everlearn.classifier.model import ClassifierModel
 from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.keys import key_fraction
 from everlearn.store.folder import Folder
-from everlearn.store.migrate.tensors import current_head
-from everlearn.store.records import KEYS, PROBES, STATE, SUMS, Stage
+from everlearn.store.migrate.tensors import migrate_head
+from everlearn.store.records import KEYS_FILE, PROBES_FILE, STATE_FILE, SUMS_FILE, Stage
 from everlearn.store.tensors import tensor_bytes
 
 
@@ -41,20 +41,20 @@ def solve_state(model: ClassifierModel, statistics: RidgeStatistics, history: Se
 def stage_contents(task: ClassifierTask, state: HeadState) -> dict[str, bytes]:
     """Return a stage's files by name."""
     return {
-        STATE: tensor_bytes(state.head.to_tensors() if state.head else {}),
-        KEYS: json.dumps({task.spec.name: task.ledger.to_json()}).encode(),
-        SUMS: tensor_bytes(state.statistics.to_tensors()),
-        PROBES: tensor_bytes(task.ledger.to_tensors()),
+        STATE_FILE: tensor_bytes(state.head.to_tensors() if state.head else {}),
+        KEYS_FILE: json.dumps({task.spec.name: task.ledger.to_json()}).encode(),
+        SUMS_FILE: tensor_bytes(state.statistics.to_tensors()),
+        PROBES_FILE: tensor_bytes(task.ledger.to_tensors()),
     }
 
 
 def read_statistics(folder: Folder, stage: Stage) -> RidgeStatistics:
-    return RidgeStatistics.from_tensors(load(folder.read(stage, SUMS)))
+    return RidgeStatistics.from_tensors(load(folder.read(stage, SUMS_FILE)))
 
 
 def read_head(folder: Folder, stage: Stage) -> Head | None:
-    tensors = load_file(folder.stage_file(stage, STATE))
-    return Head.from_tensors(current_head(tensors)) if tensors else None
+    tensors = load_file(folder.stage_file(stage, STATE_FILE))
+    return Head.from_tensors(migrate_head(tensors)) if tensors else None
 
 
 def read_state(folder: Folder, stage: Stage) -> HeadState:

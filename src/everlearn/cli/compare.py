@@ -53,15 +53,15 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _grid_definition(args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
-    """Return the keys of the grid file, if one is named, with the flags overriding them.
+    """Return the contents of the grid file, if one is named, with the flags overriding them.
 
     If the file lists methods, `--methods` selects among them by label. Those labels are the second value.
     """
     definition, streams = _read_positionals(args.streams)
     overrides = plan_fields(args)
     for section in ("settings", "options"):  # in a grid, each of these may list several values
-        lists = {key.replace("-", "_"): _split_commas(value) for key, value in overrides.pop(section).items()}
-        definition[section] = definition.get(section, {}) | lists
+        candidates = {key.replace("-", "_"): _split_commas(value) for key, value in overrides.pop(section).items()}
+        definition[section] = definition.get(section, {}) | candidates
     seeds = _split_commas(args.seeds)
     if args.seed is not None:
         seeds += definition["settings"].pop("seed")
@@ -79,7 +79,7 @@ def _grid_definition(args: argparse.Namespace) -> tuple[dict[str, Any], list[str
 
 
 def _read_positionals(names: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """Return the keys of the grid among `names`, if there is one, and the other names, which are streams."""
+    """Return the contents of the grid among `names`, if there is one, and the other names, which are streams."""
     from everlearn.runner import grid_file
     from everlearn.streams import BUILT_IN_STREAMS
 

@@ -297,7 +297,7 @@ class Learner:
 
     def _write(self, change: Callable[..., object], *arguments: Any) -> None:
         """Change the folder. Under `torchrun`, the first process does it while the others wait."""
-        distributed.once(lambda: change(*arguments))
+        distributed.on_rank_zero(lambda: change(*arguments))
 
     def _save_config(self, config: LearnerConfig) -> None:
         self._write(self._folder.save_config, config)

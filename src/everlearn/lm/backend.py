@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predictor]):
-    """Holds one model in memory. It is extended as stages are added, and loaded again if it matches none."""
+    """Caches one model in memory. New stages are loaded on top of it, and any other change of stages reloads it."""
 
     export_formats = ("peft", "merged", "gguf")
     can_unlearn_rows = False
@@ -192,7 +192,7 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
     def score_suites(
         self, suites: Sequence["Suite"], stages: Sequence[Stage], cache: Path | None
     ) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        """Yield what `general_ability.measure` does, for the model after these stages or, with none, the base model."""
+        """Yield (suite name, name to store it under, result) after these stages. No stages means the base model."""
         from everlearn.lm.general_ability import measure
 
         if stages:

@@ -28,7 +28,7 @@ from everlearn.models import Row
 from everlearn.models.decoding import Decoding, generate
 from everlearn.models.devices import device_name
 from everlearn.store.folder import Folder, stage_name
-from everlearn.store.records import REPLAY, Cost, Stage
+from everlearn.store.records import REPLAY_FILE, Cost, Stage
 from everlearn.store.unfinished import Workspace
 from everlearn.training.checkpoint import Checkpoint, TrainingProgress
 from everlearn.training.loop import downsample_log, plan_steps, train
@@ -109,7 +109,7 @@ class _Trainer:
         has_limit = options.max_drift is not None or (options.max_forget is not None and options.max_forget < NO_LIMIT)
         if steps and (plan.router or has_limit):
             # Scoring comes before the commit here. Neither a crash there nor a rejection should cost the training.
-            distributed.once(lambda: checkpoint.save(self.method, None, progress))
+            distributed.on_rank_zero(lambda: checkpoint.save(self.method, None, progress))
         self.trained_rows += [row for step in steps[: progress.step] for row in step]
         self.progress = TrainingProgress(
             total.step + progress.step, total.seconds + progress.seconds, total.log + progress.log
@@ -141,7 +141,7 @@ def _add_task(predictor: Predictor, plan: LanguageModelPlan) -> None:
     method, name = predictor.method, plan.names[0]
     add_task(method, name, plan.settings.seed)
     # An adapter that has learned this stage's test rows would inflate its score.
-    earlier = predictor.router.stages_of(name) if predictor.router and not plan.test_rows_were_learned else []
+    earlier = predictor.router.stages_of(name) if predictor.router and not plan.test_rows_learned_earlier else []
     if isinstance(method, Routed) and earlier:
         # Prefer the adapter that knows most of the new labels, then the one with the most labels, then the newest.
         labels = set(plan.tasks[0].spec.labels or ())
@@ -170,7 +170,7 @@ def _replay_rows(predictor: Predictor, folder: Folder, stages: Sequence[Stage], 
     return [
         replace(row, task=name)
         for stage in stages
-        for examples in read_examples_file(folder, stage, REPLAY).values()
+        for examples in read_examples_file(folder, stage, REPLAY_FILE).values()
         for row in encode(predictor, stage.tasks[0].spec, examples, stage.settings["max_length"])
     ]
 

@@ -16,7 +16,7 @@ from everlearn.lm.scoring import LanguageModelScorer, destinations
 from everlearn.methods.base import Traits
 from everlearn.store.edits import StageEdit
 from everlearn.store.folder import Folder
-from everlearn.store.records import ROUTER, Stage, task_specs
+from everlearn.store.records import ROUTER_FILE, Stage, task_specs
 from everlearn.store.tensors import tensor_bytes
 
 
@@ -91,7 +91,7 @@ def _reroute(
             may_differ = old.taught_rows or destinations(scorer.routes(name, rows)) != (old.routes, old.versions)
             if may_differ and (score := scorer.score(spec, rows, old)):
                 scores.append(score)
-        contents = {ROUTER: tensor_bytes(router.public_tensors())}
+        contents = {ROUTER_FILE: tensor_bytes(router.public_tensors())}
         yield StageEdit(stage.number, stage, contents, scores, outdated=["general"])
 
 

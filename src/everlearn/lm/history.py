@@ -20,7 +20,7 @@ from everlearn.data.user_task import read_dataset
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.rows import recover_split, with_trimmed_copies
-from everlearn.store.records import INPUTS, KEYS, PROBES, TESTS, Stage, TaskRecord, task_specs
+from everlearn.store.records import INPUTS_FILE, KEYS_FILE, PROBES_FILE, TESTS_FILE, Stage, TaskRecord, task_specs
 
 log = logging.getLogger(__name__)
 
@@ -97,8 +97,8 @@ def read_history(
         ]
     specs, candidates_by_hash, history = task_specs(stages).values(), _by_exact_hash(candidates), []
     for stage in stages:
-        stored_keys = json.loads(folder.read(stage, KEYS)) if KEYS in stage.files else {}
-        stored_tests = read_examples_file(folder, stage, TESTS)
+        stored_keys = json.loads(folder.read(stage, KEYS_FILE)) if KEYS_FILE in stage.files else {}
+        stored_tests = read_examples_file(folder, stage, TESTS_FILE)
         for record in stage.tasks:
             name, source = record.spec.name, record.test_source
             test = stored_tests.get(name) or (() if source else in_memory.get(record.test_sha256, ()))
@@ -109,13 +109,13 @@ def read_history(
                 )
             else:
                 task = _without_keys(stage, record, test, [file_rows, candidates])
-            if source and file_rows and PROBES not in stage.files and not any(row.example for row in task.tested):
+            if source and file_rows and PROBES_FILE not in stage.files and not any(row.example for row in task.tested):
                 log.warning("%s has changed since %s was learned, so it cannot score it.", Path(source.path).name, name)
-            if PROBES in stage.files:
-                results = TestResults.from_tensors(load(folder.read(stage, PROBES)), record.spec.labels)
+            if PROBES_FILE in stage.files:
+                results = TestResults.from_tensors(load(folder.read(stage, PROBES_FILE)), record.spec.labels)
                 task = replace(task, test_results=results)
-            if INPUTS in stage.files:
-                task = replace(task, inputs=InputStatistics(**load(folder.read(stage, INPUTS))))
+            if INPUTS_FILE in stage.files:
+                task = replace(task, inputs=InputStatistics(**load(folder.read(stage, INPUTS_FILE))))
             history.append(replace(task, replaces=stage.replaces))
     return history
 

@@ -27,7 +27,7 @@ from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.layers import layer_rule
 from everlearn.store.migrate.tensors import adapter_state
-from everlearn.store.records import STATE, LearnerConfig, Routing, Stage
+from everlearn.store.records import STATE_FILE, LearnerConfig, Routing, Stage
 from everlearn.training.seeds import seeded
 
 
@@ -151,7 +151,7 @@ def load_stages(predictor: Predictor, folder: Folder, stages: Sequence[Stage], n
     for stage in new_stages:
         add_task(method, stage.names[0], stage.settings["seed"])
         if stage is stages[-1] or not method.traits.newest_state_suffices:
-            path = folder.stage_file(stage, STATE)
+            path = folder.stage_file(stage, STATE_FILE)
             try:
                 method.restore(adapter_state(stage, load_file(path)))
             except KeyError as error:

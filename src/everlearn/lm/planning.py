@@ -20,8 +20,8 @@ from everlearn.lm.loading import with_template
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.routing import fit_router
 from everlearn.store.files import sha256_of_json
-from everlearn.store.migrate.records import chose_max_length
-from everlearn.store.records import STATE, LearnerConfig, Stage
+from everlearn.store.migrate.records import keeps_max_length
+from everlearn.store.records import STATE_FILE, LearnerConfig, Stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,9 @@ class TaskPlan:
     """One task of a stage. Only joint training has several."""
 
     rows: Task
+    """The task with the text of its training and test rows."""
     task: LanguageModelTask
+    """What the stage will remember of those rows."""
     settings: Settings
     answers: EncodedAnswers
 
@@ -37,13 +39,14 @@ class TaskPlan:
 @dataclass(frozen=True, kw_only=True)
 class LanguageModelPlan(StagePlan):
     parts: Sequence[TaskPlan]
+    """One for each task of the stage."""
     adapter: PeftAdapter | None
     """The adapter to adopt in place of training."""
     router: Router | None
     """The router as it will be with this stage."""
     routing_ms: float
     """The time that the router took to read a row."""
-    test_rows_were_learned: bool
+    test_rows_learned_earlier: bool
     """Whether an earlier stage of the task has trained on some of this stage's test rows."""
 
 
@@ -90,7 +93,7 @@ def plan_stage(
         adapter=adapter,
         router=router,
         routing_ms=routing_ms,
-        test_rows_were_learned=any(not test_keys.isdisjoint(task.all_learned) for task in earlier),
+        test_rows_learned_earlier=any(not test_keys.isdisjoint(task.all_learned) for task in earlier),
     )
 
 
@@ -98,7 +101,7 @@ def _checkpoint_key(parts: Sequence[TaskPlan], options: StageOptions, stages: Se
     """The key is the same for the same rows, settings and previous stage, so that a repeated call resumes."""
     inputs: list[Any] = [[asdict(part.task.spec), digest(part.rows.train), asdict(part.settings)] for part in parts]
     inputs += [[part.task.record.test_sha256] for part in parts if part.task.record.test_learned]
-    return f"{sha256_of_json([inputs, options.hashed_fields()])}/{stages[-1].files[STATE] if stages else ''}"
+    return f"{sha256_of_json([inputs, options.hashed_fields()])}/{stages[-1].files[STATE_FILE] if stages else ''}"
 
 
 def task_settings(task: Task, config: LearnerConfig, overrides: Mapping[str, Any]) -> Settings:
@@ -120,18 +123,21 @@ def _plan_task(
     rows: Task, options: StageOptions, config: LearnerConfig, history: Sequence[LanguageModelTask], predictor: Predictor
 ) -> TaskPlan:
     previous, routes = predictor.specs.get(rows.name), predictor.method.traits.routes
-    follows_protocol = bool(rows.published or config.recipe)
+    is_benchmark_or_recipe = bool(rows.published or config.recipe)
     settings = task_settings(
-        rows, config, _default_length(rows, config, predictor, follows_protocol) | dict(options.settings)
+        rows, config, _default_length(rows, config, predictor, is_benchmark_or_recipe) | dict(options.settings)
     )
+    # Whether this stage also trains on its held-out rows, after it is scored on them.
     test_learned = bool(options.learns_every_row and routes and rows.held_out and rows.test and not options.adopt)
     spec = checks.without_unsupported_reasoning(rows, predictor.tokens)
     answers = encode_answers(predictor.tokens, spec, [*rows.train, *(rows.test if test_learned else ())])
     if answers and spec.max_new_tokens is None:
         # A quarter more than the longest answer, and never less than the task had before.
         needed = max(max(map(len, answers.values())) * 5 // 4 + 8, (previous.max_new_tokens or 0) if previous else 0)
-        allowed = BENCHMARK_ANSWER_TOKENS if follows_protocol else max(predictor.default_length, settings.max_length)
-        spec = replace(spec, max_new_tokens=min(needed, allowed, predictor.answer_limit(0)))
+        allowed = (
+            BENCHMARK_ANSWER_TOKENS if is_benchmark_or_recipe else max(predictor.default_length, settings.max_length)
+        )
+        spec = replace(spec, max_new_tokens=min(needed, allowed, predictor.answer_limit(prompt_tokens=0)))
     checked = replace(rows, spec=spec)
     checks.check_inputs(checked, settings, predictor)
     checks.check_answers(checked, predictor.tokens)
@@ -143,13 +149,15 @@ def _plan_task(
     return TaskPlan(rows=rows, task=task, settings=settings, answers=answers)
 
 
-def _default_length(rows: Task, config: LearnerConfig, predictor: Predictor, follows_protocol: bool) -> dict[str, Any]:
+def _default_length(
+    rows: Task, config: LearnerConfig, predictor: Predictor, is_benchmark_or_recipe: bool
+) -> dict[str, Any]:
     """A task keeps the `max_length` that it had, since that also limits `predict`. A new one gets the model's default.
 
     A benchmark or a recipe has a length of its own, as has a learner that was created with one.
     """
     previous = predictor.specs.get(rows.name)
-    is_set_elsewhere = follows_protocol or "max_length" in rows.settings | config.settings
-    if previous and (is_set_elsewhere or chose_max_length(previous, predictor.max_lengths[rows.name])):
+    is_set_elsewhere = is_benchmark_or_recipe or "max_length" in rows.settings | config.settings
+    if previous and (is_set_elsewhere or keeps_max_length(previous, predictor.max_lengths[rows.name])):
         return {"max_length": predictor.max_lengths[rows.name]}
     return {} if is_set_elsewhere else {"max_length": predictor.default_length}

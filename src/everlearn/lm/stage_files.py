@@ -10,7 +10,18 @@ from everlearn.lm.history import LanguageModelTask, examples_file
 from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.predictor import Predictor
 from everlearn.store.folder import Content
-from everlearn.store.records import INPUTS, KEYS, PROBES, REPLAY, ROUTER, STATE, TESTS, Cost, Routing, Stage
+from everlearn.store.records import (
+    INPUTS_FILE,
+    KEYS_FILE,
+    PROBES_FILE,
+    REPLAY_FILE,
+    ROUTER_FILE,
+    STATE_FILE,
+    TESTS_FILE,
+    Cost,
+    Routing,
+    Stage,
+)
 from everlearn.store.tensors import save_tensors, tensor_bytes
 from everlearn.training.seeds import seed_of
 
@@ -23,19 +34,19 @@ def stage_files(
     losses: list[dict[str, float]],
 ) -> tuple[Stage, dict[str, Content]]:
     method, first = predictor.method, tasks[0]
-    contents: dict[str, Content] = {STATE: partial(save_tensors, method.state())}
+    contents: dict[str, Content] = {STATE_FILE: partial(save_tensors, method.state())}
     if keys := {task.spec.name: task.keys_to_json() for task in tasks if task.trained}:
-        contents[KEYS] = json.dumps(keys).encode()
+        contents[KEYS_FILE] = json.dumps(keys).encode()
     if plan.router:
         assert first.inputs is not None and first.test_results is not None
-        contents[ROUTER] = tensor_bytes(plan.router.public_tensors())
-        contents[INPUTS] = tensor_bytes(first.inputs.to_tensors())
-        contents[PROBES] = tensor_bytes(first.test_results.to_tensors(first.spec.labels))
+        contents[ROUTER_FILE] = tensor_bytes(plan.router.public_tensors())
+        contents[INPUTS_FILE] = tensor_bytes(first.inputs.to_tensors())
+        contents[PROBES_FILE] = tensor_bytes(first.test_results.to_tensors(first.spec.labels))
     if plan.options.keep_test:
-        contents[TESTS] = examples_file({part.rows.name: part.rows.test for part in plan.parts})
+        contents[TESTS_FILE] = examples_file({part.rows.name: part.rows.test for part in plan.parts})
     if share := method.options.replay:
         rows, rng = plan.parts[0].rows, random.Random(seed_of(plan.settings.seed, first.spec.name, "replay"))
-        contents[REPLAY] = examples_file({rows.name: rng.sample(rows.train, max(1, int(share * len(rows.train))))})
+        contents[REPLAY_FILE] = examples_file({rows.name: rng.sample(rows.train, max(1, int(share * len(rows.train))))})
     stage = plan.stage_record(
         tasks,
         contents,

@@ -19,7 +19,7 @@ from everlearn.models import Generator, Layer, Row
 _GATE_WIDTH = 100
 
 
-class Gate(nn.Module):
+class TaskGate(nn.Module):
     """Maps a prompt's mean embedding to the weight of one task's LoRA, from 0 to 1."""
 
     def __init__(self, width: int) -> None:
@@ -49,7 +49,7 @@ class GainLora(InfLora, TaskLoras):
         input_sizes = (backbone.width, _GATE_WIDTH, backbone.width)  # of the gate's three matrices
         self.gate_bases: Any = nn.ModuleList(Basis(size) for size in input_sizes)
         self.gate_bases.to(backbone.device)
-        self.earlier_gates: list[Gate] = []
+        self.earlier_gates: list[TaskGate] = []
 
     def adapter_key(self, task: str, version: int | None = None) -> int:
         """Key LoRAs by stage, so that a task learned again gets a new LoRA and its old one stays frozen."""
@@ -58,7 +58,7 @@ class GainLora(InfLora, TaskLoras):
     def add_task(self) -> None:
         super().add_task()
         if len(self.tasks) == 1:
-            self.gate = Gate(self.backbone.width).to(self.backbone.device)
+            self.gate = TaskGate(self.backbone.width).to(self.backbone.device)
         else:
             self.earlier_gates.append(copy.deepcopy(self.gate).requires_grad_(False))
         self.gate.key.copy_(torch.empty(self.gate.key.shape).uniform_(-1, 1))

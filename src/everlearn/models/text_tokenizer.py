@@ -37,7 +37,7 @@ class TextTokenizer:
         return tuple(piece for token_id in ids for piece in self._spell_out(token_id))
 
     def _spell_out(self, token_id: int) -> Sequence[int]:
-        """Replace a control token with the tokens of its text, encoded in two parts.
+        """Replace a control token with the tokens of its text, cut in two so that it cannot match the token again.
 
         `split_special_tokens` is not enough on T5, whose ordinary vocabulary also contains the control tokens.
         """

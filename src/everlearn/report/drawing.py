@@ -53,6 +53,7 @@ def add_axes(canvas: Canvas, left: float, top: float, right: float, bottom: floa
 
 
 def add_text(canvas: Canvas, left: float, top: float, text: str, **style: Any) -> None:
+    """Place text at these distances from the canvas's top left corner."""
     canvas.text(left / canvas.bbox.width, 1 - top / canvas.bbox.height, text, va="center_baseline", **style)
 
 
@@ -77,7 +78,7 @@ def text_width(text: str, size: float = 11) -> float:
     """Estimate the width of a text in a wide sans-serif font, since the browser's font is unknown."""
 
     def width(char: str) -> float:
-        if unicodedata.east_asian_width(char) in "WF" or char in "mwMW@%…":
+        if unicodedata.east_asian_width(char) in "WF" or char in "mwMW@%…":  # W and F: wide and full-width
             return 1.0
         if char in "iljtfr.,:;-()' /":
             return 0.37
@@ -93,7 +94,7 @@ def shorten(text: str, max_width: float, size: float = 11) -> str:
     text = printable(text)
     if text_width(text, size) <= max_width:
         return text
-    keep = min(len(text), int(3 * max_width / size))
+    keep = min(len(text), int(3 * max_width / size))  # an upper bound: every character is over size / 3 wide
     while keep > 2 and text_width(text[: (keep + 1) // 2] + "…" + text[-(keep // 2) :], size) > max_width:
         keep -= 1
     return text[: (keep + 1) // 2] + "…" + text[len(text) - keep // 2 :]

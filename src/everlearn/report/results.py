@@ -54,9 +54,9 @@ def load(path: Path) -> list[Run]:
     try:
         return [_parse_run(record) for record in content["runs"]]
     except (ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:
-        field = ".".join(map(str, error.errors()[0]["loc"])) if isinstance(error, ValidationError) else error
+        detail = ".".join(map(str, error.errors()[0]["loc"])) if isinstance(error, ValidationError) else error
         raise InputError(
-            f"{path} is damaged: a field is missing or wrong ({field}). Write it again from the runs.", path=str(path)
+            f"{path} is damaged: a field is missing or wrong ({detail}). Write it again from the runs.", path=str(path)
         ) from None
 
 
@@ -86,7 +86,7 @@ def _parse_run(record: dict[str, Any]) -> Run:
             task["row_scores"] = unpack_row_scores(task["row_scores"], task["test_rows"])
     run = _RUN_ADAPTER.validate_json(json.dumps(record), strict=True)  # strict mode builds dataclasses only from JSON
     learned = {name for stage in run.stages for name in stage.tasks}
-    widths = {len(row) for stage in run.stages for row in (stage.scores, stage.estimated)}
-    if not learned or sorted(learned) != sorted(run.names) or widths != {len(run.tasks)}:
+    score_counts = {len(row) for stage in run.stages for row in (stage.scores, stage.estimated)}
+    if not learned or sorted(learned) != sorted(run.names) or score_counts != {len(run.tasks)}:
         raise ValueError("the stages do not match the tasks")
     return run

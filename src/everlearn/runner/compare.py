@@ -179,7 +179,7 @@ class _CellRunner:
             ready = [cell for cell in remaining if all(self.folder.result(trial.path) for trial in cell.trials)]
             if any(self._try_run(cell, len(cells) - len(remaining), len(cells)) for cell in ready):
                 continue  # a cell ran, and other processes may have finished more meanwhile
-            if len(ready) == len(remaining):
+            if len(ready) == len(remaining):  # none waits for a trial, and other processes hold any that are left
                 return
             if not announced:
                 log.info("Waiting for tuning trials that other processes are running.")
@@ -216,7 +216,7 @@ class _CellRunner:
         plan = _make_plan(self.grid, cell.variant, cell.order, values, trial=cell.is_trial)
         try:
             status = run_stream(plan, cell.path, self.hardware, track=self.track, base_scores=self.folder.base_scores)
-            final_score = status["fp"]
+            final_score = status["fp"]  # final performance: the mean score after the last stage
         except DivergedError as error:
             if not cell.is_trial:
                 raise

@@ -14,7 +14,7 @@ T = TypeVar("T", bound=BaseModel)
 _MAX_MESSAGES, _MAX_INPUTS = 128, 256
 # Parameters that are not implemented, each with the value that turns it off. Many clients send those values.
 _NO_OP_VALUES = {"best_of": 1, "logit_bias": {}, "echo": False, "suffix": "", "store": False}
-# This includes `parsed` and `refusal` because clients send an earlier reply back with every field that it had.
+# The keys allowed in a message. Clients send an earlier reply back whole, with its `parsed` and `refusal`.
 _MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "parsed", "refusal")
 
 
@@ -175,7 +175,7 @@ def parse_completion(body: bytes, is_chat: bool, max_new_tokens: int) -> tuple[B
         fields.setdefault("max_tokens", max_completion_tokens)
         if fields["max_tokens"] != max_completion_tokens:
             raise invalid_value("max_tokens", "It differs from max_completion_tokens. Give only one of them.")
-    if not is_chat and fields.get("logprobs") is False:
+    if not is_chat and fields.get("logprobs") is False:  # here it is a count, but false is accepted as "off"
         del fields["logprobs"]
     request: BaseRequest = _validate(ChatCompletionRequest if is_chat else CompletionRequest, fields)
     if request.max_tokens is not None:

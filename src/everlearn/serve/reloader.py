@@ -26,7 +26,7 @@ class ModelReloader:
 
     def __init__(self, path: Path, hardware: Hardware) -> None:
         self.path, self.hardware = path, hardware
-        self.name = path.resolve().name if path.name in ("", "..") else path.name
+        self.name = path.resolve().name if path.name in ("", "..") else path.name  # "." has no name
         self.load_error: str | None = None
         """Why the folder's newest state failed to load, if it did."""
         self._signature, self._last_attempt = self._folder_signature(), time.monotonic()
@@ -58,7 +58,7 @@ class ModelReloader:
             if message != self.load_error:
                 log.warning("The learner changed but did not load, so nothing new is served: %s", message)
             self.load_error = message
-        # Hooks tie a model into reference cycles. Collect at each poll, since its last batch may still be running.
+        # Hooks tie a model into reference cycles. Collect at each poll, as the old one may still be running a batch.
         if self._previous_backbone() is not None:
             gc.collect()
             torch.cuda.empty_cache()
@@ -77,6 +77,7 @@ class ModelReloader:
     def _folder_signature(self) -> list[tuple[Path, int, int, int]]:
         """Return a value that changes whenever the learner's files do, and is cheap enough to compute every second."""
         signature = []
+        # A stage folder whose name starts with a dot is not committed.
         for path in sorted([self.path / "learner.json", *self.path.glob("stages/[!.]*/*")]):
             try:
                 stat = path.stat()

@@ -19,7 +19,10 @@ _OUT_OF_SCOPE = "The input is unlike every task that this learner was taught."
 
 
 def build_grammar(request: BaseRequest, prompt: Request, tokenizer: ExampleTokenizer) -> Grammar | None:
-    """Return the grammar that free text must follow, if any. A label needs none, since `label_choice` wraps it."""
+    """Return the grammar that free text must follow, if any. A label needs none, since `label_choice` wraps it.
+
+    `request` is the client's body, and `prompt` is its input as encoded for the model.
+    """
     if not isinstance(request, ChatCompletionRequest) or request.constraint_param is None or prompt.decoding.labels:
         return None
     if prompt.row.thinks:
@@ -40,7 +43,7 @@ def text_before_possible_call(request: BaseRequest, text: str) -> str:
 
 
 def text_before_calls(request: BaseRequest, text: str) -> str:
-    """Return the text before the calls of a finished answer. If a tag opens the first call, it may contain brackets."""
+    """Return the text before a finished answer's calls. Brackets before a `<tool_call>` tag count as text."""
     before_tag, tag, _ = text.partition("<tool_call>")
     if tag and not calls_in(before_tag):
         return before_tag.rstrip()
@@ -97,7 +100,7 @@ def _tool_schemas(request: ChatCompletionRequest) -> dict[str, Schema]:
 
 
 def _label_as_object(schema: Schema, label: str | list[str], confidence: float | None) -> dict[str, Any] | None:
-    """Put the label in the first property that accepts it, and fill in any `confidence`. Return None if none does."""
+    """Put the label in the first property that accepts it, and fill in any `confidence`. Return None if none fits."""
     properties = schema.get("properties")
     keys = list(properties) if isinstance(properties, dict) and properties else ["label"]
     # A single label may fill either a string or a list.

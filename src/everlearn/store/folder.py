@@ -14,10 +14,10 @@ from everlearn.caller import argument, either
 from everlearn.errors import InputError
 from everlearn.store import files
 from everlearn.store.migrate.layout import UNFINISHED_FOLDERS
-from everlearn.store.migrate.records import current_config, current_score, current_stage
+from everlearn.store.migrate.records import migrate_config, migrate_score, migrate_stage
 from everlearn.store.private import PrivateFolder, check_passphrase
-from everlearn.store.records import FORMAT, PRIVATE_FILES, STATE, LearnerConfig, Score, Stage
-from everlearn.store.sealing import unsealed_score, unsealed_stage
+from everlearn.store.records import FORMAT, PRIVATE_FILES, STATE_FILE, LearnerConfig, Score, Stage
+from everlearn.store.sealing import unseal_score, unseal_stage
 
 Content = bytes | Callable[[Path], object]
 """A stage's file: its bytes, or a function that writes it. A private file is bytes, so that it can be encrypted."""
@@ -110,7 +110,7 @@ class Folder:
         record = files.read_json(path)
         if isinstance(record, dict) and isinstance(version := record.get("format"), int) and version > FORMAT:
             raise InputError(f"{self.path} has format {version}, and this everlearn reads up to {FORMAT}. Upgrade it.")
-        return current_config(_parse(path, LearnerConfig, lambda _: record), self.path)
+        return migrate_config(_parse(path, LearnerConfig, lambda _: record), self.path)
 
     def stage_paths(self) -> dict[int, Path]:
         """Return each stage's folder by its number, oldest first, whether or not the stage can be read."""
@@ -149,13 +149,13 @@ class Folder:
         if number not in paths:
             raise files.damaged(self.path / "stages", f"stage {number:03d} is missing")
         path = paths[number] / "stage.json"
-        return _parse(path, Stage, lambda record: current_stage(unsealed_stage(record, self.private)))
+        return _parse(path, Stage, lambda record: migrate_stage(unseal_stage(record, self.private)))
 
     def stage_file(self, stage: Stage, name: str) -> Path:
         """Return the path of one of the stage's public files, after checking it against its recorded hash."""
         path = self.stage_paths().get(stage.number, self._stage_path(stage)) / name
         if not path.is_file():
-            if name == STATE:
+            if name == STATE_FILE:
                 self.check_has_weights(stage.number)
             raise files.damaged(path, "it is missing")
         if files.sha256_of(path) != stage.files.get(name):
@@ -177,7 +177,7 @@ class Folder:
             if name in (stage.private_files or ()):
                 if self.can_read_rows():
                     self.read(stage, name)
-            elif name != STATE or stage.number not in self.config().weightless:
+            elif name != STATE_FILE or stage.number not in self.config().weightless:
                 self.stage_file(stage, name)
 
     def contents(self, stage: Stage, *, private: bool = True) -> dict[str, Content]:
@@ -189,7 +189,7 @@ class Folder:
             if name in PRIVATE_FILES:
                 if private:
                     contents[name] = self.read(stage, name)
-            elif not (weightless and name == STATE):
+            elif not (weightless and name == STATE_FILE):
                 contents[name] = functools.partial(copy, self.stage_file(stage, name))
         return contents
 
@@ -215,7 +215,7 @@ class Folder:
     def scores(self, number: int) -> dict[str, Score]:
         """Return each task's score after stage `number`. Stage 0 is the base model."""
         paths = sorted(self.scores_path(number).glob("[!.]*.json"))
-        scores = (_parse(path, Score, lambda raw: current_score(unsealed_score(raw, self.private))) for path in paths)
+        scores = (_parse(path, Score, lambda raw: migrate_score(unseal_score(raw, self.private))) for path in paths)
         return {score.task: score for score in scores}
 
     def general(self, number: int) -> dict[str, dict[str, Any]]:

@@ -12,21 +12,21 @@ MANIFEST, EXPORT_FORMAT = "everlearn.json", 3
 """The name of the file that describes an export, and the version of an export's layout."""
 
 # The files that a stage may have beside stage.json.
-STATE = "state.safetensors"  # the trained weights, or a classifier's head
-ROUTER = "router.safetensors"
-KEYS = "rows.json"
-INPUTS = "inputs.safetensors"
-PROBES = "probes.safetensors"
-SUMS = "sums.safetensors"
-TESTS = "tests.json"
-REPLAY = "replay.json"
+STATE_FILE = "state.safetensors"  # the trained weights, or a classifier's head
+ROUTER_FILE = "router.safetensors"
+KEYS_FILE = "rows.json"
+INPUTS_FILE = "inputs.safetensors"
+PROBES_FILE = "probes.safetensors"
+SUMS_FILE = "sums.safetensors"
+TESTS_FILE = "tests.json"
+REPLAY_FILE = "replay.json"
 PRIVATE_FILES = {
-    KEYS: "a hash of each row's text, with its label",
-    INPUTS: "the covariance of each task's inputs and, for free text, a vector for each row",
-    PROBES: "a feature vector for each test row",
-    SUMS: "sums over the rows' vectors, and the vectors of up to 1,000 rows a stage to calibrate on",
-    TESTS: "TEXT: test rows",
-    REPLAY: "TEXT: a share of each task's training rows, for replay",
+    KEYS_FILE: "a hash of each row's text, with its label",
+    INPUTS_FILE: "the covariance of each task's inputs and, for free text, a vector for each row",
+    PROBES_FILE: "a feature vector for each test row",
+    SUMS_FILE: "sums over the rows' vectors, and the vectors of up to 1,000 rows a stage to calibrate on",
+    TESTS_FILE: "TEXT: test rows",
+    REPLAY_FILE: "TEXT: a share of each task's training rows, for replay",
 }
 """The files that go in private/, and how `status` describes each. Stages store these texts, so do not reword them."""
 

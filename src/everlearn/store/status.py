@@ -10,7 +10,7 @@ from everlearn.metrics.uncertainty import score_summary
 from everlearn.results import StageSummary, Status, TaskScore
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.layout import refused_stages
-from everlearn.store.records import PRIVATE_FILES, REPLAY, TESTS, Score, Stage, task_specs
+from everlearn.store.records import PRIVATE_FILES, REPLAY_FILE, TESTS_FILE, Score, Stage, task_specs
 from everlearn.store.unfinished import UnfinishedStages
 
 
@@ -91,7 +91,7 @@ def _kept_data(
         return [description for description in descriptions if description not in PRIVATE_FILES.values()], False
     if any(score.predictions is not None for scores in scores_by_stage for score in scores.values()):
         return [*descriptions, "TEXT: the model's answers to the test rows"], True
-    return descriptions, any(REPLAY in stage.files or TESTS in stage.files for stage in stages)
+    return descriptions, any(REPLAY_FILE in stage.files or TESTS_FILE in stage.files for stage in stages)
 
 
 def _latest_scores(scores: Mapping[str, Score], stages: Sequence[Stage]) -> dict[str, TaskScore]:

@@ -14,8 +14,8 @@ from everlearn.store import files
 from everlearn.store.edits import StageEdit
 from everlearn.store.folder import LOCK, REWRITE, Content, Folder
 from everlearn.store.private import PrivateFolder
-from everlearn.store.records import FORMAT, PRIVATE_FILES, STATE, LearnerConfig, Score, Stage
-from everlearn.store.sealing import sealed_score, sealed_stage
+from everlearn.store.records import FORMAT, PRIVATE_FILES, STATE_FILE, LearnerConfig, Score, Stage
+from everlearn.store.sealing import seal_score, seal_stage
 from everlearn.store.unfinished import UnfinishedStages
 
 
@@ -104,7 +104,7 @@ class FolderWriter(Folder):
                 else:
                     content(temporary / name)
                 stage.files[name] = files.sha256_of(temporary / name)
-            files.write_json(temporary / "stage.json", sealed_stage(stage, self._sealer))
+            files.write_json(temporary / "stage.json", seal_stage(stage, self._sealer))
 
     def rewrite(self, config: LearnerConfig, edits: Iterable[StageEdit]) -> None:
         """Apply the edits to a staging directory, and then commit them and `config` as one step."""
@@ -133,7 +133,7 @@ class FolderWriter(Folder):
         config, stages = self.config(), self.stages()
         for stage in stages[-count:]:
             if stage.number not in config.weightless:
-                self.stage_file(stage, STATE)  # checks its hash, or the only undamaged model might be deleted
+                self.stage_file(stage, STATE_FILE)  # checks its hash, or the only undamaged model might be deleted
         older = [stage.number for stage in stages[:-count]]
         self.commit(replace(config, weightless=sorted({*config.weightless, *older})))
 
@@ -145,7 +145,7 @@ class FolderWriter(Folder):
         self.unfinished.discard()
 
     def write_score(self, number: int, score: Score) -> None:
-        files.write_json(self._score_path(number, score.task), sealed_score(score, self._sealer))
+        files.write_json(self._score_path(number, score.task), seal_score(score, self._sealer))
 
     def add_general(self, number: int, suite: str, result: Mapping[str, Any]) -> None:
         """Write a suite's result, unless the stage already has it."""
@@ -181,7 +181,7 @@ class FolderWriter(Folder):
             if number in paths:
                 files.remove(paths[number])
         for number in (paths.keys() & set(config.weightless)).difference(config.forgotten):
-            files.delete(paths[number] / STATE)
+            files.delete(paths[number] / STATE_FILE)
         if self.private.state() not in ("absent", "unreadable"):
             self._delete_unused_private_files(config)
 

@@ -37,7 +37,7 @@ def read_split(benchmark: Benchmark, root: Path, split: str, *, task_names: bool
         return generate(benchmark.folder, split)
     path = _split_path(benchmark, root / benchmark.folder, split)
     if benchmark.layout in ("nlupp", "clinc"):
-        path, paths = path.parent, required_files(benchmark, root, [split])
+        path, paths = path.parent, required_files(benchmark, root, [split])  # errors name the folder
         try:
             examples = _read_nlupp(paths) if benchmark.layout == "nlupp" else _read_clinc(paths, split)
         except (AttributeError, KeyError, TypeError, ValueError):
@@ -78,7 +78,10 @@ def _split_path(benchmark: Benchmark, folder: Path, split: str) -> Path:
 
 
 def _assistant_skill_files(benchmark: Benchmark, folder: Path, split: str) -> list[Path]:
-    """Return the authors' original files, or the split's single flat file if the folder has those."""
+    """Return a split's files for a task of the "assistant" stream.
+
+    The folder may hold either the authors' original files or a copy that is already split, as CSV or JSONL.
+    """
     if benchmark.layout == "generated":
         return []
     if benchmark.layout == "clinc":

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from everlearn.components.routing.stage import RoutedStage, unpack_stage
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.tensors import profile_in_state
-from everlearn.store.records import ROUTER, Routing, Stage
+from everlearn.store.records import ROUTER_FILE, Routing, Stage
 
 
 def read_routed_stages(folder: Folder, stages: Sequence[Stage], known: Sequence[RoutedStage] = ()) -> list[RoutedStage]:
@@ -15,8 +15,8 @@ def read_routed_stages(folder: Folder, stages: Sequence[Stage], known: Sequence[
     routed = list(known)
     for stage in stages[len(known) :]:
         routing = stage.routing or Routing()
-        if ROUTER in stage.files:
-            state = unpack_stage(load_file(folder.stage_file(stage, ROUTER)))
+        if ROUTER_FILE in stage.files:
+            state = unpack_stage(load_file(folder.stage_file(stage, ROUTER_FILE)))
         else:
             state = {"profile": profile_in_state(folder, stage)}
         routed.append(

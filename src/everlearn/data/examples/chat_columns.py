@@ -23,7 +23,10 @@ class ChatColumns:
 
 
 def find_chat_columns(table: Table, columns: Columns) -> ChatColumns:
-    """Look for them only beside chats and prompts. Beside a ticket and its label, `system` is an ordinary column."""
+    """Find the system, history and tools columns, but only in a table of chats or prompts.
+
+    In a classification table, a column called `system` is ordinary data.
+    """
     names = [normalize_name(name) for name in table.columns]
     unused = {name: index for index, name in enumerate(names) if index not in columns.used}
     has_chats = holds_chats(table, columns.text) or names[columns.text] in CHAT_NAMES

@@ -34,7 +34,7 @@ def read_delimited(text: str, reading: ReadOptions) -> Table:
     with _allow_long_fields():
         _check_size(text, separator)
         rows, notes = _parse(text, separator, _is_padded(text, separator, reading))
-    table = table_from_grid(rows, reading, "line")
+    table = table_from_grid(rows, reading, unit="line")
     if separator == "|" and table.rows and _MARKDOWN_RULE.fullmatch("".join(table.rows[0][1])):
         del table.rows[0]
     table.details = {

@@ -19,7 +19,7 @@ def table_from_records(numbered_items: Iterable[tuple[int, Any]], reading: ReadO
     items = list(numbered_items)
     check_limit(len(items), MAX_ROWS, "rows")
     if items and all(isinstance(item, list | tuple) and not _is_list_of(Mapping, item) for _, item in items):
-        return table_from_grid(items, reading, "row")
+        return table_from_grid(items, reading, unit="row")
     table = Table(columns=[], rows=[], unit=unit)
     index_by_name: dict[tuple[str, int], int] = {}
     indices_by_keys: dict[tuple[Any, ...], list[int]] = {}  # a cache, since most records have the same keys

@@ -33,7 +33,7 @@ def read_workbook(data: bytes, reading: ReadOptions) -> Table:
         rows = _sheet_rows(book, name)
     except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(f"The workbook is damaged or locked ({error}). Save it again, or as CSV.") from None
-    table = table_from_grid(rows, reading, "row")
+    table = table_from_grid(rows, reading, unit="row")
     # Unlike in a CSV file, cells beyond the header cannot be a sign of a misplaced separator, so they become columns.
     width = max((filled_width(cells) for _, cells in table.rows), default=0)
     table.columns += [f"column {index + 1}" for index in range(len(table.columns), width)]
@@ -59,7 +59,10 @@ def _find_sheet(names: list[str], requested: str) -> str:
 
 
 def _guess_sheet(book: Any, names: list[str], reading: ReadOptions, notes: list[str]) -> str:
-    """Choose the sheet whose header has the most recognised column names. A tie is an error."""
+    """Choose the sheet whose header has the most recognised column names. A tie is an error.
+
+    If several sheets have data, a note that names the choice is appended to `notes`.
+    """
     if len(names) == 1:
         return names[0]
     n_recognised = {}

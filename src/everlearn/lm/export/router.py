@@ -22,9 +22,9 @@ from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method, Options
 from everlearn.models import Generator
 from everlearn.store import files
-from everlearn.store.migrate.records import current_manifest
+from everlearn.store.migrate.records import migrate_manifest
 from everlearn.store.migrate.text import text_rules
-from everlearn.store.records import EXPORT_FORMAT, MANIFEST, ROUTER
+from everlearn.store.records import EXPORT_FORMAT, MANIFEST, ROUTER_FILE
 
 _read_spec = TypeAdapter(TaskSpec).validate_python
 
@@ -66,7 +66,7 @@ class ExportedRouter:
 def load_router(folder: str | Path, *, model: str | Path | None = None, **hardware: Any) -> ExportedRouter:
     """Load the router of a routed learner's PEFT export. Give `model` if the base model has moved."""
     folder = Path(folder)
-    if not ((folder / MANIFEST).is_file() and (folder / ROUTER).is_file()):
+    if not ((folder / MANIFEST).is_file() and (folder / ROUTER_FILE).is_file()):
         raise InputError(
             f"{folder} holds no router. Export a routed learner with {argument('format', 'peft')} "
             f"and no {argument('task')}.",
@@ -99,7 +99,7 @@ def write_router(folder: Path, router: Router, adapter_names: Mapping[AdapterKey
     for index in range(len(router.stages)):  # as in a learner, each stage holds the router as solved up to it
         for name, tensor in Router(router.stages[: index + 1], router.tolerance).public_tensors().items():
             tensors[f"{index}.{name}"] = tensor.contiguous()
-    save_file(tensors, folder / ROUTER)
+    save_file(tensors, folder / ROUTER_FILE)
     stages = [
         {name: getattr(stage, name) for name in ("number", "version", "labels", "replaces", "shares_inputs")}
         | {"task": asdict(stage.spec), "adapter": adapter_names.get((stage.task, stage.version))}
@@ -118,7 +118,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = files.read_json(folder / MANIFEST)
     if manifest["format"] > EXPORT_FORMAT:
         raise InputError(f"{folder} was written by a newer everlearn. Upgrade this one.", path=str(folder))
-    return current_manifest(manifest)
+    return migrate_manifest(manifest)
 
 
 def training_date(manifest: Mapping[str, Any]) -> date | None:
@@ -130,7 +130,7 @@ def read_predictor(folder: Path, method: Method) -> Predictor:
     """Return a predictor that runs `method` with the export's tasks and, if it has one, its router."""
     manifest = read_manifest(folder)
     tasks = [(_read_spec(task), task["max_length"]) for task in manifest["tasks"]]
-    router = _read_router(folder / ROUTER, manifest["router"], method.backbone) if manifest["router"] else None
+    router = _read_router(folder / ROUTER_FILE, manifest["router"], method.backbone) if manifest["router"] else None
     return Predictor(method).with_tasks(tasks, router)
 
 

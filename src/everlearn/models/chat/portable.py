@@ -61,10 +61,11 @@ _NO_TEMPLATE = r"""{%- for message in messages -%}
 
 
 def portable_template(tokens: ExampleTokenizer, thinks: bool, *, forced: bool = False) -> Any:
-    """Return the source of a self-contained chat template.
+    """Return the source of a self-contained chat template, or a dict of sources if the model has named templates.
 
     `thinks` is the default of `enable_thinking`. If `forced` is set, the calling program cannot override it.
     """
+    # The text on each side of the prompt's placeholder, as Jinja string literals.
     before, after = map(json.dumps, TOOLS_PROMPT.format("\0").split("\0"))
     inline_tools = _INLINE_TOOLS.replace("BEFORE_TOOLS", before).replace("AFTER_TOOLS", after)
     if not tokens.uses_chat_template:
@@ -76,13 +77,13 @@ def portable_template(tokens: ExampleTokenizer, thinks: bool, *, forced: bool = 
         preamble = ""
         if "enable_thinking" in source:
             preamble += f"{{% set enable_thinking = {thinking} %}}\n"
-        if not template.supports_tools and inline_tools not in source:
+        if not template.supports_tools and inline_tools not in source:  # an earlier export may have added it
             preamble += inline_tools
         if not template.supports_system:
             preamble += _SYSTEM_AS_USER
         return preamble + template.freeze_date(source)
 
-    # The choices are recorded so that a learner created from the export keeps the same format.
+    # A Jinja comment records how tool calls are written, so that a learner created from the export writes them alike.
     recorded = template.source_with_choices(template.choices)
     if isinstance(recorded, dict) and not template.supports_tools:
         recorded = recorded["default"]  # or a program would switch to the one named tool_use

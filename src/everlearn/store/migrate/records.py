@@ -8,7 +8,7 @@ from everlearn.data.task import TEXT_RULE, TaskSpec
 from everlearn.store.records import LearnerConfig
 
 
-def current_config(config: LearnerConfig, folder: Path) -> LearnerConfig:
+def migrate_config(config: LearnerConfig, folder: Path) -> LearnerConfig:
     """Fill in what an older learner.json lacks, so that the learner behaves as it did."""
     if config.method == "analytic":
         # Format 2 had no label balancing. It stored the options of gradient methods, which were always off.
@@ -21,11 +21,11 @@ def current_config(config: LearnerConfig, folder: Path) -> LearnerConfig:
     return config
 
 
-def current_stage(record: dict[str, Any]) -> dict[str, Any]:
+def migrate_stage(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"tasks": [task | {"spec": _with_multilabel(task["spec"])} for task in record["tasks"]]}
 
 
-def current_score(record: dict[str, Any]) -> dict[str, Any]:
+def migrate_score(record: dict[str, Any]) -> dict[str, Any]:
     return _with_multilabel(record)
 
 
@@ -34,12 +34,12 @@ def _with_multilabel(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"multilabel": record["several"]} if "several" in record else record
 
 
-def chose_max_length(spec: TaskSpec, max_length: int) -> bool:
+def keeps_max_length(spec: TaskSpec, max_length: int) -> bool:
     """Return whether a stored task's `max_length` should be kept. Formats 1 and 2 stored their low default too."""
     return spec.text_rule >= TEXT_RULE or max_length != 512
 
 
-def current_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+def migrate_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """Read an export's manifest. In format 1 a router has one adapter for each task, and lists no stages."""
     if manifest["format"] != 1 or not (router := manifest["router"]):
         return manifest

@@ -13,7 +13,7 @@ from everlearn.store.edits import StageEdit
 from everlearn.store.folder import Content, Folder
 from everlearn.store.migrate import layout
 from everlearn.store.migrate.tensors import adapter_state
-from everlearn.store.records import INPUTS, PRIVATE_FILES, PROBES, ROUTER, STATE, Score, Stage
+from everlearn.store.records import INPUTS_FILE, PRIVATE_FILES, PROBES_FILE, ROUTER_FILE, STATE_FILE, Score, Stage
 from everlearn.store.tensors import metadata_of, tensor_bytes
 from everlearn.store.writer import FolderWriter
 
@@ -41,7 +41,7 @@ def _edits(folder: Folder) -> Iterator[StageEdit]:
     numbers = folder.config().stored_stages
     stages = folder.intact(numbers)
     for stage, contents in zip(stages, upgraded_contents(folder, stages), strict=True):
-        added = [PRIVATE_FILES[INPUTS]] if INPUTS in contents and INPUTS not in stage.files else []
+        added = [PRIVATE_FILES[INPUTS_FILE]] if INPUTS_FILE in contents and INPUTS_FILE not in stage.files else []
         yield StageEdit(stage.number, replace(stage, keeps=stage.keeps + added), contents)
     for number in (0, *numbers):
         scores: list[Score] = []
@@ -62,16 +62,18 @@ def upgraded_contents(folder: Folder, stages: Sequence[Stage], *, private: bool 
         contents = folder.contents(stage, private=private)
         if _has_old_router(stage):  # its covariance could identify rows, so it moves out of the router's file
             router = Router(routed[:count], None)
-            contents[ROUTER] = tensor_bytes(router.public_tensors())
+            contents[ROUTER_FILE] = tensor_bytes(router.public_tensors())
             if private and (scatter := router.stages[-1].profile.scatter) is not None:
-                contents[INPUTS] = tensor_bytes({"scatter": scatter})
-            if ROUTER not in stage.files:
-                contents[STATE] = tensor_bytes(adapter_state(stage, load_file(folder.stage_file(stage, STATE))))
+                contents[INPUTS_FILE] = tensor_bytes({"scatter": scatter})
+            if ROUTER_FILE not in stage.files:
+                contents[STATE_FILE] = tensor_bytes(
+                    adapter_state(stage, load_file(folder.stage_file(stage, STATE_FILE)))
+                )
         yield contents
 
 
 def _has_old_router(stage: Stage) -> bool:
-    return stage.private_files is None and not stage.head and PROBES in stage.files
+    return stage.private_files is None and not stage.head and PROBES_FILE in stage.files
 
 
 def _move_unfinished(folder: FolderWriter) -> None:
