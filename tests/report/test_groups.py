@@ -135,8 +135,8 @@ def test_published_figures_follow_the_orders_that_were_run(tmp_path):
 
 def test_general_ability_before_and_after(tmp_path):
     folder = make_run(tmp_path)
-    folder.write_general(0, "mmlu", {"score": 40.0, "metric": "accuracy", "rows": 200})
-    folder.write_general(4, "mmlu", {"score": 31.5, "metric": "accuracy", "rows": 200})
+    folder.add_general(0, "mmlu", {"score": 40.0, "metric": "accuracy", "rows": 200})
+    folder.add_general(4, "mmlu", {"score": 31.5, "metric": "accuracy", "rows": 200})
     assert tables.general_ability(groups_of(tmp_path)[0]).rows == [
         ["untrained model", "40.0"],
         ["seq-lora", "31.5 (-8.5)"],
