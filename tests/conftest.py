@@ -43,6 +43,15 @@ def small_encoder():
     return SMALL_ENCODER
 
 
+@pytest.fixture
+def small_heads(monkeypatch):
+    """Give new classifiers 512 random features by default. Solving for 3,072 takes seconds a stage."""
+    from everlearn.classifier import backend
+
+    build_options = backend._options
+    monkeypatch.setattr(backend, "_options", lambda values: build_options({"features": 512, **values}))
+
+
 @pytest.fixture(params=["t5", "llama"])
 def model(request, tiny_model):
     """An encoder-decoder, and a decoder with a chat template."""

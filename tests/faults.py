@@ -1,13 +1,24 @@
 """Faults to inject into a stage. A child process imports this, so it cannot live in a test module."""
 
+import gc
 import os
 import signal
+from importlib import import_module
 
 import tiny
 import torch
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from everlearn import Learner
 from everlearn.store import files
+
+# Children are forked from a process that has imported this module, so none of them pays for the lazy imports.
+for name in ("everlearn.lm.backend", "everlearn.classifier.backend", "sentence_transformers"):
+    import_module(name)
+for name in ("t5", "bert", "auto"):
+    import_module(f"transformers.models.{name}.modeling_{name}")
+get_checkpoint_conversion_mapping("bert")  # Transformers spends half a second on this table at its first load
+gc.freeze()
 
 
 def second_task(folder):

@@ -42,9 +42,9 @@ class UnknownNameError(InputError):
 
     def __init__(self, kind: str, name: str, choices: Iterable[str], advice: str | None = None) -> None:
         """`advice` replaces the list of choices in the message."""
-        by_lowercase = {choice.lower(): choice for choice in choices}
+        self.kind, self.name, self.choices = kind, name, list(dict.fromkeys(choices))
+        by_lowercase = {choice.lower(): choice for choice in self.choices}
         closest = get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.5)
-        self.kind, self.name, self.choices = kind, name, list(by_lowercase.values())
         self.suggestion = by_lowercase[closest[0]] if closest else None
         hint = f" Did you mean {self.suggestion!r}?" if closest else ""
         listing = f"Choose from: {', '.join(self.choices)}." if self.choices else "There are none."

@@ -36,6 +36,7 @@ def test_an_unknown_name_comes_with_the_choices(desk):
     error = copy.deepcopy(raised.value)
     assert (error.kind, error.name, error.choices, error.suggestion) == ("task", "friut", ["fruit"], "fruit")
     assert str(error) == str(raised.value)
+    assert UnknownNameError("label", "x", ["US", "us"]).choices == ["US", "us"]
 
 
 def test_a_rejected_update_lists_its_regressions(desk):

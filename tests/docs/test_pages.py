@@ -108,7 +108,7 @@ def test_the_readme_and_every_tutorial_are_played():
 
 
 @pytest.mark.parametrize("name", PLAYED)
-def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, tmp_path, monkeypatch):
+def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, small_heads, tmp_path, monkeypatch):
     page = PAGES[name].read_text(encoding="utf-8")
     if "$ curl" in page and not shutil.which("curl"):
         pytest.skip("curl is not installed")

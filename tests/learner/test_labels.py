@@ -207,6 +207,18 @@ def test_new_labels_on_the_same_kind_of_inputs_are_another_question():
     assert raised.value.argument == "head"
 
 
+def test_new_labels_that_overlap_the_old_ones_still_join_their_head(shared_data, small_encoder):
+    rows = json.loads((shared_data / "CL_Benchmark/TC/yahoo/train.json").read_text())[:400]
+    first_topics = sorted({row["label"] for row in rows})[:5]
+    learner = Learner.create("desk", small_encoder, options={"features": 128}, **tiny.CPU)
+    for is_first, name in ((True, "first"), (False, "second")):
+        month = [row for row in rows if (row["label"] in first_topics) == is_first]
+        status = learner.learn(
+            [{"text": r["sentence"][:200], "label": r["label"]} for r in month], name, max_forget=100
+        )
+    assert status["heads"] == [["first", "second"]]
+
+
 def test_a_column_with_another_specific_name_is_not_taken_for_the_same_question():
     def flags(task, column):
         return [

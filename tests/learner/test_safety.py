@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 from contextlib import nullcontext
+from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
@@ -40,15 +41,10 @@ def weights_and_scores(folder):
 def killed(desk, command):
     """Copies of the learner, in which the command was killed at its first write, its second, and so on."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [
-            "everlearn.learner",
-            "everlearn.lm.backend",
-            "everlearn.classifier.backend",
-            "sentence_transformers",
-            *(f"transformers.models.{name}.modeling_{name}" for name in ("t5", "bert", "auto")),
-        ]
-    )
+    context.set_forkserver_preload(["faults"])
+    with pytest.MonkeyPatch.context() as patch:  # the fork server does not inherit sys.path
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        forkserver.ensure_running()
     for count in range(1, 100):
         folder = shutil.copytree(desk, desk.with_name(f"killed-{count}"))
         process = context.Process(target=killed_at_write, args=(folder, count, command))

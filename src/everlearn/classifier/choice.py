@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _GENERIC_COLUMNS = frozenset(map(column_hash, (*ANSWER_NAMES, *PLURAL_NAMES, "column_2")))
 _MAX_CORRECTED_SHARE = 0.2  # of the rows that two tasks share. If more have other labels, they answer another question
+# Of `RidgeStatistics.distances`. Two samples of one data set are within 0.002, and halves of Yahoo's topics at 0.025.
+_SAME_INPUTS_DISTANCE = 0.005
 
 
 def choose_head(
@@ -98,9 +100,12 @@ def _relabels(rows: Mapping[str, LearnedRow], old_rows: Mapping[str, LearnedRow]
 
 
 def _relabels_similar_inputs(new: RidgeStatistics, old: RidgeStatistics) -> bool:
-    """Return whether all labels are new, and yet most have the inputs of an old one. A single label is a duplicate."""
-    are_all_new = len(new.labels) > 1 and set(new.labels).isdisjoint(old.labels)
-    return are_all_new and 2 * len(similar_labels(new, old)) > len(new.labels)
+    """Return whether only new labels come, on inputs like the head's. A single new label is just a duplicate."""
+    if len(new.labels) < 2 or not old.labels or not set(new.labels).isdisjoint(old.labels):
+        return False
+    # Any two large sets of labels have nearly the same mean input, so most labels must have a close match too.
+    has_same_mean = float(new.pooled().distances(old.pooled())) < _SAME_INPUTS_DISTANCE
+    return has_same_mean and 2 * len(similar_labels(new, old)) > len(new.labels)
 
 
 def _column_is_renamed(spec: TaskSpec, tasks: Sequence[ClassifierTask]) -> bool:

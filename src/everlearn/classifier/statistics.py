@@ -88,6 +88,11 @@ class RidgeStatistics:
             kept_labels, self.gram, self.feature_sums[kept], self.vector_sums[kept], self.counts[kept]
         )
 
+    def pooled(self) -> "RidgeStatistics":
+        """Merge all labels into one, so that `distances` compares whole sets of inputs."""
+        totals = (sums.sum(dim=0, keepdim=True) for sums in (self.feature_sums, self.vector_sums, self.counts))
+        return RidgeStatistics(("",), self.gram, *totals)
+
     def distances(self, other: "RidgeStatistics") -> Tensor:
         """Return the standardised squared distance between each pair of label means, as (labels, other's labels).
 

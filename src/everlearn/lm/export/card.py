@@ -155,7 +155,7 @@ def _usage_notes(manifest: Mapping[str, Any], result: Export, backbone: Generato
     if is_peft and manifest["four_bit"]:
         notes.append("The base model was held in 4 bits (NF4): load it so.")
     if manifest["router"]:
-        notes.append("`router.safetensors` holds means and covariances of features of the training inputs.")
+        notes.append("`router.safetensors` holds the router's weights, and the mean features of each task's inputs.")
     return notes
 
 
