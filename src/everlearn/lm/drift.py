@@ -146,7 +146,7 @@ def rehearsal_rows(predictor: Predictor, replies: Mapping[str, Replies], plan: L
     """Return the base model's replies to mix into the stage's training rows."""
     if "rehearsal" not in replies:
         return []
-    count = math.ceil(_rehearsal_share(predictor) * sum(len(part.rows.train) for part in plan.parts))
+    count = math.ceil(_rehearsal_share(predictor) * sum(len(part.data.train) for part in plan.parts))
     pool = _as_rows(predictor, replies["rehearsal"])
     random.Random(seed_of(plan.settings.seed, plan.names[0], "rehearsal")).shuffle(pool)
     return [replace(pool[index % len(pool)], task=plan.names[0]) for index in range(count)]

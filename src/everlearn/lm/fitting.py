@@ -72,7 +72,7 @@ def fit_stage(
     if learns_test_rows := tasks[0].record.test_learned:
         tasks[0], ms_per_row = score_test_rows(predictor, plan)
         steps = _steps_with_held_out_rows(predictor, plan, rows)
-        log.info("Learning the %d held-out rows too: %d steps.", len(plan.parts[0].rows.test), len(steps))
+        log.info("Learning the %d held-out rows too: %d steps.", len(plan.parts[0].data.test), len(steps))
         trainer.run(steps, Checkpoint(workspace.checkpoint.with_stem("all-rows"), workspace.private))
     with _hook(predictor, plan, "end"):
         method.end_task(rows)
@@ -153,7 +153,7 @@ def _add_task(predictor: Predictor, plan: LanguageModelPlan) -> None:
 
 
 def _encode_part(predictor: Predictor, part: TaskPlan, examples: Sequence[Example]) -> list[Row]:
-    return encode_task(predictor, part.task.spec, examples, part.settings.max_length, part.answers, part.rows.classes)
+    return encode_task(predictor, part.task.spec, examples, part.settings.max_length, part.answers, part.data.classes)
 
 
 def _task_rows(predictor: Predictor, plan: LanguageModelPlan) -> list[Row]:
@@ -161,7 +161,7 @@ def _task_rows(predictor: Predictor, plan: LanguageModelPlan) -> list[Row]:
     rows: list[Row] = []
     for part in plan.parts:
         repeats = (part.settings.epochs or 1) if len(plan.parts) > 1 else 1
-        rows += _encode_part(predictor, part, part.rows.train) * repeats
+        rows += _encode_part(predictor, part, part.data.train) * repeats
     return rows
 
 
@@ -187,19 +187,19 @@ def _begin_task(predictor: Predictor, plan: LanguageModelPlan, rows: list[Row], 
         training_rows = [] if plan.adapter else [*method.examples(rows), *mixed_in]
     epochs = 1 if len(plan.parts) > 1 else settings.epochs or 1
     steps = plan_steps(training_rows, epochs, settings.batch_size, settings.seed, plan.names[0])
-    return _augment_copied_values(predictor, plan, steps, rows, plan.parts[0].rows.train)
+    return _augment_copied_values(predictor, plan, steps, rows, plan.parts[0].data.train)
 
 
 def _steps_with_held_out_rows(predictor: Predictor, plan: LanguageModelPlan, rows: list[Row]) -> Steps:
     """Give each epoch the held-out rows and a fresh sample of the others, which would otherwise be forgotten."""
     settings, part = plan.settings, plan.parts[0]
-    held_out = _encode_part(predictor, part, part.rows.test)
+    held_out = _encode_part(predictor, part, part.data.test)
     n_rehearsed, steps = min(len(rows), max(len(held_out), _MIN_REHEARSED)), []
     for epoch in range(settings.epochs or 1):
         seed = settings.seed, plan.names[0], "held out", epoch
         rehearsed = random.Random(seed_of(*seed)).sample(rows, n_rehearsed)
         steps += plan_steps(held_out + rehearsed, 1, settings.batch_size, *seed)
-    return _augment_copied_values(predictor, plan, steps, [*rows, *held_out], [*part.rows.train, *part.rows.test])
+    return _augment_copied_values(predictor, plan, steps, [*rows, *held_out], [*part.data.train, *part.data.test])
 
 
 def _augment_copied_values(

@@ -20,7 +20,7 @@ _TAUGHT_SAMPLE = 50  # rows
 
 def score_test_rows(predictor: Predictor, plan: LanguageModelPlan) -> tuple[LanguageModelTask, float | None]:
     """Return the planned task with the results of its test rows, and the milliseconds that each row took."""
-    task, test, started = plan.parts[0].task, plan.parts[0].rows.test, time.perf_counter()
+    task, test, started = plan.parts[0].task, plan.parts[0].data.test, time.perf_counter()
     assert task.test_results is not None
     answers, scores = _answer_with_own_adapter(predictor, plan, test, "test rows")
     ms_per_row = 1000 * (time.perf_counter() - started) / len(test) + plan.routing_ms if test else None
@@ -31,7 +31,7 @@ def score_taught_rows(predictor: Predictor, plan: LanguageModelPlan, task: Langu
     """For free text, add the scores of a sample of training rows. Held-out rows cannot show that facts were learned."""
     if task.inputs is None or task.inputs.vectors is None:
         return task
-    rows = recalled_rows(plan.parts[0].rows, task)[:_TAUGHT_SAMPLE]
+    rows = recalled_rows(plan.parts[0].data, task)[:_TAUGHT_SAMPLE]
     _, scores = _answer_with_own_adapter(predictor, plan, rows, "taught rows")
     return replace(task, inputs=replace(task.inputs, scores=torch.tensor(scores, dtype=torch.double)))
 

@@ -28,7 +28,7 @@ from everlearn.store.records import STATE_FILE, LearnerConfig, Stage
 class TaskPlan:
     """One task of a stage. Only joint training has several."""
 
-    rows: Task
+    data: Task
     """The task with the text of its training and test rows."""
     task: LanguageModelTask
     """What the stage will remember of those rows."""
@@ -70,10 +70,10 @@ def plan_stage(
     first, router, started = parts[0], None, time.perf_counter()
     if predictor.method.traits.routes:
         task, router = fit_router(
-            first.rows, first.task, history, predictor, first.settings.max_length, recall=options.learns_every_row
+            first.data, first.task, history, predictor, first.settings.max_length, recall=options.learns_every_row
         )
         parts[0] = replace(first, task=task)
-    routing_ms = 1000 * (time.perf_counter() - started) / (len(first.rows.train) + len(first.rows.test))
+    routing_ms = 1000 * (time.perf_counter() - started) / (len(first.data.train) + len(first.data.test))
     settings = replace(
         first.settings,
         lr=(first.settings.lr or predictor.method.learning_rate()) * first.settings.lr_scale,
@@ -81,7 +81,7 @@ def plan_stage(
         max_length=max(part.settings.max_length for part in parts),
     )
     test_keys = {row.key for row in first.task.tested}
-    earlier = [task for task in history if task.spec.name == first.rows.name]
+    earlier = [task for task in history if task.spec.name == first.data.name]
     return LanguageModelPlan(
         number=config.last + 1,
         config=with_template(config, predictor.backbone),
@@ -99,7 +99,7 @@ def plan_stage(
 
 def _checkpoint_key(parts: Sequence[TaskPlan], options: StageOptions, stages: Sequence[Stage]) -> str:
     """The key is the same for the same rows, settings and previous stage, so that a repeated call resumes."""
-    inputs: list[Any] = [[asdict(part.task.spec), digest(part.rows.train), asdict(part.settings)] for part in parts]
+    inputs: list[Any] = [[asdict(part.task.spec), digest(part.data.train), asdict(part.settings)] for part in parts]
     inputs += [[part.task.record.test_sha256] for part in parts if part.task.record.test_learned]
     return f"{sha256_of_json([inputs, options.hashed_fields()])}/{stages[-1].files[STATE_FILE] if stages else ''}"
 
@@ -120,17 +120,17 @@ def default_epochs(rows: int) -> int:
 
 
 def _plan_task(
-    rows: Task, options: StageOptions, config: LearnerConfig, history: Sequence[LanguageModelTask], predictor: Predictor
+    data: Task, options: StageOptions, config: LearnerConfig, history: Sequence[LanguageModelTask], predictor: Predictor
 ) -> TaskPlan:
-    previous, routes = predictor.specs.get(rows.name), predictor.method.traits.routes
-    is_benchmark_or_recipe = bool(rows.published or config.recipe)
+    previous, routes = predictor.specs.get(data.name), predictor.method.traits.routes
+    is_benchmark_or_recipe = bool(data.published or config.recipe)
     settings = task_settings(
-        rows, config, _default_length(rows, config, predictor, is_benchmark_or_recipe) | dict(options.settings)
+        data, config, _default_length(data, config, predictor, is_benchmark_or_recipe) | dict(options.settings)
     )
     # Whether this stage also trains on its held-out rows, after it is scored on them.
-    test_learned = bool(options.learns_every_row and routes and rows.held_out and rows.test and not options.adopt)
-    spec = checks.without_unsupported_reasoning(rows, predictor.tokens)
-    answers = encode_answers(predictor.tokens, spec, [*rows.train, *(rows.test if test_learned else ())])
+    test_learned = bool(options.learns_every_row and routes and data.held_out and data.test and not options.adopt)
+    spec = checks.without_unsupported_reasoning(data, predictor.tokens)
+    answers = encode_answers(predictor.tokens, spec, [*data.train, *(data.test if test_learned else ())])
     if answers and spec.max_new_tokens is None:
         # A quarter more than the longest answer, and never less than the task had before.
         needed = max(max(map(len, answers.values())) * 5 // 4 + 8, (previous.max_new_tokens or 0) if previous else 0)
@@ -138,7 +138,7 @@ def _plan_task(
             BENCHMARK_ANSWER_TOKENS if is_benchmark_or_recipe else max(predictor.default_length, settings.max_length)
         )
         spec = replace(spec, max_new_tokens=min(needed, allowed, predictor.answer_limit(prompt_tokens=0)))
-    checked = replace(rows, spec=spec)
+    checked = replace(data, spec=spec)
     checks.check_inputs(checked, settings, predictor)
     checks.check_answers(checked, predictor.tokens)
     task = LanguageModelTask.for_new_stage(
@@ -146,18 +146,18 @@ def _plan_task(
     )
     if previous and not routes:
         checks.warn_of_absent_labels(spec, previous)
-    return TaskPlan(rows=rows, task=task, settings=settings, answers=answers)
+    return TaskPlan(data=data, task=task, settings=settings, answers=answers)
 
 
 def _default_length(
-    rows: Task, config: LearnerConfig, predictor: Predictor, is_benchmark_or_recipe: bool
+    data: Task, config: LearnerConfig, predictor: Predictor, is_benchmark_or_recipe: bool
 ) -> dict[str, Any]:
     """A task keeps the `max_length` that it had, since that also limits `predict`. A new one gets the model's default.
 
     A benchmark or a recipe has a length of its own, as has a learner that was created with one.
     """
-    previous = predictor.specs.get(rows.name)
-    is_set_elsewhere = is_benchmark_or_recipe or "max_length" in rows.settings | config.settings
-    if previous and (is_set_elsewhere or keeps_max_length(previous, predictor.max_lengths[rows.name])):
-        return {"max_length": predictor.max_lengths[rows.name]}
+    previous = predictor.specs.get(data.name)
+    is_set_elsewhere = is_benchmark_or_recipe or "max_length" in data.settings | config.settings
+    if previous and (is_set_elsewhere or keeps_max_length(previous, predictor.max_lengths[data.name])):
+        return {"max_length": predictor.max_lengths[data.name]}
     return {} if is_set_elsewhere else {"max_length": predictor.default_length}

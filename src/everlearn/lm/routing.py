@@ -31,7 +31,7 @@ _MIN_TEST_ROWS = 5  # for those shares to mean anything
 
 
 def fit_router(
-    rows: Task,
+    data: Task,
     task: LanguageModelTask,
     history: Sequence[LanguageModelTask],
     predictor: Predictor,
@@ -44,72 +44,72 @@ def fit_router(
     With `recall`, the router will recognise the very rows of free text that this stage learns.
     """
     tolerance, earlier = predictor.method.options.tolerance, predictor.router.stages if predictor.router else []
-    extractor = _extractor(rows, predictor)
+    extractor = _extractor(data, predictor)
     limit = predictor.prompt_limit(max_length, task.spec.max_new_tokens or 0)
-    profile, inputs = _describe_inputs(rows, task, predictor, extractor, limit, recall)
+    profile, inputs = _describe_inputs(data, task, predictor, extractor, limit, recall)
     task = replace(task, inputs=inputs)
     stage = RoutedStage(
         number=task.stage,
-        version=sum(old.task == rows.name for old in earlier),
+        version=sum(old.task == data.name for old in earlier),
         spec=task.spec,
         profile=Profile.from_tensors(profile.public_tensors()),  # as it will be when it is loaded
         labels=task.spec.labels,
         replaces=task.replaces,
     )
     router = solve_router([*earlier, stage], [*history, task], tolerance, extractor)
-    task = replace(task, test_results=TestResults(router.read(rows.test, limit)[0], [], None))
-    if not rows.published and (shared := _stages_sharing_inputs(task, history, router)):
+    task = replace(task, test_results=TestResults(router.read(data.test, limit)[0], [], None))
+    if not data.published and (shared := _stages_sharing_inputs(task, history, router)):
         router = Router([*earlier, replace(router.stages[-1], shares_inputs=shared)], tolerance, extractor)
-        names = router.tasks_sharing_inputs(rows.name)
+        names = router.tasks_sharing_inputs(data.name)
         log.warning(
             "New inputs of %s cannot be told from those of %s, so each such input will get an answer from each "
             "task, unless you name one with %s. If it is the same job, learn these rows with %s.",
-            rows.name,
-            " or ".join(name for name in names if name != rows.name),
+            data.name,
+            " or ".join(name for name in names if name != data.name),
             argument("task"),
             argument("name", names[0]),
         )
     return task, router
 
 
-def _extractor(rows: Task, predictor: Predictor) -> FeatureExtractor:
+def _extractor(data: Task, predictor: Predictor) -> FeatureExtractor:
     """Return the learner's feature extractor, which its first task chooses, after checking that it reads the rows."""
     options, backbone = predictor.method.options, predictor.backbone
     extractor = predictor.router.extractor if predictor.router else None
     if extractor is None:
-        extractor = FeatureExtractor(backbone, options.blocks, choose_encoder(options.encoder, rows, backbone.device))
+        extractor = FeatureExtractor(backbone, options.blocks, choose_encoder(options.encoder, data, backbone.device))
     if encoder := extractor.encoder:
         check_readable(
-            [row.text for row in rows.train],
+            [row.text for row in data.train],
             encoder.tokens.cannot_read,
             reader=f"The router's encoder, {encoder.name},",
-            task=rows.name,
+            task=data.name,
             advice=f"Make a learner with {method_option('encoder', MULTILINGUAL)}.",
         )
     return extractor
 
 
 def _describe_inputs(
-    rows: Task, task: LanguageModelTask, predictor: Predictor, extractor: FeatureExtractor, limit: int, recall: bool
+    data: Task, task: LanguageModelTask, predictor: Predictor, extractor: FeatureExtractor, limit: int, recall: bool
 ) -> tuple[Profile, InputStatistics]:
     """Fit the stage's profile, which has a mean for each label or one for free text, and its private statistics."""
 
     def embed(examples: Sequence[Example]) -> Features:
         return extractor.features([follow_up_chain(example)[-1] for example in examples], limit)
 
-    class_index = {answer: index for index, answer in enumerate(rows.classes)}
-    classes = torch.tensor([class_index.get(row.answer, 0) for row in rows.train])
-    keys = [row.prompt if rows.published else key_of(row, task.spec.numbers) for row in rows.train]
-    features = train_features = embed(rows.train)
+    class_index = {answer: index for index, answer in enumerate(data.classes)}
+    classes = torch.tensor([class_index.get(row.answer, 0) for row in data.train])
+    keys = [row.prompt if data.published else key_of(row, task.spec.numbers) for row in data.train]
+    features = train_features = embed(data.train)
     is_free_text = extractor.encoder is not None and not task.spec.labels
     general = extractor.features(prompts("rehearsal"), limit) if is_free_text else None
     vectors = None
     if recall and is_free_text:
-        if varied := _with_random_values(rows.train, predictor):
+        if varied := _with_random_values(data.train, predictor):
             features = Features.cat([features, embed(varied)])
             classes, keys = classes.repeat(2), [*keys, *(row.prompt for row in varied)]
-        held_out = embed(rows.test if task.record.test_learned else [])
-        vectors = torch.cat([train_features.means, held_out.means])[_recall_order(rows, task)]
+        held_out = embed(data.test if task.record.test_learned else [])
+        vectors = torch.cat([train_features.means, held_out.means])[_recall_order(data, task)]
     profile = fit_profile(features, classes, keys, states=extractor.encoder is None, general=general)
     distributed.broadcast(list(vars(profile).values()))
     assert profile.scatter is not None
@@ -141,15 +141,15 @@ def solve_router(
     return Router([*stages[:-1], replace(stages[-1], solution=solution)], tolerance, extractor)
 
 
-def recalled_rows(rows: Task, task: LanguageModelTask) -> list[Example]:
+def recalled_rows(data: Task, task: LanguageModelTask) -> list[Example]:
     """Return the rows whose vectors a stage of free text keeps, in the order in which it keeps them."""
-    examples = [*rows.train, *rows.test]
-    return [examples[index] for index in _recall_order(rows, task)]
+    examples = [*data.train, *data.test]
+    return [examples[index] for index in _recall_order(data, task)]
 
 
-def _recall_order(rows: Task, task: LanguageModelTask) -> list[int]:
+def _recall_order(data: Task, task: LanguageModelTask) -> list[int]:
     """Shuffle the learned rows, so that the first few are a fair sample."""
-    count = len(rows.train) + (len(rows.test) if task.record.test_learned else 0)
+    count = len(data.train) + (len(data.test) if task.record.test_learned else 0)
     return random.Random(0).sample(range(count), min(count, MAX_ROWS))
 
 

@@ -43,10 +43,10 @@ def stage_files(
         contents[INPUTS_FILE] = tensor_bytes(first.inputs.to_tensors())
         contents[PROBES_FILE] = tensor_bytes(first.test_results.to_tensors(first.spec.labels))
     if plan.options.keep_test:
-        contents[TESTS_FILE] = examples_file({part.rows.name: part.rows.test for part in plan.parts})
+        contents[TESTS_FILE] = examples_file({part.data.name: part.data.test for part in plan.parts})
     if share := method.options.replay:
-        rows, rng = plan.parts[0].rows, random.Random(seed_of(plan.settings.seed, first.spec.name, "replay"))
-        contents[REPLAY_FILE] = examples_file({rows.name: rng.sample(rows.train, max(1, int(share * len(rows.train))))})
+        data, rng = plan.parts[0].data, random.Random(seed_of(plan.settings.seed, first.spec.name, "replay"))
+        contents[REPLAY_FILE] = examples_file({data.name: rng.sample(data.train, max(1, int(share * len(data.train))))})
     stage = plan.stage_record(
         tasks,
         contents,
