@@ -211,7 +211,7 @@ def python_page() -> Iterator[str]:
     yield f"## Learner\n\n{inspect.getdoc(everlearn.Learner)}"
     for name in _LEARNER_MEMBERS:
         yield entry(f"Learner.{name}", getattr(everlearn.Learner, name))
-    yield "## Keywords\n\nEach is described under [the flag of the same name](commands.md#shared-flags)."
+    yield "## Keywords\n\nThese types are in `everlearn.keywords`. Each keyword has [a flag](commands.md#shared-flags)."
     groups = {name: cls for name, cls in vars(keywords).items() if is_typeddict(cls)}
     yield table(
         ["Type", "Keywords"],

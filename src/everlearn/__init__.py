@@ -41,7 +41,9 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'everlearn' has no attribute {name!r}")
-    return getattr(import_module(f"everlearn.{_HOMES[name]}"), name)
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'everlearn' has no attribute {name!r}")
+        return getattr(import_module(f"everlearn.{_HOMES[name]}"), name)

@@ -97,19 +97,12 @@ def build(cls: type[T], values: Mapping[str, Any], kind: str = "setting") -> T:
 
 def from_keywords(cls: type[T], keywords: Mapping[str, Any]) -> T:
     """Build the dataclass `cls` from a function's further keywords. One that is None counts as not given."""
-    [values] = split_keywords(keywords, cls)
-    return build(cls, values)
+    return build(cls, {name: value for name, value in keywords.items() if value is not None})
 
 
 def split_keywords(keywords: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
     """Return, for each dataclass, the keywords that are its fields. Keywords whose value is None are dropped."""
-    names_by_class = [[declared.name for declared in fields(cls)] for cls in classes]
-    all_names = [name for names in names_by_class for name in names]
-    for key in keywords:
-        if key not in all_names:
-            error = UnknownNameError("keyword", key, all_names)
-            error.argument = key
-            raise error
+    names_by_class = [{declared.name for declared in fields(cls)} for cls in classes]
     return [
         {key: value for key, value in keywords.items() if key in names and value is not None}
         for names in names_by_class

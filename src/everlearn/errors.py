@@ -40,7 +40,9 @@ class InputError(EverlearnError, ValueError):
 class UnknownNameError(InputError):
     """`name` is not one of the `choices` for its `kind`, such as "task". `suggestion` is the closest choice, if any."""
 
-    def __init__(self, kind: str, name: str, choices: Iterable[str], advice: str | None = None) -> None:
+    def __init__(
+        self, kind: str, name: str, choices: Iterable[str], advice: str | None = None, *, argument: str | None = None
+    ) -> None:
         """`advice` replaces the list of choices in the message."""
         self.kind, self.name, self.choices = kind, name, list(dict.fromkeys(choices))
         by_lowercase = {choice.lower(): choice for choice in self.choices}
@@ -48,7 +50,7 @@ class UnknownNameError(InputError):
         self.suggestion = by_lowercase[closest[0]] if closest else None
         hint = f" Did you mean {self.suggestion!r}?" if closest else ""
         listing = f"Choose from: {', '.join(self.choices)}." if self.choices else "There are none."
-        super().__init__(f"Unknown {kind} {name!r}.{hint} {advice or listing}")
+        super().__init__(f"Unknown {kind} {name!r}.{hint} {advice or listing}", argument=argument)
 
 
 class MissingExtraError(InputError):

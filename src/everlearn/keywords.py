@@ -37,7 +37,7 @@ class HardwareKeywords(TypedDict, total=False):
 class ReadingKeywords(TypedDict, total=False):
     """How a data file is read. See `ReadOptions`."""
 
-    text_column: str | int | list[str] | None
+    text_column: str | int | list[str] | tuple[str, ...] | None
     answer_column: str | int | None
     encoding: str | None
     separator: str | None

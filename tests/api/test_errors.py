@@ -39,6 +39,47 @@ def test_an_unknown_name_comes_with_the_choices(desk):
     assert UnknownNameError("label", "x", ["US", "us"]).choices == ["US", "us"]
 
 
+@pytest.mark.parametrize(
+    ("method", "first", "keywords", "argument", "advice"),
+    [
+        ("learn", "a.csv", {"name": "a", "max_foget": 5}, "max_foget", "Did you mean 'max_forget'"),
+        ("learn", "a.csv", {"name": "a", "epoch": 5}, "epoch", "Did you mean 'epochs'"),
+        ("learn", "a.csv", {"name": "a", "device": "cpu"}, "device", "`open()`"),
+        ("learn", "a.csv", {"name": "a", "model": "t5"}, "model", "`create()`"),
+        ("learn", "a.csv", {"name": "a", "max_forget": "5"}, "max_forget", "must be a number"),
+        ("learn", "a.csv", {"name": "a", "head": "friut"}, "head", "Did you mean 'fruit'"),
+        ("create", "new", {"rank": 4}, "rank", 'options={"rank"'),
+        ("predict", "mango", {"top": 1.5}, "top", "whole number"),
+        ("predict", "mango", {"task": "friut"}, "task", "Did you mean 'fruit'"),
+        ("predict", [{"role": "user", "content": "a"}], {}, "inputs", "inside another list"),
+        ("predict", None, {}, None, "must be a text"),
+        ("forget", "sour", {}, "label", 'label="sour"'),
+        ("export", "out", {"rank": 2}, "rank", "Leave out `rank`"),
+    ],
+)
+def test_a_slip_names_its_argument_and_the_way_out(desk, method, first, keywords, argument, advice):
+    with pytest.raises(InputError, match=re.escape(advice)) as raised:
+        getattr(desk, method)(first, **keywords)
+    assert raised.value.argument == argument
+
+
+def test_the_constructor_points_to_create_and_open():
+    with pytest.raises(InputError, match="Learner.open"):
+        everlearn.Learner("desk")
+
+
+def test_a_sentence_encoder_is_not_taken_for_a_language_model(tiny_model, tmp_path):
+    with pytest.raises(InputError, match="cannot write text"):
+        everlearn.Learner.create(tmp_path, tiny.model_for("analytic", None), "routed")
+
+
+def test_guesses_that_may_be_wrong_are_announced(desk, caplog):
+    desk.evaluate(tiny.rows("tools"))
+    assert "none of these rows' labels" in caplog.text
+    desk.learn([{"text": row["text"], "category": row["label"]} for row in tiny.rows("tools")], "tools")
+    assert 'learn it with head="tools"' in caplog.text
+
+
 def test_a_rejected_update_lists_its_regressions(desk):
     score = desk.status()["scores"]["fruit"]
     with pytest.raises(ForgettingError) as raised:

@@ -2,7 +2,8 @@
 
 from typing import assert_type
 
-from everlearn import ForgettingError, InputError, Learner, ScoreError
+import everlearn
+from everlearn import ForgettingError, InputError, Learner, ScoreError, load_router
 from everlearn.results import Prediction, Status
 
 
@@ -37,5 +38,8 @@ def mistakes(learner: Learner) -> None:
     learner.learn("march.csv", "march", epochs="two")  # type: ignore[arg-type]
     learner.forget(rows="gone.csv", answers="label")  # type: ignore[arg-type]
     learner.export("out", format="pdf")  # type: ignore[arg-type]
+    learner.learn("march.csv", "march", track="tensorbord")  # type: ignore[arg-type]
+    load_router("out", devise="cpu")  # type: ignore[call-arg]
+    print(everlearn.Lerner)  # type: ignore[attr-defined]
     Learner.open("desk", epochs=2)  # type: ignore[call-arg]
     print(learner.status()["score"])  # type: ignore[typeddict-item]

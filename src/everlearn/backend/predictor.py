@@ -51,7 +51,7 @@ class BasePredictor(ABC):
 
     def check_task(self, task: str | None) -> None:
         if task is not None and task not in self.specs:
-            raise UnknownNameError("task", task, self.specs)
+            raise UnknownNameError("task", task, self.specs, argument="task")
 
     def check_abstain(self, share: float | None) -> None:
         if share is not None and not 0 <= share < 1:

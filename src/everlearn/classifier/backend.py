@@ -125,7 +125,7 @@ class ClassifierBackend(Backend[ClassifierTask, ClassifierPlan, ClassifierPredic
                 )
         heads = {stage.names[0]: stage.head for stage in self.stages()}
         if options.head not in (None, name, *heads):
-            raise UnknownNameError(f"task for {argument('head')}:", options.head or "", [*heads, name])
+            raise UnknownNameError("task", options.head or "", [*heads, name], argument="head")
         if name in heads and heads[name] != heads[options.head or name]:
             raise InputError(
                 f"{name} has its head already. To move it, forget it and learn its rows again.", argument="head"

@@ -59,7 +59,13 @@ def choose_head(
             f"Give {argument('head')} with that task, or {argument('head', spec.name)} for a new question.",
             argument="head",
         )
-    if len(heads) > 1:
+    if not any(evidence[best[0]]):
+        log.warning(
+            "%s shares no label or column name with %s, and is taken to add labels to its question. "
+            "If it asks another question, roll back and learn it with %s.",
+            *(spec.name, names[best[0]], argument("head", spec.name)),
+        )
+    elif len(heads) > 1:
         log.info(
             "%s joins the head of %s. To choose another, roll back and give %s.",
             spec.name,

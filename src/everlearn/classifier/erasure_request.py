@@ -23,7 +23,12 @@ log = logging.getLogger(__name__)
 
 def resolve_erasure(request: ForgetRequest, history: Sequence[ClassifierTask]) -> Erasure:
     if request.task is not None and request.task not in _names(history):
-        raise UnknownNameError("task", request.task, _names(history))
+        if request.task in labels_of(history):
+            raise InputError(
+                f"{request.task!r} is a label, not a task. To forget it, give {argument('label', request.task)}.",
+                argument="label",
+            )
+        raise UnknownNameError("task", request.task, _names(history), argument="task")
     if request.rows is not None:
         examples = _read_rows(request.rows, request.reading, [task.spec for task in history])
         return _row_erasure(history, request.task, examples)
@@ -41,7 +46,7 @@ def _label_erasure(history: Sequence[ClassifierTask], name: str | None, label: s
     heads = [in_head(history, head) for head in sorted({t.head for t in history if name in (None, t.spec.name)})]
     if not (with_label := [tasks for tasks in heads if label in labels_of(tasks)]):
         labels = sorted(set().union(*map(labels_of, heads)))
-        raise UnknownNameError("label", label, labels, f"Choose from: {quoted(labels, 10)}.")
+        raise UnknownNameError("label", label, labels, f"Choose from: {quoted(labels, 10)}.", argument="label")
     owners = _names([task for task in history if label in (task.spec.labels or ())])
     if name and name not in owners:
         raise InputError(f"{name} has no label {label!r}. Name {owners[0]}, which has it, or no task.", argument="task")

@@ -61,8 +61,8 @@ def fit_stage(plan: ClassifierPlan, scorer: ClassifierScorer) -> FittedStage:
         stage=plan.stage_record([task], contents, cost=cost, losses=[], details={}, head=head),
         contents=contents,
         scorer=scorer.with_stage(task, state),
-        advice_if_rejected=f"If these rows answer another question, give {argument('head')} with a task that asks it, "
-        "or their own name.",
+        advice_if_rejected=f"If these rows answer another question, learn them as a new task with a head of its own: "
+        f"give {argument('head')} the same value as {argument('name')}.",
     )
 
 

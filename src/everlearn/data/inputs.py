@@ -1,6 +1,5 @@
 """Converts the inputs that a program passes to `predict` into examples."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ def as_examples(inputs: str | Iterable[Any]) -> list[Example]:
         raise InputError(
             f'Give a list of inputs, not a {type(inputs).__name__}: of a table, its column, as table["text"].'
         )
-    if isinstance(inputs, str | os.PathLike):
+    if isinstance(inputs, str) or not isinstance(inputs, Iterable):
         inputs = [inputs]
     return [_as_example(item) for item in inputs]
 
@@ -28,6 +27,10 @@ def _as_example(item: Any) -> Example:
         return example_from_messages(item, need_answer=False)
     if isinstance(item, Mapping) and "messages" in item:
         return example_from_messages(item["messages"], need_answer=False, tools=item.get("tools"))
+    if isinstance(item, Mapping) and "role" in item:
+        raise InputError(
+            "Each input is a whole chat, so put this list of messages inside another list.", argument="inputs"
+        )
     if not isinstance(item, str):
         raise InputError(
             f'An input must be a text, a list of chat messages or a dict with "messages", not a {type(item).__name__}.'

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from everlearn import distributed
 from everlearn.backend.base import Backend
 from everlearn.backend.values import LearnerSpec, MethodInfo
-from everlearn.caller import argument
+from everlearn.caller import argument, command
 from everlearn.config import RECIPES, Hardware, Settings, build
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.models import hub
@@ -48,7 +48,7 @@ def require_language_model(backend: AnyBackend) -> "LanguageModelBackend":
     if (narrowed := language_model(backend)) is None:
         raise InputError(
             "That needs a language model, and this learner is a classifier on a sentence encoder. "
-            "Use predict, evaluate with a file, or report."
+            f"Use {command('predict')}, or {command('evaluate')} with a file of labelled rows."
         )
     return narrowed
 
@@ -96,12 +96,12 @@ def method_names() -> list[str]:
 def method_info(name: str, options: Mapping[str, Any] | None = None, recipe: str | None = None) -> MethodInfo:
     """Validate a method's name, options and recipe, and describe it."""
     if recipe is not None and recipe not in RECIPES:
-        raise UnknownNameError("recipe", recipe, RECIPES)
+        raise UnknownNameError("recipe", recipe, RECIPES, argument="recipe")
     try:
         return _backend_class(name).method_info(name, options or {}, recipe)
     except UnknownNameError as error:
         if error.kind == "method":  # list the methods of both backends
-            raise UnknownNameError("method", name, method_names()) from None
+            raise UnknownNameError("method", name, method_names(), argument="method") from None
         raise
 
 

@@ -13,7 +13,7 @@ from everlearn.caller import argument
 from everlearn.data.keys import key_of
 from everlearn.data.options import ReadOptions
 from everlearn.data.reading import Dataset
-from everlearn.data.task import Example, TaskSpec, label_set, labels_in
+from everlearn.data.task import Example, TaskSpec, known_labels, label_set, labels_in
 from everlearn.data.user_task import default_metric
 from everlearn.errors import InputError, ScoreError, UnknownNameError
 from everlearn.learner import errors_file
@@ -87,8 +87,9 @@ def _check_options(options: EvaluationOptions, dataset: Dataset) -> None:
             argument="answers",
         )
     if options.out_of_scope is not None and options.out_of_scope not in (dataset.labels or ()):
-        kind = f"label for {argument('out_of_scope')}:"
-        raise UnknownNameError(kind, options.out_of_scope, dataset.labels or (), "No row has it.")
+        raise UnknownNameError(
+            "label", options.out_of_scope, dataset.labels or (), "No row has it.", argument="out_of_scope"
+        )
 
 
 class _Evaluator:
@@ -99,6 +100,7 @@ class _Evaluator:
     ) -> None:
         self.predictor, self.dataset, self.options, self.history = predictor, dataset, options, history
         predictions = predictor.predict_labelled(dataset, options.task, options.abstain)
+        self._warn_of_unknown_labels()
         self.multilabel = dataset.multilabel or isinstance(predictions[0]["prediction"], list)
         examples = dataset.examples
         if self.multilabel and not dataset.multilabel:
@@ -106,6 +108,14 @@ class _Evaluator:
         self.metric = options.metric or self._default_metric(examples)
         self.number_rules = sorted({task.spec.numbers for task in history})
         self.rows = list(map(self._answered, examples, predictions))
+
+    def _warn_of_unknown_labels(self) -> None:
+        specs = [spec for name, spec in self.predictor.specs.items() if self.options.task in (None, name)]
+        labels = set(self.dataset.labels or ()) - {self.options.out_of_scope}
+        if labels and all(spec.labels for spec in specs) and labels.isdisjoint(known_labels(specs)):
+            log.warning(
+                "%s has none of these rows' labels, so no answer can be right.", self.options.task or "The learner"
+            )
 
     def _default_metric(self, examples: Sequence[Example]) -> str:
         """Use the tasks' own metric if they agree on one."""

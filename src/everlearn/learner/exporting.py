@@ -31,10 +31,14 @@ def export(backend: AnyBackend, out: Path, format: str | None, task: str | None,
 
 def _check_format(backend: AnyBackend, format: str, task: str | None, rank: int | None) -> None:
     if format not in get_args(ExportFormat):
-        raise UnknownNameError("format", format, get_args(ExportFormat))
+        raise UnknownNameError("format", format, get_args(ExportFormat), argument="format")
     if format not in (formats := [*backend.export_formats, "learner"]):
-        choices = " or ".join(argument("format", name) for name in formats)
+        choices = f"{argument('format', formats[0])} or {argument('format', 'learner')}"
         raise InputError(f"{backend.config.method} cannot be exported as {format}. Use {choices}.", argument="format")
+    if rank is not None and "peft" not in formats:
+        raise InputError(
+            f"{backend.config.method} has no adapter to compress. Leave out {argument('rank')}.", argument="rank"
+        )
     if rank is not None and (format != "peft" or rank < 1):
         raise InputError(
             f"{argument('rank')} compresses an adapter: it must be at least 1, and goes with "

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from everlearn import distributed
+from everlearn.backend.base import Backend
 from everlearn.backend.history import LearnedTask
 from everlearn.backend.values import FittedStage, ForgetRequest, LearnerSpec, StageOptions, StagePlan
 from everlearn.config import Hardware, Settings, build, from_keywords, split_keywords
@@ -15,6 +16,7 @@ from everlearn.data.task import Task
 from everlearn.errors import DivergedError, InputError, OutOfMemoryError
 from everlearn.keywords import CreateKeywords, HardwareKeywords, LearnKeywords, ReadingKeywords
 from everlearn.learner import evaluation, exporting, prediction, recording, undo
+from everlearn.learner.arguments import checked
 from everlearn.learner.backends import AnyBackend, create_backend, open_backend, require_language_model
 from everlearn.learner.gating import Gate
 from everlearn.learner.learn_call import LearnCall, read_anchor
@@ -37,9 +39,12 @@ class Learner:
     """
 
     def __init__(self, backend: AnyBackend) -> None:
+        if not isinstance(backend, Backend):
+            raise InputError("Use `Learner.create(path)` for a new learner, and `Learner.open(path)` for an old one.")
         self._backend, self._folder, self._locked = backend, FolderWriter(backend.folder.path), False
 
     @classmethod
+    @checked
     def create(
         cls,
         path: str | Path,
@@ -64,10 +69,12 @@ class Learner:
         return learner
 
     @classmethod
+    @checked
     def open(cls, path: str | Path, **hardware: Unpack[HardwareKeywords]) -> Self:
         """Open an existing learner. Its model is loaded on first use, and follows the folder's newest stage."""
         return cls(open_backend(path, from_keywords(Hardware, hardware)))
 
+    @checked
     def learn(
         self,
         data: Any,
@@ -82,7 +89,7 @@ class Learner:
         save_predictions: bool = False,
         adopt: str | Path | None = None,
         anchor: Any = None,
-        track: str | None = None,
+        track: Literal["tensorboard", "wandb", "mlflow"] | None = None,
         head: str | None = None,
         keep_weights: int | None = None,
         relearn: bool = False,
@@ -151,6 +158,7 @@ class Learner:
         for score in recording.missing_scores(self._backend, stages, options, history, fitted, judged):
             self._write(self._folder.write_score, stages[-1].number, score)
 
+    @checked
     def predict(
         self,
         inputs: str | Iterable[Any],
@@ -169,6 +177,7 @@ class Learner:
         """
         return prediction.predict(self._backend, inputs, task, max_new_tokens, abstain, base, top, schema)
 
+    @checked
     def evaluate(
         self,
         data: Any,
@@ -186,6 +195,7 @@ class Learner:
         options = evaluation.EvaluationOptions(task, metric, abstain, by_label, errors, min_score, out_of_scope)
         return evaluation.evaluate(self._backend, data, from_keywords(ReadOptions, reading), options)
 
+    @checked
     def evaluate_suite(
         self, suites: str | Sequence[str], *, data: str | Path | None = None, size: int | None = None
     ) -> dict[str, SuiteScore]:
@@ -228,7 +238,7 @@ class Learner:
         *,
         data: str | Path | None = None,
         inputs: Sequence[str | Path] | None = None,
-        format: str = "png",
+        format: Literal["png", "pdf"] = "png",
     ) -> Analysis:
         """Measure the ranks, subspaces and routers of the learner. With `out`, write them and their figures there.
 
@@ -236,6 +246,7 @@ class Learner:
         """
         return require_language_model(self._backend).analyze(out=out, data=data, inputs=inputs, format=format)
 
+    @checked
     def export(
         self, out: str | Path, *, format: ExportFormat | None = None, task: str | None = None, rank: int | None = None
     ) -> Export:
@@ -262,6 +273,7 @@ class Learner:
                 self._write(self._folder.commit, config)
         return self.status()
 
+    @checked
     def forget(
         self, task: str | None = None, *, label: str | None = None, rows: Any = None, **reading: Unpack[ReadingKeywords]
     ) -> Status:

@@ -46,7 +46,9 @@ def _find_stage(folder: Folder, stages: Sequence[Stage], to: str | int) -> int:
     if matches := [number for number in by_name if number not in undone] or by_name or by_number:
         return matches[-1]
     folder.stages()  # raises if a stage is damaged, which may be the one that was meant
-    raise UnknownNameError("task or stage", str(to), [*task_specs(stages), *(str(stage.number) for stage in stages)])
+    raise UnknownNameError(
+        "task or stage", str(to), [*task_specs(stages), *(str(stage.number) for stage in stages)], argument="to"
+    )
 
 
 def warn_of_undone(backend: AnyBackend) -> None:

@@ -30,7 +30,7 @@ def plan_removal(
 ) -> Removal:
     """Return the stages that go with the task `name`, and the edits to those that stay."""
     if not (own_stages := [stage for stage in stages if name in stage.names]):
-        raise UnknownNameError("task", name, task_specs(stages))
+        raise UnknownNameError("task", name, task_specs(stages), argument="task")
     first = own_stages[0].number
     deleted = own_stages if traits.routes else _undone_stages_from(first, folder, stages)
     remaining = [stage for stage in stages if stage not in deleted]

@@ -54,7 +54,7 @@ _REQUIRED_PACKAGES = {"rouge_l": "nltk", "sari": "sacrebleu"}
 def check_metric(name: str) -> None:
     """Raise an error if the metric is unknown or its package is missing, so that this shows before training."""
     if name not in METRICS:
-        raise UnknownNameError("metric", name, METRICS)
+        raise UnknownNameError("metric", name, METRICS, argument="metric")
     if name in _REQUIRED_PACKAGES:
         require(_REQUIRED_PACKAGES[name], "metrics", f"The metric {name}")
 

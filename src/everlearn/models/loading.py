@@ -46,7 +46,13 @@ def choose_device(name: str) -> torch.device:
         available += [f"cuda:{index}" for index in range(torch.cuda.device_count())] + ["cuda"]
     name = available[-1] if name == "auto" else name
     if name not in available:
-        raise UnknownNameError("device on this machine:", name, ["auto", *available])
+        raise UnknownNameError(
+            "device",
+            name,
+            ["auto", *available],
+            f"This machine has: {', '.join(['auto', *available])}.",
+            argument="device",
+        )
     if name == "cuda":
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     return torch.device(name)
@@ -154,7 +160,12 @@ def silence_libraries() -> None:
 def _auto_class(name: str, config: Any) -> Any:
     if config.is_encoder_decoder:  # checked first, because BART is also listed as a causal model
         return transformers.AutoModelForSeq2SeqLM
-    if any(architecture.endswith(("MaskedLM", "Classification")) for architecture in config.architectures or ()):
+    architectures = config.architectures or ()
+    # A sentence encoder is saved with no head, as BertModel is, and only encoders have a masked-language-model head.
+    is_bare_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and all(
+        architecture.endswith("Model") and "LMHead" not in architecture for architecture in architectures
+    )
+    if is_bare_encoder or any(architecture.endswith(("MaskedLM", "Classification")) for architecture in architectures):
         raise InputError(
             f"The model {name} cannot write text. Choose one like T5, Llama, Qwen or GPT-2, "
             f"or classify with this one by passing {argument('method', 'analytic')}."

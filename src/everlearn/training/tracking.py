@@ -18,7 +18,7 @@ def check_tracker(name: str | None) -> None:
     if name is None:
         return
     if name not in TRACKERS:
-        raise UnknownNameError("tracker", name, TRACKERS)
+        raise UnknownNameError("tracker", name, TRACKERS, argument="track")
     if find_spec(name) is None:
         raise InputError(
             f"{argument('track', name)} needs the {name} package. Run: pip install {name}", argument="track"

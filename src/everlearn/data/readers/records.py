@@ -124,7 +124,7 @@ def choose_split(names: list[str], requested: str | None, notes: list[str]) -> s
     """Return the requested split, or else the only one, or else "train"."""
     if requested is not None:
         if requested not in names:
-            raise UnknownNameError("split", requested, names)
+            raise UnknownNameError("split", requested, names, argument="split")
         return requested
     if len(names) == 1:
         return names[0]

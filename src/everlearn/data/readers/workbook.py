@@ -55,7 +55,7 @@ def _find_sheet(names: list[str], requested: str) -> str:
             return name
     if requested.isdecimal() and 1 <= int(requested) <= len(names):
         return names[int(requested) - 1]
-    raise UnknownNameError("sheet", requested, names)
+    raise UnknownNameError("sheet", requested, names, argument="sheet")
 
 
 def _guess_sheet(book: Any, names: list[str], reading: ReadOptions, notes: list[str]) -> str:

@@ -40,7 +40,7 @@ def analyze(
     if data is not None and inputs:
         raise InputError(f"Give {argument('data')} or {argument('inputs')}, not both.", argument="inputs")
     if format not in _FIGURE_FORMATS:
-        raise UnknownNameError("format", format, _FIGURE_FORMATS)
+        raise UnknownNameError("format", format, _FIGURE_FORMATS, argument="format")
     if out is not None:
         _check_output_folder(Path(out), folder)
     method_class, _ = methods.resolve(config.method, config.options)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save_file
 from everlearn.caller import argument
 from everlearn.components.routing import FeatureExtractor, Route, RoutedStage, Router, unpack_stage
 from everlearn.components.routing.features import open_encoder
-from everlearn.config import Hardware, build
+from everlearn.config import Hardware, from_keywords
 from everlearn.data.indents import as_input
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import InputError
+from everlearn.keywords import HardwareKeywords
 from everlearn.lm.export.adapter import AdapterKey
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method, Options
@@ -63,7 +64,9 @@ class ExportedRouter:
         return AdapterChoice(None if route.abstained else stage.task, self._adapter_of_stage[stage.number], prompt)
 
 
-def load_router(folder: str | Path, *, model: str | Path | None = None, **hardware: Any) -> ExportedRouter:
+def load_router(
+    folder: str | Path, *, model: str | Path | None = None, **hardware: Unpack[HardwareKeywords]
+) -> ExportedRouter:
     """Load the router of a routed learner's PEFT export. Give `model` if the base model has moved."""
     folder = Path(folder)
     if not ((folder / MANIFEST).is_file() and (folder / ROUTER_FILE).is_file()):
@@ -76,7 +79,7 @@ def load_router(folder: str | Path, *, model: str | Path | None = None, **hardwa
     name, revision = (manifest["model"], manifest["revision"]) if model is None else (str(model), None)
     backbone = Generator(
         name,
-        build(Hardware, hardware, "setting"),
+        from_keywords(Hardware, hardware),
         revision=revision,
         four_bit=manifest["four_bit"],
         chat_template=manifest.get("chat_template"),

@@ -222,7 +222,9 @@ def _manager_for(name: str, data: Path | None) -> Any:
     if name in manager.all_tasks:
         return manager
     advice = f"Choose {', '.join(STANDARD_SUITES)}, a task that `lm-eval ls tasks` lists, or a task's YAML file."
-    raise UnknownNameError("suite", name, [*STANDARD_SUITES, *user_manager.all_tasks, *manager.all_tasks], advice)
+    raise UnknownNameError(
+        "suite", name, [*STANDARD_SUITES, *user_manager.all_tasks, *manager.all_tasks], advice, argument="suites"
+    )
 
 
 @functools.cache
