@@ -160,5 +160,5 @@ def test_what_cannot_work_is_refused(tiny_model, tmp_path):
         Learner.create(tmp_path, tiny_model("t5"), precision="fp16")
     with pytest.raises(InputError, match="adapter method"):
         Learner.create(tmp_path, tiny_model("t5"), "seq-ft", four_bit=True)
-    with pytest.raises(InputError, match="device on this machine"):
+    with pytest.raises(InputError, match="Unknown device .* This machine has"):
         Learner.create(tmp_path, tiny_model("t5"), device="cuda:99")

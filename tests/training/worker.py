@@ -56,7 +56,8 @@ def main(out, cases, shard=False, die=None):
                 )
         task = "fruit" if method_info(name).needs_task_id else None
         answers = learner.predict([row["text"] for row in tiny.rows("fruit", 7, seed=1)], task=task)
-        state = learner._backend.predictor().method.state()
+        predictor = learner._backend.predictor()
+        state = predictor.method.state() if name in tiny.WRITERS else predictor.heads[1].to_tensors()
         report = {"answers": answers, "sums": {key: tensor.double().sum().item() for key, tensor in state.items()}}
         (folder / f"rank-{distributed.rank()}.json").write_text(json.dumps(report))
         if shard:
