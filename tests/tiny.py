@@ -201,7 +201,7 @@ def quick(name):
         "cp-rank": {"threshold": 1.0},
         "lfpt5": {"length": 8},
         "sapt": {"samples": 0.3, "sample_tokens": 12},
-    }.get(name, {})
+    }.get(name, {"generative_replay": 4} if "generative-replay" in name else {})
 
 
 def model_for(name, model):

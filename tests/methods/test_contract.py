@@ -150,11 +150,12 @@ def lives(request, tiny_model, tmp_path_factory):
     broken = Learner.open(folders[1], **tiny.CPU)
     steps, calls = unbroken._backend.stages()[1].cost.steps, []
 
-    def interrupted_once(*arguments):
-        calls.append(arguments)
-        if len(calls) == steps // 2 + 2:
-            raise KeyboardInterrupt
-        return compute_gradient(*arguments)
+    def interrupted_once(method, *arguments):
+        if len(method.tasks) == 2:  # an input generator, which is trained after the task, has only one
+            calls.append(arguments)
+            if len(calls) == steps // 2 + 2:
+                raise KeyboardInterrupt
+        return compute_gradient(method, *arguments)
 
     def interrupted_in_solving(*arguments):
         if not calls:
@@ -259,9 +260,13 @@ SIZED = {
     "cp-rank": {"rank": 16, "threshold": 1.0, "penalty": 0.005},
     "cp-rank-anchored": {"threshold": 1.0, "penalty": 0.005},
     "sparta-anchored": {"anchoring": 3.0},
+    "generative-replay": {"generative_replay": 32},
+    "sparta-generative-replay": {"generative_replay": 32},
+    "cp-rank-generative-replay": {"generative_replay": 32, "threshold": 1.0},
 } | {name: {"replay": 0.25} for name in REPLAYS}
 FORGET_FAR_LESS = [
     "routed",
+    "generative-replay",
     "routed-full",
     "anchored",
     "cp-rank-anchored",

@@ -22,6 +22,7 @@ WORKER = Path(__file__).with_name("worker.py")
 STATEFUL = ["sparta", "cp-rank", "routed", "anchored", "o-lora-migu"]
 # Each of these does only a part of what lora-replay, o-lora-migu, ewc, sparta or cp-rank does.
 PARTS = ["seq-lora", "inc-lora", "o-lora", "seq-ft", "mtl", "replay", "sparta-replay", "cp-rank-no-op"]
+PARTS += ["sparta-generative-replay", "cp-rank-generative-replay"]  # generative-replay covers their option
 DISTINCT = [name for name in method_names() if name not in PARTS]
 pytestmark = pytest.mark.xdist_group("processes")
 

@@ -18,6 +18,7 @@ from everlearn.lm import drift
 from everlearn.training import loop
 
 OPTIONS = {
+    "generative-replay": {"generative_replay": 4},
     "analytic": {"features": 64},
     "sparta": {"restore_every": 2, "restore": 0.2},
     "cp-rank": {"threshold": 0.2},

@@ -25,6 +25,7 @@ from everlearn.lm.history import LanguageModelTask, available_tests, read_histor
 from everlearn.lm.live import batch_tokenizer, live_model
 from everlearn.lm.planning import LanguageModelPlan, plan_stage, task_settings
 from everlearn.lm.predictor import Predictor
+from everlearn.lm.replay.sampling import generate_replay_rows
 from everlearn.lm.scoring import LanguageModelScorer
 from everlearn.methods.base import Traits
 from everlearn.results import Analysis, Export
@@ -93,6 +94,11 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         if options.head:
             raise InputError(f"Only the method analytic has heads. Leave out {argument('head')}.", argument="head")
         checks.check_keep_weights(options.keep_weights, self._traits)
+        if options.keep_weights and self.config.options.get("generative_replay"):
+            raise InputError(
+                f"Generative replay needs each task's own stage as a teacher. Leave out {argument('keep_weights')}.",
+                argument="keep_weights",
+            )
         check_tracker(options.track)
         checkpoint_seconds()  # raises for a bad value, before anything is written
         return replace(options, adapter_checksum=read_peft(options.adopt).checksum()) if options.adopt else options
@@ -110,7 +116,11 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         stages = self.stages()
         predictor = self.predictor(stages)
         drift.check_options(predictor, self.folder, is_first=not stages, max_drift=options.max_drift)
-        return plan_stage(tasks, options, self.config, stages, history, predictor)
+        plan = plan_stage(tasks, options, self.config, stages, history, predictor)
+        if not (per_task := predictor.method.options.generative_replay):
+            return plan
+        del predictor  # earlier stages are about to be loaded in its place
+        return replace(plan, generated_rows=generate_replay_rows(plan, self.folder, stages, per_task, self.predictor))
 
     def fit(
         self, plan: LanguageModelPlan, history: Sequence[LanguageModelTask], workspace: Workspace | None

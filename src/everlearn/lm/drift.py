@@ -18,6 +18,8 @@ from everlearn.errors import InputError
 from everlearn.lm.batched import in_batches
 from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.predictor import Predictor
+from everlearn.lm.replay.sampling import with_soft_targets
+from everlearn.methods.base import Method, Options
 from everlearn.models import Row
 from everlearn.models.decoding import Decoding, generate
 from everlearn.store.folder import Folder
@@ -149,4 +151,8 @@ def rehearsal_rows(predictor: Predictor, replies: Mapping[str, Replies], plan: L
     count = math.ceil(_rehearsal_share(predictor) * sum(len(part.data.train) for part in plan.parts))
     pool = _as_rows(predictor, replies["rehearsal"])
     random.Random(seed_of(plan.settings.seed, plan.names[0], "rehearsal")).shuffle(pool)
+    method = predictor.method
+    if method.options.generative_replay and method.traits.trains != "weights":  # which would have lost the base model
+        with predictor.backbone.unadapted():
+            pool = with_soft_targets(Method(predictor.backbone, Options()), pool[:count])
     return [replace(pool[index % len(pool)], task=plan.names[0]) for index in range(count)]

@@ -21,6 +21,8 @@ from everlearn.lm.loading import add_task
 from everlearn.lm.own_scores import score_taught_rows, score_test_rows
 from everlearn.lm.planning import LanguageModelPlan, TaskPlan
 from everlearn.lm.predictor import Predictor
+from everlearn.lm.replay.generator import InputGenerator
+from everlearn.lm.replay.sampling import weigh_rows_equally
 from everlearn.lm.scoring import LanguageModelScorer
 from everlearn.lm.stage_files import stage_files
 from everlearn.methods.routed import Routed
@@ -61,6 +63,7 @@ def fit_stage(
     rows = _task_rows(predictor, plan)
     mixed_in = [
         *_replay_rows(predictor, folder, stages, plan.names[0]),
+        *plan.generated_rows,
         *drift.rehearsal_rows(predictor, base_replies, plan),
     ]
     steps = _begin_task(predictor, plan, rows, mixed_in)
@@ -76,13 +79,19 @@ def fit_stage(
         trainer.run(steps, Checkpoint(workspace.checkpoint.with_stem("all-rows"), workspace.private))
     with _hook(predictor, plan, "end"):
         method.end_task(rows)
-    cost = trainer.cost()
+    cost, generator = trainer.cost(), None
+    if method.options.generative_replay:
+        started = time.perf_counter()
+        # The rates of prompts and of full weights say nothing about a LoRA's.
+        min_rate = (plan.settings.lr or 0.0) if method.traits.trains == "adapters" else 0.0
+        generator = InputGenerator.fit(method.backbone, plan.parts[0].data, plan.settings.seed, min_rate)
+        cost = replace(cost, seconds=round(cost.seconds + time.perf_counter() - started, 3))
 
     if plan.router:
         if not learns_test_rows:
             tasks[0], ms_per_row = score_test_rows(predictor, plan)
         tasks[0] = score_taught_rows(predictor, plan, tasks[0])
-    stage, contents = stage_files(predictor, plan, tasks, cost, downsample_log(trainer.progress.log))
+    stage, contents = stage_files(predictor, plan, tasks, cost, downsample_log(trainer.progress.log), generator)
     return predictor, FittedStage(
         stage=stage,
         contents=contents,
@@ -187,7 +196,8 @@ def _begin_task(predictor: Predictor, plan: LanguageModelPlan, rows: list[Row], 
         training_rows = [] if plan.adapter else [*method.examples(rows), *mixed_in]
     epochs = 1 if len(plan.parts) > 1 else settings.epochs or 1
     steps = plan_steps(training_rows, epochs, settings.batch_size, settings.seed, plan.names[0])
-    return _augment_copied_values(predictor, plan, steps, rows, plan.parts[0].data.train)
+    steps = _augment_copied_values(predictor, plan, steps, rows, plan.parts[0].data.train)
+    return list(map(weigh_rows_equally, steps)) if method.options.generative_replay else steps
 
 
 def _steps_with_held_out_rows(predictor: Predictor, plan: LanguageModelPlan, rows: list[Row]) -> Steps:

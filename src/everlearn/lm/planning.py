@@ -19,6 +19,7 @@ from everlearn.lm.history import LanguageModelTask
 from everlearn.lm.loading import with_template
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.routing import fit_router
+from everlearn.models import Row
 from everlearn.store.files import sha256_of_json
 from everlearn.store.migrate.records import keeps_max_length
 from everlearn.store.records import STATE_FILE, LearnerConfig, Stage
@@ -48,6 +49,8 @@ class LanguageModelPlan(StagePlan):
     """The time that the router took to read a row."""
     test_rows_learned_earlier: bool
     """Whether an earlier stage of the task has trained on some of this stage's test rows."""
+    generated_rows: Sequence[Row] = ()
+    """Generated examples of earlier tasks, to mix into the training rows."""
 
 
 def plan_stage(

@@ -9,8 +9,10 @@ from everlearn.components.routing import Router
 from everlearn.lm.history import LanguageModelTask, examples_file
 from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.predictor import Predictor
+from everlearn.lm.replay.generator import InputGenerator
 from everlearn.store.folder import Content
 from everlearn.store.records import (
+    GENERATOR_FILE,
     INPUTS_FILE,
     KEYS_FILE,
     PROBES_FILE,
@@ -32,6 +34,7 @@ def stage_files(
     tasks: Sequence[LanguageModelTask],
     cost: Cost,
     losses: list[dict[str, float]],
+    generator: InputGenerator | None,
 ) -> tuple[Stage, dict[str, Content]]:
     method, first = predictor.method, tasks[0]
     contents: dict[str, Content] = {STATE_FILE: partial(save_tensors, method.state())}
@@ -42,6 +45,8 @@ def stage_files(
         contents[ROUTER_FILE] = tensor_bytes(plan.router.public_tensors())
         contents[INPUTS_FILE] = tensor_bytes(first.inputs.to_tensors())
         contents[PROBES_FILE] = tensor_bytes(first.test_results.to_tensors(first.spec.labels))
+    if generator:
+        contents[GENERATOR_FILE] = generator.to_bytes()
     if plan.options.keep_test:
         contents[TESTS_FILE] = examples_file({part.data.name: part.data.test for part in plan.parts})
     if share := method.options.replay:

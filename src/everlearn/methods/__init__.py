@@ -14,6 +14,7 @@ _ENTRY_POINT_GROUP = "everlearn.methods"
 # Each value is "module:class", within this package.
 BUILT_IN = {
     "routed": "routed:Routed",
+    "generative-replay": "generative_replay:GenerativeReplay",
     "routed-full": "routed_full:RoutedFull",
     "anchored": "anchored:Anchored",
     "sparta": "sparta:Sparta",
@@ -42,6 +43,8 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "replay": ("seq-ft", {"replay": 0.02}),
     "lora-replay": ("seq-lora", {"replay": 0.02}),
     "sparta-replay": ("sparta", {"replay": 0.02}),
+    "sparta-generative-replay": ("sparta", {"generative_replay": 160}),
+    "cp-rank-generative-replay": ("cp-rank", {"generative_replay": 160}),
     "sparta-anchored": ("sparta", {"anchoring": 30.0}),
     "cp-rank-anchored": ("cp-rank", {"anchoring": 3.0, "ridge": 0.01}),
     "o-lora-migu": ("o-lora", {"migu": 0.7}),
@@ -68,7 +71,7 @@ def resolve(
     option_names = {field.name for field in fields(cls.Options)}
     recipe_options = {key: value for key, value in (recipe or {}).items() if key in option_names}
     validated = build(cls.Options, {**recipe_options, **preset_options, **(options or {})}, f"{name} option")
-    for key in ("replay", "rehearsal", "migu"):
+    for key in ("replay", "generative_replay", "rehearsal", "migu"):
         if getattr(validated, key) and (reason := why_unsupported(name, cls, key)):
             raise InputError(reason, argument="options")
     return cls.variant(validated), validated
@@ -78,6 +81,10 @@ def why_unsupported(name: str, cls: type[Method], key: str) -> str | None:
     """Return the reason that the method cannot use the shared option `key`, or None if it can."""
     if key == "replay" and cls.traits.tasks != "shared":
         return f"No task of {name} can disturb another, so replay would only store text. Leave it out."
+    if key == "generative_replay" and cls.traits.tasks != "shared":
+        return f"No task of {name} can disturb another, so there is nothing to rehearse. Leave it out."
+    if key == "generative_replay" and cls.loss is not Method.loss:
+        return f"{name} has a loss of its own, which cannot use soft targets. Leave it out."
     if key == "rehearsal" and (cls.traits.isolated or cls.traits.trains == "prompts"):
         return f"{name} trains no weights that all inputs share, so it has nothing to rehearse. Leave it out."
     if key == "migu" and cls.trained_maps is Method.trained_maps:

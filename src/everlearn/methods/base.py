@@ -18,6 +18,7 @@ class Options:
     """Holds the options that all methods share. Subclass it to add a method's own."""
 
     replay: float = option(0.0, "share of each task's rows to store and mix into later tasks", low=0, high=1)
+    generative_replay: int = option(0, "generated examples of each earlier task to rehearse", low=0)
     rehearsal: float | None = option(
         0.0,
         "rehearsal examples per training example; each is the base model's reply to a general prompt",

@@ -2,6 +2,6 @@
 
 from everlearn.models.generator import Generator
 from everlearn.models.layers import Layer
-from everlearn.models.tokens import Row
+from everlearn.models.tokens import Row, SoftTargets
 
-__all__ = ["Generator", "Layer", "Row"]
+__all__ = ["Generator", "Layer", "Row", "SoftTargets"]

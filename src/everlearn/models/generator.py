@@ -82,6 +82,7 @@ class Generator:
         (rows, tokens, width): rows are not packed, and share no prefix."""
         self._adapters_enabled = True
         self._adapters: dict[nn.Module, list[AdapterFunction]] = {}
+        self._hooked: set[nn.Module] = set()
         self._watched: set[nn.Module] = set()
         self._token_masks: dict[bool, Tensor] = {}  # of the current pass, by Layer.reads_encoder; empty when packed
 
@@ -166,7 +167,8 @@ class Generator:
 
         The adapter must return `output` plus a function of `input` alone.
         """
-        if layer.module not in self._adapters:
+        if layer.module not in self._hooked:
+            self._hooked.add(layer.module)
             layer.module.register_forward_hook(self._apply_adapters)
         self._adapters.setdefault(layer.module, []).append(adapter)
 
@@ -183,6 +185,21 @@ class Generator:
             yield
         finally:
             self._adapters_enabled = previous
+
+    @contextmanager
+    def scratch_adapters(self) -> Iterator[None]:
+        """Within the block, freeze the weights and apply only the adapters attached in it, which end with it."""
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        previous = self._adapters, self._adapters_enabled, self.rowwise
+        self._adapters, self._adapters_enabled, self.rowwise = {}, True, False
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            self._adapters, self._adapters_enabled, self.rowwise = previous
+            for parameter in trainable:
+                parameter.requires_grad_(True)
 
     @contextmanager
     def watching(self, watched: Sequence[Layer], see: Callable[[Layer, Tensor, Tensor], None]) -> Iterator[None]:
@@ -248,8 +265,21 @@ class Generator:
         return batching.pad(sequences, self.tokens.pad_id, self.device, left=left)
 
     def cross_entropy(self, rows: Sequence[Row]) -> Tensor:
-        """Return the cross-entropy loss, summed over the rows' target tokens."""
-        return nn.functional.cross_entropy(self.logits(rows), self.targets(rows), reduction="sum")
+        """Return the cross-entropy loss, summed over the rows' target tokens with their weights and soft targets."""
+        if all(row.weight == 1 and row.soft_targets is None for row in rows):
+            return nn.functional.cross_entropy(self.logits(rows), self.targets(rows), reduction="sum")
+        # The loss is a weighted sum of log probabilities. A hard target is a distribution on one token.
+        terms, start = [], 0
+        for row in rows:
+            ids, probabilities = row.soft_targets or (
+                torch.tensor(row.targets)[:, None],
+                torch.ones(len(row.targets), 1),
+            )
+            positions = torch.arange(start, start + len(ids))[:, None].expand_as(ids)
+            terms.append((positions.flatten(), ids.flatten(), row.weight * probabilities.flatten()))
+            start += len(ids)
+        positions, ids, weights = (torch.cat(parts).to(self.device) for parts in zip(*terms, strict=True))
+        return -(self.logits(rows).log_softmax(dim=1)[positions, ids] * weights).sum()
 
     def targets(self, rows: Sequence[Row]) -> Tensor:
         """Return the rows' target tokens, concatenated in the same order as `logits`."""

@@ -4,10 +4,12 @@ import copy
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from everlearn.caller import argument
 from everlearn.data.task import Example, Turns
@@ -25,6 +27,13 @@ from everlearn.models.chat.template import (
 )
 from everlearn.models.chat.tool_calls import PART_SEPARATORS, read_reply
 from everlearn.models.text_tokenizer import MAX_CHARS_PER_TOKEN, Ids, TextTokenizer
+
+
+class SoftTargets(NamedTuple):
+    """A teacher's distribution over its likeliest tokens, at each target position of a row."""
+
+    ids: Tensor  # (targets, k)
+    probabilities: Tensor  # (targets, k)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +59,10 @@ class Row:
     """Whether the answer starts with reasoning."""
     tools: str = ""
     """The tools that the prompt offers, as a JSON list in OpenAI's format."""
+    weight: float = 1.0
+    """The weight of each of its target tokens in the loss."""
+    soft_targets: SoftTargets | None = field(default=None, compare=False)
+    """If set, the loss is the cross-entropy against this distribution, and not against the answer's own tokens."""
 
     @property
     def route(self) -> tuple[str | None, int | None]:
@@ -113,6 +126,11 @@ class ExampleTokenizer(TextTokenizer):
     @property
     def today(self) -> date | None:
         return self.template.today
+
+    @property
+    def user_turn_opening(self) -> Ids:
+        """The tokens that the chat template puts before a lone user message, or none if there is no template."""
+        return self._template_frame[0]
 
     @property
     def can_reason(self) -> bool:

@@ -18,6 +18,7 @@ KEYS_FILE = "rows.json"
 INPUTS_FILE = "inputs.safetensors"
 PROBES_FILE = "probes.safetensors"
 SUMS_FILE = "sums.safetensors"
+GENERATOR_FILE = "generator.safetensors"
 TESTS_FILE = "tests.json"
 REPLAY_FILE = "replay.json"
 PRIVATE_FILES = {
@@ -25,6 +26,7 @@ PRIVATE_FILES = {
     INPUTS_FILE: "the covariance of each task's inputs and, for free text, a vector for each row",
     PROBES_FILE: "a feature vector for each test row",
     SUMS_FILE: "sums over the rows' vectors, and the vectors of up to 1,000 rows a stage to calibrate on",
+    GENERATOR_FILE: "a generator of each task's inputs, and a hash of each real one",
     TESTS_FILE: "TEXT: test rows",
     REPLAY_FILE: "TEXT: a share of each task's training rows, for replay",
 }

@@ -67,7 +67,7 @@ def example_from_messages(messages: Any, *, need_answer: bool, tools: Any = None
 
     pairs = tuple((turn.role, turn.content) for turn in turns)
     chat = Chat(
-        tools=_tools_json(tools),
+        tools=tools_json(tools),
         steps=pairs[question + 1 : answer],
         later=pairs[answer + 1 :],
         untrained=tuple(index for index in replies if index < len(turns) and not turns[index].trained),
@@ -152,7 +152,7 @@ def _parse_call(raw_call: Any, number: int) -> Call:
     return {"name": function["name"], "arguments": arguments[0]}
 
 
-def _tools_json(tools: Any) -> str:
+def tools_json(tools: Any) -> str:
     """Return the tools as the JSON text of OpenAI's list, or the empty string if there are none."""
     functions = [_unwrap_function(tool) for tool in as_list(tools)]
     if not functions:

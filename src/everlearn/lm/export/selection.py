@@ -70,7 +70,8 @@ def _check_request(predictor: Predictor, method_name: str, task: str | None, mer
         alternative = "" if trains_weights else f", or use {argument('format', 'peft')} for an adapter for each"
         raise InputError(
             f"{method_name} has other weights for each task, so no one model equals it. "
-            f"Give {argument('task')} with one of {', '.join(predictor.specs)}{alternative}.",
+            f"Give {argument('task')} with one of {', '.join(predictor.specs)}{alternative}. "
+            f"For one model with every skill, learn the tasks with {argument('method', 'generative-replay')}.",
             argument="task",
         )
 

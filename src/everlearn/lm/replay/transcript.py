@@ -1,0 +1,79 @@
+"""Writing a prompt as one plain text for a generator to learn, and reading a generated text as a prompt again.
+
+A prompt that is just a user's message is that message. Any other is a series of parts, each after a marker:
+`[system] Be brief. [user] Hello`.
+"""
+
+import json
+import re
+from collections.abc import Callable
+
+from everlearn.data.examples.chat import tools_json
+from everlearn.data.task import Chat, Example, TaskSpec
+
+MAX_TOKENS = 192
+"""The limit for the system prompt, for the tools, and for all the turns together."""
+_MAX_EXCHANGES = 2  # earlier user turns that are kept, with their replies
+_MARKER = re.compile(r"\[(tools|system|user|assistant|tool)\] ?")
+
+Shorten = Callable[[str, int], str]
+"""Cuts a text to at most a number of tokens."""
+
+
+def shortened(prompt: Example, spec: TaskSpec, shorten: Shorten) -> Example:
+    """Cut each part of a prompt by itself, so that a long one stays a valid chat.
+
+    A benchmark's wording is left out, since `spec` has it. A row's own instruction becomes part of its text.
+    """
+    text = prompt.text if (prompt.prefix, prompt.suffix) == (spec.prefix, spec.suffix) else prompt.prompt
+    system = [(role, shorten(content, MAX_TOKENS)) for role, content in prompt.history[:1] if role == "system"]
+    history = prompt.history[len(system) :]
+    questions = [index for index, (role, _) in enumerate(history) if role == "user"]
+    history = history[questions[-_MAX_EXCHANGES] :] if len(questions) > _MAX_EXCHANGES else history
+    limit = max(8, MAX_TOKENS // (len(history) + 1 + len(prompt.chat.steps)))
+    history, steps = (
+        tuple((role, shorten(content, limit)) for role, content in turns) for turns in (history, prompt.chat.steps)
+    )
+    chat = Chat(tools=_fewer_tools(prompt, shorten), steps=steps)
+    return Example(shorten(text, limit), history=(*system, *history), chat=chat)
+
+
+def _fewer_tools(prompt: Example, shorten: Shorten) -> str:
+    """Drop tools from the end until the list fits, but keep one, and any that the answer calls."""
+    tools = json.loads(prompt.chat.tools or "[]")
+    for tool in tools[::-1]:
+        if len(tools) == 1 or shorten(text := tools_json(tools), MAX_TOKENS) == text:
+            break
+        if tool["function"]["name"] not in prompt.answer:
+            tools.remove(tool)
+    return tools_json(tools)
+
+
+def needs_markers(prompt: Example) -> bool:
+    return bool(prompt.history or prompt.chat.tools or prompt.chat.steps)
+
+
+def write(prompt: Example, markers: bool) -> str:
+    if not markers:
+        return prompt.text
+    tools = [("tools", prompt.chat.tools)] if prompt.chat.tools else []
+    parts = [*tools, *prompt.history, ("user", prompt.text), *prompt.chat.steps]
+    return " ".join(f"[{role}] {text}" for role, text in parts)
+
+
+def read(text: str, markers: bool, spec: TaskSpec) -> Example | None:
+    """Return the prompt that `text` stands for, or None if it has invalid tools or no user message to answer."""
+    parts = [("user", text)]
+    if markers:
+        _, *pieces = _MARKER.split(text)
+        parts = [(role, content.strip()) for role, content in zip(pieces[::2], pieces[1::2], strict=True)]
+    try:
+        tools = next((tools_json(json.loads(content)) for role, content in parts if role == "tools"), "")
+    except ValueError:
+        return None
+    turns = [(role, content) for role, content in parts if role != "tools"]
+    last = max((index for index, (role, _) in enumerate(turns) if role == "user"), default=None)
+    if last is None or not turns[last][1].strip() or turns[-1][0] not in ("user", "tool"):
+        return None
+    chat = Chat(tools=tools, steps=tuple(turns[last + 1 :]), thinks=spec.thinks)
+    return Example(turns[last][1], prefix=spec.prefix, suffix=spec.suffix, history=tuple(turns[:last]), chat=chat)

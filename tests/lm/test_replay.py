@@ -1,0 +1,192 @@
+"""Generative replay. The contract suite shows that it learns, forgets less, resumes and runs on several processes."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from everlearn import InputError, Learner
+from everlearn.data.task import Chat, Example, Task, TaskSpec
+from everlearn.lm.replay import sampling, transcript
+from everlearn.lm.replay.generator import InputGenerator
+from everlearn.store.records import GENERATOR_FILE
+
+SPEC = TaskSpec(name="task")
+TOOLS = [json.dumps([{"type": "function", "function": {"name": name}}]) for name in ("ring", "lock")]
+
+
+def test_the_loss_with_soft_targets_and_weights_equals_a_literal_one(model):
+    teacher, student = tiny.method_on(model, "seq-lora"), tiny.method_on(model, "seq-lora")
+    tiny.teach(teacher, "fruit", epochs=1)
+    rows = tiny.encoded(teacher, "fruit", 4)
+    rows[0] = replace(rows[0], answer=rows[0].answer * 5)
+    rows = sampling.weigh_rows_equally([*sampling.with_soft_targets(teacher, rows[:2]), *rows[2:]])
+    row_means = []
+    for index, row in enumerate(rows):
+        log_q = student.backbone.logits([row]).log_softmax(dim=1)
+        p = torch.nn.functional.one_hot(torch.tensor(row.answer), log_q.shape[1]).float()
+        if index < 2:
+            p = tiny.logits(teacher, [row]).softmax(dim=1)
+            p[p < p.topk(64).values[:, -1:]] = 0
+            p /= p.sum(dim=1, keepdim=True)
+        row_means.append(-(p * log_q).sum(dim=1).mean())
+    loss = student.backbone.cross_entropy(rows) / sum(len(row.answer) for row in rows)
+    torch.testing.assert_close(loss, torch.stack(row_means).mean(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        [Example("a [user] b"), Example("c")],
+        [Example(text, history=(("system", "Be brief."),), chat=Chat(tools=TOOLS[0])) for text in "ab"],
+        [Example("a", history=(("system", "For Ann."),)), Example("b", history=(("system", "For Bo."),)), Example("c")],
+        [Example("a", chat=Chat(tools=TOOLS[0])), Example("b", chat=Chat(tools=TOOLS[1]))],
+        [
+            Example("c", history=(("user", "a"), ("assistant", "b"))),
+            Example("d", chat=Chat(steps=(("assistant", "e"), ("tool", "f")))),
+        ],
+    ],
+    ids=["plain", "shared context", "varied system prompts", "varied tools", "several turns"],
+)
+def test_a_prompt_is_read_back_as_it_was_written(prompts):
+    assert list(map(round_trip, prompts)) == prompts
+
+
+def round_trip(prompt, spec=SPEC):
+    short = transcript.shortened(prompt, spec, lambda text, limit: text[:limit])  # a token for each character
+    markers = transcript.needs_markers(short)
+    return transcript.read(transcript.write(short, markers), markers, spec)
+
+
+def test_a_rows_instruction_is_generated_and_a_benchmarks_wording_is_not():
+    row = Example("mango", prefix="Repeat it.\n\n")
+    assert round_trip(row) == Example(row.prompt)
+    assert round_trip(row, replace(SPEC, prefix=row.prefix)) == row
+
+
+def test_a_long_chat_stays_a_valid_one_with_the_tool_that_it_calls():
+    tools = json.dumps([{"type": "function", "function": {"name": f"tool_{n}_"}} for n in range(30)])
+    history = (("system", "s" * 900), *[("user", "u" * 900), ("assistant", "a" * 900)] * 9)
+    prompt = round_trip(Example("m" * 900, "tool_29_", history=history, chat=Chat(tools=tools)))
+    assert [role for role, _ in prompt.history] == ["system", "user", "assistant", "user", "assistant"]
+    assert "tool_29_" in prompt.chat.tools and len(transcript.write(prompt, True)) < 3.5 * transcript.MAX_TOKENS
+
+
+@pytest.fixture(scope="module")
+def teacher(tiny_model):
+    method = tiny.method_on(tiny_model("llama"), "seq-lora")
+    tiny.teach(method, "fruit", epochs=1)
+    return tiny.predictor_of(method)
+
+
+PIECES = ["[user]", "[assistant]", "[tool]", "[system]", "[tools]", TOOLS[0], "[1]", '[{"name": 1}]', "{", "mango", " "]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=7))
+def test_whatever_a_generator_writes_is_dropped_or_can_be_encoded(teacher, pieces):
+    if prompt := transcript.read(" ".join(pieces), True, SPEC):
+        assert prompt.text.strip() and teacher.requests([prompt], "fruit", abstain=0)[0].row.prompt
+
+
+@pytest.mark.parametrize("name", ["sparta", "seq-ft"])
+def test_a_generator_leaves_the_model_as_it_was_and_drops_copies_of_real_rows(name, model, monkeypatch):
+    method = tiny.method_on(model, name)
+    tiny.teach(method, "fruit", epochs=1)
+    rows, system = tiny.encoded(method, "fruit", 4), (("system", "look there wolf"),)
+    *train, test = (Example(row["text"], row["label"], history=system) for row in tiny.rows("fruit", 9))
+    before, trainable = tiny.logits(method, rows), method.trainable_count()
+    content = InputGenerator.fit(method.backbone, Task(spec=SPEC, train=train, test=[test]), seed=0).to_bytes()
+    generator = InputGenerator.from_bytes(content)
+    generator.sample(method.backbone, SPEC, [0, 1])
+    assert torch.equal(tiny.logits(method, rows), before) and method.trainable_count() == trainable
+    assert b"wolf" not in content and b"taste" not in content
+    texts = [f"[system] other [user] {text}" for text in (f"{train[0].text.upper()}!", test.text, "a new one")]
+    monkeypatch.setattr(InputGenerator, "_sample_texts", lambda *_: texts)
+    assert [prompt.text for prompt in generator.sample(method.backbone, SPEC, [0])] == ["a new one"]
+
+
+@pytest.fixture
+def desk(tiny_model, tmp_path, monkeypatch):
+    """A learner whose generators write one new input and copies of a real one, and a record of what it rehearses."""
+    calls = []
+
+    def sample(self, backbone, name, seeds):
+        calls.append(("sample", name, len(seeds)))
+        return [tiny.rows(name.split()[0], 8)[0]["text"]] * (len(seeds) - 1) + ["a made-up input"]
+
+    def answer(teacher, name, prompts):
+        calls.append(("answer", name, len(teacher.method.tasks), [prompt.text for prompt in prompts]))
+        return []
+
+    monkeypatch.setattr(InputGenerator, "_sample_texts", sample)
+    monkeypatch.setattr(sampling, "_answer", answer)
+    options = {"generative_replay": 6, "rank": 2}
+    learner = Learner.create(
+        tmp_path / "desk", tiny_model("t5"), "generative-replay", options=options, epochs=1, **tiny.CPU
+    )
+
+    def learn(name, rows=None):
+        calls.clear()
+        learner.learn(rows or tiny.rows(name.split()[0], 8), name, test=tiny.rows(name.split()[0], 2, seed=9))
+        return calls
+
+    return learner, learn
+
+
+def test_each_task_is_taught_by_its_own_newest_stage_and_copies_are_dropped(desk, caplog):
+    _, learn = desk
+    learn("fruit")
+    learn("beasts")
+    learn("fruit", tiny.rows("fruit", 8)[:1] + tiny.rows("fruit", 7, seed=5))
+    assert learn("tools") == [
+        ("sample", "fruit", 3),
+        ("sample", "beasts", 6),
+        ("answer", "beasts", 2, ["a made-up input"]),
+        ("sample", "fruit", 3),
+        ("answer", "fruit", 3, ["a made-up input"] * 2),
+    ]
+    assert "so it may be forgotten" in caplog.text
+
+
+def test_a_stage_whose_rows_are_all_corrected_is_not_rehearsed(desk):
+    _, learn = desk
+    learn("fruit")
+    assert learn("fruit", [row | {"label": row["label"].upper() + "!"} for row in tiny.rows("fruit", 8)]) == []
+
+
+def test_many_tasks_share_a_fixed_number_of_examples(desk, monkeypatch):
+    monkeypatch.setattr(sampling, "_MAX_FULL_TASKS", 1)
+    _, learn = desk
+    learn("fruit")
+    learn("beasts")
+    assert [call[2] for call in learn("tools") if call[0] == "sample"] == [3, 3]
+
+
+def test_generators_are_private_and_a_copy_without_them_answers(desk, tmp_path):
+    learner, learn = desk
+    learn("fruit")
+    learn("tools")
+    status = learner.status()
+    assert any("generator" in kept for kept in status["keeps"]) and not status["needs_task_id"]
+    assert [path.relative_to(tmp_path / "desk").parts[0] for path in tmp_path.rglob(f"*{GENERATOR_FILE}")] == [
+        "private"
+    ] * 2
+    learner.export(tmp_path / "copy", format="learner")
+    assert not list((tmp_path / "copy").rglob(f"*{GENERATOR_FILE}"))
+    assert Learner.open(tmp_path / "copy", **tiny.CPU).predict("mango") == learner.predict("mango")
+
+
+def test_what_cannot_work_with_it_is_refused(tiny_model, tmp_path):
+    with pytest.raises(InputError, match="nothing to rehearse"):
+        Learner.create(tmp_path, tiny_model("t5"), "routed", options={"generative_replay": 8})
+    with pytest.raises(InputError, match="loss of its own"):
+        Learner.create(tmp_path, tiny_model("t5"), "lwf", options={"generative_replay": 8})
+    learner = Learner.create(tmp_path, tiny_model("t5"), "seq-ft", options={"generative_replay": 8}, **tiny.CPU)
+    with pytest.raises(InputError) as raised:
+        learner.learn(tiny.rows("fruit"), "fruit", keep_weights=1)
+    assert raised.value.argument == "keep_weights"
