@@ -19,8 +19,9 @@ from everlearn.config import Hardware
 from everlearn.data.task import Example, TaskSpec
 from everlearn.lm.encoding import encode
 from everlearn.lm.planning import default_epochs
-from everlearn.models import Generator, batching, loading
+from everlearn.models import Generator, Row, batching, loading
 from everlearn.models.decoding import Decoding, LabelTree, engine, generate
+from everlearn.models.prefix_tree import PrefixTree
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
@@ -81,12 +82,36 @@ def test_every_family_learns_and_routes_two_tasks(tiny_model, kind, tmp_path):
     assert status["fp"] >= 85
 
 
-def test_a_shared_instruction_is_computed_once(tiny_model):
+@pytest.mark.parametrize("trees", [True, False], ids=["as on a CPU", "as on a GPU"])
+def test_a_shared_instruction_is_computed_once(tiny_model, trees, monkeypatch):
     method = tiny.method_on(tiny_model("llama"), "seq-lora")
+    monkeypatch.setattr(Generator, "_runs_prefix_trees", lambda _: trees)
     rows, seen = instructed(method)[:1] * 8, []
     method.backbone.embedding.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
-    tiny.logits(method, rows)
-    assert sum(seen) == len(rows[0].prompt) - 1 + 8 * len(rows[0].answer)
+    logits = tiny.logits(method, rows)
+    assert sum(seen) == len(rows[0].prompt) - 1 + (1 if trees else 8) * len(rows[0].answer)
+    torch.testing.assert_close(logits, plain_logits(method.backbone, rows[0]).repeat(8, 1), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_prefix_trees_give_the_plain_logits_within_their_budget(tiny_model, seed):
+    backbone, rng = tiny.method_on(tiny_model("llama"), "seq-lora").backbone, random.Random(seed)
+    backbone.micro_tokens = rng.choice([12, 40, 1024])
+
+    def ids(max_length):
+        return tuple(rng.choices([10, 11], k=rng.randint(1, max_length)))
+
+    openings = [ids(20), ids(20), ()]
+    rows = [Row(rng.choice(openings) + ids(4), ids(3)) for _ in range(12)]
+    expected = torch.cat([plain_logits(backbone, row) for row in rows])
+    torch.testing.assert_close(backbone.logits(rows), expected, atol=1e-5, rtol=1e-4)
+    batches = backbone.logits_batches(rows)
+    assert sorted(itertools.chain(*batches)) == list(range(12))
+    for batch in batches:
+        inputs = [rows[index].decoder_input for index in batch]
+        prefixes = {ids[:end] for ids in inputs for end in range(1, len(ids) + 1)}
+        assert len(PrefixTree.of(inputs).ids) == len(prefixes)
+        assert len(batch) == 1 or len(prefixes) <= backbone.micro_tokens
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])

@@ -17,6 +17,7 @@ from everlearn.errors import InputError
 from everlearn.models import batching, layers, loading
 from everlearn.models.layers import Layer, LayerRule
 from everlearn.models.packed_t5 import AdapterFunction, PackedT5
+from everlearn.models.prefix_tree import PrefixTree, tree_batches
 from everlearn.models.recompute import CheckpointedForward
 from everlearn.models.tokens import ExampleTokenizer, Ids, Row, common_prefix_length
 
@@ -27,8 +28,8 @@ _MIN_SAVED_TOKENS = 64  # below this, a separate pass for a shared prefix costs 
 class Generator:
     """A frozen language model. Methods attach adapters to it and read its logits, as `self.backbone`.
 
-    It uses two optimisations that do not change the results: a prefix that all rows of a batch share is computed
-    once, and T5 on a CPU runs without padding (`PackedT5`).
+    It uses optimisations that do not change the results. On a CPU, rows run without padding (`PackedT5` and
+    `PrefixTree`). Otherwise, a prefix that all rows of a batch share is computed once.
     """
 
     def __init__(
@@ -110,6 +111,15 @@ class Generator:
 
     def _can_rearrange_pass(self) -> bool:
         return self.shortcuts and not (self.checkpointing and torch.is_grad_enabled())
+
+    def _can_share_prefixes(self) -> bool:
+        """A shared token must need neither dropout of its own nor to be seen once for each row."""
+        return self._can_rearrange_pass() and not self.model.training and self._has_full_cache and not self._watched
+
+    def _runs_prefix_trees(self) -> bool:
+        """The model must take any attention mask. On a GPU, such a mask would rule out the fastest kernels."""
+        takes_any_mask = self.model.is_backend_compatible() and not self.encoder_decoder
+        return takes_any_mask and self.device.type == "cpu" and self._can_share_prefixes()
 
     def _can_bypass(self, linear: Any) -> bool:
         """Return whether the layer's weight may be used directly, without calling the layer."""
@@ -254,6 +264,12 @@ class Generator:
         # More rows fit without gradients, but a larger packed batch would outgrow a CPU's cache.
         return self.batch_by_length(lengths, (2 if self.packed else 4) * self.micro_tokens)
 
+    def logits_batches(self, rows: Sequence[Row], added: int = 0) -> list[list[int]]:
+        """Group rows for `logits` like a training batch, but count a prefix once if `logits` would now run it once."""
+        if added or not self._runs_prefix_trees():
+            return self.batches(rows, training=True, added=added)
+        return tree_batches(rows, self.micro_tokens, self.width)
+
     def batch_by_length(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
         """Group indices into forward passes of at most `budget` tokens, including any padding."""
         if self.packed:
@@ -287,7 +303,9 @@ class Generator:
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
         """Return float32 logits for the rows' target tokens, concatenated: shape (targets, vocabulary)."""
-        return self._encoder_decoder_logits(rows) if self.encoder_decoder else self._decoder_logits(rows)
+        if self.encoder_decoder:
+            return self._encoder_decoder_logits(rows)
+        return self._prefix_tree_logits(rows) if self._runs_prefix_trees() else self._decoder_logits(rows)
 
     def _encoder_decoder_logits(self, rows: Sequence[Row]) -> Tensor:
         start = self.model.generation_config.decoder_start_token_id
@@ -305,15 +323,25 @@ class Generator:
     def _decoder_logits(self, rows: Sequence[Row]) -> Tensor:
         shared, cache = self.run_shared_prefix(rows)
         # Padding is on the right, where causal attention never looks, so the model needs no mask.
-        ids, mask = self.pad([(row.prompt + row.answer[:-1])[shared:] for row in rows])
+        ids, mask = self.pad([row.decoder_input[shared:] for row in rows])
         self._token_masks = {False: mask}
-        # Offsets count from the end of the prompt, and a token is predicted at the position before it.
-        columns = [
-            [len(row.prompt) + offset - 1 - shared for offset in (*row.earlier, *range(len(row.answer)))]
-            for row in rows
-        ]
-        output = self.forward(self._position_index(columns), input_ids=ids, cache=cache, use_cache=shared > 0)
+        positions = self._position_index([[column - shared for column in row.target_columns] for row in rows])
+        output = self.forward(positions, input_ids=ids, cache=cache, use_cache=shared > 0)
         return output.logits[0].float()
+
+    def _prefix_tree_logits(self, rows: Sequence[Row]) -> Tensor:
+        by_row: dict[int, Tensor] = {}
+        for indices in tree_batches(rows, self.micro_tokens, self.width):
+            batch = [rows[index] for index in indices]
+            tree = PrefixTree.of([row.decoder_input for row in batch])
+            columns = [
+                path[column] for row, path in zip(batch, tree.paths, strict=True) for column in row.target_columns
+            ]
+            output = self.forward(self._position_index([columns]), **tree.model_inputs(self.dtype), use_cache=False)
+            if len(batch) == len(rows):
+                return output.logits[0].float()
+            by_row |= zip(indices, output.logits[0].float().split([len(row.targets) for row in batch]), strict=True)
+        return torch.cat([by_row[index] for index in range(len(rows))])
 
     def _position_index(self, columns: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
         """Turn each row's columns into (row, column) index tensors. A boolean mask would force a GPU sync."""
@@ -340,8 +368,7 @@ class Generator:
         """
         # The prefix must end before the position that predicts a row's first target.
         shared = common_prefix_length([row.prompt[: min(row.earlier, default=0) - 1] for row in rows])
-        exact = self._can_rearrange_pass() and not self.model.training and self._has_full_cache and not self._watched
-        if not exact or shared * (len(rows) - 1) < _MIN_SAVED_TOKENS:
+        if not self._can_share_prefixes() or shared * (len(rows) - 1) < _MIN_SAVED_TOKENS:
             return 0, None
         ids = torch.tensor([rows[0].prompt[:shared]], device=self.device)
         with self.autocast():

@@ -74,6 +74,16 @@ class Row:
         """The tokens that the loss is computed on."""
         return (*(self.prompt[index] for index in self.earlier), *self.answer)
 
+    @property
+    def decoder_input(self) -> Ids:
+        """The tokens that a decoder-only model reads to predict `targets`."""
+        return self.prompt + self.answer[:-1]
+
+    @property
+    def target_columns(self) -> list[int]:
+        """For each target, the position in `decoder_input` that predicts it, which is the one before its own."""
+        return [len(self.prompt) + offset - 1 for offset in (*self.earlier, *range(len(self.answer)))]
+
 
 class ExampleTokenizer(TextTokenizer):
     """Encodes examples for a language model, through its chat template if it has one, and decodes its replies."""

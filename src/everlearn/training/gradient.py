@@ -81,10 +81,11 @@ def _micro_batches(method: Method, rows: Sequence[Row]) -> list[tuple[list[Row],
     backbone = method.backbone
     by_length = sorted(rows, key=lambda row: len(row.prompt) + len(row.answer))
     local_rows = by_length[distributed.rank() :: distributed.size()]
-    batches = [
-        ([local_rows[index] for index in indices], True)
-        for indices in backbone.batches(local_rows, training=True, added=method.added_tokens)
-    ]
+    if _uses_migu(method):  # it watches every token of every row, so no prefix is shared
+        grouped = backbone.batches(local_rows, training=True, added=method.added_tokens)
+    else:
+        grouped = backbone.logits_batches(local_rows, method.added_tokens)
+    batches = [([local_rows[index] for index in indices], True) for indices in grouped]
     if backbone.sharded:
         n_dummies = max(distributed.gather(len(batches))) - len(batches)
         batches += [(by_length[:1], False)] * n_dummies

@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _MAX_FULL_TASKS = 6  # with more earlier tasks, they share this many tasks' examples, so a stage's cost is bounded
 _TEACHER_TOKENS = 64  # the likeliest tokens that are kept at each position of an answer
-_LOGITS_ROOM = 256  # tokens added to each row when batching, or the batch's logits would set the peak of memory
 _MIN_USABLE_SHARE = 0.25  # of a task's samples, below which the user is warned
 
 
@@ -101,8 +100,7 @@ def with_soft_targets(teacher: Method, rows: Sequence[Row]) -> list[Row]:
     backbone = teacher.backbone
 
     def make_batches(indices: list[int]) -> list[list[int]]:
-        added = _LOGITS_ROOM + teacher.added_tokens
-        return backbone.batches([rows[index] for index in indices], training=True, added=added)
+        return backbone.logits_batches([rows[index] for index in indices], teacher.added_tokens)
 
     def top_tokens(indices: list[int]) -> list[tuple[list[list[int]], list[list[float]]]]:
         batch = [rows[index] for index in indices]

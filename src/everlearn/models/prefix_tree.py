@@ -1,0 +1,86 @@
+"""A decoder's batch as one sequence without padding, in which a prefix that several rows share occurs once.
+
+The rows form a prefix tree, and each token attends only to its ancestors. That gives the same results as a padded
+batch, with far fewer tokens where rows share a system prompt, a list of tools or an instruction.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from everlearn.models.text_tokenizer import Ids
+from everlearn.models.tokens import Row, common_prefix_length
+
+_PASS_OVERHEAD = 48  # the fixed cost of a forward pass on a CPU, in tokens
+_ATTENTION_PARITY = 3  # times the model's width: the tokens at which attention costs as much as the linear layers
+
+
+class PrefixTree(NamedTuple):
+    """The tokens are in depth-first order, so each one's descendants come directly after it."""
+
+    ids: list[int]
+    positions: list[int]
+    subtree_ends: list[int]
+    """For each token, the index after its last descendant."""
+    paths: list[list[int]]
+    """For each sequence, the indices of its tokens."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[Ids]) -> Self:
+        tree = cls([], [], [], [[] for _ in sequences])
+        previous: Ids = ()
+        path: list[int] = []
+        for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+            sequence, start = sequences[index], len(tree.ids)
+            n_shared = common_prefix_length([previous, sequence])
+            tree.ids.extend(sequence[n_shared:])
+            tree.positions.extend(range(n_shared, len(sequence)))
+            tree.subtree_ends.extend([0] * (len(sequence) - n_shared))
+            path = tree.paths[index] = [*path[:n_shared], *range(start, len(tree.ids))]
+            for token in path:
+                tree.subtree_ends[token] = len(tree.ids)
+            previous = sequence
+        return tree
+
+    def model_inputs(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return the arguments of a Transformers model. Its mask is additive, of shape (1, 1, tokens, tokens)."""
+        index = torch.arange(len(self.ids))
+        is_ancestor = (index <= index[:, None]) & (index[:, None] < torch.tensor(self.subtree_ends))
+        return {
+            "input_ids": torch.tensor([self.ids]),
+            "position_ids": torch.tensor([self.positions]),
+            "attention_mask": torch.where(is_ancestor, 0.0, -torch.inf).to(dtype)[None, None],
+        }
+
+
+def tree_batches(rows: Sequence[Row], budget: int, width: int) -> list[list[int]]:
+    """Group row indices into the prefix trees that cost least to run on a model of this width.
+
+    No tree has more than `budget` tokens or targets, unless it is a single row. Trees stay small where their rows
+    share little, since attention covers every pair of tokens.
+    """
+    sequences = [row.decoder_input for row in rows]
+    order = sorted(range(len(rows)), key=sequences.__getitem__)
+    new_tokens = [
+        max(
+            len(rows[index].targets),
+            len(sequences[index]) - common_prefix_length([sequences[before], sequences[index]]),
+        )
+        for before, index in zip(order[:1] + order, order, strict=False)
+    ]
+    # Dynamic programming: cost[i] is the lowest cost of order[i:], and its first tree is then order[i : ends[i]].
+    cost, ends = [0.0] * (len(order) + 1), [0] * len(order)
+    for start in reversed(range(len(order))):
+        size, choices = len(sequences[order[start]]), []
+        for end in range(start + 1, len(order) + 1):
+            choices.append((_PASS_OVERHEAD + size + size**2 / (_ATTENTION_PARITY * width) + cost[end], end))
+            if end == len(order) or (size := size + new_tokens[end]) > budget:
+                break
+        cost[start], ends[start] = min(choices)
+    batches, start = [], 0
+    while start < len(order):
+        batches.append(sorted(order[start : ends[start]]))
+        start = ends[start]
+    return batches
