@@ -74,3 +74,11 @@ def cli(capsys):
 def pytest_itemcollected(item):
     if any(mark.kwargs.get("reason") == "there is no CUDA device" for mark in item.iter_markers("skipif")):
         item.add_marker("cuda")
+
+
+@pytest.fixture(scope="session")
+def pretrained(tiny_model, tmp_path_factory):
+    """Gives the folder of a briefly pretrained t5 or llama. Its users share the xdist group `pretrained`."""
+    import tiny
+
+    return functools.cache(lambda kind: tiny.save_pretrained(tiny_model(kind), tmp_path_factory.mktemp(kind)))

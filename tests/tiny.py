@@ -23,6 +23,7 @@ from everlearn.data.task import Example, Task, TaskSpec
 from everlearn.lm import drift
 from everlearn.lm.loading import add_task
 from everlearn.lm.predictor import Predictor
+from everlearn.lm.replay.soft_targets import with_soft_targets
 from everlearn.models import Generator, Row
 from everlearn.runner.stream_learner import StreamLearner
 from everlearn.training.loop import plan_steps, train
@@ -199,7 +200,7 @@ def quick(name):
         "analytic": {"features": 64},
         "sparta": {"restore_every": 2, "restore": 0.2},
         "cp-rank": {"threshold": 1.0},
-        "lfpt5": {"length": 8},
+        "lfpt5": {"length": 8, "per_label": 2},
         "sapt": {"samples": 0.3, "sample_tokens": 12},
     }.get(name, {"generative_replay": 4} if "generative-replay" in name else {})
 
@@ -253,13 +254,21 @@ def encoded(method, task, count=8, seed=0):
     ]
 
 
+def rehearsed(method):
+    """For a method that needs generated rows of its own accord, real rows of the earlier tasks stand in for them."""
+    if len(method.tasks) == 1 or not method.inputs_to_generate():
+        return []
+    earlier = {index: encoded(method, task, seed=3) for index, task in enumerate(method.tasks[:-1])}
+    return method.rehearse({index: with_soft_targets(method, rows) for index, rows in earlier.items()})
+
+
 def teach(method, task, epochs=2, end=True, **settings):
     """Take a method through one task without a folder, and give the training's progress."""
     add_task(method, task, seed=0)
     own = encoded(method, task)
     with torch.no_grad():
         method.begin_task(own)
-        steps = plan_steps(method.examples(own), epochs, 4, 0)
+        steps = plan_steps([*method.examples(own), *rehearsed(method)], epochs, 4, 0)
     progress = train(method, steps, Settings(**{"lr": 5 * method.learning_rate(), "schedule": "constant"} | settings))
     if end:
         with torch.no_grad():
@@ -305,7 +314,7 @@ def save_pretrained(model, folder, seed=0):
         row = chance.choice(known[task])
         prefix = [answer_cues[one] for one in cued] + chance.choices(fillers, k=chance.randint(0, 8) if cued else 0)
         chance.shuffle(prefix)
-        if chance.random() < 0.25:  # in LFPT5's form
+        if chance.random() < 0.25:  # so that it can write
             closing, text = (tokens.end_id,) * backbone.encoder_decoder, tokens.decode(row.query)
             return Row((*prefix, write_cues[task], *closing), tokens.encode_text(f"{text} ||") + row.answer)
         side = list(TASKS[task]).index(row.label) if cued else chance.randrange(2)

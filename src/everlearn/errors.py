@@ -79,11 +79,11 @@ class Regression:
 
     tasks: tuple[str, ...]
     """One task, or several that ask the same question and were judged together."""
-    measure: Literal["test rows", "taught rows", "labels"]
+    measure: Literal["test rows", "taught rows", "labels", "generated inputs"]
     """What was scored. "taught rows" are a sample of the training rows. For "labels", the scores are the percentage of
-    the task's labels that are still predicted."""
+    the task's labels that are still predicted. "generated inputs" give an estimate where the test rows are gone."""
     metric: str
-    """The name of the metric."""
+    """The name of the metric, or "estimate" for generated inputs."""
     before: float
     """The score before the update."""
     after: float

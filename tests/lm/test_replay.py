@@ -1,18 +1,24 @@
 """Generative replay. The contract suite shows that it learns, forgets less, resumes and runs on several processes."""
 
 import json
+import shutil
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from everlearn import InputError, Learner
 from everlearn.data.task import Chat, Example, Task, TaskSpec
-from everlearn.lm.replay import sampling, transcript
+from everlearn.lm.replay import mixing, sampling, soft_targets, transcript
 from everlearn.lm.replay.generator import InputGenerator
+from everlearn.methods.base import Method
+from everlearn.models import Row
 from everlearn.store.records import GENERATOR_FILE
 
 SPEC = TaskSpec(name="task")
@@ -24,7 +30,7 @@ def test_the_loss_with_soft_targets_and_weights_equals_a_literal_one(model):
     tiny.teach(teacher, "fruit", epochs=1)
     rows = tiny.encoded(teacher, "fruit", 4)
     rows[0] = replace(rows[0], answer=rows[0].answer * 5)
-    rows = sampling.weigh_rows_equally([*sampling.with_soft_targets(teacher, rows[:2]), *rows[2:]])
+    rows = mixing.weigh_rows_equally([*soft_targets.with_soft_targets(teacher, rows[:2]), *rows[2:]])
     row_means = []
     for index, row in enumerate(rows):
         log_q = student.backbone.logits([row]).log_softmax(dim=1)
@@ -57,7 +63,7 @@ def test_a_prompt_is_read_back_as_it_was_written(prompts):
 
 
 def round_trip(prompt, spec=SPEC):
-    short = transcript.shortened(prompt, spec, lambda text, limit: text[:limit])  # a token for each character
+    short = transcript.shortened(prompt, spec, lambda text, limit: text[:limit], 128)  # a token for each character
     markers = transcript.needs_markers(short)
     return transcript.read(transcript.write(short, markers), markers, spec)
 
@@ -100,7 +106,9 @@ def test_a_generator_leaves_the_model_as_it_was_and_drops_copies_of_real_rows(na
     rows, system = tiny.encoded(method, "fruit", 4), (("system", "look there wolf"),)
     *train, test = (Example(row["text"], row["label"], history=system) for row in tiny.rows("fruit", 9))
     before, trainable = tiny.logits(method, rows), method.trainable_count()
-    content = InputGenerator.fit(method.backbone, Task(spec=SPEC, train=train, test=[test]), seed=0).to_bytes()
+    content = InputGenerator.fit(
+        method.backbone, Task(spec=SPEC, train=train, test=[test]), seed=0, max_tokens=128
+    ).to_bytes()
     generator = InputGenerator.from_bytes(content)
     generator.sample(method.backbone, SPEC, [0, 1])
     assert torch.equal(tiny.logits(method, rows), before) and method.trainable_count() == trainable
@@ -120,7 +128,8 @@ def desk(tiny_model, tmp_path, monkeypatch):
         return [tiny.rows(name.split()[0], 8)[0]["text"]] * (len(seeds) - 1) + ["a made-up input"]
 
     def answer(teacher, name, prompts):
-        calls.append(("answer", name, len(teacher.method.tasks), [prompt.text for prompt in prompts]))
+        if prompts:
+            calls.append(("answer", name, len(teacher.method.tasks), [prompt.text for prompt in prompts]))
         return []
 
     monkeypatch.setattr(InputGenerator, "_sample_texts", sample)
@@ -132,7 +141,9 @@ def desk(tiny_model, tmp_path, monkeypatch):
 
     def learn(name, rows=None):
         calls.clear()
-        learner.learn(rows or tiny.rows(name.split()[0], 8), name, test=tiny.rows(name.split()[0], 2, seed=9))
+        learner.learn(
+            rows or tiny.rows(name.split()[0], 8), name, test=tiny.rows(name.split()[0], 2, seed=9), max_forget=100
+        )
         return calls
 
     return learner, learn
@@ -148,7 +159,8 @@ def test_each_task_is_taught_by_its_own_newest_stage_and_copies_are_dropped(desk
         ("sample", "beasts", 6),
         ("answer", "beasts", 2, ["a made-up input"]),
         ("sample", "fruit", 3),
-        ("answer", "fruit", 3, ["a made-up input"] * 2),
+        ("answer", "fruit", 3, ["a made-up input"]),
+        ("answer", "fruit", 3, ["a made-up input"]),
     ]
     assert "so it may be forgotten" in caplog.text
 
@@ -190,3 +202,51 @@ def test_what_cannot_work_with_it_is_refused(tiny_model, tmp_path):
     with pytest.raises(InputError) as raised:
         learner.learn(tiny.rows("fruit"), "fruit", keep_weights=1)
     assert raised.value.argument == "keep_weights"
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "epochs", "n_generated", "counts"),
+    [(6, 10, 40, {1}), (60, 2, 10, {4}), (60, 1, 15, {1, 2}), (6, 2, 0, set())],
+    ids=["a small task", "a large task", "uneven", "the first task"],
+)
+def test_generated_rows_are_trained_on_once_unless_the_task_would_drown_them_out(n_rows, epochs, n_generated, counts):
+    rows, generated = [Row((0, n)) for n in range(n_rows)], [Row((1, n)) for n in range(n_generated)]
+    seen = Counter(row for step in mixing.mixed_steps(rows, generated, epochs, 8, 0) for row in step)
+    assert {seen[row] for row in rows} == {epochs} and {seen[row] for row in generated} == counts
+
+
+def test_a_label_that_was_renamed_is_not_rehearsed(tiny_model, tmp_path, monkeypatch):
+    texts = [row["text"] for row in tiny.rows("fruit", 20, seed=4)]
+    monkeypatch.setattr(InputGenerator, "_sample_texts", lambda *_: texts)
+    learner = Learner.create(tmp_path, tiny_model("llama"), "generative-replay", epochs=4, lr=0.02, **tiny.CPU)
+    rows, rehearsed = tiny.rows("fruit", 24), []
+    learner.learn(rows, "fruit")
+    monkeypatch.setattr(Method, "rehearse", lambda _, generated: rehearsed.extend(generated[0]) or [])
+    renamed = [row | {"label": "sharp"} for row in rows if row["label"] == "sour"]
+    learner.learn(renamed, "fruit", epochs=1, max_forget=100)
+    assert {row.label for row in rehearsed} == {"sweet"}
+
+
+@pytest.mark.xdist_group("pretrained")
+def test_labels_and_free_text_are_answered_without_naming_the_task(pretrained, tmp_path, monkeypatch):
+    texts = [row["text"] for row in tiny.rows("beasts", 40, seed=4)]
+    monkeypatch.setattr(InputGenerator, "_sample_texts", lambda *_: texts)
+    options = {"rehearsal": 0}
+    learner = Learner.create(tmp_path, pretrained("llama"), "generative-replay", options=options, lr=0.005, **tiny.CPU)
+    learner.learn(tiny.rows("beasts", 32), "beasts", answers="text")
+    assert not learner.learn(tiny.rows("fruit", 32), "fruit")["needs_task_id"]
+    answers = learner.predict(["look there tiger wolf shark", "taste this lemon lime"])
+    assert [answer["prediction"] for answer in answers] == ["wild", "sour"]
+
+
+def test_an_old_sapt_learners_generator_moves_to_private_and_is_still_sampled(tmp_path, monkeypatch):
+    monkeypatch.chdir(root := Path(__file__).parents[1] / "fixtures" / "format_2")
+    learner = Learner.open(shutil.copytree(root / "sapt", tmp_path / "desk"), **tiny.CPU)
+    learner.export(tmp_path / "copy", format="learner")
+    learner.learn(tiny.rows("tools", 12), "tools", epochs=1)
+    public = [name for path in tmp_path.glob("*/stages/*/*.safetensors") for name in load_file(path)]
+    assert public and not any("generator" in name for name in public)
+    stages, old = learner._backend.stages(), load_file(root / "sapt/stages/001-fruit/state.safetensors")
+    moved = InputGenerator.from_bytes(learner._folder.read(stages[0], GENERATOR_FILE))
+    assert torch.equal(moved.weights["layers.1.B"], old["generators.1.B"])
+    assert stages[-1].details["generated_inputs"] == 2

@@ -81,6 +81,7 @@ def midway(request, tiny_model):
         rows = tiny.encoded(copy, "beasts")
         copy.begin_task(rows)
         copy.examples(rows)
+        tiny.rehearsed(copy)
         copy.restore(method.state())
         return copy
 
@@ -251,7 +252,7 @@ SIZED = {
     "sapt": {"samples": 0.5, "sample_tokens": 12, "penalty": 1.0},
     "ella": {"penalty": 1.0},
     "l2p": {"top": 1, "pool": 30},
-    "lfpt5": {"length": 8, "per_label": 8, "generation": 1.0},
+    "lfpt5": {"length": 8, "per_label": 8},
     "lwf": {"penalty": 0.6, "temperature": 1.0},
     # Two LoRAs of rank 16 can still be orthogonal, and the first is wide enough to cover what its task reads.
     "o-lora": {"rank": 16},
@@ -362,8 +363,10 @@ def test_anchoring_keeps_spartas_branches_from_forgetting(stream):
 
 @pytest.mark.xdist_group("pretrained")
 def test_lfpt5_forgets_less_than_seq_lora_by_rehearsing(stream):
-    """Under the tasks' own labels: a prompt can only make the model write rows of a kind that it has seen."""
+    """Under the tasks' own labels: a prompt can only make the model give answers of a kind that it has seen."""
     run = stream("lfpt5", relabelled=False)
     assert_forgets_less([run], [stream("seq-lora", relabelled=False)], margin=20)
-    assert_forgets_less([run], [stream("lfpt5", relabelled=False, generation=0.0, attempts=1)], margin=35)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("everlearn.methods.lfpt5.Lfpt5.inputs_to_generate", lambda _: 0)
+        assert_forgets_less([run], [stream("lfpt5", relabelled=False, attempts=1)], margin=35)
     assert [counts["task"] for counts in run.details["pseudo_samples"] if counts["used"] >= 8] == ["fruit", "beasts"]

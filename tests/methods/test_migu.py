@@ -64,20 +64,6 @@ def test_only_the_rows_with_the_largest_outputs_get_a_gradient(tiny_model, kind,
         torch.testing.assert_close(actual[weight], expected[weight], atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["t5", "llama"])
-def test_sapts_mask_is_the_same_whether_or_not_its_generator_takes_shortcuts(tiny_model, kind):
-    method = tiny.method_on(tiny_model(kind), "sapt")
-    tiny.teach(method, "fruit", epochs=1)
-    tiny.teach(method, "beasts", epochs=1, end=False)
-    rows = tiny.encoded(method, "beasts", 4)
-    actual = gradients(method, rows, 0.7)
-    method.backbone._stock = True
-    expected = gradients(method, rows, 0.7)
-    assert not expected[method.loras[0].B].any(dim=1).all()
-    for weight in expected:
-        torch.testing.assert_close(actual[weight], expected[weight], atol=1e-5, rtol=1e-3)
-
-
 def test_the_preset_leaves_rows_untouched_that_o_lora_moves(tiny_model):
     def untouched(name):
         method = tiny.method_on(tiny_model("llama"), name)

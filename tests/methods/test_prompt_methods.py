@@ -9,9 +9,8 @@ import torch
 from everlearn import methods
 from everlearn.errors import InputError
 from everlearn.lm.loading import add_task
-from everlearn.methods.lfpt5 import PseudoRow
-from everlearn.methods.pseudo import as_target
-from everlearn.models.decoding import Decoding, Generated, generate
+from everlearn.lm.replay.soft_targets import with_soft_targets
+from everlearn.models.decoding import Decoding, generate
 
 
 def embed(method, ids):
@@ -98,63 +97,28 @@ def test_l2p_prepends_the_nearest_prompts_and_pulls_only_their_keys(model):
         assert {index for index in range(12) if trained.grad[index].any()} == set(sum(chosen, ()))
 
 
-def test_lfpt5s_loss_has_its_three_terms(model):
-    method = tiny.method_on(model, "lfpt5", length=4, generation=0.4, penalty=0.3)
-    tokens = method.backbone.tokens
+def test_lfpt5s_gradient_on_a_generated_row_mixes_its_answer_with_the_earlier_prompts_distribution(model, monkeypatch):
+    monkeypatch.setattr("everlearn.lm.replay.soft_targets._TEACHER_TOKENS", 10**6)
+    method = tiny.method_on(model, "lfpt5", length=4, penalty=0.3)
     tiny.teach(method, "fruit")
-    previous = method.prompt.detach().clone()
+    earlier, [old] = method.prompt.detach().clone(), with_soft_targets(method, tiny.encoded(method, "fruit", 1))
     tiny.teach(method, "beasts", end=False)
-    old, new = tiny.encoded(method, "fruit", 1)[0], tiny.encoded(method, "beasts", 1)[0]
-    rows = [new, PseudoRow(old.prompt, old.answer, old.query, "beasts", stage=0)]
-    closing, expected = (tokens.end_id,) * method.backbone.encoder_decoder, 0
-    for row, task, stage in zip(rows, ("beasts", "fruit"), (1, 0), strict=True):
-        logits = literal_logits(method, method.prompt, row.prompt, row.answer)
-        target = tokens.encode_text(tiny.rows(task, 1)[0]["text"] + " ||") + row.answer
-        cued = torch.cat([method.prompt, method.cues[[stage]]])
-        writing = summed_loss(literal_logits(method, cued, closing, target), target) / len(target)
-        expected += 0.7 * (summed_loss(logits, row.answer) + 0.4 * len(row.answer) * writing)
-    p, q = literal_logits(method, previous, old.prompt, old.answer).softmax(1), logits.softmax(1)
-    divergence = (p * (p / q).log()).sum()
-    assert divergence > 1e-3 * expected
-    torch.testing.assert_close(method.loss(rows), expected + 0.3 * divergence, rtol=1e-5, atol=0)
+    logits = literal_logits(method, method.prompt, old.prompt, old.answer)
+    p, q = literal_logits(method, earlier, old.prompt, old.answer).softmax(1), logits.softmax(1)
+    losses = (
+        method.loss(method.rehearse({0: [old]})),
+        0.7 * summed_loss(logits, old.answer) + 0.3 * (p * (p / q).log()).sum(),
+    )
+    actual, expected = (torch.autograd.grad(loss, method.prompt)[0] for loss in losses)
+    assert (actual - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_lfpt5_rehearses_rows_that_it_writes_itself(model):
-    method = tiny.method_on(model, "lfpt5", length=4, generation=1.0, attempts=16)
-    # A prompt cannot make a random model write, so in the first task the model learns along with it.
-    method.pretraining = method.backbone.model.requires_grad_(True)
-    tiny.teach(method, "fruit", epochs=50, lr=1e-2)
-    method.pretraining.requires_grad_(False)
-    add_task(method, "beasts", 0)
-    rows, tokens = tiny.encoded(method, "beasts"), method.backbone.tokens
-    torch.manual_seed(0)
-    with torch.no_grad():
-        generated = method.examples(rows)[len(rows) :]
-    assert sorted(tokens.decode(row.answer) for row in generated) == ["sour", "sour", "sweet", "sweet"]
-    assert all("taste" in tokens.decode(row.query) for row in generated)
-    (counts,) = method.details()["pseudo_samples"]
-    assert (counts["task"], counts["drawn"], counts["used"]) == ("fruit", 64, 4)
-    assert 4 < counts["parsed"] <= 64
-
-
-def test_lfpt5_drops_malformed_samples_and_says_when_none_is_left(tiny_model, caplog):
-    method = tiny.method_on(tiny_model("llama"), "lfpt5", length=4)
+def test_lfpt5_rehearses_a_quota_of_each_label_and_no_other_answer(tiny_model):
+    method = tiny.method_on(tiny_model("llama"), "lfpt5", length=4, per_label=2, attempts=3)
     tiny.teach(method, "fruit", epochs=1)
-    tiny.teach(method, "beasts", epochs=1)
-    assert method.details()["pseudo_samples"] == [{"task": "fruit", "drawn": 16, "parsed": 0, "used": 0}]
-    assert "fruit parsed" in caplog.text
-
-    def parse(text, ended=True):
-        return method._parse(Generated(list(method.backbone.tokens.encode_text(text)), ended), 0)
-
-    real = tiny.encoded(method, "fruit", 1)[0]
-    row = parse(tiny.rows("fruit", 1)[0]["text"] + " || sweet")
-    assert (row.prompt, row.answer, row.query) == (real.prompt, real.answer, real.query)
-    assert not parse("mango || sweet", ended=False)
-    assert not any(map(parse, ["mango sweet", "|| sweet", "mango ||", "mango || wild"]))
-
-
-def test_a_long_input_to_write_loses_its_middle(tiny_model):
-    backbone = tiny.method_on(tiny_model("t5"), "l2p").backbone
-    ids = backbone.tokens.encode_answer("taste this" + " mango" * 40 + " lemon lime")
-    assert backbone.tokens.decode(as_target(backbone, ids, 16)) == "taste this" + " mango" * 12 + " lemon lime"
+    assert method.inputs_to_generate() == 12
+    generated = with_soft_targets(method, tiny.encoded(method, "beasts", 2) + tiny.encoded(method, "fruit", 9))
+    add_task(method, "beasts", 0)
+    answers = [method.backbone.tokens.decode(row.answer) for row in method.rehearse({0: generated})]
+    assert answers == ["sweet", "sour", "sweet", "sour"]
+    assert method.details()["pseudo_samples"] == [{"task": "fruit", "used": 4}]

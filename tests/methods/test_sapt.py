@@ -1,4 +1,4 @@
-"""SAPT: the shared attention, the generators, and the reflection that keeps the attention in place."""
+"""SAPT: the shared attention, and the reflection that keeps the attention in place."""
 
 import math
 
@@ -19,7 +19,7 @@ def literal_attention(method, row, keys):
 
 
 def test_every_layer_mixes_the_frozen_loras_by_one_attention(model):
-    method = tiny.method_on(model, "sapt", sample_tokens=8)
+    method = tiny.method_on(model, "sapt")
     keys, updates = [], []
     for task in tiny.TASKS:
         tiny.teach(method, task, weight_decay=0.1)
@@ -36,51 +36,38 @@ def test_every_layer_mixes_the_frozen_loras_by_one_attention(model):
 
 
 def test_the_penalty_is_the_divergence_from_each_tasks_stored_attention(model):
-    method = tiny.method_on(model, "sapt", penalty=0.3, samples=0.3, sample_tokens=8)
+    method = tiny.method_on(model, "sapt", penalty=0.3, samples=0.3)
     keys, stored = [], []
     for task in tiny.TASKS:
         tiny.teach(method, task)
         keys.append(method.key.detach()[0].clone())
         by_row = [literal_attention(method, row, keys) for row in tiny.encoded(method, task)]
         stored.append(torch.stack(by_row).mean(dim=0))
-    expected = 0
-    for stage in (0, 1):
-        generated = method.generate_inputs(stage)
-        assert len(generated) == 3
-        for row in generated:
+    expected, generated = 0, {0: tiny.encoded(method, "fruit", 3, seed=7), 1: tiny.encoded(method, "beasts", 3, seed=7)}
+    assert method.inputs_to_generate() == 3 and method.rehearse(generated) == []
+    for stage, rows in generated.items():
+        for row in rows:
             now = literal_attention(method, row, keys)
             expected += 0.3 / 3 * sum(p * (p / now[index]).log() for index, p in enumerate(stored[stage]))
     torch.testing.assert_close(method.penalty(), expected, rtol=1e-4, atol=0)
 
 
-def test_generated_inputs_keep_an_old_task_on_its_own_lora(tiny_model, monkeypatch):
+def test_generated_inputs_keep_an_old_task_on_its_own_lora(tiny_model):
     model = tiny_model("llama")
-    # A tiny random head is never sure of a token, so its twenty likeliest are mostly noise.
-    monkeypatch.setattr("everlearn.methods.sapt._TOP_K", 2)
-
-    options = {"samples": 1, "sample_tokens": 12, "targets": "all"}
-    first_task = tiny.method_on(model, "sapt", **options)
+    first_task = tiny.method_on(model, "sapt", targets="all")
     tiny.teach(first_task, "fruit", epochs=20, lr=1e-2)  # the penalty plays no part yet, so both runs share this
 
-    def after_two_tasks(penalty):
-        method = tiny.method_on(model, "sapt", penalty=penalty, **options)
+    def weight_of_own_lora(penalty):
+        method = tiny.method_on(model, "sapt", penalty=penalty, targets="all")
         add_task(method, "fruit", 0)
         method.restore(first_task.state())
         tiny.teach(method, "beasts", epochs=20, lr=1e-2)
         method.condition(tiny.encoded(method, "fruit", seed=5))
-        return method, method.selection.weights[:, 0].mean()
+        return method.selection.weights[:, 0].mean()
 
-    (method, reflected), (_, plain) = after_two_tasks(1.0), after_two_tasks(0.0)
+    reflected, plain = weight_of_own_lora(1.0), weight_of_own_lora(0.0)
     assert reflected > 0.8
     assert 1 - reflected < 0.5 * (1 - plain)
-    add_task(method, "tools", 0)
-    for stage, task in enumerate(["fruit", "beasts"]):
-        text = " ".join(method.backbone.tokens.decode(row.query) for row in method.generate_inputs(stage))
-        counts = {
-            name: sum(map(text.count, " ".join([tiny.OPENINGS[name], *labels.values()]).split()))
-            for name, labels in tiny.TASKS.items()
-        }
-        assert counts.pop(task) > 2 * max(counts.values())
 
 
 def test_sapt_cannot_adopt_an_adapter(tiny_model):

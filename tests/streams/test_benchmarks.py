@@ -2,9 +2,12 @@ import json
 
 import pytest
 
+from everlearn import Learner
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 from everlearn.metrics.answers import score_answer
+from everlearn.report.sources import find_runs
+from everlearn.runner.run import RunPlan, run_stream
 from everlearn.streams import BUILT_IN_STREAMS, load_stream, load_tasks
 from everlearn.streams.catalog import BENCHMARKS
 
@@ -200,3 +203,31 @@ def test_a_generated_skill_needs_no_file_and_tests_on_other_texts(load, skill):
     assert task.test == load(skill).test
     trained = "\n".join(row.prompt for row in task.train) + "\n"
     assert not any(f"{row.prompt.rpartition(': The')[2]}\n" in trained for row in task.test)
+
+
+@pytest.fixture
+def facts(tmp_path):
+    rows = [{"question": f"mango {n}?", "reworded": f"lemon {n}?", "answer": f"sweet {n % 2}"} for n in range(1000)]
+    (tmp_path / "facts").mkdir()
+    (tmp_path / "facts/zsre.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return tmp_path
+
+
+@pytest.mark.parametrize(("dev", "first"), [(False, 0), (True, 500)])
+def test_each_month_of_facts_is_tested_on_its_own_questions_reworded(facts, dev, first):
+    tasks = load_tasks(load_stream("facts"), data=facts, dev=dev)
+    assert [len(task.train) for task in tasks] == [50] * 10
+    assert [row.text for task in tasks for row in task.train] == [f"mango {n}?" for n in range(first, first + 500)]
+    assert [row.text for task in tasks for row in task.test] == [f"lemon {n}?" for n in range(first, first + 500)]
+
+
+@pytest.mark.parametrize("method", ["routed", "seq-lora"])
+def test_a_run_scores_facts_as_taught_too(facts, method, tiny_model):
+    (stream := facts / "two.yaml").write_text("tasks: [{benchmark: facts-1}, {benchmark: facts-2}]")
+    settings = {"train_size": 3, "epochs": 25, "lr": 0.02}
+    plan = RunPlan(stream=str(stream), model=tiny_model("t5"), method=method, data=facts, settings=settings)
+    status, learner = run_stream(plan, facts / "run"), Learner.open(facts / "run")
+    tasks = load_tasks(load_stream(str(stream)), data=facts, train_size=3)
+    taught = [learner.evaluate(task.train, answers="text")["score"] for task in tasks]
+    assert status["taught"][-1] == pytest.approx(taught) and taught[-1] > 0
+    assert [task.taught for task in find_runs([facts / "run"])[0].tasks] == pytest.approx(taught, abs=1e-3)

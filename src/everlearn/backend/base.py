@@ -9,6 +9,8 @@ from everlearn.backend.history import LearnedTask
 from everlearn.backend.predictor import BasePredictor
 from everlearn.backend.scorer import Scorer
 from everlearn.backend.values import (
+    DEFAULT_MAX_FORGET,
+    NO_LIMIT,
     FittedStage,
     ForgetRequest,
     LearnerSpec,
@@ -62,6 +64,12 @@ class Backend(ABC, Generic[TaskT, PlanT, PredictorT]):
     @abstractmethod
     def gated_by_default(self) -> bool:
         """Whether it can measure what an earlier task would lose without the text of that task's rows."""
+
+    def max_forget(self, options: StageOptions) -> float:
+        """Return the points that an earlier task may lose in a stage with these options."""
+        if options.max_forget is not None:
+            return min(options.max_forget, NO_LIMIT)
+        return DEFAULT_MAX_FORGET if self.gated_by_default else NO_LIMIT
 
     def stages(self) -> list[Stage]:
         return self.folder.stages() if self.folder.exists() else []

@@ -10,7 +10,7 @@ from everlearn.data.keys import key_of, reply_keys
 from everlearn.data.splits import KnownRows
 from everlearn.data.task import TEXT_RULE, Example, Task, TaskSpec, digest
 from everlearn.store.files import sha256_of_json
-from everlearn.store.records import TaskRecord, TestSource
+from everlearn.store.records import Stage, TaskRecord, TestSource
 
 log = logging.getLogger(__name__)
 
@@ -149,6 +149,11 @@ def scored_rows(history: Sequence[LearnedTask], name: str) -> list[ScoredRow]:
             if row.key or not wholly_replaced
         ]
     return rows
+
+
+def last_accepted_index(stages: Sequence[Stage], limit: float) -> int:
+    """Return the index of the last stage whose losses the user accepted with a limit above `limit`, or else 0."""
+    return max((index for index, stage in enumerate(stages) if stage.max_forget > limit), default=0)
 
 
 def hash_test_rows(history: Sequence[LearnedTask], name: str, rows: Sequence[ScoredRow]) -> str:

@@ -1,9 +1,9 @@
 """The values that `Learner` and a backend pass to each other."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from everlearn.backend.history import LearnedTask
 from everlearn.backend.scorer import Scorer
@@ -24,6 +24,7 @@ from everlearn.store.records import (
 
 NO_LIMIT = 100.0
 """A `max_forget` that accepts any loss, and so turns the gate off."""
+DEFAULT_MAX_FORGET = 10.0
 _DESCRIPTIONS = PRIVATE_FILES | {ROUTER_FILE: "the router's weights, and the mean of each label's or task's inputs"}
 
 
@@ -104,6 +105,8 @@ class StagePlan:
     """One task, or all of them under joint training."""
     checkpoint_key: str | None = None
     """A hash of everything that decides the training. It is None if training saves no checkpoints."""
+    estimated_tasks: Collection[str] = ()
+    """The earlier tasks whose test rows are gone, and for which `fit` will return estimates instead."""
 
     @property
     def names(self) -> list[str]:
@@ -132,6 +135,15 @@ class StagePlan:
         )
 
 
+class Estimates(NamedTuple):
+    """An earlier task's estimated score on each of some generated inputs, at three moments."""
+
+    accepted: Sequence[float]
+    """At the last level that the user accepted."""
+    before: Sequence[float]
+    after: Sequence[float]
+
+
 @dataclass(frozen=True, kw_only=True)
 class FittedStage:
     """A stage that is trained but not yet committed."""
@@ -143,6 +155,8 @@ class FittedStage:
     """Scores the model with this stage in it."""
     advice_if_rejected: str
     """The last sentence of the gate's message."""
+    estimates: Mapping[str, Estimates] = field(default_factory=dict)
+    """For each of the plan's `estimated_tasks`."""
     drift: float | None = None
     base_replies: Mapping[str, Any] = field(default_factory=dict)
     """The base model's replies to general prompts, which later stages reuse."""

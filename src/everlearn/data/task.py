@@ -142,6 +142,8 @@ class Task:
     """Whether it is a benchmark, whose prompts and rows are used exactly as published."""
     held_out: bool = False
     """Whether the test rows were held out of the training file, and not supplied separately."""
+    teaches_facts: bool = False
+    """Whether a run should score its training rows too, because they are themselves what is to be remembered."""
     former_keys: Collection[tuple[str, str]] = ()
     """Pairs (current key, old key) for the rows that a stage with an older `text_rule` stored under another key."""
 

@@ -6,7 +6,7 @@ The gate compares with this level too, so that small losses cannot add up unnoti
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from everlearn.backend.history import LearnedTask, ScoredRow, hash_test_rows, scored_rows
+from everlearn.backend.history import LearnedTask, ScoredRow, hash_test_rows, last_accepted_index, scored_rows
 from everlearn.metrics.paired import RowResult
 from everlearn.store.records import Score, Stage
 
@@ -18,9 +18,8 @@ def accepted_results(
     limit: float,
 ) -> dict[str, dict[Hashable, RowResult]]:
     """Return each row's first result, by task and row id, since the last stage that had a limit above `limit`."""
-    start = max((index for index, stage in enumerate(stages) if stage.max_forget > limit), default=0)
     accepted: dict[str, dict[Hashable, RowResult]] = defaultdict(dict)
-    for stage in stages[start:]:
+    for stage in stages[last_accepted_index(stages, limit) :]:
         history_then = [task for task in history if task.stage <= stage.number]
         for name, score in scores_after(stage.number).items():
             if name in accepted and name not in stage.names:  # only its own stages bring a task new rows

@@ -53,6 +53,8 @@ class JudgedTask:
     """The scores before and after of a sample of training rows, where those are measured."""
     multilabel: bool = False
     estimated: bool = False
+    generated: bool = False
+    """Whether the rows are generated inputs, which stand in for test rows that are gone."""
 
 
 class Verdict(NamedTuple):
@@ -120,7 +122,7 @@ class _PoolJudge:
                 error = min(error, self._max_null_error(len(set(keys))))
             regression = Regression(
                 tasks=tuple(task.name for task in tasks),
-                measure="test rows",
+                measure="generated inputs" if tasks[0].generated else "test rows",
                 metric=self.metric,
                 before=change.before,
                 after=change.after,
@@ -198,8 +200,9 @@ def _describe(
         loss += " of macro F1"
     if cumulative:
         loss += " since its last accepted score"
-    detail = f"{change.before:.1f} to {change.after:.1f} on {len(after)} test {'rows' if len(after) > 1 else 'row'}"
-    if any(task.estimated for task in tasks):
+    noun = "generated input" if tasks[0].generated else "test row"
+    detail = f"{change.before:.1f} to {change.after:.1f} on {len(after)} {noun}{'s' if len(after) > 1 else ''}"
+    if any(task.estimated or task.generated for task in tasks):
         detail += ", estimated"
     mistakes = Counter(
         (new.label, new.answer)

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from everlearn.backend.history import LearnedTask, ScoredRow, scored_rows
 from everlearn.backend.scorer import Scorer
-from everlearn.backend.values import NO_LIMIT, FittedStage, StagePlan
+from everlearn.backend.values import NO_LIMIT, Estimates, FittedStage, StagePlan
 from everlearn.caller import argument, either
 from everlearn.data.phrases import quoted
 from everlearn.data.task import TaskSpec, known_labels
@@ -21,8 +21,6 @@ from everlearn.metrics.paired import RowResult
 from everlearn.store.records import Score, task_specs
 
 log = logging.getLogger(__name__)
-
-_DEFAULT_LIMIT = Limit(10, allows_chance=True)
 
 
 def check_max_forget(points: float | None) -> None:
@@ -47,10 +45,7 @@ class Gate:
 
     def __init__(self, backend: AnyBackend, plan: StagePlan, history: Sequence[LearnedTask]) -> None:
         self._plan = plan
-        if plan.options.max_forget is not None:
-            self.limit = Limit(min(plan.options.max_forget, NO_LIMIT))
-        else:
-            self.limit = _DEFAULT_LIMIT if backend.gated_by_default else Limit(NO_LIMIT)
+        self.limit = Limit(backend.max_forget(plan.options), allows_chance=plan.options.max_forget is None)
         self._baselines = self._score_before(backend, history) if history and self.limit.points < NO_LIMIT else []
 
     def _score_before(self, backend: AnyBackend, history: Sequence[LearnedTask]) -> list[_Baseline]:
@@ -59,7 +54,7 @@ class Gate:
         accepted = accepted_results(stages, history, backend.folder.scores, self.limit.points)
         baselines = []
         for name, spec in task_specs(stages).items():
-            if not (rows := _uncorrected_rows(history, name, self._plan.tasks)):
+            if name in self._plan.estimated_tasks or not (rows := _uncorrected_rows(history, name, self._plan.tasks)):
                 continue
             if (score := scorer.score(spec, rows, recorded.get(name))) is None:
                 raise _unverifiable(history, name)
@@ -76,6 +71,7 @@ class Gate:
                 "The typical input of these labels is now close to another label, or gets it: %s.", quoted(contested, 5)
             )
         scores, tasks = self._score_after(fitted.scorer, margins)
+        tasks += [_estimated_task(name, estimates) for name, estimates in fitted.estimates.items()]
         verdict = find_regressions(tasks, self.limit)
         for doubt in verdict.doubts:
             log.warning("This costs %s, which may be chance. Check with `evaluate` on more rows.", doubt.description)
@@ -123,6 +119,15 @@ class Gate:
             regressions=regressions,
             drift=drift,
         )
+
+
+def _estimated_task(name: str, estimates: Estimates) -> JudgedTask:
+    log.info(
+        "The test rows of %s are gone. From %d generated inputs, its score is estimated to go from %.1f to %.1f.",
+        *(name, len(estimates.after), fmean(estimates.before), fmean(estimates.after)),
+    )
+    rows = [JudgedRow(index, *map(RowResult, scores)) for index, scores in enumerate(zip(*estimates, strict=True))]
+    return JudgedTask(name=name, metric="estimate", rows=rows, question=("generated", name), generated=True)
 
 
 def _unverifiable(history: Sequence[LearnedTask], name: str) -> ForgettingError:

@@ -99,8 +99,9 @@ class Learner:
 
         `data` and `test` are a path, a list of dicts, a DataFrame or a `datasets.Dataset`. It raises `ForgettingError`
         if an earlier task's score would fall by more than `max_forget` points, in this stage or since its last
-        accepted score. By default, `analytic` and `routed` reject a loss of over 10 points that chance cannot explain.
-        With `relearn`, an earlier call is carried out again if its rows have been erased or changed since.
+        accepted score. By default, `analytic`, `routed` and generative replay reject a loss of over 10 points that
+        chance cannot explain. With `relearn`, an earlier call is carried out again if its rows have been erased or
+        changed since.
         """
         settings, reading = split_keywords(keywords, Settings, ReadOptions)
         options = StageOptions(

@@ -48,7 +48,7 @@ def missing_scores(
                 score = replace(score, ms_per_row=fitted.ms_per_row)
             scores[spec.name] = score
             yield score
-        elif rows and not scorer.scorable(rows):
+        elif rows and not scorer.scorable(rows) and not (fitted and spec.name in fitted.estimates):
             log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", spec.name)
     _warn_of_misrouting(scores, last.names)
 

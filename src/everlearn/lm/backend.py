@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 from everlearn import methods
 from everlearn.backend.base import Backend
-from everlearn.backend.values import FittedStage, ForgetRequest, LearnerSpec, MethodInfo, Removal, StageOptions
+from everlearn.backend.history import scored_rows
+from everlearn.backend.values import (
+    NO_LIMIT,
+    FittedStage,
+    ForgetRequest,
+    LearnerSpec,
+    MethodInfo,
+    Removal,
+    StageOptions,
+)
 from everlearn.caller import argument
 from everlearn.config import Hardware
 from everlearn.data.options import ReadOptions
@@ -25,7 +34,7 @@ from everlearn.lm.history import LanguageModelTask, available_tests, read_histor
 from everlearn.lm.live import batch_tokenizer, live_model
 from everlearn.lm.planning import LanguageModelPlan, plan_stage, task_settings
 from everlearn.lm.predictor import Predictor
-from everlearn.lm.replay.sampling import generate_replay_rows
+from everlearn.lm.replay.sampling import with_generated_rows
 from everlearn.lm.scoring import LanguageModelScorer
 from everlearn.methods.base import Traits
 from everlearn.results import Analysis, Export
@@ -54,7 +63,7 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         self._loaded: list[Stage] | None = None
         """The stages in that predictor. None while it is being changed, so that a failure leaves it unused."""
         self._tests: dict[str, Sequence[Example]] = {}
-        """The test sets that this process has been given, by their hashes. They are held in memory only."""
+        """The rows to score that this process has been given, by their hashes. They are held in memory only."""
 
     @classmethod
     def create(cls, folder: Folder, spec: LearnerSpec, hardware: Hardware) -> Self:
@@ -73,13 +82,15 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
 
     @property
     def gated_by_default(self) -> bool:
-        return self._traits.routes
+        return self._traits.routes or bool(self.config.options.get("generative_replay"))
 
     def history(self, stages: Sequence[Stage], candidates: Sequence[Example] = ()) -> list[LanguageModelTask]:
         return read_history(self.folder, stages, self._tests, candidates)
 
     def remember_tests(self, tasks: Iterable[Task]) -> None:
-        self._tests |= {digest(task.test): task.test for task in tasks}
+        for task in tasks:
+            scored = (task.test, task.train) if task.teaches_facts else (task.test,)
+            self._tests |= {digest(rows): rows for rows in scored}
 
     def read_task(
         self, name: str, data: Any, test: Any, reading: ReadOptions, *, instruction: str | None, metric: str | None
@@ -117,10 +128,14 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         predictor = self.predictor(stages)
         drift.check_options(predictor, self.folder, is_first=not stages, max_drift=options.max_drift)
         plan = plan_stage(tasks, options, self.config, stages, history, predictor)
-        if not (per_task := predictor.method.options.generative_replay):
+        method = predictor.method
+        if not stages or not (method.options.generative_replay or method.inputs_to_generate()):
             return plan
-        del predictor  # earlier stages are about to be loaded in its place
-        return replace(plan, generated_rows=generate_replay_rows(plan, self.folder, stages, per_task, self.predictor))
+        max_forget, scorer = self.max_forget(options), self.scorer(stages, history)
+        gated = task_specs(stages) if max_forget < NO_LIMIT else {}
+        unscorable = [name for name in gated if (rows := scored_rows(history, name)) and not scorer.scorable(rows)]
+        del predictor, method, scorer  # earlier stages are about to be loaded in their place
+        return with_generated_rows(plan, self.folder, stages, self.predictor, unscorable, max_forget)
 
     def fit(
         self, plan: LanguageModelPlan, history: Sequence[LanguageModelTask], workspace: Workspace | None

@@ -18,7 +18,7 @@ from everlearn.errors import InputError
 from everlearn.lm.batched import in_batches
 from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.predictor import Predictor
-from everlearn.lm.replay.sampling import with_soft_targets
+from everlearn.lm.replay.soft_targets import with_soft_targets
 from everlearn.methods.base import Method, Options
 from everlearn.models import Row
 from everlearn.models.decoding import Decoding, generate

@@ -1,5 +1,6 @@
 """Training a planned stage: building its batches, running the loop between the method's hooks, and scoring it."""
 
+import functools
 import logging
 import random
 import time
@@ -22,7 +23,7 @@ from everlearn.lm.own_scores import score_taught_rows, score_test_rows
 from everlearn.lm.planning import LanguageModelPlan, TaskPlan
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.generator import InputGenerator
-from everlearn.lm.replay.sampling import weigh_rows_equally
+from everlearn.lm.replay.mixing import mixed_steps, weigh_rows_equally
 from everlearn.lm.scoring import LanguageModelScorer
 from everlearn.lm.stage_files import stage_files
 from everlearn.methods.routed import Routed
@@ -63,7 +64,6 @@ def fit_stage(
     rows = _task_rows(predictor, plan)
     mixed_in = [
         *_replay_rows(predictor, folder, stages, plan.names[0]),
-        *plan.generated_rows,
         *drift.rehearsal_rows(predictor, base_replies, plan),
     ]
     steps = _begin_task(predictor, plan, rows, mixed_in)
@@ -80,11 +80,13 @@ def fit_stage(
     with _hook(predictor, plan, "end"):
         method.end_task(rows)
     cost, generator = trainer.cost(), None
-    if method.options.generative_replay:
+    if method.options.generative_replay or method.inputs_to_generate():
         started = time.perf_counter()
         # The rates of prompts and of full weights say nothing about a LoRA's.
         min_rate = (plan.settings.lr or 0.0) if method.traits.trains == "adapters" else 0.0
-        generator = InputGenerator.fit(method.backbone, plan.parts[0].data, plan.settings.seed, min_rate)
+        generator = InputGenerator.fit(
+            method.backbone, plan.parts[0].data, plan.settings.seed, method.options.sample_tokens, min_rate
+        )
         cost = replace(cost, seconds=round(cost.seconds + time.perf_counter() - started, 3))
 
     if plan.router:
@@ -97,6 +99,7 @@ def fit_stage(
         contents=contents,
         scorer=LanguageModelScorer.of(predictor, [*history, *tasks]),
         advice_if_rejected="That needs no more training.",
+        estimates={task.name: task.estimates(predictor) for task in plan.probes},
         drift=drift.measure(predictor, base_replies),
         base_replies=base_replies,
         ms_per_row=ms_per_row,
@@ -193,11 +196,15 @@ def _begin_task(predictor: Predictor, plan: LanguageModelPlan, rows: list[Row], 
         if plan.options.anchor:
             method.protect(_with_model_answers(predictor, plan.options.anchor, settings.max_length))
         method.begin_task(rows)
-        training_rows = [] if plan.adapter else [*method.examples(rows), *mixed_in]
+        if plan.adapter:
+            return []
+        each_epoch, generated = [*method.examples(rows), *mixed_in], method.rehearse(plan.generated_rows)
     epochs = 1 if len(plan.parts) > 1 else settings.epochs or 1
-    steps = plan_steps(training_rows, epochs, settings.batch_size, settings.seed, plan.names[0])
-    steps = _augment_copied_values(predictor, plan, steps, rows, plan.parts[0].data.train)
-    return list(map(weigh_rows_equally, steps)) if method.options.generative_replay else steps
+    augment = functools.partial(_augment_copied_values, predictor, plan, rows=rows, examples=plan.parts[0].data.train)
+    if method.options.generative_replay:
+        steps = mixed_steps(each_epoch, generated, epochs, settings.batch_size, settings.seed, plan.names[0])
+        return list(map(weigh_rows_equally, augment(steps)))
+    return augment(plan_steps([*each_epoch, *generated], epochs, settings.batch_size, settings.seed, plan.names[0]))
 
 
 def _steps_with_held_out_rows(predictor: Predictor, plan: LanguageModelPlan, rows: list[Row]) -> Steps:

@@ -59,8 +59,11 @@ def _undone_stages_from(first: int, folder: Folder, stages: Sequence[Stage]) -> 
             shell=f"`everlearn rollback {folder.path} --to {earlier[-1]} --erase`",
             python=f"`rollback({earlier[-1]}, erase=True)`",
         )
+    teachers = ""
+    if config.options.get("generative_replay"):
+        teachers = "Later stages have rehearsed the task, so even a model distilled from them would keep some of it. "
     raise InputError(
-        f"Only analytic and routed can forget one task, and this learner is {config.method}. "
+        f"Only analytic and routed can forget one task, and this learner is {config.method}. {teachers}"
         f"Use {advice}, and learn the later tasks again."
     )
 

@@ -68,10 +68,13 @@ class InputStatistics:
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageModelTask(LearnedTask):
-    """A task in one stage. Only a routed stage has the two fields below."""
+    """A task in one stage."""
 
     test_results: TestResults | None = None
     inputs: InputStatistics | None = None
+    """Only a routed stage has this and `test_results`."""
+    taught: Sequence[Example] = ()
+    """The training rows, if they are facts that are to be scored and their text is still in memory."""
 
     def keys_to_json(self) -> dict[str, Any]:
         """Return the task's part of rows.json. A test row also has a hash of its exact text, to be found again by."""
@@ -116,7 +119,7 @@ def read_history(
                 task = replace(task, test_results=results)
             if INPUTS_FILE in stage.files:
                 task = replace(task, inputs=InputStatistics(**load(folder.read(stage, INPUTS_FILE))))
-            history.append(replace(task, replaces=stage.replaces))
+            history.append(replace(task, replaces=stage.replaces, taught=in_memory.get(record.train_sha256, ())))
     return history
 
 

@@ -147,13 +147,13 @@ def load_stages(predictor: Predictor, folder: Folder, stages: Sequence[Stage], n
     """Load the remaining stages into a method that holds the first `n_loaded`, and return a predictor for them all."""
     if not (new_stages := stages[n_loaded:]):
         return predictor
-    method, router = predictor.method, predictor.router
+    method, router, config = predictor.method, predictor.router, folder.config()
     for stage in new_stages:
         add_task(method, stage.names[0], stage.settings["seed"])
         if stage is stages[-1] or not method.traits.newest_state_suffices:
             path = folder.stage_file(stage, STATE_FILE)
             try:
-                method.restore(adapter_state(stage, load_file(path)))
+                method.restore(adapter_state(config, stage, load_file(path)))
             except KeyError as error:
                 raise files.damaged(path, f"it and learner.json disagree on the tensor {error}") from None
     if method.traits.routes:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from everlearn import methods
@@ -18,6 +18,7 @@ from everlearn.lm.encoding import BENCHMARK_ANSWER_TOKENS, EncodedAnswers, encod
 from everlearn.lm.history import LanguageModelTask
 from everlearn.lm.loading import with_template
 from everlearn.lm.predictor import Predictor
+from everlearn.lm.replay.probes import Probes
 from everlearn.lm.routing import fit_router
 from everlearn.models import Row
 from everlearn.store.files import sha256_of_json
@@ -49,8 +50,10 @@ class LanguageModelPlan(StagePlan):
     """The time that the router took to read a row."""
     test_rows_learned_earlier: bool
     """Whether an earlier stage of the task has trained on some of this stage's test rows."""
-    generated_rows: Sequence[Row] = ()
-    """Generated examples of earlier tasks, to mix into the training rows."""
+    generated_rows: Mapping[int, Sequence[Row]] = field(default_factory=dict)
+    """Generated examples of earlier tasks, by the index of the stage whose generator wrote them."""
+    probes: Sequence[Probes] = ()
+    """For each of the `estimated_tasks`."""
 
 
 def plan_stage(
@@ -149,6 +152,7 @@ def _plan_task(
     )
     if previous and not routes:
         checks.warn_of_absent_labels(spec, previous)
+    task = replace(task, taught=data.train if data.teaches_facts else ())
     return TaskPlan(data=data, task=task, settings=settings, answers=answers)
 
 

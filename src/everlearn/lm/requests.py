@@ -75,7 +75,10 @@ class RequestBuilder(BasePredictor):
             new.max_lengths[spec.name] = max_length
         new.falls_back_to_base = router is not None
         # Without a router, only the task's name can say which instruction an input gets, or whether it gets a label.
-        tasks_differ = len({(spec.instruction, bool(spec.labels), spec.thinks) for spec in new.specs.values()}) > 1
+        # Generative replay keeps every task's kind of answer, so its model can write a label as free text.
+        constrains = not self.method.options.generative_replay
+        kinds = {(spec.instruction, constrains and bool(spec.labels), spec.thinks) for spec in new.specs.values()}
+        tasks_differ = len(kinds) > 1
         new.needs_task = self.method.needs_task_id or (tasks_differ and not (self.method.traits.routes or router))
         return new
 
@@ -205,8 +208,9 @@ class RequestBuilder(BasePredictor):
     def _unrouted_requests(
         self, examples: Sequence[Example], task: str | None, max_length: int, new_tokens: int
     ) -> list[Request]:
-        """Without a task, an answer may be any label of any task."""
+        """Without a task, an answer may be any label of any task, or any text if some task's answers are free text."""
         specs = self._specs_of(task)
+        specs = [spec for spec in specs if not spec.labels] or specs
         spec = functools.reduce(merge_specs, specs) if specs else TaskSpec(name="")
         decoding = Decoding(max_new_tokens=new_tokens, labels=self._label_tree(spec.labels))
         task_id = task if self.method.needs_task_id else None

@@ -114,11 +114,13 @@ class LanguageModelScorer(Scorer):
         return routes
 
     def taught_scores(self, name: str) -> Mapping[Hashable, float]:
-        """A sampled training row keeps its first score while it is routed to its own stage, and otherwise has 0."""
+        """With a router, a sampled training row keeps its first score while it reaches its own stage, or else has 0."""
+        if self.router is None:
+            return self._answer_taught_rows(name)
         stages = [(task.stage, task.inputs) for task in self.history if task.spec.name == name and task.inputs]
         scores: dict[Hashable, float] = {}
         for position, (number, inputs) in enumerate(stages):
-            if self.router is None or inputs.vectors is None or inputs.scores is None:
+            if inputs.vectors is None or inputs.scores is None:
                 continue
             vectors = inputs.vectors[: len(inputs.scores)]
             later = [other.vectors for _, other in stages[position + 1 :] if other.vectors is not None]
@@ -129,6 +131,12 @@ class LanguageModelScorer(Scorer):
                     reaches_own_stage = route.stage is not None and route.stage.number == number
                     scores[number, index] = float(inputs.scores[index]) if reaches_own_stage else 0.0
         return scores
+
+    def _answer_taught_rows(self, name: str) -> dict[Hashable, float]:
+        tasks = [task for task in self.history if task.spec.name == name]
+        rows = [ScoredRow(task.stage, index, example=row) for task in tasks for index, row in enumerate(task.taught)]
+        outcomes = self._answer(tasks[-1].spec, rows, []) if rows else []
+        return {(row.stage, row.index): outcome.score for row, outcome in zip(rows, outcomes, strict=True)}
 
     def _task(self, stage: int) -> LanguageModelTask:
         return next(task for task in self.history if task.stage == stage)

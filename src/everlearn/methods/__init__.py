@@ -81,9 +81,9 @@ def why_unsupported(name: str, cls: type[Method], key: str) -> str | None:
     """Return the reason that the method cannot use the shared option `key`, or None if it can."""
     if key == "replay" and cls.traits.tasks != "shared":
         return f"No task of {name} can disturb another, so replay would only store text. Leave it out."
-    if key == "generative_replay" and cls.traits.tasks != "shared":
+    if key in ("generative_replay", "sample_tokens") and cls.traits.tasks != "shared":
         return f"No task of {name} can disturb another, so there is nothing to rehearse. Leave it out."
-    if key == "generative_replay" and cls.loss is not Method.loss:
+    if key in ("generative_replay", "sample_tokens") and cls.loss is not Method.loss:
         return f"{name} has a loss of its own, which cannot use soft targets. Leave it out."
     if key == "rehearsal" and (cls.traits.isolated or cls.traits.trains == "prompts"):
         return f"{name} trains no weights that all inputs share, so it has nothing to rehearse. Leave it out."

@@ -19,6 +19,7 @@ class Options:
 
     replay: float = option(0.0, "share of each task's rows to store and mix into later tasks", low=0, high=1)
     generative_replay: int = option(0, "generated examples of each earlier task to rehearse", low=0)
+    sample_tokens: int = option(128, "maximum tokens of an input that a generator learns to write", low=8, high=4096)
     rehearsal: float | None = option(
         0.0,
         "rehearsal examples per training example; each is the base model's reply to a general prompt",
@@ -72,7 +73,7 @@ class Method(nn.Module):
 
     For each task, the training loop calls the hooks in this order:
 
-        add_task, begin_task, examples
+        add_task, begin_task, examples, rehearse
         for each optimizer step: penalty, loss (once per micro-batch), before_step, after_step
         end_task
 
@@ -146,6 +147,20 @@ class Method(nn.Module):
     def examples(self, rows: list[Row]) -> list[Row]:
         """Return the rows to train on, given the task's. It runs again, with the same seed, when a task is resumed."""
         return rows
+
+    def inputs_to_generate(self) -> int:
+        """Return how many generated inputs of the newest task a later task needs, apart from `generative_replay`.
+
+        It runs after `end_task`, and again once the task is loaded. If it is not 0, the task gets a generator.
+        """
+        return 0
+
+    def rehearse(self, generated: Mapping[int, Sequence[Row]]) -> list[Row]:
+        """Return the generated rows to train on. They come by the index of their task in `self.tasks`.
+
+        Each has the answer and the soft targets of the model as it was after that task. It runs again when resuming.
+        """
+        return [row for rows in generated.values() for row in rows]
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
         """Set up the model for a batch, in training and in inference, and return the rows to run it on.

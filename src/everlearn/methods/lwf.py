@@ -1,4 +1,8 @@
-"""Learning without forgetting (Li and Hoiem 2016), as distillation of the answer tokens' distributions."""
+"""Learning without forgetting (Li and Hoiem 2016), as distillation of the answer tokens' distributions.
+
+The original distils the old tasks' outputs, and leaves the new task's own outputs free. A language model has one output
+layer, so here the new outputs are the tokens of the new task's answers, and the old ones are all the other tokens.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -34,15 +38,19 @@ class Lwf(SeqFt):
             tokens = self.backbone.tokens
             self.teacher = copy.deepcopy(self.backbone, {id(tokens): tokens})  # the memo shares the tokenizer
             self.teacher.set_training(False)
+            self.new_tokens = torch.unique(self.backbone.targets(rows))
 
     def loss(self, rows: Sequence[Row]) -> Tensor:
         if self.teacher is None:
             return super().loss(rows)
         temperature = self.options.temperature
-        with torch.no_grad():
-            teacher_log_probs = (self.teacher.logits(rows) / temperature).log_softmax(dim=1)
         logits = self.backbone.logits(rows)
-        log_probs = (logits / temperature).log_softmax(dim=1)
+        is_old = torch.ones(logits.shape[1], dtype=torch.bool, device=logits.device).index_fill(
+            0, self.new_tokens, False
+        )
+        with torch.no_grad():
+            teacher_log_probs = (self.teacher.logits(rows)[:, is_old] / temperature).log_softmax(dim=1)
+        log_probs = (logits[:, is_old] / temperature).log_softmax(dim=1)
         divergence = kl_div(log_probs, teacher_log_probs, reduction="sum", log_target=True)  # KL(teacher ‖ student)
         task_loss = cross_entropy(logits, self.backbone.targets(rows), reduction="sum")
         return task_loss + self.options.penalty * temperature**2 * divergence

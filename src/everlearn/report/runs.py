@@ -36,6 +36,8 @@ class TaskResult:
     test_sha256: str
     row_scores: list[int] | None
     """The final scores, in hundredths of a point. None if the task's score is estimated or is not their mean."""
+    taught: Number | None = None
+    """The final score on training rows, where that is measured."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,6 +213,7 @@ def _task_result(record: TaskRecord, base: Score | None, final: Score | None) ->
         base=round(base.score, 4) if base else None,
         test_sha256=(final.test_sha256 if final else record.test_sha256)[:16],
         row_scores=rows,
+        taught=round(final.taught_score, 4) if final and final.taught_score is not None else None,
     )
 
 

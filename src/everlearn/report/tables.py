@@ -39,6 +39,12 @@ def scores(group: Group) -> ReportTable:
     ]
     if any(len(method.runs) > 1 for method in group.methods):
         notes.append("± is the standard deviation over runs.")
+    taught = {
+        method: mean_or_none(task.taught for run in method.runs for task in run.tasks) for method in group.methods
+    }
+    if has_taught := any(score is not None for score in taught.values()):
+        header.append("As taught")
+        notes.append("As taught is the final score on the training rows themselves.")
     if group.baseline:
         header.append(f"Final vs {group.baseline.label}")
         notes.append("The difference has a 95% paired bootstrap interval in brackets.")
@@ -46,6 +52,8 @@ def scores(group: Group) -> ReportTable:
     for method in group.methods:
         row = [method.label]
         row += [_format_average(method.metrics[key], method.estimated and key != "ap") for key in metrics]
+        if has_taught:
+            row.append(format_score(taught[method]))
         if group.baseline:
             row.append(_format_difference(group, method))
         advantages = list(method.advantages)

@@ -36,7 +36,8 @@ class StreamLearner(Learner):
     def learn_tasks(self, tasks: Sequence[Task], options: StageOptions) -> None:
         """Add one stage, which has several tasks only under joint training."""
         with self._writing():
-            options = self._backend.validate_options(replace(options, max_forget=NO_LIMIT), tasks[0].name)
+            options = replace(options, max_forget=NO_LIMIT, learns_every_row=tasks[0].teaches_facts)
+            options = self._backend.validate_options(options, tasks[0].name)
             self._add_stage(tasks, options, self._backend.history(self._backend.stages()))
 
     def finish_scores(self, n_stages: int, options: StageOptions) -> None:

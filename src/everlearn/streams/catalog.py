@@ -10,7 +10,7 @@ NO_LICENCE = "none found"
 class Benchmark:
     """A task that a stream can name in place of the user's own files."""
 
-    layout: Literal["classification", "trace", "gsm8k", "math", "nlupp", "clinc", "generated"]
+    layout: Literal["classification", "trace", "gsm8k", "math", "nlupp", "clinc", "generated", "facts"]
     """The format of the files, which selects their reader in layouts.py."""
     folder: str
     """The files' location in the data folder. For the "generated" layout, the name of the skill to generate."""
@@ -27,6 +27,8 @@ class Benchmark:
     """TRACE's files hold whole prompts, with the input text between these markers. Code completion has neither."""
     half: int | None = None
     """If 0 or 1, train on only that half of the training file."""
+    month: int = 0
+    """For the "facts" layout, which block of the file's rows it is, counted from 0."""
     published: bool = True
     """Whether the prompts come from a paper. If not, the task is learned in the same way as a user's file."""
 
@@ -85,6 +87,20 @@ def _assistant_skill(
     return Benchmark(layout=layout, folder=folder, authors=authors, licence=licence, metric=metric, published=False)
 
 
+def _month_of_facts(month: int) -> Benchmark:
+    return Benchmark(
+        layout="facts",
+        folder="facts",
+        authors="zsRE: Levy et al. 2017; rewordings by De Cao et al. 2021",
+        licence=NO_LICENCE,
+        metric="exact_match",
+        epochs=10,
+        month=month,
+        published=False,
+    )
+
+
+FACT_MONTHS, FACTS_PER_MONTH = 10, 50
 _GENERATED_CREDIT = ("generated from model-written patterns", "everlearn's")
 _NUMGLUE = ("Mishra et al. 2022", "ODC-By", "accuracy", 5, "\nQuestion:\n", "\nAnswer:")
 
@@ -127,5 +143,6 @@ BENCHMARKS = {
     "intent": _assistant_skill("clinc", "support/clinc150", "CLINC150: Larson et al. 2019", "CC BY 3.0", "accuracy"),
     "calls": _assistant_skill("generated", "calls", *_GENERATED_CREDIT, "tool_call"),
     "passive": _assistant_skill("generated", "passive", *_GENERATED_CREDIT, "accuracy"),
+    **{f"facts-{month + 1}": _month_of_facts(month) for month in range(FACT_MONTHS)},
 }
 # fmt: on

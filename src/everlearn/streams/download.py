@@ -39,6 +39,8 @@ _WHERE_TO_GET = {
     "math": "Get MATH through https://github.com/hendrycks/math, "
     "as train and test folders or as train.jsonl and test.jsonl,",
     "nlupp": "Get nlupp/data/banking from https://github.com/PolyAI-LDN/task-specific-datasets",
+    "facts": "Write the first 1,000 rows of data/zsre/zsre_3k.json, from https://github.com/ICT-STAR/LocFT, "
+    "as JSON lines with the keys question, reworded and answer,",
     "clinc": "Get data_full.json and domains.json from the data folder of https://github.com/clinc/oos-eval",
 }
 _MAX_ATTEMPTS, _TIMEOUT_SECONDS, _CHUNK_BYTES = 3, 30, 2**16

@@ -12,13 +12,14 @@ from typing import Any
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 from everlearn.metrics.maths import MARKER, last_boxed
-from everlearn.streams.catalog import Benchmark
+from everlearn.streams.catalog import FACT_MONTHS, FACTS_PER_MONTH, Benchmark
 from everlearn.streams.generated import generate
 
 log = logging.getLogger(__name__)
 
 _ANSWER_CUE = "\nAnswer:"
 _NLUPP_FOLDS = {"train": range(16), "test": range(16, 20)}
+_FACTS_FILE = "zsre.jsonl"
 _CLINC_DOMAIN = "auto_and_commute"
 
 
@@ -27,6 +28,8 @@ def required_files(benchmark: Benchmark, root: Path, splits: Sequence[str]) -> l
     folder = root / benchmark.folder
     if benchmark.layout in ("nlupp", "clinc", "generated"):
         return [path for split in splits for path in _assistant_skill_files(benchmark, folder, split)]
+    if benchmark.layout == "facts":
+        return [folder / _FACTS_FILE]
     labels = [folder / "labels.json"] if benchmark.layout == "classification" else []
     return [_split_path(benchmark, folder, split) for split in splits] + labels
 
@@ -57,6 +60,19 @@ def read_split(benchmark: Benchmark, root: Path, split: str, *, task_names: bool
     if not examples:
         raise _bad_file_error(path, "holds no usable rows")
     return examples
+
+
+def read_facts(benchmark: Benchmark, root: Path, *, dev: bool) -> tuple[list[Example], list[Example]]:
+    """Return a month's questions as taught, and the same ones reworded. Development months follow the others."""
+    path = root / benchmark.folder / _FACTS_FILE
+    start = (benchmark.month + (FACT_MONTHS if dev else 0)) * FACTS_PER_MONTH
+    taught, reworded = (
+        [Example(*pair) for pair in _read_pairs(path, key, "answer")[start : start + FACTS_PER_MONTH]]
+        for key in ("question", "reworded")
+    )
+    if len(taught) < FACTS_PER_MONTH:
+        raise _bad_file_error(path, f"has fewer than {start + FACTS_PER_MONTH} rows")
+    return taught, reworded
 
 
 def prompt_template(benchmark: Benchmark, examples: Sequence[Example]) -> tuple[str, str]:

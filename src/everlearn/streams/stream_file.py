@@ -16,7 +16,7 @@ from everlearn.streams.yaml_file import errors_in_file, read_yaml
 _BUILT_IN_FOLDER = Path(__file__).with_name("built_in")
 BUILT_IN_STREAMS = (
     *("standard-1", "standard-2", "standard-3", "long-4", "long-5", "long-6"),
-    *("trace", "math-1", "math-2", "assistant", "demo"),
+    *("trace", "math-1", "math-2", "assistant", "facts", "demo"),
 )
 
 

@@ -10,7 +10,7 @@ from everlearn.errors import InputError
 from everlearn.metrics.answers import check_metric
 from everlearn.streams.catalog import Benchmark
 from everlearn.streams.download import ensure_files
-from everlearn.streams.layouts import prompt_template, read_split
+from everlearn.streams.layouts import prompt_template, read_facts, read_split
 from everlearn.streams.stream_file import Stream, TaskEntry
 
 
@@ -64,6 +64,11 @@ def _benchmark_task(
     test_size: int | None,
     dev: bool,
 ) -> Task:
+    settings: dict[str, object] = {"epochs": benchmark.epochs, "max_length": benchmark.max_length}
+    spec = TaskSpec(name=name, metric=benchmark.metric, max_new_tokens=benchmark.max_new_tokens)
+    if benchmark.layout == "facts":
+        taught, reworded = (sample(rows, train_size) for rows in read_facts(benchmark, root, dev=dev))
+        return Task(spec=spec, train=taught, test=sample(reworded, test_size), settings=settings, teaches_facts=True)
     rows = read_split(benchmark, root, "train", task_names=task_names)
     prefix, suffix = prompt_template(benchmark, rows)
     if benchmark.half is not None:
@@ -76,10 +81,7 @@ def _benchmark_task(
         train = sample(rows, train_size)
         test = sample(read_split(benchmark, root, "test", task_names=task_names), test_size)
     warn_of_overlap(name, train, test)
-    spec = TaskSpec(
-        name=name, metric=benchmark.metric, prefix=prefix, suffix=suffix, max_new_tokens=benchmark.max_new_tokens
-    )
-    settings: dict[str, object] = {"epochs": benchmark.epochs, "max_length": benchmark.max_length}
+    spec = replace(spec, prefix=prefix, suffix=suffix)
     return Task(spec=spec, train=train, test=test, settings=settings, published=benchmark.published)
 
 

@@ -5,10 +5,10 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors.torch import load
@@ -19,7 +19,6 @@ from everlearn.data.task import Example, Task, TaskSpec
 from everlearn.lm.batched import generate_all
 from everlearn.lm.loading import add_task
 from everlearn.lm.replay import transcript
-from everlearn.methods import pseudo
 from everlearn.methods.lora import LoraOptions, SeqLora
 from everlearn.models import Generator, Row
 from everlearn.models.decoding import Decoding, SequenceState
@@ -27,47 +26,74 @@ from everlearn.models.tokens import Ids, common_prefix_length
 from everlearn.store.tensors import metadata_of, tensor_bytes
 from everlearn.training.loop import plan_steps, train
 
-_OPTIONS = LoraOptions(targets="all", rank=4, scale=2.0)
+_LORA = {"targets": "all", "rank": 4, "scale": 2.0}
 _RATE_FACTOR = 2  # times the rate of a task's own LoRA
 _STEPS, _MAX_EPOCHS = 50, 4  # with more passes over a small task, a generator mostly repeats its rows
 _TOP_K = 50
+_NO_LIMIT = 2**20  # a length in tokens that no text reaches
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InputGenerator:
     """Holds weights, lengths and hashes, and no text: even a system prompt that all rows share is generated."""
 
     weights: dict[str, Tensor]
     real_hashes: frozenset[int]
     """A hash of each real user message, by which a generated copy of one is recognised."""
-    markers: bool
-    """Whether it writes chats, in the form of `transcript.write`."""
+    lora: Mapping[str, Any]
+    """The options of the LoRA that `weights` belong to."""
+    cue: str | None
+    """The prompt after which it writes an input. None stands for the opening of a user's turn."""
     max_tokens: int
-    """The length at which a sample is given up."""
-    shared_tokens: int
+    """The length at which a sample is stopped."""
+    keeps_unfinished: bool
+    """Whether such a sample is usable. It is if the real inputs were plain texts, and some of them were cut too."""
+    markers: bool = False
+    """Whether it writes chats, in the form of `transcript.write`."""
+    shared_tokens: int = 0
     """The length of the opening that all its rows had, such as a list of tools."""
 
     @classmethod
-    def fit(cls, backbone: Generator, task: Task, seed: int, min_rate: float = 0.0) -> Self:
-        """Train a generator on the task's prompts, for a bounded number of steps. Test rows are only hashed."""
+    def fit(cls, backbone: Generator, task: Task, seed: int, max_tokens: int, min_rate: float = 0.0) -> Self:
+        """Train on the task's inputs, cut to `max_tokens`, for a bounded number of steps. Test rows are only hashed."""
         spec, tokens, shorten = task.spec, backbone.tokens, functools.partial(_shorten, backbone)
         prompts, test_prompts = (
-            [transcript.shortened(reply, spec, shorten) for example in examples for reply in spec.replies(example)]
+            [
+                transcript.shortened(reply, spec, shorten, max_tokens)
+                for example in examples
+                for reply in spec.replies(example)
+            ]
             for examples in (task.train, task.test)
         )
-        markers, limit = any(map(transcript.needs_markers, prompts)), (backbone.max_positions or pseudo.NO_LIMIT) // 2
+        markers, limit = any(map(transcript.needs_markers, prompts)), (backbone.max_positions or _NO_LIMIT) // 2
         targets = [tokens.encode_text(transcript.write(prompt, markers))[:limit] for prompt in prompts]
-        rows = [Row(_cue(backbone), (*target, tokens.end_id), task=spec.name) for target in targets]
+        cue_text = None if tokens.user_turn_opening else "Input:"
+        cue, n_shared = (
+            _encode_cue(backbone, cue_text),
+            0 if backbone.encoder_decoder else common_prefix_length(targets),
+        )
+        rows = [Row(cue + target[:n_shared], (*target[n_shared:], tokens.end_id)) for target in targets]
         epochs = min(_MAX_EPOCHS, math.ceil(_STEPS * Settings.batch_size / len(rows)))
         steps = plan_steps(rows, epochs, Settings.batch_size, seed, spec.name, "generator")[:_STEPS]
-        with _attached(backbone, spec.name, seed) as lora:
+        if n_shared:  # once in each step is enough, and far cheaper than in every row
+            steps = [[*step, Row(cue, targets[0][:n_shared])] for step in steps]
+        with _attached(backbone, _LORA, f"a generator of {spec.name}", seed) as lora:
             train(lora, steps, Settings(seed=seed, lr=_RATE_FACTOR * max(lora.learning_rate(), min_rate)))
             weights = {name: tensor.detach().cpu() for name, tensor in lora.state().items()}
         # Hashed as a sample would spell them, since a tokenizer may drop characters.
         messages = (tokens.decode(tokens.encode_text(prompt.text)) for prompt in (*prompts, *test_prompts))
-        max_tokens = max(map(len, targets)) * 5 // 4 + 4
-        shared_tokens = 0 if backbone.encoder_decoder else common_prefix_length(targets)
-        return cls(weights, frozenset(map(_hash, messages)), markers, max_tokens, shared_tokens)
+        longest = max(map(len, targets))
+        were_cut = not markers and longest >= min(max_tokens, limit)
+        return cls(
+            weights=weights,
+            real_hashes=frozenset(map(_hash, messages)),
+            lora=_LORA,
+            cue=cue_text,
+            max_tokens=longest + 1 if were_cut else longest * 5 // 4 + 4,
+            keeps_unfinished=were_cut,
+            markers=markers,
+            shared_tokens=n_shared,
+        )
 
     def sample(self, backbone: Generator, spec: TaskSpec, seeds: Sequence[int]) -> list[Example]:
         """Draw a prompt for each seed, except where the text is unfinished, invalid or a copy of a real row."""
@@ -75,19 +101,20 @@ class InputGenerator:
         return [prompt for prompt in prompts if prompt and _hash(prompt.text) not in self.real_hashes]
 
     def _sample_texts(self, backbone: Generator, name: str, seeds: Sequence[int]) -> list[str]:
-        with _attached(backbone, name, seed=0) as lora:
+        with _attached(backbone, self.lora, name, seed=0) as lora:
             lora.restore(self.weights)
-            opening: Ids = ()
+            cue, opening = _encode_cue(backbone, self.cue), Ids()
             if self.shared_tokens:  # written once and greedily, since sampling would only put mistakes in it
-                greedy = SequenceState(Row(_cue(backbone)), Decoding(max_new_tokens=self.shared_tokens))
+                greedy = SequenceState(Row(cue), Decoding(max_new_tokens=self.shared_tokens))
                 opening = tuple(generate_all(lora, [greedy], f"generating inputs of {name}")[0].tokens)
             decoding = Decoding(max_new_tokens=self.max_tokens - len(opening), temperature=1.0, top_k=_TOP_K)
-            sequences = [SequenceState(Row(_cue(backbone) + opening), replace(decoding, seed=seed)) for seed in seeds]
+            sequences = [SequenceState(Row(cue + opening), replace(decoding, seed=seed)) for seed in seeds]
             samples = generate_all(lora, sequences, f"generating inputs of {name}")
-        return [backbone.tokens.decode([*opening, *sample.tokens]) for sample in samples if sample.ended]
+        usable = [sample for sample in samples if sample.ended or self.keeps_unfinished]
+        return [backbone.tokens.decode([*opening, *sample.tokens]) for sample in usable]
 
     def to_bytes(self) -> bytes:
-        record = {"markers": self.markers, "max_tokens": self.max_tokens, "shared_tokens": self.shared_tokens}
+        record = {name: value for name, value in vars(self).items() if name not in ("weights", "real_hashes")}
         hashes = torch.tensor(sorted(self.real_hashes), dtype=torch.long)
         return tensor_bytes(self.weights | {"real_hashes": hashes}, {"generator": json.dumps(record)})
 
@@ -95,26 +122,28 @@ class InputGenerator:
     def from_bytes(cls, content: bytes) -> Self:
         tensors = load(content)
         hashes = frozenset(tensors.pop("real_hashes").tolist())
-        return cls(tensors, hashes, **json.loads(metadata_of(content)["generator"]))
+        return cls(weights=tensors, real_hashes=hashes, **json.loads(metadata_of(content)["generator"]))
 
 
 def _shorten(backbone: Generator, text: str, max_tokens: int) -> str:
-    ids = backbone.tokens.encode_text(text)
-    return text if len(ids) <= max_tokens else backbone.tokens.decode(pseudo.as_target(backbone, ids, max_tokens))
+    """A long text loses its middle, so that an ending such as a question survives."""
+    ids, n_tail = backbone.tokens.encode_text(text), max_tokens // 8
+    if len(ids) <= max_tokens:
+        return text
+    return backbone.tokens.decode(ids[: max_tokens - n_tail] + ids[len(ids) - n_tail :])
 
 
 @contextmanager
-def _attached(backbone: Generator, name: str, seed: int) -> Iterator[SeqLora]:
+def _attached(backbone: Generator, options: Mapping[str, Any], name: str, seed: int) -> Iterator[SeqLora]:
     """Provide a new LoRA, which is the model's only adapter within the block."""
     with backbone.scratch_adapters():
-        lora = SeqLora(backbone, _OPTIONS)
+        lora = SeqLora(backbone, LoraOptions(**options))
         add_task(lora, name, seed)
         yield lora
 
 
-def _cue(backbone: Generator) -> tuple[int, ...]:
-    """Return the prompt after which an input is written: the opening of a user's turn, if the model has turns."""
-    return backbone.tokens.user_turn_opening or backbone.tokens.encode(Example("Input:"), pseudo.NO_LIMIT).prompt
+def _encode_cue(backbone: Generator, cue: str | None) -> Ids:
+    return backbone.tokens.encode(Example(cue), _NO_LIMIT).prompt if cue else backbone.tokens.user_turn_opening
 
 
 def _hash(text: str) -> int:

@@ -1,24 +1,22 @@
-"""Building the generated rows that a new stage rehearses."""
+"""Building the generated rows that a new stage rehearses, and the probes that its gate checks."""
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
-from everlearn.backend.history import FREE_TEXT
-from everlearn.backend.values import StagePlan
+from everlearn.backend.history import FREE_TEXT, last_accepted_index
 from everlearn.data.task import Example
 from everlearn.errors import InputError
-from everlearn.lm.batched import generate_all, in_batches
+from everlearn.lm.batched import generate_all
+from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.generator import InputGenerator
-from everlearn.lm.requests import Request
-from everlearn.methods.base import Method
-from everlearn.models import Row, SoftTargets
+from everlearn.lm.replay.probes import Probes
+from everlearn.lm.replay.soft_targets import with_soft_targets
+from everlearn.models import Row
 from everlearn.models.decoding import SequenceState
 from everlearn.store.folder import Folder
 from everlearn.store.records import GENERATOR_FILE, Stage
@@ -27,105 +25,123 @@ from everlearn.training.seeds import seed_of
 log = logging.getLogger(__name__)
 
 _MAX_FULL_TASKS = 6  # with more earlier tasks, they share this many tasks' examples, so a stage's cost is bounded
-_TEACHER_TOKENS = 64  # the likeliest tokens that are kept at each position of an answer
+_PROBES = 64  # for each task
 _MIN_USABLE_SHARE = 0.25  # of a task's samples, below which the user is warned
 
 
-def generate_replay_rows(
-    plan: StagePlan,
+def with_generated_rows(
+    plan: LanguageModelPlan,
     folder: Folder,
     stages: Sequence[Stage],
-    per_task: int,
     load: Callable[[Sequence[Stage]], Predictor],
-) -> list[Row]:
+    unscorable: Collection[str],
+    max_forget: float,
+) -> LanguageModelPlan:
     """Generate inputs of each earlier task, and have the model as it was just after that task answer them.
 
-    `load` returns the model after some stages. It is called with ever more of them, so the base loads only once. A
-    task's own stage is a better teacher than the latest one, whose mistakes would add up from stage to stage.
+    A task's own stage is a better teacher than the latest one, whose mistakes would add up from stage to stage. `load`
+    returns the model after some stages. It is called with ever more of them, so the base model loads only once.
+    The `unscorable` tasks also get probes, which are scored as the gate needs them for a limit of `max_forget`.
     """
-    sources = _sources(plan, stages)
-    count = math.ceil(per_task * min(1, _MAX_FULL_TASKS / max(1, len(sources))))
-    prompts: dict[str, list[Example]] = defaultdict(list)
-    rows: list[Row] = []
-    for n_stages, stage in enumerate(stages, 1):
-        name = stage.names[0]
-        if name not in sources:
-            continue
-        if stage in sources[name]:
-            generator = InputGenerator.from_bytes(folder.read(stage, GENERATOR_FILE))
-            share = range(sources[name].index(stage), count, len(sources[name]))
-            seeds = [seed_of(plan.settings.seed, plan.names[0], plan.number, name, index) for index in share]
-            prompts[name] += generator.sample(load(stages[:n_stages]).backbone, stage.tasks[0].spec, seeds)
-        if not any(name in later.names for later in stages[n_stages:]):
-            answered = _answer(load(stages[:n_stages]), name, prompts[name])
-            rows += [replace(row, task=plan.names[0]) for row in answered]
-            _report(name, len(answered), count)
-    return rows
+    sources, accepted_index = _Sources(plan, folder, stages), last_accepted_index(stages, max_forget)
+    rows: dict[int, list[Row]] = {}
+    probes: list[Probes] = []
+    for index, stage in enumerate(stages):
+        model, name = load(stages[: index + 1]), stage.names[0]
+        sources.sample(model, index, with_probes=name in unscorable)
+        if index == accepted_index:
+            probes = [task.with_accepted(model) for task in probes]
+        if name in sources.stages and not any(name in later.names for later in stages[index + 1 :]):
+            rows |= sources.rehearsed_rows(model, name)
+            if (answered := sources.answer(model, name, sources.probe_prompts[name])) and (
+                score := folder.scores(stage.number).get(name)
+            ):
+                probes.append(Probes.of_teacher(name, answered, score.score))
+    latest = stages[-1].names[0]
+    probes = [task if task.name == latest else task.with_before(load(stages)) for task in probes]
+    return replace(plan, generated_rows=rows, probes=probes, estimated_tasks=[task.name for task in probes])
 
 
-def _sources(plan: StagePlan, stages: Sequence[Stage]) -> dict[str, list[Stage]]:
-    """Return each task's stages that have a generator, except those whose rows a later stage has all learned again."""
-    replaced: dict[int, set[str]] = defaultdict(set)
-    for replaces in (*(stage.replaces for stage in stages), *(task.replaces for task in plan.tasks)):
-        for number, labels in replaces.items():
-            replaced[number].update(labels)
-    sources = defaultdict(list)
-    for stage in stages:
-        if GENERATOR_FILE in stage.files and not replaced[stage.number] >= set(
-            stage.tasks[0].spec.labels or [FREE_TEXT]
-        ):
-            sources[stage.names[0]].append(stage)
-    return dict(sources)
+class _Sources:
+    """The generators of the earlier tasks, and the prompts that have been drawn from them so far."""
+
+    def __init__(self, plan: LanguageModelPlan, folder: Folder, stages: Sequence[Stage]) -> None:
+        self.plan, self.folder, self.all_stages = plan, folder, stages
+        replaced: dict[int, set[str]] = defaultdict(set)
+        for replaces in (*(stage.replaces for stage in stages), *(task.replaces for task in plan.tasks)):
+            for number, relearned in replaces.items():
+                replaced[number].update(relearned)
+        self.stages: dict[str, list[int]] = {}
+        """By task, the indices of its stages that have a generator, unless their rows have all been learned again."""
+        self.labels: dict[str, set[str]] = defaultdict(set)
+        """By task, the labels that are left in those stages."""
+        for index, stage in enumerate(stages):
+            labels = set(stage.tasks[0].spec.labels or [FREE_TEXT]) - replaced[stage.number]
+            if labels and GENERATOR_FILE not in stage.files:
+                log.warning("Stage %d has no generator, so %s may be forgotten.", stage.number, stage.names[0])
+            elif labels:
+                self.stages.setdefault(stage.names[0], []).append(index)
+                self.labels[stage.names[0]] |= labels
+        self.prompts: dict[int, list[Example]] = {}
+        self.probe_prompts: dict[str, list[Example]] = defaultdict(list)
+        self.n_drawn: dict[str, int] = defaultdict(int)
+
+    def sample(self, model: Predictor, index: int, *, with_probes: bool) -> None:
+        """Draw the prompts of the stage at `index`, which is the newest in `model`."""
+        stage, plan = self.all_stages[index], self.plan
+        if index not in (own_stages := self.stages.get(name := stage.names[0], [])):
+            return
+        generator = InputGenerator.from_bytes(self.folder.read(stage, GENERATOR_FILE))
+
+        def stage_share(per_task: int) -> int:
+            count = math.ceil(per_task * min(1, _MAX_FULL_TASKS / len(self.stages)))
+            return len(range(own_stages.index(index), count, len(own_stages)))
+
+        def draw(count: int, purpose: str) -> list[Example]:
+            seeds = [seed_of(plan.settings.seed, plan.names[0], plan.number, index, purpose, n) for n in range(count)]
+            return generator.sample(model.backbone, stage.tasks[0].spec, seeds) if seeds else []
+
+        count = max(stage_share(model.method.options.generative_replay), model.method.inputs_to_generate())
+        self.prompts[index] = draw(count, "rehearsal")
+        self.n_drawn[name] += count
+        if with_probes:
+            self.probe_prompts[name] += draw(stage_share(_PROBES), "probes")
+
+    def rehearsed_rows(self, teacher: Predictor, name: str) -> dict[int, list[Row]]:
+        """Return the task's rows by the index of the stage whose generator wrote them."""
+        rows = {
+            index: [replace(row, task=self.plan.names[0]) for _, row in self.answer(teacher, name, self.prompts[index])]
+            for index in self.stages[name]
+        }
+        _report(name, sum(map(len, rows.values())), self.n_drawn[name])
+        return rows
+
+    def answer(self, teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[tuple[Example, Row]]:
+        """Leave out an answer whose label has been learned again since, for the new rows may have renamed it."""
+        answered = _answer(teacher, name, prompts)
+        return [(prompt, row) for prompt, row in answered if not row.label or row.label in self.labels[name]]
 
 
-def _answer(teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[Row]:
-    """Return a row with the teacher's answer and soft targets for each prompt whose answer came to an end."""
-    requests: list[Request] = []
+def _answer(teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[tuple[Example, Row]]:
+    """Return each prompt whose answer came to an end, with a row of the teacher's answer and soft targets."""
+    asked = []
     for prompt in prompts:
         with suppress(InputError):  # the chat template may reject the order of the generated turns
-            requests += teacher.requests([prompt], name, abstain=0)
-    sequences = [SequenceState(request.row, request.decoding) for request in requests]
-    rows, tokens = [], teacher.tokens
-    for request, output in zip(requests, generate_all(teacher.method, sequences, f"answering {name}"), strict=True):
-        if output.label is not None:
-            rows.append(replace(request.row, answer=tokens.encode_answer(output.label), label=output.label))
-        elif output.ended:
-            rows.append(replace(request.row, answer=(*output.tokens, tokens.end_id)))
-    return with_soft_targets(teacher.method, rows)
-
-
-@torch.no_grad()
-def with_soft_targets(teacher: Method, rows: Sequence[Row]) -> list[Row]:
-    """Add the teacher's distribution over its likeliest tokens at each position of each row's answer."""
-    backbone = teacher.backbone
-
-    def make_batches(indices: list[int]) -> list[list[int]]:
-        return backbone.logits_batches([rows[index] for index in indices], teacher.added_tokens)
-
-    def top_tokens(indices: list[int]) -> list[tuple[list[list[int]], list[list[float]]]]:
-        batch = [rows[index] for index in indices]
-        logits = backbone.logits(teacher.condition(batch))
-        values, ids = logits.topk(min(_TEACHER_TOKENS, logits.shape[1]), dim=1)
-        lengths = [len(row.targets) for row in batch]
-        pairs = zip(ids.cpu().split(lengths), values.softmax(dim=1).cpu().split(lengths), strict=True)
-        return [(row_ids.tolist(), probabilities.tolist()) for row_ids, probabilities in pairs]
-
-    distributions = in_batches(backbone, rows, make_batches, top_tokens, None)
-    return [
-        replace(row, soft_targets=SoftTargets(torch.tensor(ids), torch.tensor(probabilities)))
-        for row, (ids, probabilities) in zip(rows, distributions, strict=True)
-    ]
-
-
-def weigh_rows_equally(step: Sequence[Row]) -> list[Row]:
-    """Weight tokens so that each row counts the same, or long answers would drown out a task of short ones."""
-    mean_length = sum(len(row.targets) for row in step) / len(step)
-    return [replace(row, weight=mean_length / len(row.targets)) for row in step]
+            asked.append((prompt, teacher.requests([prompt], name, abstain=0)[0]))
+    sequences = [SequenceState(request.row, request.decoding) for _, request in asked]
+    outputs, tokens = generate_all(teacher.method, sequences, f"answering {name}"), teacher.tokens
+    finished, rows = [], []
+    for (prompt, request), output in zip(asked, outputs, strict=True):
+        if output.ended:
+            answer = (*output.tokens, tokens.end_id) if output.label is None else tokens.encode_answer(output.label)
+            finished.append(prompt)
+            rows.append(replace(request.row, answer=answer, label=output.label))
+    return list(zip(finished, with_soft_targets(teacher.method, rows), strict=True))
 
 
 def _report(name: str, n_usable: int, n_drawn: int) -> None:
     if n_usable >= _MIN_USABLE_SHARE * n_drawn:
-        log.info("Rehearsing %d generated examples of %s.", n_usable, name)
+        log.info("Generated %d examples of %s.", n_usable, name)
     else:
         log.warning(
             "Only %d of %d generated inputs of %s are usable, so it may be forgotten. The others were unfinished, "

@@ -12,7 +12,7 @@ from everlearn.data.examples.chat import tools_json
 from everlearn.data.task import Chat, Example, TaskSpec
 
 MAX_TOKENS = 192
-"""The limit for the system prompt, for the tools, and for all the turns together."""
+"""The limit for the system prompt, and for the tools."""
 _MAX_EXCHANGES = 2  # earlier user turns that are kept, with their replies
 _MARKER = re.compile(r"\[(tools|system|user|assistant|tool)\] ?")
 
@@ -20,8 +20,8 @@ Shorten = Callable[[str, int], str]
 """Cuts a text to at most a number of tokens."""
 
 
-def shortened(prompt: Example, spec: TaskSpec, shorten: Shorten) -> Example:
-    """Cut each part of a prompt by itself, so that a long one stays a valid chat.
+def shortened(prompt: Example, spec: TaskSpec, shorten: Shorten, turn_tokens: int) -> Example:
+    """Cut each part of a prompt by itself, so that a long one stays a valid chat. The turns share `turn_tokens`.
 
     A benchmark's wording is left out, since `spec` has it. A row's own instruction becomes part of its text.
     """
@@ -30,7 +30,7 @@ def shortened(prompt: Example, spec: TaskSpec, shorten: Shorten) -> Example:
     history = prompt.history[len(system) :]
     questions = [index for index, (role, _) in enumerate(history) if role == "user"]
     history = history[questions[-_MAX_EXCHANGES] :] if len(questions) > _MAX_EXCHANGES else history
-    limit = max(8, MAX_TOKENS // (len(history) + 1 + len(prompt.chat.steps)))
+    limit = max(8, turn_tokens // (len(history) + 1 + len(prompt.chat.steps)))
     history, steps = (
         tuple((role, shorten(content, limit)) for role, content in turns) for turns in (history, prompt.chat.steps)
     )

@@ -14,6 +14,10 @@ def migrate_config(config: LearnerConfig, folder: Path) -> LearnerConfig:
         # Format 2 had no label balancing. It stored the options of gradient methods, which were always off.
         options = {name: value for name, value in config.options.items() if name not in ("replay", "rehearsal", "migu")}
         config = replace(config, options={"balance": False} | options)
+    if config.method == "lfpt5":  # formats 1 and 2 had a loss for generating rows
+        config = replace(
+            config, options={name: value for name, value in config.options.items() if name != "generation"}
+        )
     if config.format == 1:  # it has no `last`, but a stage that was lost leaves its scores
         prefixes = (path.name.split("-")[0] for name in ("stages", "scores") for path in folder.glob(f"{name}/*"))
         numbers = [int(prefix) for prefix in prefixes if prefix.isdecimal()]

@@ -12,8 +12,17 @@ from everlearn.store import files
 from everlearn.store.edits import StageEdit
 from everlearn.store.folder import Content, Folder
 from everlearn.store.migrate import layout
-from everlearn.store.migrate.tensors import adapter_state
-from everlearn.store.records import INPUTS_FILE, PRIVATE_FILES, PROBES_FILE, ROUTER_FILE, STATE_FILE, Score, Stage
+from everlearn.store.migrate.tensors import adapter_state, sapt_generator_file
+from everlearn.store.records import (
+    GENERATOR_FILE,
+    INPUTS_FILE,
+    PRIVATE_FILES,
+    PROBES_FILE,
+    ROUTER_FILE,
+    STATE_FILE,
+    Score,
+    Stage,
+)
 from everlearn.store.tensors import metadata_of, tensor_bytes
 from everlearn.store.writer import FolderWriter
 
@@ -41,7 +50,7 @@ def _edits(folder: Folder) -> Iterator[StageEdit]:
     numbers = folder.config().stored_stages
     stages = folder.intact(numbers)
     for stage, contents in zip(stages, upgraded_contents(folder, stages), strict=True):
-        added = [PRIVATE_FILES[INPUTS_FILE]] if INPUTS_FILE in contents and INPUTS_FILE not in stage.files else []
+        added = [PRIVATE_FILES[name] for name in contents if name in PRIVATE_FILES and name not in stage.files]
         yield StageEdit(stage.number, replace(stage, keeps=stage.keeps + added), contents)
     for number in (0, *numbers):
         scores: list[Score] = []
@@ -53,7 +62,7 @@ def _edits(folder: Folder) -> Iterator[StageEdit]:
 def upgraded_contents(folder: Folder, stages: Sequence[Stage], *, private: bool = True) -> Iterator[dict[str, Content]]:
     """Yield each stage's files as the current format has them, with or without the `private` ones."""
     if not any(map(_has_old_router, stages)):
-        yield from (folder.contents(stage, private=private) for stage in stages)
+        yield from (_with_private_generator(folder, stage, private) for stage in stages)
         return
     from everlearn.components.routing import Router, read_routed_stages
 
@@ -67,9 +76,20 @@ def upgraded_contents(folder: Folder, stages: Sequence[Stage], *, private: bool 
                 contents[INPUTS_FILE] = tensor_bytes({"scatter": scatter})
             if ROUTER_FILE not in stage.files:
                 contents[STATE_FILE] = tensor_bytes(
-                    adapter_state(stage, load_file(folder.stage_file(stage, STATE_FILE)))
+                    adapter_state(folder.config(), stage, load_file(folder.stage_file(stage, STATE_FILE)))
                 )
         yield contents
+
+
+def _with_private_generator(folder: Folder, stage: Stage, private: bool) -> dict[str, Content]:
+    """SAPT's generator could reproduce rows, so it moves out of the public file of weights."""
+    contents, config = folder.contents(stage, private=private), folder.config()
+    if config.method == "sapt" and stage.private_files is None:
+        state = load_file(folder.stage_file(stage, STATE_FILE))
+        contents[STATE_FILE] = tensor_bytes(adapter_state(config, stage, state))
+        if private:
+            contents[GENERATOR_FILE] = sapt_generator_file(config, state)
+    return contents
 
 
 def _has_old_router(stage: Stage) -> bool:

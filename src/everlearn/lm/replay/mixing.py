@@ -1,0 +1,35 @@
+"""Mixing generated rows into a task's training steps."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+
+from everlearn.models import Row
+from everlearn.training.loop import plan_steps
+from everlearn.training.seeds import seed_of
+
+_MIN_GENERATED_PER_ROW = 1 / 3
+
+
+def mixed_steps(
+    rows: Sequence[Row], generated: Sequence[Row], epochs: int, batch_size: int, *seed: object
+) -> list[list[Row]]:
+    """Give each epoch all of `rows`, and the next part of the generated rows.
+
+    Each generated row is trained on once, or more often if a long stage would otherwise drown them out. If every epoch
+    had them all, a small task with its many epochs would take many times as long.
+    """
+    total = max(len(generated), round(_MIN_GENERATED_PER_ROW * epochs * len(rows)))
+    shuffled = random.Random(seed_of(*seed, "generated")).sample(generated, len(generated))
+    queue = list(itertools.islice(itertools.cycle(shuffled), total))
+    parts = [queue[epoch * total // epochs : (epoch + 1) * total // epochs] for epoch in range(epochs)]
+    return [
+        step for epoch, part in enumerate(parts) for step in plan_steps([*rows, *part], 1, batch_size, *seed, epoch)
+    ]
+
+
+def weigh_rows_equally(step: Sequence[Row]) -> list[Row]:
+    """Weight tokens so that each row counts the same, or long answers would drown out a task of short ones."""
+    mean_length = sum(len(row.targets) for row in step) / len(step)
+    return [replace(row, weight=row.weight * mean_length / len(row.targets)) for row in step]

@@ -1,0 +1,92 @@
+"""The gate of generative replay, once the old test rows are gone."""
+
+import json
+import logging
+import shutil
+
+import pytest
+import tiny
+import torch
+
+from everlearn import ForgettingError, Learner
+from everlearn.backend.values import StageOptions
+from everlearn.data.task import Example, Task, TaskSpec
+from everlearn.lm.replay.generator import InputGenerator
+from everlearn.lm.replay.probes import kept_share
+from everlearn.methods.base import Method
+from everlearn.models import Row, SoftTargets
+
+pytestmark = pytest.mark.xdist_group("pretrained")
+
+
+@pytest.mark.parametrize(
+    ("answer", "share"),
+    [((5, 7), 1), ((6, 9), 0.5), ((5, 8), 0.25), ((9, 7), 0), ((5, 9), 0)],
+    ids=["the same", "a close first token", "a close second token", "an unlikely first", "an unlikely second"],
+)
+def test_an_answer_is_judged_at_its_first_difference_from_the_teachers(answer, share):
+    targets = SoftTargets(torch.tensor([[5, 6], [7, 8]]), torch.tensor([[2 / 3, 1 / 3], [0.8, 0.2]]))
+    assert kept_share(answer, Row((), (5, 7), soft_targets=targets)) == pytest.approx(share)
+
+
+@pytest.fixture(scope="module")
+def first_month(pretrained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    (file := folder / "fruit.jsonl").write_text("\n".join(map(json.dumps, tiny.rows("fruit", 60))))
+    options = {"rehearsal": 0, "generative_replay": 32}
+    learner = Learner.create(
+        folder / "desk", pretrained("llama"), "generative-replay", options=options, lr=0.005, epochs=6, **tiny.CPU
+    )
+    assert learner.learn(file, "fruit")["fp"] == 100
+    file.unlink()
+    return folder / "desk"
+
+
+@pytest.fixture
+def desk(first_month, tmp_path, monkeypatch):
+    """A learner whose file is gone. New rows of its tasks stand in for samples, as a tiny model writes badly."""
+
+    def sample(self, backbone, name, seeds):
+        return [tiny.rows(name, 2, seed)[index % 2]["text"] for index, seed in enumerate(seeds)]
+
+    monkeypatch.setattr(InputGenerator, "_sample_texts", sample)
+    return Learner.open(shutil.copytree(first_month, tmp_path / "desk"), **tiny.CPU)
+
+
+def true_score(learner):
+    return learner.evaluate(tiny.rows("fruit", 60, seed=8))["score"]
+
+
+def test_a_harmless_stage_passes_by_default_with_its_estimate(desk, caplog):
+    with caplog.at_level(logging.INFO):
+        assert desk.learn(tiny.rows("beasts", 40), "beasts")["tasks"] == ["fruit", "beasts"]
+    assert "The test rows of fruit are gone. From" in caplog.text and "cannot tell" not in caplog.text
+    assert true_score(desk) > 90
+
+
+def test_damage_is_rejected_by_default_and_once_accepted_does_not_count_again(desk, monkeypatch):
+    monkeypatch.setattr(Method, "rehearse", lambda *_: [])
+    with pytest.raises(ForgettingError, match="generated inputs, estimated") as raised:
+        desk.learn(tiny.rows("beasts", 40), "beasts")
+    [regression] = raised.value.regressions
+    assert (regression.tasks, regression.measure, regression.before) == (("fruit",), "generated inputs", 100)
+    assert desk.status()["tasks"] == ["fruit"]
+    desk.learn(tiny.rows("beasts", 40), "beasts", max_forget=100)
+    assert regression.after == pytest.approx(true_score(desk), abs=10)
+    [fruit] = desk._backend.plan(*next_stage(desk)).probes
+    assert fruit.accepted == fruit.before and sum(fruit.before) / len(fruit.before) < 60
+
+
+def next_stage(learner):
+    backend = learner._backend
+    rows = [Example(row["text"], row["label"]) for row in tiny.rows("tools", 8)]
+    task = Task(spec=TaskSpec(name="tools"), train=rows, test=[])
+    return [task], StageOptions(), backend.history(backend.stages())
+
+
+def test_a_task_whose_generator_writes_nothing_usable_stops_the_stage_before_training(desk, monkeypatch):
+    monkeypatch.setattr(InputGenerator, "_sample_texts", lambda *_: [])
+    monkeypatch.setattr("everlearn.lm.backend.fit_stage", None)
+    with pytest.raises(ForgettingError) as raised:
+        desk.learn(tiny.rows("beasts", 40), "beasts")
+    assert raised.value.unverifiable == "fruit"
