@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import socket
+import subprocess
 
 import gguf
+import openai
 import pytest
 import tiny
 from tokenizers import Regex, pre_tokenizers
@@ -50,7 +53,12 @@ def test_the_file_has_the_template_and_the_precision(tiny_model, tmp_path, cli):
         assert (
             cli("export", tmp_path / "desk", tmp_path / precision, "--format", "gguf", "--precision", precision)[0] == 0
         )
-    assert {path.name for path in (tmp_path / "bf16").iterdir()} == {"model.gguf", "README.md", "everlearn.json"}
+    assert {path.name for path in (tmp_path / "bf16").iterdir()} == {
+        "model.gguf",
+        "Modelfile",
+        "README.md",
+        "everlearn.json",
+    }
     exact, rounded = (gguf.GGUFReader(tmp_path / name / "model.gguf") for name in ("fp32", "bf16"))
     assert rounded.fields["tokenizer.chat_template"].contents().count(tiny.CHAT_TEMPLATE) == 1
     assert {tensor.tensor_type.name for tensor in rounded.tensors} == {"BF16", "F32"}
@@ -80,3 +88,39 @@ def test_other_models_are_refused_with_the_way_out(kind, tiny_model, tmp_path):
     with pytest.raises(InputError, match="convert_hf_to_gguf"):
         learner.export(tmp_path / "out", format="gguf")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama is not installed")
+def test_ollama_builds_the_prompts_of_training_and_answers_as_predict_does(tiny_model, tmp_path, monkeypatch):
+    model = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    default_system = """{% if messages[0].role != 'system' %}<turn>system\n"{{ '{{' }} mango"<end>{% endif %}"""
+    (model / "chat_template.jinja").write_text(tiny.CHAT_TEMPLATE.replace("<s>", "<s>" + default_system))
+    learner = taught(tmp_path / "desk", model)
+    learner.export(tmp_path / "out", format="gguf")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        host = f"127.0.0.1:{free.getsockname()[1]}"
+    for name, value in {"OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "HOME": str(tmp_path), "no_proxy": "*"}.items():
+        monkeypatch.setenv(name, value)
+    user, other = ({"role": "user", "content": row["text"]} for row in tiny.rows("fruit", 2, seed=1))
+    chats = [
+        [user],
+        [{"role": "system", "content": "lime"}, user],
+        [user, {"role": "assistant", "content": "a"}, other],
+    ]
+    with (
+        subprocess.Popen(["ollama", "serve"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+        openai.OpenAI(base_url=f"http://{host}/v1", api_key="none", max_retries=0, timeout=60) as client,
+    ):
+        try:
+            client.with_options(max_retries=6).models.list()  # the retries wait for the server to start
+            subprocess.run(["ollama", "create", "desk"], cwd=tmp_path / "out", check=True, capture_output=True)
+            replies = [
+                client.chat.completions.create(model="desk", messages=chat, temperature=0, max_tokens=8)
+                for chat in chats
+            ]
+        finally:
+            server.terminate()
+    prompts = [learner.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    assert [reply.usage.prompt_tokens for reply in replies] == list(map(len, prompts))
+    expected = [answer["prediction"] for answer in learner.predict(chats, max_new_tokens=8)]
+    assert [reply.choices[0].message.content.strip() for reply in replies] == expected

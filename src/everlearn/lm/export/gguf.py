@@ -13,6 +13,7 @@ from everlearn.caller import argument
 from everlearn.data.task import Example
 from everlearn.errors import InputError, require
 from everlearn.models import Generator
+from everlearn.models.tokens import ExampleTokenizer
 
 _ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
 # llama.cpp takes the name of one of its own pre-tokenizers, not a pattern. Each of them splits this text differently.
@@ -127,8 +128,14 @@ def _add_tokenizer(writer: Any, backbone: Generator) -> None:
     # A template may write the tokenizer's EOS token, so that stays. The token that ends a turn is stored separately.
     writer.add_eos_token_id(tokens.end_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id)
     writer.add_eot_token_id(tokens.end_id)
-    first_id = tokenizer.encode("a")[0]
-    adds_bos = first_id in added_tokens and tokens.encode(Example("a"), 10**6).prompt[0] == first_id
-    bos_id = first_id if adds_bos else tokenizer.bos_token_id
+    added_id = added_bos_id(tokens)
+    bos_id = tokenizer.bos_token_id if added_id is None else added_id
     writer.add_bos_token_id(tokens.end_id if bos_id is None else bos_id)
-    writer.add_add_bos_token(adds_bos)
+    writer.add_add_bos_token(added_id is not None)
+
+
+def added_bos_id(tokens: ExampleTokenizer) -> int | None:
+    """Return the special token that both the tokenizer and the learner put before every prompt, if there is one."""
+    first_id: int = tokens.tokenizer.encode("a")[0]
+    is_added = first_id in tokens.tokenizer.added_tokens_decoder
+    return first_id if is_added and tokens.encode(Example("a"), 10**6).prompt[0] == first_id else None

@@ -17,6 +17,7 @@ from everlearn.lm.export.card import TEMPLATE_FILE, model_card
 from everlearn.lm.export.check import compare_with_learner, require_peft
 from everlearn.lm.export.gguf import check_convertible, require_gguf, write_gguf
 from everlearn.lm.export.merged import write_merged
+from everlearn.lm.export.ollama import write_modelfile
 from everlearn.lm.export.router import write_router
 from everlearn.lm.export.selection import adapter_names, select_updates
 from everlearn.lm.predictor import Predictor
@@ -104,6 +105,7 @@ def export(
             # llama.cpp turns thinking on unless it is told not to, so where the tasks agree, a default is not enough.
             template = portable_template(backbone.tokens, all(thinks), forced=len(set(thinks)) == 1)
             write_gguf(draft, model_folder, backbone, template)
+            write_modelfile(draft, backbone.tokens, template)
             shutil.rmtree(model_folder)
         (draft / "README.md").write_text(model_card(config, manifest, status, result, backbone), encoding="utf-8")
     return result
