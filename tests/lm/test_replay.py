@@ -30,7 +30,7 @@ def test_the_loss_with_soft_targets_and_weights_equals_a_literal_one(model):
     tiny.teach(teacher, "fruit", epochs=1)
     rows = tiny.encoded(teacher, "fruit", 4)
     rows[0] = replace(rows[0], answer=rows[0].answer * 5)
-    rows = mixing.weigh_rows_equally([*soft_targets.with_soft_targets(teacher, rows[:2]), *rows[2:]])
+    rows = mixing.weigh_rows([*soft_targets.with_soft_targets(teacher, rows[:2]), *rows[2:]])
     row_means = []
     for index, row in enumerate(rows):
         log_q = student.backbone.logits([row]).log_softmax(dim=1)
@@ -39,7 +39,7 @@ def test_the_loss_with_soft_targets_and_weights_equals_a_literal_one(model):
             p = tiny.logits(teacher, [row]).softmax(dim=1)
             p[p < p.topk(64).values[:, -1:]] = 0
             p /= p.sum(dim=1, keepdim=True)
-        row_means.append(-(p * log_q).sum(dim=1).mean())
+        row_means.append((2 if index < 2 else 1) * -(p * log_q).sum(dim=1).mean())
     loss = student.backbone.cross_entropy(rows) / sum(len(row.answer) for row in rows)
     torch.testing.assert_close(loss, torch.stack(row_means).mean(), atol=1e-4, rtol=1e-4)
 
@@ -133,7 +133,7 @@ def desk(tiny_model, tmp_path, monkeypatch):
         return []
 
     monkeypatch.setattr(InputGenerator, "_sample_texts", sample)
-    monkeypatch.setattr(sampling, "_answer", answer)
+    monkeypatch.setattr(sampling, "answer_prompts", answer)
     options = {"generative_replay": 6, "rank": 2}
     learner = Learner.create(
         tmp_path / "desk", tiny_model("t5"), "generative-replay", options=options, epochs=1, **tiny.CPU

@@ -29,6 +29,8 @@ _REPLY_TOKENS = {"drift": 32, "rehearsal": 48}
 _MAX_LENGTH = 256
 _LOGITS_ROOM = 256  # tokens added to each row when batching, or the batch's logits would set the peak of memory
 _DEFAULT_REHEARSAL = 0.5  # rehearsed replies for each training row
+# Soft targets say far more than one token does, so under generative replay fewer and shorter replies do.
+_DEFAULT_SOFT_REHEARSAL, _SOFT_REPLY_TOKENS = 0.25, 24
 
 Replies = Mapping[str, list[list[int]]]
 """The token ids of the `prompts` and `replies` and, for drift, the base model's `likeliest` token at each position."""
@@ -58,8 +60,10 @@ def _can_measure(predictor: Predictor, folder: Folder, is_first: bool) -> bool:
 
 
 def _rehearsal_share(predictor: Predictor) -> float:
-    share: float | None = predictor.method.options.rehearsal
-    return _DEFAULT_REHEARSAL if share is None else share
+    options: Options = predictor.method.options
+    if options.rehearsal is not None:
+        return options.rehearsal
+    return _DEFAULT_SOFT_REHEARSAL if options.generative_replay else _DEFAULT_REHEARSAL
 
 
 def base_replies(predictor: Predictor, folder: Folder, *, is_first: bool) -> dict[str, Replies]:
@@ -153,6 +157,7 @@ def rehearsal_rows(predictor: Predictor, replies: Mapping[str, Replies], plan: L
     random.Random(seed_of(plan.settings.seed, plan.names[0], "rehearsal")).shuffle(pool)
     method = predictor.method
     if method.options.generative_replay and method.traits.trains != "weights":  # which would have lost the base model
+        openings = [replace(row, answer=row.answer[:_SOFT_REPLY_TOKENS]) for row in pool[:count]]
         with predictor.backbone.unadapted():
-            pool = with_soft_targets(Method(predictor.backbone, Options()), pool[:count])
+            pool = with_soft_targets(Method(predictor.backbone, Options()), openings)
     return [replace(pool[index % len(pool)], task=plan.names[0]) for index in range(count)]

@@ -23,7 +23,7 @@ from everlearn.lm.own_scores import score_taught_rows, score_test_rows
 from everlearn.lm.planning import LanguageModelPlan, TaskPlan
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.generator import InputGenerator
-from everlearn.lm.replay.mixing import mixed_steps, weigh_rows_equally
+from everlearn.lm.replay.mixing import mixed_steps, weigh_rows
 from everlearn.lm.scoring import LanguageModelScorer
 from everlearn.lm.stage_files import stage_files
 from everlearn.methods.routed import Routed
@@ -203,7 +203,7 @@ def _begin_task(predictor: Predictor, plan: LanguageModelPlan, rows: list[Row], 
     augment = functools.partial(_augment_copied_values, predictor, plan, rows=rows, examples=plan.parts[0].data.train)
     if method.options.generative_replay:
         steps = mixed_steps(each_epoch, generated, epochs, settings.batch_size, settings.seed, plan.names[0])
-        return list(map(weigh_rows_equally, augment(steps)))
+        return list(map(weigh_rows, augment(steps)))
     return augment(plan_steps([*each_epoch, *generated], epochs, settings.batch_size, settings.seed, plan.names[0]))
 
 

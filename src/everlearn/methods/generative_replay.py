@@ -16,7 +16,7 @@ class GenerativeReplayOptions(LoraOptions):
     generative_replay: int = option(160, "generated examples of each earlier task to rehearse", low=0)
     rehearsal: float | None = option(
         None,
-        "rehearsal examples of the base model's replies per training example (default: 0.5 on a chat model)",
+        "rehearsal examples of the base model's replies per training example (default: 0.25 on a chat model)",
         low=0,
         high=4,
     )

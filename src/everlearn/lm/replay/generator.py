@@ -28,7 +28,7 @@ from everlearn.training.loop import plan_steps, train
 
 _LORA = {"targets": "all", "rank": 4, "scale": 2.0}
 _RATE_FACTOR = 2  # times the rate of a task's own LoRA
-_STEPS, _MAX_EPOCHS = 50, 4  # with more passes over a small task, a generator mostly repeats its rows
+_STEPS, _MAX_EPOCHS = 150, 4  # with more passes over a small task, a generator mostly repeats its rows
 _TOP_K = 50
 _NO_LIMIT = 2**20  # a length in tokens that no text reaches
 

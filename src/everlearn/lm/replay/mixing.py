@@ -10,6 +10,7 @@ from everlearn.training.loop import plan_steps
 from everlearn.training.seeds import seed_of
 
 _MIN_GENERATED_PER_ROW = 1 / 3
+_REHEARSED_WEIGHT = 2  # against a row of the new task. It costs nothing, where twice the rows would cost time
 
 
 def mixed_steps(
@@ -29,7 +30,13 @@ def mixed_steps(
     ]
 
 
-def weigh_rows_equally(step: Sequence[Row]) -> list[Row]:
-    """Weight tokens so that each row counts the same, or long answers would drown out a task of short ones."""
+def weigh_rows(step: Sequence[Row]) -> list[Row]:
+    """Weight by row and not by token, or long answers would drown out a task of short ones.
+
+    A rehearsed row is one with soft targets.
+    """
     mean_length = sum(len(row.targets) for row in step) / len(step)
-    return [replace(row, weight=row.weight * mean_length / len(row.targets)) for row in step]
+    return [
+        replace(row, weight=(_REHEARSED_WEIGHT if row.soft_targets else 1) * mean_length / len(row.targets))
+        for row in step
+    ]

@@ -118,11 +118,11 @@ class _Sources:
 
     def answer(self, teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[tuple[Example, Row]]:
         """Leave out an answer whose label has been learned again since, for the new rows may have renamed it."""
-        answered = _answer(teacher, name, prompts)
+        answered = answer_prompts(teacher, name, prompts)
         return [(prompt, row) for prompt, row in answered if not row.label or row.label in self.labels[name]]
 
 
-def _answer(teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[tuple[Example, Row]]:
+def answer_prompts(teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[tuple[Example, Row]]:
     """Return each prompt whose answer came to an end, with a row of the teacher's answer and soft targets."""
     asked = []
     for prompt in prompts:
