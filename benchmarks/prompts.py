@@ -19,7 +19,7 @@ SIDES = {
     "untrained": ("seq-lora", {}, {"epochs": 1, "lr": 1e-12}),
     "prog-prompt": ("prog-prompt", {}, {}),
     "l2p": ("l2p", {}, {}),
-    "lfpt5": ("lfpt5", {"length": 20, "attempts": 16}, {}),
+    "lfpt5": ("lfpt5", {"length": 20, "attempts": 4}, {}),
 }
 
 

@@ -110,8 +110,9 @@ def test_the_readme_and_every_tutorial_are_played():
 @pytest.mark.parametrize("name", PLAYED)
 def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, small_heads, tmp_path, monkeypatch):
     page = PAGES[name].read_text(encoding="utf-8")
-    if "$ curl" in page and not shutil.which("curl"):
-        pytest.skip("curl is not installed")
+    for program in ("curl", "llama-completion"):
+        if f"$ {program}" in page and not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     # A random model learns little, so the gates are opened. A command that is shown to fail must still fail.
@@ -121,6 +122,7 @@ def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, sma
         r"\b8000\b": port,
         r"--epochs \d+": "--epochs 1 --train-size 16 --test-size 4",
         r"(?m)^((?:\$ )?everlearn learn)": r"\1 --max-forget 100",
+        r"--method generative-replay": "--method generative-replay --set generative_replay=4",
         r"--min-score 90(?!  # exits)": "--min-score 1",
     }.items():
         page = re.sub(real, small, page)

@@ -59,7 +59,8 @@ def true_score(learner):
 
 def test_a_harmless_stage_passes_by_default_with_its_estimate(desk, caplog):
     with caplog.at_level(logging.INFO):
-        assert desk.learn(tiny.rows("beasts", 40), "beasts")["tasks"] == ["fruit", "beasts"]
+        status = desk.learn(tiny.rows("beasts", 40), "beasts")
+    assert status["matrix"][1][0] is None and status["estimates"][1][0] == pytest.approx(true_score(desk), abs=10)
     assert "The test rows of fruit are gone. From" in caplog.text and "cannot tell" not in caplog.text
     assert true_score(desk) > 90
 

@@ -107,7 +107,7 @@ def _legend(status: Status, cells: list[list[str]]) -> Iterator[str]:
     if _has_drift(status):
         yield "drift: the % of tokens in the base model's general replies that would now differ"
     if "~" in first_characters:
-        yield "~ estimated from kept router features, because test rows are gone"
+        yield "~ estimated from router features or generated inputs, because test rows are gone"
     if "?" in first_characters:
         yield "? not measured: the test rows are gone, or scoring was skipped or interrupted"
 

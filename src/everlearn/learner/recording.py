@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from everlearn.backend.history import LearnedTask, scored_rows
 from everlearn.backend.values import FittedStage, StageOptions
@@ -48,9 +49,26 @@ def missing_scores(
                 score = replace(score, ms_per_row=fitted.ms_per_row)
             scores[spec.name] = score
             yield score
-        elif rows and not scorer.scorable(rows) and not (fitted and spec.name in fitted.estimates):
+        elif fitted and spec.name in fitted.estimates:
+            own_stage = next(stage for stage in reversed(stages) if spec.name in stage.names)
+            yield _scaled(folder.scores(own_stage.number)[spec.name], fmean(fitted.estimates[spec.name].after))
+        elif rows and not scorer.scorable(rows):
             log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", spec.name)
     _warn_of_misrouting(scores, last.names)
+
+
+def _scaled(measured: Score, estimate: float) -> Score:
+    """Scale a task's measured score down to an estimate. Its test rows stay, since they set the uncertainty."""
+    row_scores = [points * estimate / (measured.score or 1) for points in measured.row_scores]
+    return Score(
+        task=measured.task,
+        metric=measured.metric,
+        score=estimate,
+        row_scores=row_scores,
+        test_sha256=measured.test_sha256,
+        distinct_rows=measured.distinct_rows,
+        estimated=True,
+    )
 
 
 def _warn_of_misrouting(scores: Mapping[str, Score], new_tasks: Collection[str]) -> None:
