@@ -196,13 +196,14 @@ def save_encoder(folder):
 
 def quick(name):
     """Options that make a method's rare events happen within a few steps."""
+    cut = {"sample_tokens": 8}  # a tiny generator never ends its text, which is usable only if real inputs were cut too
     return {
         "analytic": {"features": 64},
         "sparta": {"restore_every": 2, "restore": 0.2},
         "cp-rank": {"threshold": 1.0},
-        "lfpt5": {"length": 8, "per_label": 2},
-        "sapt": {"samples": 0.3, "sample_tokens": 12},
-    }.get(name, {"generative_replay": 4} if "generative-replay" in name else {})
+        "lfpt5": {"length": 8, "per_label": 2} | cut,
+        "sapt": {"samples": 0.3} | cut,
+    }.get(name, {"generative_replay": 4} | cut if "generative-replay" in name else {})
 
 
 def model_for(name, model):
@@ -374,4 +375,4 @@ def learn_stream(learner, tasks, relabelled):
     for stage in [tasks] if method.traits.tasks == "joint" else [[name] for name in tasks]:
         StreamLearner(learner._backend).learn_tasks([*map(as_task, stage)], StageOptions(score_earlier_tasks=False))
         learned += map(score, stage)
-    return Scores(learned, [*map(score, tasks[:-1])], method.details())
+    return Scores(learned, [*map(score, tasks[:-1])], learner._backend.predictor().method.details())

@@ -1,5 +1,6 @@
 description: Ten months of 50 facts on a chat model
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+task_names: false
 streams: [facts]
 score_when: end
 methods: [routed]

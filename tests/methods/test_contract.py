@@ -20,6 +20,7 @@ from everlearn.classifier.head import solve
 from everlearn.learner.backends import method_names
 from everlearn.lm.batched import generate_all, make_engine
 from everlearn.lm.loading import add_task
+from everlearn.methods.lwf import LwfOptions
 from everlearn.models.decoding import Decoding, SequenceState
 from everlearn.training import loop
 from everlearn.training.gradient import compute_gradient
@@ -39,7 +40,8 @@ def cases(on_t5, names=tiny.WRITERS):
 
 
 def learn(learner, task, **settings):
-    return learner.learn(tiny.rows(task, 10), task, test=tiny.rows(task, 4, seed=1), **settings)
+    """With the gate off, since these untrained models answer at random."""
+    return learner.learn(tiny.rows(task, 10), task, test=tiny.rows(task, 4, seed=1), max_forget=100, **settings)
 
 
 def assert_same_state(left, right, stage):
@@ -291,7 +293,10 @@ def stream(pretrained, tmp_path_factory):
         rate = RATES[methods.resolve(name)[0].traits.trains]
         folder, options = tmp_path_factory.mktemp(name), SIZED.get(name, {}) | dict(options)
         learner = Learner.create(folder, pretrained(kind), name, options=options, epochs=8, lr=rate, **tiny.CPU)
-        return tiny.learn_stream(learner, tasks, relabelled)
+        with pytest.MonkeyPatch.context() as patch:
+            if rate != RATES["adapters"]:  # an input generator is a LoRA, and needs a LoRA's high rate here too
+                patch.setattr("everlearn.methods.lora.SeqLora.learning_rate", lambda _: RATES["adapters"])
+            return tiny.learn_stream(learner, tasks, relabelled)
 
     return lambda name, tasks=tuple(tiny.TASKS), kind="llama", relabelled=True, **options: run(
         kind, name, tasks, relabelled, tuple(options.items())
@@ -352,6 +357,13 @@ def test_it_forgets_less_than_plain_training_over_three_pairs_of_tasks(stream, n
     assert_forgets_less(runs, [stream("seq-lora", pair, rank=16) for pair in PAIRS], margin=20)
     if name == "lwf":
         assert_forgets_less(runs, [stream("seq-ft", pair) for pair in PAIRS], margin=20)
+
+
+@pytest.mark.xdist_group("pretrained")
+def test_lwf_at_its_defaults_learns_labels_that_its_teacher_disputes(stream):
+    defaults = {"penalty": LwfOptions.penalty, "temperature": LwfOptions.temperature}
+    assert stream("lwf", PAIRS[0], **defaults).learned[1] >= 75
+    assert stream("lwf", PAIRS[0], **defaults | {"penalty": 1.0}).learned[1] < 50
 
 
 @pytest.mark.xdist_group("pretrained")

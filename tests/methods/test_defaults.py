@@ -38,7 +38,7 @@ def test_a_methods_defaults_on_a_small_t5_are_those_of_its_best_trial(label, tin
     assert method.learning_rate() == pytest.approx(rate_of(run), rel=0.02)  # a prompt's is rounded to two digits
     # On a benchmark, `auto` is the model's own states, which the trials read.
     tried = (
-        {"rehearsal": None if run.method == "anchored" else 0.0, "generative_replay": 0}
+        {"rehearsal": None if run.method == "anchored" else 0.0, "generative_replay": 0, "sample_tokens": 128}
         | PAPERS_FORM.get(run.method, {})
         | run.options
         | ({"encoder": "auto"} if run.method == "routed" else {})

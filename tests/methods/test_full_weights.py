@@ -74,11 +74,10 @@ def test_lwf_adds_the_divergence_from_the_model_as_the_task_found_it(model):
     teacher = copy.deepcopy(method.backbone.model)
     tiny.teach(method, "tools", end=False, lr=1e-2, model_dropout=True)
     rows, expected = tiny.encoded(method, "tools", 3), 0
-    old_outputs = sorted({*range(teacher.config.vocab_size)} - {token for row in rows for token in row.answer})
     for row in rows:
         old, new = literal_logits(teacher, row), literal_logits(method.backbone.model, row)
         for position, token in enumerate(row.answer):
-            p, q = (old[position, old_outputs] / 3).softmax(0), (new[position, old_outputs] / 3).softmax(0)
+            p, q = (old[position] / 3).softmax(0), (new[position] / 3).softmax(0)
             expected += -new[position].log_softmax(0)[token] + 0.5 * 9 * (p * (p / q).log()).sum()
     torch.testing.assert_close(method.loss(rows), expected, rtol=1e-4, atol=0)
     assert method.loss(rows) > 1.01 * method.backbone.cross_entropy(rows)

@@ -51,6 +51,7 @@ def test_only_the_rows_with_the_largest_outputs_get_a_gradient(tiny_model, kind,
     rows = tiny.encoded(method, "beasts", 4)
     rows[0] = replace(rows[0], prompt=rows[0].prompt * 3, answer=rows[0].answer * 4)
     assert len(method.backbone.batches(rows, training=True)) == (4 if micro_tokens == 1 else 1)
+    method.backbone._runs_prefix_trees = lambda: False  # as under MIGU: another pass rounds other gradients to 0
     expected, actual = gradients(method, rows, 0.0), gradients(method, rows, 0.7)
     totals = literal_totals(method, rows)
     assert len(totals) == (2 * len(method.loras) if name == "o-lora" else len(method.backbone.all_layers))

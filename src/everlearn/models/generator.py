@@ -119,7 +119,7 @@ class Generator:
     def _runs_prefix_trees(self) -> bool:
         """The model must take any attention mask. On a GPU, such a mask would rule out the fastest kernels."""
         takes_any_mask = self.model.is_backend_compatible() and not self.encoder_decoder
-        return takes_any_mask and self.device.type == "cpu" and self._can_share_prefixes()
+        return takes_any_mask and self.device == torch.device("cpu") and self._can_share_prefixes()
 
     def _can_bypass(self, linear: Any) -> bool:
         """Return whether the layer's weight may be used directly, without calling the layer."""

@@ -93,7 +93,9 @@ def cautions(group: Group) -> list[str]:
     if group.first_run.dev:
         notes.append("These scores are on development rows, which serve for tuning. They are not test results.")
     if group.has_estimates:
-        notes.append("A score marked ~ is an estimate from kept router features, because the test rows are gone.")
+        notes.append(
+            "A score marked ~ is an estimate from router features or generated inputs, because the test rows are gone."
+        )
     if len({tuple((run.order, run.seed) for run in method.runs) for method in methods}) > 1:
         notes.append(
             "The methods were not all run on the same orders and seeds, so their means are not like for like. "
