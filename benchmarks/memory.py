@@ -22,6 +22,7 @@ import numpy as np
 import torch
 import transformers
 from bitsandbytes.nn import Params4bit
+from random_models import save_random_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -29,7 +30,6 @@ from everlearn import Learner
 
 VOCABULARY, TOKENS, RANK = 49152, 1024, 8
 CHOSEN = 2  # experts for each token
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CASES = [(False, False), (False, True), (True, False), (True, True)]  # 4-bit, checkpointing
 
@@ -52,7 +52,6 @@ def estimate(
 
 
 def save_model(width: int, inner: int, blocks: int, experts: int, folder: Path) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     mixture = {"num_local_experts": experts, "num_experts_per_tok": CHOSEN} if experts else {}
     config = (transformers.MixtralConfig if experts else transformers.LlamaConfig)(
         vocab_size=VOCABULARY,
@@ -61,11 +60,10 @@ def save_model(width: int, inner: int, blocks: int, experts: int, folder: Path) 
         num_hidden_layers=blocks,
         num_attention_heads=width // 128,
         num_key_value_heads=width // 128,
+        eos_token_id=1,
         **mixture,
     )
-    with torch.device(DEVICE):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    save_random_model(config, folder)
 
 
 class QuickBfloat16(TorchDispatchMode):

@@ -96,18 +96,18 @@ def decoder(tasks: list[Task], repeats: int) -> None:
 
 def memory(tasks: list[Task], _: int) -> None:
     rows, peaks = Ours(DECODER).rows(tasks[1], tasks[1].train), []
-    for work in (partial(_train_ours, tasks[1]), partial(_train_stock, rows)):
+    for work in (partial(_train_ours, DECODER, tasks[1]), partial(_train_stock, DECODER, rows)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
             peaks.append(pool.submit(_peak_gigabytes, work).result())
     print(f"\nPeak memory, SmolLM2 on {tasks[1].name}: {peaks[0]:.2f} GB, Trainer + PEFT {peaks[1]:.2f} GB")
 
 
-def _train_ours(task: Task) -> None:
-    fresh(DECODER).train(task)
+def _train_ours(model: str, task: Task) -> None:
+    fresh(model).train(task)
 
 
-def _train_stock(rows: list) -> None:
-    Stock(DECODER, dropout=False).train(rows)
+def _train_stock(model: str, rows: list) -> None:
+    Stock(model, dropout=False).train(rows)
 
 
 def _peak_gigabytes(work: Callable[[], None]) -> float:
@@ -172,7 +172,10 @@ if __name__ == "__main__":
     parser.add_argument("--train-rows", type=int, default=64)
     parser.add_argument("--test-rows", type=int, default=192)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--t5", default=T5, help="a model of the same shape, such as a local copy")
+    parser.add_argument("--decoder", default=DECODER, help="the same for the decoder")
     args = parser.parse_args()
+    T5, DECODER = args.t5, args.decoder
     sizes = {"train_size": args.train_rows, "test_size": args.test_rows}
     loaded = load_tasks(load_stream(args.stream), data=args.data, **sizes)[1:]
     for part in args.parts:

@@ -142,9 +142,10 @@ def config(kind, vocabulary):
     if kind == "t5gemma":
         side = _DECODER | ids | {"sliding_window": 8}
         return transformers.T5GemmaConfig(encoder=side, decoder=side, **ids)
-    if kind in ("qwen3_5", "gemma4"):  # as they are published, with a vision tower
+    if kind in ("qwen3_5", "qwen3_vl", "gemma4"):  # as they are published, with a vision tower
         vision = {"hidden_size": 16, "intermediate_size": 16} | {
             "qwen3_5": {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+            "qwen3_vl": {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "deepstack_visual_indexes": [0]},
             "gemma4": {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8},
         }[kind]
         text = config(f"{kind}_text", vocabulary).to_dict()
@@ -163,6 +164,7 @@ def config(kind, vocabulary):
         "deepseek_v2": experts | latent | {"q_lora_rank": None},  # as in the Lite models
         "deepseek_v3": experts | latent | {"q_lora_rank": 16, "topk_group": 1},
         "qwen3_5_text": linear | {"layer_types": ["linear_attention", "full_attention"]},
+        "qwen3_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
         "gemma4_text": window | per_layer | {"layer_types": ["sliding_attention", "full_attention"]},
     }
     return transformers.AutoConfig.for_model(kind, **_DECODER | ids | own.get(kind, {}))
@@ -173,7 +175,7 @@ def save_model(kind, folder, seed=0):
     family = kind.removesuffix("-relu")
     family = "t5" if family in ("bart", "t5gemma") else family
     made = tokenizer(family)
-    auto = {"t5": "Seq2SeqLM"} | dict.fromkeys(("llava", "qwen3_5", "gemma4"), "ImageTextToText")
+    auto = {"t5": "Seq2SeqLM"} | dict.fromkeys(("llava", "qwen3_5", "qwen3_vl", "gemma4"), "ImageTextToText")
     model = getattr(transformers, f"AutoModelFor{auto.get(family, 'CausalLM')}").from_config(
         config(kind, len(made) + 1)
     )

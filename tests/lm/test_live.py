@@ -11,6 +11,7 @@ import transformers
 from everlearn import InputError, Learner
 from everlearn.data.task import Example
 from everlearn.lm.live import batch_tokenizer, live_model
+from everlearn.models.kv_cache import CACHE
 
 TEXTS = [tiny.rows("fruit", 8)[0]["text"], tiny.rows("beasts", 8)[1]["text"], "what is 2 + 2? " * 3 + "Say."]
 UNLIKE_METHODS = ["routed", "sapt", "l2p"]
@@ -116,7 +117,7 @@ def test_a_caller_s_own_decoding_loop_keeps_its_route(tiny_model, kind, name):
     step = {"input_ids": token}
     if kind == "t5":
         step = {"decoder_input_ids": token, "encoder_outputs": (first.encoder_last_hidden_state,)}
-    second = live(**step, cache=first.cache)
+    second = live(**step, **{CACHE: first[CACHE]})
     torch.testing.assert_close(second.logits[:, -1], expected.logits[1], atol=1e-4, rtol=1e-4)
 
 

@@ -61,7 +61,7 @@ def passes(monkeypatch):
     return seen
 
 
-SHARING = ["t5", "t5-relu", "gpt2", "llama", "qwen3", "deepseek_v3", "llava"]
+SHARING = ["t5", "t5-relu", "gpt2", "llama", "qwen3", "qwen3_vl", "deepseek_v3", "llava"]
 
 
 @pytest.mark.parametrize("kind", [*SHARING, "gemma3_text", "gemma4", "qwen3_5", "bart"])

@@ -20,7 +20,7 @@ from everlearn.models import Generator, layers
 from everlearn.training.gradient import compute_gradient
 
 WITH_EXPERTS = ["gpt_oss", "deepseek_v3"]
-FAMILIES = ["bart", "t5gemma", "qwen3_5", "gemma4", *WITH_EXPERTS]
+FAMILIES = ["bart", "t5gemma", "qwen3_5", "qwen3_vl", "gemma4", *WITH_EXPERTS]
 
 
 def taught(folder, base, method="seq-lora", **keywords):

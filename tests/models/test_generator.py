@@ -25,7 +25,7 @@ from everlearn.models.prefix_tree import PrefixTree
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
-UNUSUAL = ["bart", "t5gemma", "qwen3_5", "gemma4", "gpt_oss", "deepseek_v3"]
+UNUSUAL = ["bart", "t5gemma", "qwen3_5", "qwen3_vl", "gemma4", "gpt_oss", "deepseek_v3"]
 
 
 @pytest.fixture

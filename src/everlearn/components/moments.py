@@ -78,9 +78,13 @@ def sample_rows(rows: list[Row], max_rows: int) -> list[Row]:
     return [rows[index] for index in torch.randperm(len(rows))[:max_rows]]
 
 
+def for_linalg(matrix: Tensor) -> Tensor:
+    """Move a tensor to the CPU, unless it is on CUDA. Apple's GPU lacks float64 and several solvers."""
+    return matrix if matrix.is_cuda else matrix.cpu()
+
+
 def to_float64(matrix: Tensor) -> Tensor:
-    """Convert to float64. Only a CUDA tensor stays on its device, since Apple's GPU has no float64."""
-    return (matrix if matrix.is_cuda else matrix.cpu()).double()
+    return for_linalg(matrix).double()
 
 
 def fix_signs(vectors: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from everlearn.lm.predictor import Predictor
 from everlearn.lm.requests import DEFAULT_NEW_TOKENS, with_benchmark_prompt
 from everlearn.models import Generator, Row
 from everlearn.models.chat.portable import portable_template
+from everlearn.models.kv_cache import CACHE
 from everlearn.models.tokens import Ids, common_prefix_length
 
 log = logging.getLogger(__name__)
@@ -115,8 +116,8 @@ class _ModelOverrides:
         else:
             run_prefill = self._prefill_encoder_decoder if self.backbone.encoder_decoder else self._prefill_decoder
             output, prefill = run_prefill(*self._pop_inputs(input_ids, kwargs), kwargs)
-            if output.get("cache") is not None:
-                output.cache._everlearn_prefill = prefill
+            if output.get(CACHE) is not None:
+                output[CACHE]._everlearn_prefill = prefill
         return output.to_tuple() if as_tuple else output
 
     def apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

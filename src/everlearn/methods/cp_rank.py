@@ -16,6 +16,7 @@ from torch import Tensor
 from everlearn import distributed
 from everlearn.caller import method_option
 from everlearn.components.adapters import Factors, Lora, grouped
+from everlearn.components.moments import for_linalg
 from everlearn.config import option
 from everlearn.methods.anchoring import Anchoring
 from everlearn.methods.lora import LoraMethod, LoraOptions
@@ -66,7 +67,8 @@ def overlap(B: Tensor, old_bases: Tensor, ridge: float = RIDGE) -> Tensor:
     """
     C = old_bases.mT @ B
     gram = B.mT @ B + ridge * torch.eye(B.shape[-1], device=B.device)
-    return torch.linalg.solve_ex(gram, C.mT @ C).result.diagonal(dim1=-2, dim2=-1).sum()
+    solved = torch.linalg.solve_ex(for_linalg(gram), for_linalg(C.mT @ C)).result
+    return solved.diagonal(dim1=-2, dim2=-1).sum().to(B.device)
 
 
 @dataclass

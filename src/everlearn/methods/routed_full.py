@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from everlearn import distributed
 from everlearn.components.adapters import Factors, SelectedLora, project
-from everlearn.components.moments import fix_signs, measure_layers, sample_rows, to_float64
+from everlearn.components.moments import fix_signs, for_linalg, measure_layers, sample_rows, to_float64
 from everlearn.config import option
 from everlearn.methods.base import TrainedMap
 from everlearn.methods.routed import Routed, RoutedOptions
@@ -67,7 +67,8 @@ def compress(update: Tensor, moment: Tensor, rank: int) -> Factors:
     C = to_float64(moment)
     damping = _DAMPING * C.diagonal().mean().clamp(min=1e-12)
     root = torch.linalg.cholesky(C + damping * torch.eye(len(C), device=C.device)).to(update)
-    U = fix_signs(torch.svd_lowrank(update @ root, min(2 * rank, *update.shape), niter=4)[0][:, :rank])
+    U, _, _ = torch.svd_lowrank(for_linalg(update @ root), min(2 * rank, *update.shape), niter=4)
+    U = fix_signs(U[:, :rank]).to(update)
     return Factors(U.T @ update, U.contiguous())
 
 

@@ -15,6 +15,7 @@ from everlearn.caller import argument
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 from everlearn.models import batching, layers, loading
+from everlearn.models.kv_cache import CACHE
 from everlearn.models.layers import Layer, LayerRule
 from everlearn.models.packed_t5 import AdapterFunction, PackedT5
 from everlearn.models.prefix_tree import PrefixTree, tree_batches
@@ -326,7 +327,7 @@ class Generator:
         ids, mask = self.pad([row.decoder_input[shared:] for row in rows])
         self._token_masks = {False: mask}
         positions = self._position_index([[column - shared for column in row.target_columns] for row in rows])
-        output = self.forward(positions, input_ids=ids, cache=cache, use_cache=shared > 0)
+        output = self.forward(positions, input_ids=ids, use_cache=shared > 0, **{CACHE: cache})
         return output.logits[0].float()
 
     def _prefix_tree_logits(self, rows: Sequence[Row]) -> Tensor:
@@ -372,7 +373,7 @@ class Generator:
             return 0, None
         ids = torch.tensor([rows[0].prompt[:shared]], device=self.device)
         with self.autocast():
-            cache = self.stacks[0].module(input_ids=ids, use_cache=True).cache
+            cache = self.stacks[0].module(input_ids=ids, use_cache=True)[CACHE]
         cache.batch_repeat_interleave(len(rows))
         return shared, cache
 

@@ -4,7 +4,10 @@ from typing import Any
 
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
+CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+"""The name of the cache in a model's arguments and output, which differs between versions of Transformers 5."""
 _SPARE_TOKENS = 16
 
 

@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from everlearn.models.generator import Generator
-from everlearn.models.kv_cache import BufferedCacheLayer
+from everlearn.models.kv_cache import CACHE, BufferedCacheLayer
 from everlearn.models.packed_t5 import PackedT5
 from everlearn.models.tokens import Row
 
@@ -79,7 +79,7 @@ class _PaddedBatch(DecodingBatch):
 
     def logits(self) -> Tensor:
         output = self.backbone.forward((slice(None), -1), **self.inputs, use_cache=True)
-        self.inputs["cache"] = output.cache
+        self.inputs[CACHE] = output[CACHE]
         return output.logits[0].float()
 
     def as_column(self, tokens: list[int]) -> Tensor:
@@ -88,7 +88,7 @@ class _PaddedBatch(DecodingBatch):
     def keep(self, indices: list[int]) -> None:
         kept = torch.tensor(indices, device=self.backbone.device)
         if not self.can_join:  # otherwise the cache is in buffers, which the subclass updates
-            self.inputs["cache"].reorder_cache(kept)
+            self.inputs[CACHE].reorder_cache(kept)
         self.inputs |= {name: value[kept] for name, value in self.inputs.items() if isinstance(value, Tensor)}
 
 
@@ -100,12 +100,12 @@ class _DecoderBatch(_PaddedBatch):
         ids, mask = backbone.pad([row.prompt[shared:] for row in rows], left=True)
         mask = pad(mask, (shared, 0), value=True)
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, shared:]
-        super().__init__(backbone, input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache)
+        super().__init__(backbone, input_ids=ids, attention_mask=mask, position_ids=positions, **{CACHE: cache})
         self.widths = [mask.shape[1]] * len(rows)  # how many of the last columns each row occupies
         self.layers: list[BufferedCacheLayer] = []
 
     def advance(self, tokens: list[int]) -> None:
-        cache, max_positions = self.inputs["cache"], self.backbone.max_positions
+        cache, max_positions = self.inputs[CACHE], self.backbone.max_positions
         last_position = max_positions - 1 if max_positions else None
         if self.backbone.shortcuts and not self.can_join and _is_full_cache(cache):
             self.layers = cache.layers = [*map(BufferedCacheLayer, cache.layers)]
