@@ -12,7 +12,10 @@ import tiny
 from tokenizers import Regex, pre_tokenizers
 
 from everlearn import InputError, Learner
+from everlearn.config import Hardware
 from everlearn.lm.export.gguf import _pre_tokenizer_name
+from everlearn.lm.export.ollama import write_modelfile
+from everlearn.models import Generator
 
 ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 32)]
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -124,3 +127,12 @@ def test_ollama_builds_the_prompts_of_training_and_answers_as_predict_does(tiny_
     assert [reply.usage.prompt_tokens for reply in replies] == list(map(len, prompts))
     expected = [answer["prediction"] for answer in learner.predict(chats, max_new_tokens=8)]
     assert [reply.choices[0].message.content.strip() for reply in replies] == expected
+
+
+def test_a_template_that_moves_the_system_prompt_gets_no_modelfile(tiny_model, tmp_path):
+    template = (
+        "{% for m in messages if m.role != 'system' %}<turn>{% if loop.last and messages[0].role == 'system' %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }}<end>{% endfor %}"
+    )
+    tokens = Generator(tiny_model("llama"), Hardware(**tiny.CPU), chat_template=template).tokens
+    assert not write_modelfile(tmp_path, tokens, template) and not (tmp_path / "Modelfile").exists()

@@ -72,7 +72,9 @@ def test_damage_is_rejected_by_default_and_once_accepted_does_not_count_again(de
     [regression] = raised.value.regressions
     assert (regression.tasks, regression.measure, regression.before) == (("fruit",), "generated inputs", 100)
     assert desk.status()["tasks"] == ["fruit"]
-    desk.learn(tiny.rows("beasts", 40), "beasts", max_forget=100)
+    monkeypatch.setattr("everlearn.training.loop.compute_gradient", None)  # the training was kept
+    status = desk.learn(tiny.rows("beasts", 40), "beasts", max_forget=100)
+    assert status["estimates"][1][0] == pytest.approx(regression.after, abs=0.1)
     assert regression.after == pytest.approx(true_score(desk), abs=10)
     [fruit] = desk._backend.plan(*next_stage(desk)).probes
     assert fruit.accepted == fruit.before and sum(fruit.before) / len(fruit.before) < 60
@@ -85,9 +87,38 @@ def next_stage(learner):
     return [task], StageOptions(), backend.history(backend.stages())
 
 
-def test_a_task_whose_generator_writes_nothing_usable_stops_the_stage_before_training(desk, monkeypatch):
-    monkeypatch.setattr(InputGenerator, "_sample_texts", lambda *_: [])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda seeds: [],
+        lambda seeds: [f"taste this {seed} mango" for seed in seeds[:3]],
+        lambda seeds: [f"taste this {len(seeds)} mango"] * len(seeds),
+        lambda seeds: [f"taste this {index % 20} mango" for index in range(len(seeds))],
+    ],
+    ids=["nothing", "too few", "one input many times", "only what is rehearsed"],
+)
+def test_a_generator_that_gives_too_few_new_inputs_stops_the_stage_before_training(desk, monkeypatch, write):
+    monkeypatch.setattr(InputGenerator, "_sample_texts", lambda self, backbone, name, seeds: write(seeds))
     monkeypatch.setattr("everlearn.lm.backend.fit_stage", None)
     with pytest.raises(ForgettingError) as raised:
         desk.learn(tiny.rows("beasts", 40), "beasts")
     assert raised.value.unverifiable == "fruit"
+
+
+def test_a_task_gets_more_rows_after_its_first_file_is_gone_and_the_next_task_is_still_gated(desk):
+    status = desk.learn([row for row in tiny.rows("fruit", 80, seed=2) if row["label"] == "sweet"], "fruit")
+    assert status["matrix"][1][0] == 100
+    assert desk.learn(tiny.rows("beasts", 40), "beasts")["estimates"][2][0] == pytest.approx(true_score(desk), abs=10)
+
+
+def test_a_task_that_relied_on_choosing_among_its_labels_is_seen_to_lose_that(pretrained, desk, tmp_path):
+    rows = [row | {"label": f"{row['label']} taste"} for row in tiny.rows("fruit", 60)]
+    (file := tmp_path / "fruit.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"rehearsal": 0, "generative_replay": 4}
+    untrained = {"lr": 1e-9, "epochs": 1} | tiny.CPU
+    learner = Learner.create(tmp_path / "new", pretrained("llama"), "generative-replay", options=options, **untrained)
+    assert learner.learn(file, "fruit")["fp"] > 90
+    file.unlink()
+    with pytest.raises(ForgettingError) as raised:
+        learner.learn(tiny.rows("beasts", 20), "beasts", answers="text")
+    assert raised.value.regressions[0].after == 0

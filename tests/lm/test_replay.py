@@ -18,6 +18,7 @@ from everlearn.data.task import Chat, Example, Task, TaskSpec
 from everlearn.lm.replay import mixing, sampling, soft_targets, transcript
 from everlearn.lm.replay.generator import InputGenerator
 from everlearn.methods.base import Method
+from everlearn.metrics.tool_calls import split_calls, with_calls
 from everlearn.models import Row
 from everlearn.store.records import GENERATOR_FILE
 
@@ -80,6 +81,38 @@ def test_a_long_chat_stays_a_valid_one_with_the_tool_that_it_calls():
     prompt = round_trip(Example("m" * 900, "tool_29_", history=history, chat=Chat(tools=tools)))
     assert [role for role, _ in prompt.history] == ["system", "user", "assistant", "user", "assistant"]
     assert "tool_29_" in prompt.chat.tools and len(transcript.write(prompt, True)) < 3.5 * transcript.MAX_TOKENS
+
+
+def test_earlier_tool_calls_stay_valid_and_their_tools_stay_listed():
+    functions = [{"name": f"tool_{n}_", "description": "d" * 900} for n in range(30)]
+    tools = json.dumps([{"type": "function", "function": function} for function in functions])
+    call = with_calls("", [{"name": "tool_29_", "arguments": {"city": "Paris", "note": "n" * 900}}])
+    prompt = round_trip(Example("go", "Done.", chat=Chat(tools=tools, steps=(("assistant", call), ("tool", "ok")))))
+    assert split_calls(prompt.chat.steps[0][1])[1] == [
+        {"name": "tool_29_", "arguments": {"city": "Paris", "note": "n" * 32}}
+    ]
+    assert "tool_29_" in prompt.chat.tools and len(prompt.chat.tools) <= transcript.MAX_TOKENS
+
+
+def test_a_message_that_ends_many_chats_does_not_make_a_new_chat_a_copy(tiny_model, monkeypatch):
+    backbone = tiny.method_on(tiny_model("llama"), "seq-lora").backbone
+    rows = [Example("yes", "ok", history=(("user", text), ("assistant", "sure?"))) for text in ("mango", "lime")]
+    generator = InputGenerator.fit(backbone, Task(spec=SPEC, train=rows, test=[]), seed=0, max_tokens=128)
+    texts = [f"[user] {text} [assistant] sure? [user] Yes!" for text in ("Mango", "peach")]
+    monkeypatch.setattr(InputGenerator, "_sample_texts", lambda *_: texts)
+    assert [prompt.history[0][1] for prompt in generator.sample(backbone, SPEC, [0])] == ["peach"]
+
+
+def test_a_label_task_is_trained_on_the_prompt_that_an_export_will_get(tiny_model, tmp_path, monkeypatch):
+    trained, system = [], {"role": "system", "content": "look there wolf"}
+    monkeypatch.setattr(Method, "begin_task", lambda _, rows: trained.extend(row.prompt for row in rows))
+    prompts = [[system, {"role": "user", "content": row["text"].upper()}] for row in tiny.rows("fruit", 8)]
+    chats = [{"messages": [*prompt, {"role": "assistant", "content": "ab"[n % 2]}]} for n, prompt in enumerate(prompts)]
+    options = {"rehearsal": 0}
+    learner = Learner.create(tmp_path, tiny_model("llama"), "generative-replay", options=options, epochs=1, **tiny.CPU)
+    learner.learn(chats, "fruit", answers="labels")
+    as_sent = learner.tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+    assert trained and set(trained) <= set(map(tuple, as_sent))
 
 
 @pytest.fixture(scope="module")
@@ -250,3 +283,13 @@ def test_an_old_sapt_learners_generator_moves_to_private_and_is_still_sampled(tm
     moved = InputGenerator.from_bytes(learner._folder.read(stages[0], GENERATOR_FILE))
     assert torch.equal(moved.weights["layers.1.B"], old["generators.1.B"])
     assert stages[-1].details["generated_inputs"] == 2
+
+
+def test_an_old_lfpt5_learners_generation_tokens_stay_out_of_a_copy_for_serving(tmp_path, monkeypatch):
+    monkeypatch.chdir(root := Path(__file__).parents[1] / "fixtures" / "format_2")
+    learner = Learner.open(shutil.copytree(root / "lfpt5", tmp_path / "desk"), **tiny.CPU)
+    learner.export(
+        tmp_path / "copy", format="learner"
+    )
+    public = {name for path in tmp_path.glob("copy/stages/*/*.safetensors") for name in load_file(path)}
+    assert "prompt" in public and "cues" not in public

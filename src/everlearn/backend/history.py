@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -10,7 +10,7 @@ from everlearn.data.keys import key_of, reply_keys
 from everlearn.data.splits import KnownRows
 from everlearn.data.task import TEXT_RULE, Example, Task, TaskSpec, digest
 from everlearn.store.files import sha256_of_json
-from everlearn.store.records import Stage, TaskRecord, TestSource
+from everlearn.store.records import Score, Stage, TaskRecord, TestSource
 
 log = logging.getLogger(__name__)
 
@@ -154,6 +154,14 @@ def scored_rows(history: Sequence[LearnedTask], name: str) -> list[ScoredRow]:
 def last_accepted_index(stages: Sequence[Stage], limit: float) -> int:
     """Return the index of the last stage whose losses the user accepted with a limit above `limit`, or else 0."""
     return max((index for index, stage in enumerate(stages) if stage.max_forget > limit), default=0)
+
+
+def score_when_learned(
+    stages: Sequence[Stage], name: str, scores_after: Callable[[int], Mapping[str, Score]]
+) -> Score | None:
+    """Return a task's score just after the newest of its own stages that has one."""
+    own_scores = (scores_after(stage.number).get(name) for stage in reversed(stages) if name in stage.names)
+    return next(filter(None, own_scores), None)
 
 
 def hash_test_rows(history: Sequence[LearnedTask], name: str, rows: Sequence[ScoredRow]) -> str:

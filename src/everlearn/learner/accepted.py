@@ -24,6 +24,8 @@ def accepted_results(
         for name, score in scores_after(stage.number).items():
             if name in accepted and name not in stage.names:  # only its own stages bring a task new rows
                 continue
+            if score.estimated and not score.routes:  # an estimate from generated inputs says nothing of single rows
+                continue
             rows = scored_rows(history_then, name)
             # A score of only the rows whose text was available does not say which rows those were.
             if rows and score.test_sha256 == hash_test_rows(history_then, name, rows):

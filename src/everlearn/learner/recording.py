@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from everlearn.backend.history import LearnedTask, scored_rows
+from everlearn.backend.history import LearnedTask, score_when_learned, scored_rows
 from everlearn.backend.values import FittedStage, StageOptions
 from everlearn.caller import argument
 from everlearn.learner.backends import AnyBackend
@@ -44,14 +44,18 @@ def missing_scores(
     reusable |= {score.task: score for score in judged}
     for spec in specs:
         rows = scored_rows(scorer.history, spec.name)
+        if fitted and spec.name in fitted.estimates and spec.name in last.names:
+            # The task's older test rows are gone, but this stage is its next teacher and needs a measured score.
+            rows = [row for row in rows if row.stage == last.number]
         if score := scorer.score(spec, rows, reusable.get(spec.name), keep_predictions=options.save_predictions):
             if fitted and fitted.ms_per_row and spec.name in last.names:
                 score = replace(score, ms_per_row=fitted.ms_per_row)
             scores[spec.name] = score
             yield score
         elif fitted and spec.name in fitted.estimates:
-            own_stage = next(stage for stage in reversed(stages) if spec.name in stage.names)
-            yield _scaled(folder.scores(own_stage.number)[spec.name], fmean(fitted.estimates[spec.name].after))
+            measured = score_when_learned(stages, spec.name, folder.scores)
+            assert measured is not None, "a task has probes only if it has a score"
+            yield _scaled(measured, fmean(fitted.estimates[spec.name].after))
         elif rows and not scorer.scorable(rows):
             log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", spec.name)
     _warn_of_misrouting(scores, last.names)

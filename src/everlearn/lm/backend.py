@@ -11,7 +11,6 @@ from everlearn import methods
 from everlearn.backend.base import Backend
 from everlearn.backend.history import scored_rows
 from everlearn.backend.values import (
-    NO_LIMIT,
     FittedStage,
     ForgetRequest,
     LearnerSpec,
@@ -131,11 +130,10 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         method = predictor.method
         if not stages or not (method.options.generative_replay or method.inputs_to_generate()):
             return plan
-        max_forget, scorer = self.max_forget(options), self.scorer(stages, history)
-        gated = task_specs(stages) if max_forget < NO_LIMIT else {}
-        unscorable = [name for name in gated if (rows := scored_rows(history, name)) and not scorer.scorable(rows)]
+        scorer, names = self.scorer(stages, history), task_specs(stages)
+        unscorable = [name for name in names if (rows := scored_rows(history, name)) and not scorer.scorable(rows)]
         del predictor, method, scorer  # earlier stages are about to be loaded in their place
-        return with_generated_rows(plan, self.folder, stages, self.predictor, unscorable, max_forget)
+        return with_generated_rows(plan, self.folder, stages, self.predictor, unscorable, self.max_forget(options))
 
     def fit(
         self, plan: LanguageModelPlan, history: Sequence[LanguageModelTask], workspace: Workspace | None

@@ -5,16 +5,18 @@ import logging
 import random
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
 from everlearn import distributed
 from everlearn.backend.values import NO_LIMIT, FittedStage
 from everlearn.data.copying import copied_words, vocabulary_words, with_random_values
 from everlearn.data.task import Example
+from everlearn.errors import InputError
 from everlearn.lm import drift
 from everlearn.lm.encoding import encode, encode_task
 from everlearn.lm.history import LanguageModelTask, read_examples_file
@@ -82,11 +84,7 @@ def fit_stage(
     cost, generator = trainer.cost(), None
     if method.options.generative_replay or method.inputs_to_generate():
         started = time.perf_counter()
-        # The rates of prompts and of full weights say nothing about a LoRA's.
-        min_rate = (plan.settings.lr or 0.0) if method.traits.trains == "adapters" else 0.0
-        generator = InputGenerator.fit(
-            method.backbone, plan.parts[0].data, plan.settings.seed, method.options.sample_tokens, min_rate
-        )
+        generator = _fit_generator(predictor, plan, workspace)
         cost = replace(cost, seconds=round(cost.seconds + time.perf_counter() - started, 3))
 
     if plan.router:
@@ -106,6 +104,21 @@ def fit_stage(
     )
 
 
+def _fit_generator(predictor: Predictor, plan: LanguageModelPlan, workspace: Workspace) -> InputGenerator:
+    """Train the task's input generator, unless an earlier attempt at this stage has left it in the workspace."""
+    method, path = predictor.method, workspace.checkpoint.with_stem("generator")
+    if path.exists():
+        with suppress(InputError, SafetensorError):  # a damaged one is trained again
+            return InputGenerator.from_bytes(workspace.private.read(path))
+    # The rates of prompts and of full weights say nothing about a LoRA's.
+    min_rate = (plan.settings.lr or 0.0) if method.traits.trains == "adapters" else 0.0
+    generator = InputGenerator.fit(
+        method.backbone, plan.parts[0].data, plan.settings.seed, method.options.sample_tokens, min_rate
+    )
+    distributed.on_rank_zero(lambda: workspace.private.write(path, generator.to_bytes()))
+    return generator
+
+
 class _Trainer:
     """Runs the training loop once or twice for a stage, and adds up what that cost."""
 
@@ -119,7 +132,7 @@ class _Trainer:
             continued = (lambda values, step: track(values, total.step + step)) if track else None
             progress = train(self.method, steps, plan.settings, checkpoint, continued)
         has_limit = options.max_drift is not None or (options.max_forget is not None and options.max_forget < NO_LIMIT)
-        if steps and (plan.router or has_limit):
+        if steps and (plan.router or has_limit or self.method.options.generative_replay):
             # Scoring comes before the commit here. Neither a crash there nor a rejection should cost the training.
             distributed.on_rank_zero(lambda: checkpoint.save(self.method, None, progress))
         self.trained_rows += [row for step in steps[: progress.step] for row in step]

@@ -136,6 +136,9 @@ def _plan_task(
     # Whether this stage also trains on its held-out rows, after it is scored on them.
     test_learned = bool(options.learns_every_row and routes and data.held_out and data.test and not options.adopt)
     spec = checks.without_unsupported_reasoning(data, predictor.tokens)
+    if predictor.method.options.generative_replay:
+        # An export reads every prompt as it is written, and so does a learner that also has free-text tasks.
+        spec = replace(spec, history=True, capitals=True)
     answers = encode_answers(predictor.tokens, spec, [*data.train, *(data.test if test_learned else ())])
     if answers and spec.max_new_tokens is None:
         # A quarter more than the longest answer, and never less than the task had before.

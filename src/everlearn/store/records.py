@@ -211,7 +211,7 @@ class Score:
     versions: list[int | None] | None = None
     """Which of the chosen task's adapters answered each row."""
     estimated: bool = False
-    """Whether the score was estimated from stored router features, because the text of some test rows is gone."""
+    """Whether the score was estimated from router features or generated inputs, because test rows are gone."""
     distinct_rows: int | None = None
     """The number of test rows, with near-duplicates counted once."""
     labels: list[str] | None = None

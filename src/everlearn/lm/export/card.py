@@ -141,8 +141,6 @@ def _usage_notes(manifest: Mapping[str, Any], result: Export, backbone: Generato
         "as one user's turn. The learner chose among a task's labels, and this model writes freely. "
         "`everlearn.json` lists the instructions and labels."
     ]
-    if result["format"] == "gguf" and manifest["chat_template"]:
-        notes.append("For Ollama, run `ollama create NAME` in this folder. Its Modelfile takes no tools.")
     is_peft = result["format"] == "peft"
     if is_peft and manifest["chat_template"] and not backbone.encoder_decoder:
         notes.append(

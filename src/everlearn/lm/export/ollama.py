@@ -17,6 +17,7 @@ from everlearn.models.tokens import ExampleTokenizer
 
 log = logging.getLogger(__name__)
 
+USAGE_WITH_OLLAMA = "\n## Ollama\n\nRun `ollama create NAME` in this folder. Its Modelfile takes no tools.\n"
 _CONTENT = "EVERLEARN_MESSAGE"
 # Ollama samples by default, and penalises repeated tokens, which would spoil a value that is copied from the input.
 _MODELFILE = '''FROM ./model.gguf
@@ -34,10 +35,13 @@ TEMPLATE """
 '''
 
 
-def write_modelfile(folder: Path, tokens: ExampleTokenizer, template: Any) -> None:
-    """Write `folder`/Modelfile, if the model has a chat template that puts fixed text around each message."""
+def write_modelfile(folder: Path, tokens: ExampleTokenizer, template: Any) -> bool:
+    """Write `folder`/Modelfile, if the model has a chat template that puts fixed text around each message.
+
+    Return whether it was written.
+    """
     if not tokens.uses_chat_template:
-        return
+        return False
 
     def text_around(*roles: str) -> list[str]:
         messages = [{"role": role, "content": _CONTENT} for role in roles]
@@ -52,9 +56,13 @@ def write_modelfile(folder: Path, tokens: ExampleTokenizer, template: Any) -> No
     try:
         opening, after_user, after_assistant, ending = text_around("user", "assistant", "user")
         before_system, after_system, _ = text_around("system", "user")
+        expected = [before_system, after_system, after_user, after_assistant, ending]
+        is_fixed = text_around("system", "user", "assistant", "user") == expected
     except (TemplateError, ValueError):
+        is_fixed = False
+    if not is_fixed:
         log.warning("This chat template cannot be translated for Ollama, so no Modelfile is written.")
-        return
+        return False
     parts = {
         "opening": opening,
         "before_system": before_system,
@@ -66,3 +74,4 @@ def write_modelfile(folder: Path, tokens: ExampleTokenizer, template: Any) -> No
     # A JSON string is also a Go string, and cannot hold the three quotation marks that would end the template.
     modelfile = re.sub(r"<(\w+)>", lambda name: json.dumps(parts[name[1]], ensure_ascii=False), _MODELFILE)
     (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
+    return True

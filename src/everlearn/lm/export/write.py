@@ -17,7 +17,7 @@ from everlearn.lm.export.card import TEMPLATE_FILE, model_card
 from everlearn.lm.export.check import compare_with_learner, require_peft
 from everlearn.lm.export.gguf import check_convertible, require_gguf, write_gguf
 from everlearn.lm.export.merged import write_merged
-from everlearn.lm.export.ollama import write_modelfile
+from everlearn.lm.export.ollama import USAGE_WITH_OLLAMA, write_modelfile
 from everlearn.lm.export.router import write_router
 from everlearn.lm.export.selection import adapter_names, select_updates
 from everlearn.lm.predictor import Predictor
@@ -101,13 +101,15 @@ def export(
         _check_logits(result, largest_logit, config.four_bit)
         _warn_if_answers_differ(result)
 
+        card = model_card(config, manifest, status, result, backbone)
         if format == "gguf":
             # llama.cpp turns thinking on unless it is told not to, so where the tasks agree, a default is not enough.
             template = portable_template(backbone.tokens, all(thinks), forced=len(set(thinks)) == 1)
             write_gguf(draft, model_folder, backbone, template)
-            write_modelfile(draft, backbone.tokens, template)
+            if write_modelfile(draft, backbone.tokens, template):
+                card += USAGE_WITH_OLLAMA
             shutil.rmtree(model_folder)
-        (draft / "README.md").write_text(model_card(config, manifest, status, result, backbone), encoding="utf-8")
+        (draft / "README.md").write_text(card, encoding="utf-8")
     return result
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -39,7 +40,7 @@ class InputGenerator:
 
     weights: dict[str, Tensor]
     real_hashes: frozenset[int]
-    """A hash of each real user message, by which a generated copy of one is recognised."""
+    """A hash of each real prompt and of its last message, by which a generated copy is recognised."""
     lora: Mapping[str, Any]
     """The options of the LoRA that `weights` belong to."""
     cue: str | None
@@ -80,13 +81,11 @@ class InputGenerator:
         with _attached(backbone, _LORA, f"a generator of {spec.name}", seed) as lora:
             train(lora, steps, Settings(seed=seed, lr=_RATE_FACTOR * max(lora.learning_rate(), min_rate)))
             weights = {name: tensor.detach().cpu() for name, tensor in lora.state().items()}
-        # Hashed as a sample would spell them, since a tokenizer may drop characters.
-        messages = (tokens.decode(tokens.encode_text(prompt.text)) for prompt in (*prompts, *test_prompts))
         longest = max(map(len, targets))
         were_cut = not markers and longest >= min(max_tokens, limit)
         return cls(
             weights=weights,
-            real_hashes=frozenset(map(_hash, messages)),
+            real_hashes=_real_hashes(backbone, [*prompts, *test_prompts], markers),
             lora=_LORA,
             cue=cue_text,
             max_tokens=longest + 1 if were_cut else longest * 5 // 4 + 4,
@@ -97,8 +96,12 @@ class InputGenerator:
 
     def sample(self, backbone: Generator, spec: TaskSpec, seeds: Sequence[int]) -> list[Example]:
         """Draw a prompt for each seed, except where the text is unfinished, invalid or a copy of a real row."""
-        prompts = (transcript.read(text, self.markers, spec) for text in self._sample_texts(backbone, spec.name, seeds))
-        return [prompt for prompt in prompts if prompt and _hash(prompt.text) not in self.real_hashes]
+        return [
+            prompt
+            for text in self._sample_texts(backbone, spec.name, seeds)
+            if (prompt := transcript.read(text, self.markers, spec))
+            if self.real_hashes.isdisjoint((_hash(text), _hash(prompt.text)))
+        ]
 
     def _sample_texts(self, backbone: Generator, name: str, seeds: Sequence[int]) -> list[str]:
         with _attached(backbone, self.lora, name, seed=0) as lora:
@@ -144,6 +147,16 @@ def _attached(backbone: Generator, options: Mapping[str, Any], name: str, seed: 
 
 def _encode_cue(backbone: Generator, cue: str | None) -> Ids:
     return backbone.tokens.encode(Example(cue), _NO_LIMIT).prompt if cue else backbone.tokens.user_turn_opening
+
+
+def _real_hashes(backbone: Generator, prompts: Sequence[Example], markers: bool) -> frozenset[int]:
+    """Hash each prompt, and its last message too unless that ends different chats, as "yes" does."""
+
+    def hash_as_sampled(text: str) -> int:  # a tokenizer may drop characters
+        return _hash(backbone.tokens.decode(backbone.tokens.encode_text(text)))
+
+    messages = {hash_as_sampled(transcript.write(prompt, markers)): hash_as_sampled(prompt.text) for prompt in prompts}
+    return frozenset(messages) | {message for message, count in Counter(messages.values()).items() if count == 1}
 
 
 def _hash(text: str) -> int:

@@ -3,6 +3,7 @@
 A probe is such an input with its teacher's answer. A model that gives the same answer keeps the teacher's whole score
 for it. One that does not keeps a part: the teacher's probability of the first token that differs, over that of its own
 token. So a choice between two answers that the teacher found equally likely costs little, and a wrong one costs all.
+Where the teacher had to choose a label, an answer that is not one of the labels costs all too.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from everlearn.lm.batched import generate_all
 from everlearn.lm.predictor import Predictor
 from everlearn.models import Row
 from everlearn.models.decoding import Generated, SequenceState
+from everlearn.models.tokens import Ids
 
 
 @dataclass(frozen=True)
@@ -46,25 +48,26 @@ class Probes:
         """Return each probe's estimated score. The student is not told the task, unless it has to be."""
         (prompts, rows), tokens = zip(*self.answered, strict=True), student.tokens
         requests = student.requests(prompts, scoring=self.name, abstain=0)
+        labels = [tokens.encode_answer(label) for label in student.specs[self.name].labels or ()]
         sequences = [
-            SequenceState(request.row, request.decoding, _StopAtDifference(row))
+            SequenceState(request.row, request.decoding, _StopUnlessStartOf(labels or [row.answer]))
             for request, row in zip(requests, rows, strict=True)
         ]
         scores = []
         for output, row in zip(generate_all(student.method, sequences, f"checking {self.name}"), rows, strict=True):
             answer = (*output.tokens, tokens.end_id) if output.label is None else tokens.encode_answer(output.label)
-            scores.append(self.teacher_score * kept_share(answer, row))
+            scores.append(0.0 if labels and answer not in labels else self.teacher_score * kept_share(answer, row))
         return scores
 
 
 @dataclass(frozen=True)
-class _StopAtDifference:
-    """Only the first token that differs is scored, so the rest of the answer is not generated."""
+class _StopUnlessStartOf:
+    """Stops generating once the output can become none of these answers, since its score is then settled."""
 
-    expected: Row
+    answers: Sequence[Ids]
 
     def __call__(self, output: Generated) -> bool:
-        return tuple(output.tokens) != self.expected.answer[: len(output.tokens)]
+        return all(tuple(output.tokens) != answer[: len(output.tokens)] for answer in self.answers)
 
 
 def kept_share(answer: Sequence[int], teacher: Row) -> float:

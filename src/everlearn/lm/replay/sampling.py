@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from everlearn.backend.history import FREE_TEXT, last_accepted_index
+from everlearn.backend.history import FREE_TEXT, last_accepted_index, score_when_learned
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 from everlearn.lm.batched import generate_all
@@ -25,7 +25,8 @@ from everlearn.training.seeds import seed_of
 log = logging.getLogger(__name__)
 
 _MAX_FULL_TASKS = 6  # with more earlier tasks, they share this many tasks' examples, so a stage's cost is bounded
-_PROBES = 64  # for each task
+_PROBES, _MIN_DRAWN_PROBES = 64, 20  # for each task: with few earlier tasks, and however many there are
+_MIN_USABLE_PROBES = 10  # with fewer, the gate would put any loss down to chance
 _MIN_USABLE_SHARE = 0.25  # of a task's samples, below which the user is warned
 
 
@@ -53,9 +54,8 @@ def with_generated_rows(
             probes = [task.with_accepted(model) for task in probes]
         if name in sources.stages and not any(name in later.names for later in stages[index + 1 :]):
             rows |= sources.rehearsed_rows(model, name)
-            if (answered := sources.answer(model, name, sources.probe_prompts[name])) and (
-                score := folder.scores(stage.number).get(name)
-            ):
+            answered, score = sources.probes(model, name), score_when_learned(stages, name, folder.scores)
+            if score and len(answered) >= _MIN_USABLE_PROBES:
                 probes.append(Probes.of_teacher(name, answered, score.score))
     latest = stages[-1].names[0]
     probes = [task if task.name == latest else task.with_before(load(stages)) for task in probes]
@@ -93,8 +93,8 @@ class _Sources:
             return
         generator = InputGenerator.from_bytes(self.folder.read(stage, GENERATOR_FILE))
 
-        def stage_share(per_task: int) -> int:
-            count = math.ceil(per_task * min(1, _MAX_FULL_TASKS / len(self.stages)))
+        def stage_share(per_task: int, at_least: int = 0) -> int:
+            count = max(at_least, math.ceil(per_task * min(1, _MAX_FULL_TASKS / len(self.stages))))
             return len(range(own_stages.index(index), count, len(own_stages)))
 
         def draw(count: int, purpose: str) -> list[Example]:
@@ -105,7 +105,7 @@ class _Sources:
         self.prompts[index] = draw(count, "rehearsal")
         self.n_drawn[name] += count
         if with_probes:
-            self.probe_prompts[name] += draw(stage_share(_PROBES), "probes")
+            self.probe_prompts[name] += draw(stage_share(_PROBES, _MIN_DRAWN_PROBES), "probes")
 
     def rehearsed_rows(self, teacher: Predictor, name: str) -> dict[int, list[Row]]:
         """Return the task's rows by the index of the stage whose generator wrote them."""
@@ -115,6 +115,12 @@ class _Sources:
         }
         _report(name, sum(map(len, rows.values())), self.n_drawn[name])
         return rows
+
+    def probes(self, teacher: Predictor, name: str) -> list[tuple[Example, Row]]:
+        """Answer the task's distinct probes, except any that are also rehearsed and so would hide a loss."""
+        rehearsed = {prompt for index in self.stages[name] for prompt in self.prompts[index]}
+        unseen = [prompt for prompt in dict.fromkeys(self.probe_prompts[name]) if prompt not in rehearsed]
+        return self.answer(teacher, name, unseen)
 
     def answer(self, teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[tuple[Example, Row]]:
         """Leave out an answer whose label has been learned again since, for the new rows may have renamed it."""

@@ -7,13 +7,16 @@ A prompt that is just a user's message is that message. Any other is a series of
 import json
 import re
 from collections.abc import Callable
+from typing import Any
 
 from everlearn.data.examples.chat import tools_json
 from everlearn.data.task import Chat, Example, TaskSpec
+from everlearn.metrics.tool_calls import split_calls, with_calls
 
 MAX_TOKENS = 192
 """The limit for the system prompt, and for the tools."""
 _MAX_EXCHANGES = 2  # earlier user turns that are kept, with their replies
+_MIN_TOKENS = 32  # a turn, or a string in a tool or in its call, is never cut to less
 _MARKER = re.compile(r"\[(tools|system|user|assistant|tool)\] ?")
 
 Shorten = Callable[[str, int], str]
@@ -30,21 +33,40 @@ def shortened(prompt: Example, spec: TaskSpec, shorten: Shorten, turn_tokens: in
     history = prompt.history[len(system) :]
     questions = [index for index, (role, _) in enumerate(history) if role == "user"]
     history = history[questions[-_MAX_EXCHANGES] :] if len(questions) > _MAX_EXCHANGES else history
-    limit = max(8, turn_tokens // (len(history) + 1 + len(prompt.chat.steps)))
+    n_turns = len(history) + 1 + len(prompt.chat.steps)
+    limit = min(turn_tokens, max(_MIN_TOKENS, turn_tokens // n_turns))
     history, steps = (
-        tuple((role, shorten(content, limit)) for role, content in turns) for turns in (history, prompt.chat.steps)
+        tuple((role, _shorten_turn(content, shorten, limit)) for role, content in turns)
+        for turns in (history, prompt.chat.steps)
     )
-    chat = Chat(tools=_fewer_tools(prompt, shorten), steps=steps)
+    replies = [prompt.answer, *(content for role, content in (*history, *steps) if role == "assistant")]
+    chat = Chat(tools=_fewer_tools(prompt.chat.tools, " ".join(replies), shorten), steps=steps)
     return Example(shorten(text, limit), history=(*system, *history), chat=chat)
 
 
-def _fewer_tools(prompt: Example, shorten: Shorten) -> str:
-    """Drop tools from the end until the list fits, but keep one, and any that the answer calls."""
-    tools = json.loads(prompt.chat.tools or "[]")
+def _shorten_turn(turn: str, shorten: Shorten, limit: int) -> str:
+    """Cut a turn's words, and any long argument of its tool calls. The calls stay valid."""
+    words, calls = split_calls(turn)
+    return with_calls(shorten(words, limit), _shorten_strings(calls, shorten))
+
+
+def _shorten_strings(value: Any, shorten: Shorten) -> Any:
+    if isinstance(value, dict):
+        return {key: _shorten_strings(item, shorten) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_shorten_strings(item, shorten) for item in value]
+    return shorten(value, _MIN_TOKENS) if isinstance(value, str) else value
+
+
+def _fewer_tools(all_tools: str, replies: str, shorten: Shorten) -> str:
+    """Cut long descriptions, then drop tools from the end until the list fits. Keep one, and any that are called."""
+    if shorten(all_tools, MAX_TOKENS) == all_tools:
+        return all_tools
+    tools = _shorten_strings(json.loads(all_tools), shorten)
     for tool in tools[::-1]:
         if len(tools) == 1 or shorten(text := tools_json(tools), MAX_TOKENS) == text:
             break
-        if tool["function"]["name"] not in prompt.answer:
+        if tool["function"]["name"] not in replies:
             tools.remove(tool)
     return tools_json(tools)
 

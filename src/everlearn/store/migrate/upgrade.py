@@ -82,12 +82,12 @@ def upgraded_contents(folder: Folder, stages: Sequence[Stage], *, private: bool 
 
 
 def _with_private_generator(folder: Folder, stage: Stage, private: bool) -> dict[str, Content]:
-    """SAPT's generator could reproduce rows, so it moves out of the public file of weights."""
+    """A generator could reproduce rows, so it leaves the public file of weights. Only SAPT's is still of use."""
     contents, config = folder.contents(stage, private=private), folder.config()
-    if config.method == "sapt" and stage.private_files is None:
+    if config.method in ("sapt", "lfpt5") and stage.private_files is None:
         state = load_file(folder.stage_file(stage, STATE_FILE))
         contents[STATE_FILE] = tensor_bytes(adapter_state(config, stage, state))
-        if private:
+        if private and config.method == "sapt":
             contents[GENERATOR_FILE] = sapt_generator_file(config, state)
     return contents
 
