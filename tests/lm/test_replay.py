@@ -270,6 +270,8 @@ def test_labels_and_free_text_are_answered_without_naming_the_task(pretrained, t
     assert not learner.learn(tiny.rows("fruit", 32), "fruit")["needs_task_id"]
     answers = learner.predict(["look there tiger wolf shark", "taste this lemon lime"])
     assert [answer["prediction"] for answer in answers] == ["wild", "sour"]
+    check = learner.export(tmp_path.with_name("merged"), format="merged")["check"]
+    assert check["same_answers"] == check["prompts"] and check["logit_difference"] < 1e-3
 
 
 def test_an_old_sapt_learners_generator_moves_to_private_and_is_still_sampled(tmp_path, monkeypatch):

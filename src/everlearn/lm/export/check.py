@@ -83,6 +83,8 @@ def compare_with_learner(
     name_task = learner.method.traits.isolated  # the task is named only where that selects the weights
     method = _load_export(folder, adapters, hardware, name_task)
     exported = read_predictor(folder, method)
+    if not name_task:  # or the two would encode a prompt for different tasks
+        exported.needs_task = learner.needs_task
     n_prompts = n_same = 0
     differences, scores, all_examples = [], {}, []
     for task, spec in exported.specs.items():
