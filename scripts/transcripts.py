@@ -34,7 +34,7 @@ class Shell:
         if command == "kill %1":
             self.close()
             return 0, ""
-        done = subprocess.run(["bash", "-c", command], cwd=self.folder, capture_output=True, text=True)
+        done = subprocess.run(["bash", "-c", command], cwd=self.folder, capture_output=True, errors="replace")
         return done.returncode, done.stdout + "".join(done.stderr.partition("error: ")[1:])
 
     def close(self) -> None:
