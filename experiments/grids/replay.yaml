@@ -1,7 +1,7 @@
 description: Generative replay at its defaults, against joint training with the same adapter and rate
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task_names: false
-streams: [assistant]
+streams: [assistant, ../streams/assistant-reversed.yaml]
 settings: {train_size: 400, test_size: 100}
 score_when: end
 methods:

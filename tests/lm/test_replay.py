@@ -290,8 +290,6 @@ def test_an_old_sapt_learners_generator_moves_to_private_and_is_still_sampled(tm
 def test_an_old_lfpt5_learners_generation_tokens_stay_out_of_a_copy_for_serving(tmp_path, monkeypatch):
     monkeypatch.chdir(root := Path(__file__).parents[1] / "fixtures" / "format_2")
     learner = Learner.open(shutil.copytree(root / "lfpt5", tmp_path / "desk"), **tiny.CPU)
-    learner.export(
-        tmp_path / "copy", format="learner"
-    )
+    learner.export(tmp_path / "copy", format="learner")
     public = {name for path in tmp_path.glob("copy/stages/*/*.safetensors") for name in load_file(path)}
     assert "prompt" in public and "cues" not in public

@@ -5,6 +5,8 @@ import pytest
 import tiny
 
 from everlearn.cli import main
+from everlearn.report import write_report
+from everlearn.report.sources import find_runs
 from everlearn.runner import compare as comparing
 from everlearn.runner.grid import make_grid
 from everlearn.runner.grid_file import BUILT_IN_GRIDS, read_grid
@@ -173,3 +175,16 @@ def test_the_projects_own_grids_are_valid_and_only_those_in_the_papers_setting_n
     tiny.install(path.parents[1] / "ideas", tmp_path, monkeypatch)
     grid = make_grid(read_grid(str(path)))
     assert grid.variants and grid.shared["task_names"] is (path.stem in ("task-names", "protocol"))
+
+
+def test_a_method_can_have_a_recipe_of_its_own_and_the_cost_table_shows_grown_ranks(cli, tiny_model, tmp_path):
+    (grid := tmp_path / "grid.yaml").write_text("""
+    {recipe: sparta, streams: demo, settings: {train_size: 8, test_size: 2, epochs: 1}, score_when: end,
+     methods: [cp-rank, {method: o-lora, recipe: o-lora}]}""")
+    assert cli("compare", grid, "--model", tiny_model("t5"), "--out", tmp_path / "out")[0] == 0
+    runs = {run.method: run for run in find_runs([tmp_path / "out"])}
+    assert {name: (run.options["targets"], run.settings["lr"], run.cost.mean_rank) for name, run in runs.items()} == {
+        "cp-rank": ("all", 1e-4, 1),
+        "o-lora": ("qv", 1e-3, None),
+    }
+    assert "| Mean rank |" in write_report(tmp_path / "out", tmp_path / "report.md").read_text()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from everlearn.models import Layer
 from everlearn.models.dropout import drop
+from everlearn.models.layers import weight_flops
 
 T = TypeVar("T")
 
@@ -85,6 +86,12 @@ class Lora(nn.Module):
         """Add the newest update to `earlier`. Call `reset` or `assign` next, or it is applied twice."""
         self.earlier = self.total()
 
+    def flops(self) -> int:
+        """Return the operations of a training pass for one token. Ranks that are not in use do not count."""
+        pairs = zip(self.update(), (self.A, self.B), strict=True)
+        newest = sum(weight_flops(factor.numel(), parameter.requires_grad) for factor, parameter in pairs)
+        return newest + sum(weight_flops(factor.numel(), False) for factor in self.earlier or ())
+
     def forward(self, x: Tensor, output: Tensor) -> Tensor:
         if self.training:
             x = drop(x, self.dropout)  # the frozen and the new factors share one mask, as in O-LoRA
@@ -129,6 +136,10 @@ class SelectedLora(Lora):
     def factors_of(self, task: Hashable) -> Factors:
         """Return a finished task's frozen factors, or else the trainable ones."""
         return self.finished[task] if task in self.finished else Factors(self.A, self.scale * self.B)
+
+    def flops(self) -> int:
+        frozen = [factor for task in self.selection.tasks for factor in self.finished.get(task, ())]
+        return super().flops() + sum(weight_flops(factor.numel(), False) for factor in frozen)
 
     def forward(self, x: Tensor, output: Tensor) -> Tensor:
         if not self.selection.tasks:

@@ -225,7 +225,13 @@ class Method(nn.Module):
 
     def flops(self, rows: Sequence[Row]) -> float:
         """Return the floating-point operations of `loss` and its backward pass on these rows."""
-        return self.backbone.flops(rows, trains_weights=self.traits.trains == "weights", added=self.added_tokens)
+        return self.backbone.flops(
+            rows, trains_weights=self.traits.trains == "weights", added=self.added_tokens, adapters=self.adapter_flops()
+        )
+
+    def adapter_flops(self) -> dict[Layer, int]:
+        """Return the operations that the adapters add to each layer, for one token of a training pass."""
+        return {}
 
     def keeps(self) -> list[str]:
         """Describe what the method retains of the data besides trained weights. `status` lists these phrases."""

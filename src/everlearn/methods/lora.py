@@ -59,6 +59,9 @@ class LoraMethod(Method):
     def trained_maps(self) -> list[TrainedMap]:
         return [TrainedMap(lora.layer, lora.B, lora.A) for lora in self.loras]
 
+    def adapter_flops(self) -> dict[Layer, int]:
+        return {lora.layer: lora.flops() for lora in self.loras}
+
     def adopt(self, update: Mapping[str, Factors]) -> None:
         update = match_layer_names(update, self.backbone.all_layers)
         if unadapted := sorted(update.keys() - {lora.layer.name for lora in self.loras}):

@@ -4,7 +4,7 @@ Let D be the dense update and C the second moment of the layer's inputs. The upd
 the outputs of D is U·Uᵀ·D, where U holds the top r left singular vectors of D·C^½.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from everlearn.methods.base import TrainedMap
 from everlearn.methods.routed import Routed, RoutedOptions
 from everlearn.models import Layer, Row
 from everlearn.models.dropout import drop
+from everlearn.models.layers import weight_flops
 
 _DAMPING = 1e-3  # times C's mean eigenvalue, so that directions which the sampled rows missed still count
 
@@ -103,6 +104,5 @@ class RoutedFull(Routed):
     def trainable_count(self) -> int:
         return sum(lora.layer.d_in * lora.layer.d_out for lora in self.loras)
 
-    def flops(self, rows: Sequence[Row]) -> float:
-        """Count the frozen weights' passes, plus the dense updates, which cost about as much as full fine-tuning."""
-        return super().flops(rows) + self.backbone.flops(rows, trains_weights=True)
+    def adapter_flops(self) -> dict[Layer, int]:
+        return {lora.layer: weight_flops(lora.layer.d_in * lora.layer.d_out, trained=True) for lora in self.loras}

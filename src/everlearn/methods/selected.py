@@ -44,6 +44,11 @@ class TaskLoras(LoraMethod):
             self.selection.weights = torch.tensor(one_hot, device=self.backbone.device)
         return rows
 
+    def flops(self, rows: Sequence[Row]) -> float:
+        with torch.no_grad():
+            self.condition(rows[:1])  # which selects the LoRAs that training runs
+        return super().flops(rows)
+
     def deltas(self, task: str | None = None, version: int | None = None) -> dict[Layer, Factors]:
         if task is None:
             raise InputError(

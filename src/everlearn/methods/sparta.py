@@ -18,6 +18,7 @@ from everlearn.methods.anchoring import Anchoring
 from everlearn.methods.base import TrainedMap
 from everlearn.methods.lora import AdapterOptions
 from everlearn.models import Generator, Layer
+from everlearn.models.layers import weight_flops
 
 _MAX_FUSED_PAIRS = 200  # components × ranks; beyond this, gating a branch separately is faster than fusing
 
@@ -137,6 +138,11 @@ class GatedBranches(nn.Module):
         ungated = hidden @ branch.B.to(x.dtype).T.contiguous()  # a CPU computes the gradient faster this way
         return torch.addcmul(output, weights.to(x.dtype) @ gates.to(x.dtype), ungated)
 
+    def flops(self) -> int:
+        """Return the operations of Eq. 1 to 3 in a training pass, for one token."""
+        frozen = sum(module.earlier.numel() for module in self.modules() if isinstance(module, Components))
+        return weight_flops(sum(map(Tensor.numel, self.parameters())), True) + weight_flops(frozen, False)
+
     def forward(self, x: Tensor, output: Tensor) -> Tensor:
         weights = self.weights(x)
         branches = list(self.branches.values())
@@ -210,6 +216,9 @@ class Sparta(Anchoring):
 
     def deltas(self, task: str | None = None) -> dict[Layer, Factors]:
         raise NotLowRankError("SPARTA's gate depends on each token, so no fixed change of the weights equals it.")
+
+    def adapter_flops(self) -> dict[Layer, int]:
+        return {adapter.layer: adapter.flops() for adapter in self.adapters}
 
     def trained_maps(self) -> list[TrainedMap]:
         return [

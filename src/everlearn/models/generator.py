@@ -1,6 +1,6 @@
 """The frozen language model, with one interface for encoder-decoder and decoder-only families."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import date
 from typing import Any, TypeVar, cast
@@ -403,13 +403,16 @@ class Generator:
         mixed = self.dtype != self.embedding.weight.dtype
         return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed)
 
-    def flops(self, rows: Sequence[Row], *, trains_weights: bool, added: int = 0) -> float:
+    def flops(
+        self, rows: Sequence[Row], *, trains_weights: bool, added: int = 0, adapters: Mapping[Layer, int]
+    ) -> float:
         """Estimate the FLOPs of a training pass, counting the linear layers and the head, and no padding.
 
-        A weight costs 2 per token in the forward pass, 2 in the backward pass, and 2 more if it is trained.
+        `adapters` holds the FLOPs for each token that a method adds to a layer.
         """
         prompts, answers = sum(added + len(row.prompt) for row in rows), sum(len(row.answer) for row in rows)
         tokens = {True: prompts, False: answers if self.encoder_decoder else prompts + answers - len(rows)}
         products = sum(layer.d_in * layer.d_out * tokens[layer.reads_encoder] for layer in self.all_layers)
         products += sum(len(row.targets) for row in rows) * self.model.get_output_embeddings().weight.numel()
-        return (6.0 if trains_weights else 4.0) * products
+        of_adapters = sum(per_token * tokens[layer.reads_encoder] for layer, per_token in adapters.items())
+        return float(layers.weight_flops(products, trains_weights) + of_adapters)

@@ -136,3 +136,8 @@ def _describe(name: str, module: Any, block: int, in_encoder: bool) -> Layer:
     if is_cross_key_or_value:
         source = "encoder output"
     return Layer(name, module, d_in, d_out, block, in_encoder, in_encoder or is_cross_key_or_value, source)
+
+
+def weight_flops(n_weights: int, trained: bool) -> int:
+    """A weight costs 2 FLOPs per token in the forward pass, 2 in the backward pass, and 2 more if it is trained."""
+    return (6 if trained else 4) * n_weights

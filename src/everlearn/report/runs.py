@@ -70,6 +70,8 @@ class RunCost:
     ms_per_row: Number | None
     device: str
     """The device and precision of training, such as `cpu in bf16`."""
+    mean_rank: Number | None = None
+    """For a method that grows its ranks, their mean over the layers and over the tasks after the first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,7 +255,9 @@ def _run_cost(stages: Sequence[Stage], scores: Sequence[dict[str, Score]], size:
         for name, score in stage_scores.items()
         if score.ms_per_row is not None
     }
+    ranks = [rank for stage in stages[1:] for rank in stage.details.get("ranks", {}).values()]
     return RunCost(
+        mean_rank=_round_significant(fmean(ranks)) if ranks else None,
         trainable_share=_round_significant(fmean(shares)) if shares else None,
         flops=_round_significant(sum(cost.flops for cost in costs)),
         seconds=round(float(sum(cost.seconds for cost in costs)), 1),

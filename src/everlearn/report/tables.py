@@ -183,6 +183,8 @@ def cost(group: Group) -> ReportTable:
         "Stored": ("stored_bytes", lambda size: _with_unit(size / 1e3, ["kB", "MB", "GB"], factor=1e3, limit=999)),
         "Prediction": ("ms_per_row", lambda milliseconds: f"{_format_short(milliseconds)} ms"),
     }
+    if has_ranks := any(run.cost.mean_rank for run in group.runs):
+        columns["Mean rank"] = ("mean_rank", lambda rank: f"{rank:.1f}")
 
     def cell(method: MethodRuns, name: str, format_value: Callable[[float], str]) -> str:
         value = mean_or_none(getattr(run.cost, name) for run in method.runs)
@@ -194,7 +196,8 @@ def cost(group: Group) -> ReportTable:
         "For one run. Trainable is a share of the model, Stored counts every stage, and Prediction is per "
         f"row, in batches. Times are on {devices}, and include the effect of whatever else ran there."
     )
-    return ReportTable("Cost", ["Method", *columns], rows, [note])
+    notes = [note, "Mean rank is over the layers, and the tasks after the first."] if has_ranks else [note]
+    return ReportTable("Cost", ["Method", *columns], rows, notes)
 
 
 def _with_unit(value: float, units: list[str], *, factor: float, limit: float) -> str:

@@ -43,6 +43,8 @@ class Variant:
     anchor: Path | None
     trials: list[dict[str, Any]]
     """The settings and options that each tuning trial changes."""
+    recipe: str | None = None
+    """Its own recipe, which takes the place of the grid's."""
 
     def with_values(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the variant's (options, settings), overridden by a trial's values."""
@@ -172,7 +174,7 @@ def _expand(entry: Mapping[str, Any], trials: int) -> Iterator[Variant]:
         options = {key: values[key] for key in raw_options}
         settings = {key: values[key] for key in raw_settings}
         label = " ".join([entry.get("label", method), *(f"{key}={format_setting(values[key])}" for key in varying)])
-        variant = Variant(label, method, options, settings, entry["anchor"], trials=[])
+        variant = Variant(label, method, options, settings, entry["anchor"], trials=[], recipe=entry.get("recipe"))
         for trial in choose_trials(search_space(method, values, entry.get("search"), trials), trials, label):
             trial_values = _validate(method, *variant.with_values(trial))
             variant.trials.append({key: trial_values[key] for key in trial})

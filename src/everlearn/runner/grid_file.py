@@ -71,7 +71,7 @@ def _parse_method(item: Any, folder: Path) -> dict[str, Any]:
     """Parse an item of `methods`, which is a method's name or a mapping."""
     if isinstance(item, str):
         item = {"method": item}
-    scalar_keys = ("method", "label", "anchor")
+    scalar_keys = ("method", "label", "recipe", "anchor")
     entry = _check_keys(item, "A method", [*scalar_keys, *_MAPPING_KEYS, "search"])
     if "method" not in entry:
         raise InputError("Each item of `methods` is a name, or has the key `method`.")
