@@ -98,8 +98,9 @@ def _make_plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any
         options=options,
         settings=settings | {"seed": order.seed},
         anchor=variant.anchor,
-        **grid.shared | {"recipe": variant.recipe or grid.shared["recipe"]},
+        **grid.shared,
     )
+    plan = replace(plan, recipe=variant.recipe or plan.recipe)
     if method_info(variant.method).joint:  # all tasks are learned at once, so none transfers
         plan = replace(plan, forward_transfer=False)
     if trial:
