@@ -83,6 +83,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     is_first_process = os.environ.get("RANK", "0") == "0"
     log.setLevel(logging.INFO if is_first_process else logging.ERROR)
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        # PyTorch then puts large tensors in huge pages. Without them, page faults take most of a loss's time on a CPU.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         import_module(f"everlearn.cli.{args.command}").main(args)

@@ -5,16 +5,18 @@ batch, with far fewer tokens where rows share a system prompt, a list of tools o
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from everlearn.models.text_tokenizer import Ids
 from everlearn.models.tokens import Row, common_prefix_length
 
 _PASS_OVERHEAD = 48  # the fixed cost of a forward pass on a CPU, in tokens
 _ATTENTION_PARITY = 3  # times the model's width: the tokens at which attention costs as much as the linear layers
+_MAX_UNFUSED_TOKENS = 1024  # unfused attention keeps a weight for each pair of tokens, in every head
 
 
 class PrefixTree(NamedTuple):
@@ -48,11 +50,37 @@ class PrefixTree(NamedTuple):
         """Return the arguments of a Transformers model. Its mask is additive, of shape (1, 1, tokens, tokens)."""
         index = torch.arange(len(self.ids))
         is_ancestor = (index <= index[:, None]) & (index[:, None] < torch.tensor(self.subtree_ends))
+        mask = torch.where(is_ancestor, 0.0, -torch.inf).to(dtype)[None, None]
+        if dtype == torch.bfloat16 and torch.is_grad_enabled() and len(self.ids) <= _MAX_UNFUSED_TOKENS:
+            mask = mask.as_subclass(_UnfusedMask)
         return {
             "input_ids": torch.tensor([self.ids]),
             "position_ids": torch.tensor([self.positions]),
-            "attention_mask": torch.where(is_ancestor, 0.0, -torch.inf).to(dtype)[None, None],
+            "attention_mask": mask,
         }
+
+
+class _UnfusedMask(Tensor):
+    """A mask with which `scaled_dot_product_attention` is computed as plain matrix products.
+
+    On a CPU in bf16, those train about three times as fast as PyTorch's fused kernel. Passing the choice with the
+    mask leaves the model's own attention code, and every other model in the process, as they are.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return (_attend if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, scale: float | None = None, **others: Any
+) -> Tensor:
+    """Compute attention for one sequence, of shape (1, heads, tokens, head size)."""
+    if any(others.values()):  # dropout, or keys that several heads share
+        return scaled_dot_product_attention(query, key, value, attn_mask, scale=scale, **others)
+    scores = torch.baddbmm(attn_mask[0], query[0], key[0].mT, alpha=scale or query.shape[-1] ** -0.5)
+    return (scores.softmax(dim=-1) @ value[0])[None]
 
 
 def tree_batches(rows: Sequence[Row], budget: int, width: int) -> list[list[int]]:
