@@ -18,7 +18,9 @@ from everlearn import InputError, Learner
 from everlearn.config import Hardware
 from everlearn.data.task import Example, TaskSpec
 from everlearn.lm.encoding import encode
+from everlearn.lm.loading import add_task
 from everlearn.lm.planning import default_epochs
+from everlearn.methods.lora import LoraOptions, SeqLora
 from everlearn.models import Generator, Row, batching, loading
 from everlearn.models.decoding import Decoding, LabelTree, engine, generate
 from everlearn.models.prefix_tree import PrefixTree
@@ -72,6 +74,24 @@ def test_every_family_gives_the_plain_gradient_and_the_plain_text(tiny_model, ki
             torch.tensor([row.prompt]), max_new_tokens=limit, eos_token_id=None, do_sample=False
         )
         assert result.tokens == ids[0, -limit:].tolist()
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "gemma"])
+def test_unfused_attention_in_bf16_gives_the_plain_gradient(backbone, kind):
+    method = SeqLora(backbone(kind, precision="bf16"), LoraOptions())
+    add_task(method, "fruit", 0)
+    model, rows, parameters = method.backbone, instructed(method), list(method.eval().parameters())
+    with torch.profiler.profile() as profile:
+        logits = model.logits(rows)
+    assert type(logits) is torch.Tensor
+    assert not any("scaled_dot_product" in event.key for event in profile.key_averages())
+
+    def gradient(logits):
+        loss = torch.nn.functional.cross_entropy(logits.float(), model.targets(rows))
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, parameters)])
+
+    expected = gradient(torch.cat([plain_logits(model, row) for row in rows]))
+    assert (gradient(logits) - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
