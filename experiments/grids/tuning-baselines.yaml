@@ -11,11 +11,10 @@ methods:
   - {label: ewc lr=0.0003 penalty=1000000, method: ewc, settings: {lr: 0.0003}, options: {fisher_rows: 100, penalty: 1000000}}
   - {method: l2p, settings: &prompt {lr: 0.46, lr_scale: [0.3, 1, 3, 9, 27]}}
   - {method: prog-prompt, settings: *prompt}
-  - {method: lfpt5, settings: {lr: 0.46, lr_scale: [0.3, 1, 3, 9]}}
   - {method: sapt, settings: &lora {lr: [0.001, 0.003, 0.008]}}
   - {label: mtl-lora, method: mtl, settings: *lora, options: {weights: lora}}
   - {method: inc-lora, settings: {lr: [0.0003, 0.001, 0.003]}}
-  - {method: mtl, settings: &full {lr: [0.0001, 0.0003, 0.001]}}
+  - {method: mtl, settings: {lr: [0.0001, 0.0003, 0.001]}}
   - {method: per-task, settings: {lr: [0.0001, 0.0003, 0.001, 0.003]}}
-  - {method: lwf, settings: *full}
+  - {method: lwf, settings: {lr: 0.0003}}
   - {method: seq-ft, settings: {lr: [0.00003, 0.0001, 0.0003]}}
