@@ -18,12 +18,14 @@ import everlearn
 from everlearn import cli, keywords, methods, results
 from everlearn.cli.keys import KEYS
 from everlearn.cli.methods import describe
+from everlearn.lm.own_trainer import TrainingStage
+from everlearn.sklearn import ContinualClassifier
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 _NOTE = "<!-- Made by scripts/reference.py. Change the code, not this page. -->"
 _LEARNER_MEMBERS = (
-    *("create", "open", "learn", "predict", "evaluate", "evaluate_suite", "status", "rollback", "forget", "export"),
-    *("analyze", "model", "tokenizer"),
+    *("create", "open", "learn", "training", "predict", "evaluate", "evaluate_suite", "status", "rollback", "forget"),
+    *("relabel", "discover", "export", "analyze", "model", "tokenizer"),
 )
 _MAX_SIGNATURE_WIDTH = 80
 _SHARED_GROUPS = ("reading files", "the stream", "general ability", "the method", "training", "hardware")
@@ -201,6 +203,17 @@ def entry(name: str, member: Any) -> str:
     return text
 
 
+def stage_and_estimator() -> Iterator[str]:
+    yield f"## TrainingStage\n\n{inspect.getdoc(TrainingStage)}"
+    source = textwrap.dedent(inspect.getsource(TrainingStage.__init__))
+    attributes = re.findall(r'self\.([a-z]\w+): .*?"""(.*?)"""', source, re.S)
+    yield table(["Attribute", "Meaning"], ([f"`{name}`", text] for name, text in attributes))
+    yield f"## ContinualClassifier\n\nIt is in `everlearn.sklearn`. {inspect.getdoc(ContinualClassifier)}"
+    yield f"```python\n{signature('ContinualClassifier', ContinualClassifier.__init__)}\n```"
+    for name in ("fit", "partial_fit", "predict", "predict_proba"):
+        yield entry(f"ContinualClassifier.{name}", getattr(ContinualClassifier, name))
+
+
 def python_page() -> Iterator[str]:
     yield "# Python"
     yield (
@@ -217,6 +230,7 @@ def python_page() -> Iterator[str]:
         ["Type", "Keywords"],
         ([f"`{name}`", ", ".join(f"`{key}`" for key in cls.__annotations__)] for name, cls in groups.items()),
     )
+    yield from stage_and_estimator()
     yield f"## Routers\n\n{entry('load_router', everlearn.load_router)}"
     classes = {name: getattr(everlearn, name) for name in everlearn.__all__ if name not in ("Learner", "load_router")}
     errors = {name: cls for name, cls in classes.items() if issubclass(cls, Exception)}

@@ -13,7 +13,7 @@ methods:
   - sapt
   - l2p
   - prog-prompt
-  - lfpt5  # it and lwf do not work at this size, so their runs are in not-working.json
+  - lfpt5
   - mtl
   - per-task
   - seq-ft

@@ -34,10 +34,13 @@ def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> str:
 
 
 def progress(description: str | None, total: int, unit: str, done: int = 0) -> Any:
-    """Return a tqdm bar on standard error. It shows after a second, on rank 0 only, and only with a description."""
+    """Return a tqdm bar on standard error. It shows after a second, on rank 0 only, and only with a description.
+
+    It is drawn only in a terminal or a notebook, since it would fill a log with lines.
+    """
     from tqdm import tqdm
 
-    interactive = sys.stderr.isatty()
+    interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(
         desc=printable(description or ""),
         total=total,
@@ -45,6 +48,6 @@ def progress(description: str | None, total: int, unit: str, done: int = 0) -> A
         unit=unit,
         leave=False,
         delay=1,
-        mininterval=0.2 if interactive else 10,
-        disable=description is None or os.environ.get("RANK", "0") != "0",
+        mininterval=0.2,
+        disable=not interactive or description is None or os.environ.get("RANK", "0") != "0",
     )

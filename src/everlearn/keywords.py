@@ -1,10 +1,11 @@
 """The keyword arguments that several methods of `Learner` share, typed so that editors can complete and check them.
 
-Each mirrors a dataclass that holds the defaults, ranges and help text, and a test keeps the two in step. A keyword
-that is None counts as not given.
+Each of the first three mirrors a dataclass that holds the defaults, ranges and help text, and a test keeps the two in
+step. A keyword that is None counts as not given.
 """
 
-from typing import Literal, TypedDict
+from pathlib import Path
+from typing import Any, Literal, TypedDict
 
 
 class TrainingKeywords(TypedDict, total=False):
@@ -54,4 +55,19 @@ class CreateKeywords(TrainingKeywords, HardwareKeywords, total=False):
 
 
 class LearnKeywords(TrainingKeywords, ReadingKeywords, total=False):
-    """The `**keywords` of `Learner.learn`."""
+    """The `**keywords` of `Learner.learn` and `Learner.training`."""
+
+    test: Any
+    instruction: str | None
+    metric: str | None
+    max_forget: float | None
+    max_drift: float | None
+    keep_test: bool
+    save_predictions: bool
+    adopt: str | Path | None
+    anchor: Any
+    track: Literal["tensorboard", "wandb", "mlflow"] | None
+    head: str | None
+    half_life: float | None
+    keep_weights: int | None
+    relearn: bool

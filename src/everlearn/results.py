@@ -39,6 +39,24 @@ class Prediction(TypedDict):
     """Under `analytic` with several heads, each head's whole answer."""
 
 
+class Group(TypedDict):
+    """Similar inputs that fit no label."""
+
+    rows: list[int]
+    """Their positions among the inputs, counted from 0."""
+    keywords: list[str]
+    """Up to five words that set them apart from the other inputs."""
+    nearest_label: str
+    """The label that the learner finds likeliest for most of them."""
+
+
+class Discovery(TypedDict):
+    """Candidates for new labels."""
+
+    groups: list[Group]
+    """The groups, largest first."""
+
+
 class TaskScore(TypedDict):
     """One task's score after the latest stage."""
 

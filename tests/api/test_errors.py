@@ -52,7 +52,7 @@ def test_an_unknown_name_comes_with_the_choices(desk):
         ("predict", "mango", {"top": 1.5}, "top", "whole number"),
         ("predict", "mango", {"task": "friut"}, "task", "Did you mean 'fruit'"),
         ("predict", [{"role": "user", "content": "a"}], {}, "inputs", "inside another list"),
-        ("predict", None, {}, None, "must be a text"),
+        ("predict", 7, {}, None, "must be a text"),
         ("forget", "sour", {}, "label", 'label="sour"'),
         ("export", "out", {"rank": 2}, "rank", "Leave out `rank`"),
     ],

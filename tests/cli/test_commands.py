@@ -331,7 +331,7 @@ def test_none_is_a_word_like_any_other_where_an_option_is_text():
 def test_the_demo_runs_its_methods_and_writes_the_page(cli, tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr("everlearn.cli.demo._SETTINGS", {"epochs": 1, "train_size": 16, "test_size": 4})
     code, out, _ = cli("demo", "--out", tmp_path, "--model", tiny_model("t5"))
-    assert code == 0 and out.count("FP") == 3 and "model-written" in out
+    assert code == 0 and out.count("Average score") == 3 and "model-written" in out
     assert "anchored" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

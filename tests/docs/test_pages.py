@@ -87,7 +87,14 @@ def test_the_documented_json_keys_are_those_that_are_printed(cli, tiny_model, tm
     run("learn desk fruit.json --name fruit --set features=64")
     run("evaluate desk fruit.json --by-label --out-of-scope sour")
     run("learn desk size.json --name size --head size")
-    for command in ("predict desk mango --top 2", "export desk onnx", "status desk", "forget desk size"):
+    for command in (
+        "predict desk mango --top 2",
+        "export desk onnx",
+        "status desk",
+        "forget desk size",
+        "discover desk fruit.json",
+        "relabel desk sour acid",
+    ):
         run(command)
     run("export desk copy --format learner")
     for method in ("routed", "sparta", "cp-rank"):

@@ -244,7 +244,7 @@ def test_what_goes_against_earlier_rows_is_named(desk, caplog):
         desk.forget("beasts", label="sour")
     desk.forget(label="sour")
     desk.learn(tiny.rows("fruit", 82), "fruit")
-    assert "bring back labels that were forgotten: 'sour'" in caplog.text
+    assert "bring back labels that were forgotten or changed: 'sour'" in caplog.text
 
 
 def test_joined_columns_are_remembered(cli):
@@ -315,7 +315,7 @@ def test_evaluate_shows_what_to_fix(desk, cli):
     [row] = csv.DictReader(Path("errors.csv").read_text(encoding="utf-8-sig").splitlines())
     assert (row["text"], row["label"], row["prediction"]) == ("'" + wrong["text"], "sour", "sweet")
     assert cli("evaluate", "desk", file, *flags, "--min-score", 90)[0] == 0
-    assert "abstained on 100.0% of 1 rows" in cli("evaluate", "desk", saved("out.jsonl", [outside]), *flags[3:])[1]
+    assert "abstained on 100.0% of 1 row." in cli("evaluate", "desk", saved("out.jsonl", [outside]), *flags[3:])[1]
     with pytest.raises(ScoreError) as raised:
         desk.evaluate(file, min_score=90)
     assert raised.value.result["rows"] == 11

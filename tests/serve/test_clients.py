@@ -15,9 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 from everlearn import InputError, Learner
+from everlearn.config import Hardware
 from everlearn.data.task import Chat, Example
 from everlearn.metrics.tool_calls import with_calls
 from everlearn.models.decoding import engine
+from everlearn.serve.reloader import ModelReloader
 
 FRUIT = [{"role": "user", "content": tiny.rows("fruit", 1, seed=2)[0]["text"]}]
 OUT_OF_SCOPE = [{"role": "user", "content": "QZX 0192 ~~ {[#]} WVJ 7788 %% KQY"}]
@@ -257,3 +259,72 @@ def test_metrics_count_routes_abstentions_and_errors(trained, serve):
         ("waiting",): 0,
     }
     assert {key: values[key] for key in expected} == expected
+
+
+def test_fields_that_cannot_change_an_answer_are_ignored(trained, serve):
+    server = serve(trained())
+    harmless = {"service_tier": "flex", "prompt_cache_key": "k", "safety_identifier": "u", "store": True}
+    harmless |= {"modalities": ["text"], "reasoning_effort": "none", "stream_options": {"include_obfuscation": False}}
+    assert contents(chat(server, **harmless)) == contents(chat(server))
+    for parameters in ({"modalities": ["text", "audio"]}, {"reasoning_effort": "high"}):
+        with pytest.raises(openai.BadRequestError, match=next(iter(parameters))):
+            chat(server, **parameters)
+
+
+def test_allowed_tools_limit_which_may_be_called(trained, serve):
+    tools = [*TOOLS, openai.pydantic_function_tool(Topic)]
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "Shelf"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    [call] = chat(serve(trained()), OUT_OF_SCOPE, tools=tools, tool_choice=choice).choices[0].message.tool_calls
+    assert call.function.name == "Shelf"
+
+
+@pytest.mark.parametrize("method", ["analytic", "routed"])
+def test_the_responses_api_gives_the_chat_completion_whole_or_streamed(method, trained, serve):
+    server = serve(trained(method=method))
+    responses = server.client.responses
+    for messages in (FRUIT, OUT_OF_SCOPE):
+        expected, asked = chat(server, messages, max_tokens=6), {"model": "desk", "max_output_tokens": 6}
+        parts = [{"role": "user", "content": [{"type": "input_text", "text": messages[0]["content"]}]}]
+        whole = responses.create(input=messages[0]["content"], store=True, **asked)
+        assert [whole.output_text] == contents(expected) and whole.everlearn == expected.everlearn
+        assert (whole.status == "incomplete") == (expected.choices[0].finish_reason == "length")
+        assert whole.usage.total_tokens == expected.usage.total_tokens
+        with responses.stream(input=parts, **asked) as stream:
+            events = list(stream)
+        assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == whole.output_text
+        assert (events[-1].type, events[-1].response.output_text) == (f"response.{whole.status}", whole.output_text)
+    assert (
+        responses.parse(model="desk", input=FRUIT, text_format=Topic).output_parsed.topic == contents(chat(server))[0]
+    )
+    for name, value in {
+        "previous_response_id": "a",
+        "tools": [{"type": "web_search"}],
+        "input": [7],
+        "max_output_tokens": 0,
+    }.items():
+        with pytest.raises(openai.BadRequestError) as caught:
+            responses.create(**{"model": "desk", "input": "hello", name: value})
+        assert caught.value.param == name
+
+
+def test_the_responses_api_calls_a_tool_and_takes_its_result(trained, serve, scripted):
+    server, tools = serve(trained()), [{"type": "function", **TOOLS[0]["function"]}]
+    scripted(server, CALL)
+    asked = {"model": "desk:base", "tools": tools, "instructions": "Be brief.", "max_output_tokens": 200}
+    with server.client.responses.stream(input=OUT_OF_SCOPE, **asked) as stream:
+        response = stream.get_final_response()
+    call = response.output[-1]
+    assert (response.output_text, call.name, json.loads(call.arguments)) == (
+        "Let me look.",
+        "Shelf",
+        {"full": True, "item": "tap"},
+    )
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "empty"}
+    again = server.client.responses.create(input=[*OUT_OF_SCOPE, *response.output, result], **asked)
+    assert again.usage.input_tokens > response.usage.input_tokens + len('"Shelf"')
+
+
+def test_a_server_applies_its_thresholds(trained):
+    served = ModelReloader(trained(method="analytic"), Hardware(**tiny.CPU), {"wild": 0.0}).require_model()
+    assert served.predictor.predict([Example(FRUIT[0]["content"])])[0]["prediction"] == "wild"

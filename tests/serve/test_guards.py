@@ -45,7 +45,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(serve):
         "top_logprobs": [21, 2],
         "frequency_penalty": [2.5],
         "logit_bias": [{"5": 1}],
-        "store": [True],
+        "modalities": [["audio"]],
         "tools": ["all"],
         "tool_choice": ["required", "any", {"type": "function", "function": {"name": "absent"}}],
         "response_format": [

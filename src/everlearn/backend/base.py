@@ -27,6 +27,7 @@ from everlearn.data.task import Example, Task
 from everlearn.data.user_task import TaskRows
 from everlearn.errors import InputError
 from everlearn.results import Export
+from everlearn.store.edits import StageEdit
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig, Stage
 from everlearn.store.unfinished import Workspace
@@ -145,6 +146,12 @@ class Backend(ABC, Generic[TaskT, PlanT, PredictorT]):
     @abstractmethod
     def forget(self, request: ForgetRequest, stages: Sequence[Stage]) -> Removal:
         """Work out how these stages change if they never learn what is to be forgotten."""
+
+    def relabel(self, old: str, new: Sequence[str], task: str | None, stages: Sequence[Stage]) -> Iterable[StageEdit]:
+        """Work out how these stages change if the rows of the label `old` have one of the `new` labels instead."""
+        raise InputError(
+            "Only the method analytic can change a label without its rows. Learn them again with the new label."
+        )
 
     @abstractmethod
     def export(self, out: Path, format: str, task: str | None, rank: int | None) -> Export:

@@ -1,8 +1,12 @@
 """Checks that both backends make on a task's rows, and on the model that they load."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import compress
 
+from everlearn.backend.predictor import input_log
+from everlearn.data.phrases import counted
+from everlearn.data.task import Example, where
 from everlearn.errors import InputError
 from everlearn.store.records import LearnerConfig
 
@@ -12,17 +16,24 @@ _MAX_UNREADABLE_SHARE = 0.1
 
 
 def check_readable(
-    texts: Sequence[str], cannot_read: Callable[[str], bool], *, reader: str, task: str, advice: str | None
+    examples: Sequence[Example], cannot_read: Callable[[str], bool], *, reader: str, task: str, advice: str | None
 ) -> None:
     """Warn if a tokenizer cannot represent some of a task's inputs, and raise if that is over a tenth of them.
 
     `reader` names the tokenizer's model in the message. Without `advice` on what to use instead, it only warns.
     """
-    if count := sum(map(cannot_read, texts)):
-        problem = f"{reader} cannot read {count} of the {len(texts)} inputs of {task}."
-        if advice and count > _MAX_UNREADABLE_SHARE * len(texts):
+    if unreadable := [example for example in examples if cannot_read(example.text)]:
+        problem = f"{reader} cannot read {len(unreadable)} of the {len(examples)} inputs of {task}{where(unreadable)}."
+        if advice and len(unreadable) > _MAX_UNREADABLE_SHARE * len(examples):
             raise InputError(f"{problem} {advice}")
         log.warning("%s", problem)
+
+
+def warn_of_unreadable(examples: Sequence[Example], unreadable: Iterable[bool]) -> None:
+    if rows := list(compress(examples, unreadable)):
+        input_log.warning(
+            "This model's tokenizer cannot read %d of %s%s.", len(rows), counted(len(examples), "input"), where(rows)
+        )
 
 
 def mostly_same_rows(keys: Collection[str], other_keys: Collection[str]) -> bool:

@@ -2,14 +2,14 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from everlearn.caller import argument
 from everlearn.data.reading import Dataset
 from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import InputError, UnknownNameError
-from everlearn.results import Prediction
+from everlearn.results import Group, Prediction
 
 input_log = logging.getLogger("everlearn.inputs")
 """For warnings about the inputs to answer. The server shows each of them only once."""
@@ -45,6 +45,19 @@ class BasePredictor(ABC):
     def predict_labelled(self, dataset: Dataset, task: str | None, abstain: float | None) -> list[Prediction]:
         """Answer rows in order to score them. Their labels may tell which of several questions is meant."""
         return self.predict(dataset.examples, task, abstain=abstain)
+
+    def with_thresholds(self, thresholds: Mapping[str, float] | None) -> Self:
+        """Return a predictor that gives each of these labels exactly when its probability reaches its threshold."""
+        if thresholds:
+            raise InputError(
+                f"Only the method analytic has calibrated probabilities. Leave out {argument('threshold')}.",
+                argument="threshold",
+            )
+        return self
+
+    def discover(self, examples: Sequence[Example], task: str | None) -> list[Group]:
+        """Group the examples that fit no label of the oldest head, or of the head of `task`."""
+        raise InputError("Only the method analytic can discover labels. Learn your labels in a folder with no model.")
 
     @abstractmethod
     def count_tokens(self, text: str) -> int: ...

@@ -81,6 +81,9 @@ class StageOptions:
     learns_every_row: bool = False
     """Whether no row may go unlearned. A benchmark run leaves this off, so that all methods train on the same rows."""
     score_earlier_tasks: bool = True
+    own_trainer: bool = False
+    """Whether the caller trains the stage, within `Learner.training`."""
+    half_life: float | None = None
     identity: str = ""
     """A hash of the `learn` call, by which a repeat of it is recognised."""
     test_source: TestSource | None = None
@@ -89,7 +92,8 @@ class StageOptions:
 
     def hashed_fields(self) -> list[Any]:
         """Return the options, apart from `settings`, that affect what is stored. Stored hashes fix their order."""
-        return [digest(self.anchor), self.keep_test, self.adapter_checksum, *([self.head] if self.head else [])]
+        optional = filter(None, (self.head, self.own_trainer, self.half_life))
+        return [digest(self.anchor), self.keep_test, self.adapter_checksum, *optional]
 
 
 @dataclass(frozen=True, kw_only=True)

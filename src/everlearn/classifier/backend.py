@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -19,8 +19,9 @@ from everlearn.classifier.fitting import ClassifierPlan, fit_stage
 from everlearn.classifier.history import ClassifierTask, read_task_record
 from everlearn.classifier.model import AnalyticOptions, ClassifierModel
 from everlearn.classifier.predictor import ClassifierPredictor
+from everlearn.classifier.relabelling import plan_relabelling
 from everlearn.classifier.scoring import ClassifierScorer
-from everlearn.classifier.state import read_head, read_state
+from everlearn.classifier.state import HeadState, read_head, read_state
 from everlearn.config import Hardware, Settings, build
 from everlearn.data.options import ReadOptions
 from everlearn.data.reading import Dataset
@@ -30,6 +31,7 @@ from everlearn.errors import InputError, UnknownNameError
 from everlearn.models.loading import model_name
 from everlearn.models.sentence import ENCODER_RULE, SentenceEncoder, default_encoder
 from everlearn.results import Export
+from everlearn.store.edits import StageEdit
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.encoder import encoder_class
 from everlearn.store.records import LearnerConfig, Stage, task_specs
@@ -123,6 +125,11 @@ class ClassifierBackend(Backend[ClassifierTask, ClassifierPlan, ClassifierPredic
                     f"{argument('model')} and {argument('method')}.",
                     argument=keyword,
                 )
+        if options.half_life is not None and not options.half_life > 0:
+            raise InputError(
+                f"{argument('half_life')} takes a number of stages above 0, or inf to stop the fading.",
+                argument="half_life",
+            )
         heads = {stage.names[0]: stage.head for stage in self.stages()}
         if options.head not in (None, name, *heads):
             raise UnknownNameError("task", options.head or "", [*heads, name], argument="head")
@@ -160,10 +167,10 @@ class ClassifierBackend(Backend[ClassifierTask, ClassifierPlan, ClassifierPredic
         return fit_stage(plan, self.scorer(self.stages(), history))
 
     def scorer(self, stages: Sequence[Stage], history: Sequence[ClassifierTask]) -> ClassifierScorer:
-        newest = {stage.head: stage for stage in stages}
-        return ClassifierScorer(
-            history, self.model, functools.cache(lambda head: read_state(self.folder, newest[head]))
-        )
+        def state_of(head: int) -> HeadState:
+            return read_state(self.folder, [stage for stage in stages if stage.head == head])
+
+        return ClassifierScorer(history, self.model, functools.cache(state_of))
 
     def predictor(self, stages: Sequence[Stage] | None = None) -> ClassifierPredictor:
         stages = self.stages() if stages is None else list(stages)
@@ -183,6 +190,9 @@ class ClassifierBackend(Backend[ClassifierTask, ClassifierPlan, ClassifierPredic
     def forget(self, request: ForgetRequest, stages: Sequence[Stage]) -> Removal:
         history = self.history(stages)
         return plan_removal(resolve_erasure(request, history), self.model, self.folder, stages, history)
+
+    def relabel(self, old: str, new: Sequence[str], task: str | None, stages: Sequence[Stage]) -> Iterable[StageEdit]:
+        return plan_relabelling(old, new, task, self.model, self.folder, stages, self.history(stages))
 
     def export(self, out: Path, format: str, task: str | None, rank: int | None) -> Export:
         from everlearn.classifier.onnx import export_onnx, require_onnx

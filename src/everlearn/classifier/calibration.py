@@ -31,7 +31,7 @@ def probabilities(scores: Tensor, scaling: Tensor, multilabel: bool) -> Tensor:
     return logits.sigmoid() if multilabel else logits.softmax(dim=1)
 
 
-def fit_scaling(scores: Tensor, y_true: Tensor, multilabel: bool) -> Tensor:
+def fit_scaling(scores: Tensor, y_true: Tensor, multilabel: bool, row_weights: Tensor | float = 1.0) -> Tensor:
     """Fit one slope and intercept for all labels: Platt scaling if `multilabel`, and otherwise temperature scaling.
 
     `scores` and the target probabilities `y_true` are both (rows, labels).
@@ -44,7 +44,8 @@ def fit_scaling(scores: Tensor, y_true: Tensor, multilabel: bool) -> Tensor:
 
     def loss(scaling: Tensor) -> Tensor:
         penalty = ((scaling - prior_mean) / prior_std).square().sum() / 2
-        return cross_entropy(scaling[0] * scores + scaling[1], y_true, reduction="sum") + penalty
+        losses = cross_entropy(scaling[0] * scores + scaling[1], y_true, reduction="none")
+        return (losses.view(len(scores), -1).sum(dim=1) * row_weights).sum() + penalty
 
     scaling = torch.zeros(2, dtype=torch.double)
     for _ in range(_MAX_NEWTON_STEPS):

@@ -1,17 +1,19 @@
 """Checks on a classifier's new rows: what it cannot learn, and what the user should be warned of."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torch.nn.functional import normalize
+import torch
+from torch import Tensor
 
 from everlearn.backend.checks import check_readable
-from everlearn.caller import argument, either
+from everlearn.caller import argument
+from everlearn.classifier.drift import Disagreements, warn_of_contradictions, warn_of_duplicate_labels
 from everlearn.classifier.errors import free_text_error
-from everlearn.classifier.head import Head
 from everlearn.classifier.history import ClassifierTask, current_rows
 from everlearn.classifier.model import ClassifierModel
+from everlearn.classifier.split_labels import shared_out
 from everlearn.classifier.state import HeadState
 from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.language import non_english_share
@@ -24,9 +26,7 @@ log = logging.getLogger(__name__)
 
 # Of `RidgeStatistics.distances`. Two halves of a CLINC150 label are within 0.03, and its nearest labels are at 0.11.
 _DUPLICATE_DISTANCE = 0.08
-_CONTRADICTING_CONFIDENCE = 0.9
 _MIN_ROWS = 5  # of a label, for its mean to say anything
-_MAX_PAIRS_SHOWN = 5
 _NON_ENGLISH_WARNING, _NON_ENGLISH_ERROR = 0.1, 0.3  # shares of a task's inputs
 
 
@@ -45,13 +45,13 @@ def check_inputs(task: Task, model: ClassifierModel) -> None:
     """Raise if the encoder cannot read many of the inputs, and warn if it cannot read some."""
     encoder, texts = model.encoder.name, [row.prompt for row in (*task.train, *task.test)]
     advice = f"Make a learner with an encoder of their language, such as {argument('model', MULTILINGUAL)}."
-    check_readable(texts, model.cannot_read, reader=encoder, task=task.name, advice=advice)
+    check_readable([*task.train, *task.test], model.cannot_read, reader=encoder, task=task.name, advice=advice)
     if encoder in ENGLISH_ENCODERS and (share := non_english_share(texts)) > _NON_ENGLISH_WARNING:
         problem = f"{encoder} reads only English, and {share:.0%} of the inputs of {task.name} seem not to be."
         if share > _NON_ENGLISH_ERROR:
             raise InputError(f"{problem} {advice}", argument="model")
         log.warning("%s", problem)
-    model.warn_of_truncation(texts)
+    model.warn_of_truncation([*task.train, *task.test], texts)
     if task.spec.instruction:
         log.warning("analytic has no use for an instruction.")
 
@@ -60,29 +60,37 @@ def warn_of_conflicts(
     model: ClassifierModel,
     task: ClassifierTask,
     update: RidgeStatistics,
+    new_vectors: Mapping[str, Tensor],
     before: HeadState,
     after: HeadState,
     earlier: Sequence[ClassifierTask],
 ) -> None:
-    """Warn about labels that conflict with or duplicate those of the head's `earlier` stages."""
-    name, has_corrections = task.spec.name, bool(task.ledger.retired)
+    """Warn about labels that conflict with or duplicate those of the head's `earlier` stages.
+
+    `new_vectors` are those of a sample of the rows that the task did not have before, by id.
+    """
+    name, learned = task.spec.name, task.ledger.learned
     if task.spec.multilabel and before.head and not before.head.multilabel:
         log.warning("%s has several labels a row, so from now on every prediction of its head is a list.", name)
     for other, rows in current_rows(earlier).items():
-        count = sum(rows.get(row_id, row).labels != row.labels for row_id, row in task.ledger.learned.items())
-        if count and other == name:
-            has_corrections = True
-        elif count:
+        count = sum(rows.get(row_id, row).labels != row.labels for row_id, row in learned.items())
+        if count and other != name:
             log.warning(
                 "%s learned %d of these rows with other labels, and both count. To correct them, roll back and learn "
                 "them with %s.",
                 *(other, count, argument("name", other)),
             )
-    _warn_of_duplicate_labels(update.without(set(before.statistics.labels)), before.statistics)
-    if emptied := sorted(set(before.statistics.labels).difference(after.statistics.labels)):
+    old = shared_out(before.statistics)
+    duplicates = similar_labels(update.without(set(old.labels)), old)
+    ids = [row_id for row_id in new_vectors if len(learned[row_id].labels) == 1]
+    if ids and before.head and not before.head.multilabel:
+        vectors, labels = torch.stack([new_vectors[row_id] for row_id in ids]), [learned[i].labels[0] for i in ids]
+        disagreements = Disagreements(model, before.head, vectors, labels)
+        duplicates |= disagreements.renamed_labels()
+        warn_of_contradictions(disagreements.contradictions(), is_fading=task.half_life is not None)
+    warn_of_duplicate_labels(duplicates)
+    if emptied := sorted(set(old.labels).difference(shared_out(after.statistics).labels)):
         log.warning("No row has these labels any longer, so they will not be given: %s.", quoted(emptied, 5))
-    if before.head and not before.head.multilabel and not has_corrections:
-        _warn_of_contradiction(model, update, before.head)
 
 
 def similar_labels(new: RidgeStatistics, old: RidgeStatistics) -> dict[str, str]:
@@ -98,45 +106,14 @@ def similar_labels(new: RidgeStatistics, old: RidgeStatistics) -> dict[str, str]
     }
 
 
-def _warn_of_duplicate_labels(new: RidgeStatistics, old: RidgeStatistics) -> None:
-    pairs = [f"{label!r} like {other!r}" for label, other in similar_labels(new, old).items()]
-    if len(pairs) > _MAX_PAIRS_SHOWN:
-        pairs[_MAX_PAIRS_SHOWN:] = [f"and {len(pairs) - _MAX_PAIRS_SHOWN} more"]
-    if pairs:
-        log.warning(
-            "The rows of a new label look like those of an old one: %s. If they are one label, roll back and "
-            "use the old name. If the new one takes its place, use %s on the old.",
-            *(", ".join(pairs), either(shell="`forget --label`", python="`forget(label=...)`")),
-        )
-
-
 def _without_rare_labels(statistics: RidgeStatistics) -> RidgeStatistics:
     counts = zip(statistics.labels, statistics.counts.tolist(), strict=True)
     return statistics.without({label for label, count in counts if count < _MIN_ROWS})
 
 
-def _warn_of_contradiction(model: ClassifierModel, added: RidgeStatistics, head: Head) -> None:
-    """Warn where the new rows of an old label are typical of another. A few test rows may not show that for months."""
-    means = normalize(added.vector_sums).float()
-    predictions = head.predict_labels(head(means, model.features(means)).probabilities)
-    pairs = [
-        f"{label!r} like {predicted[0]!r}"
-        for label, count, (predicted, confidence) in zip(added.labels, added.counts.tolist(), predictions, strict=True)
-        if label in head.labels
-        and count >= _MIN_ROWS
-        and predicted != [label]
-        and confidence >= _CONTRADICTING_CONFIDENCE
-    ]
-    if pairs:
-        log.warning(
-            "The new rows of a label look like the old rows of another: %s. If they are mislabelled, roll back.",
-            ", ".join(pairs[:_MAX_PAIRS_SHOWN]),
-        )
-
-
 def warn_of_weak_head(task: ClassifierTask, state: HeadState) -> None:
     """Warn if the head has too few labels or rows for its confidences to mean much."""
-    if len(labels := state.statistics.labels) == 1 and not task.spec.multilabel:
+    if len(labels := shared_out(state.statistics).labels) == 1 and not task.spec.multilabel:
         log.warning("There is only one label so far, so every answer is %s, with a confidence of 1.", labels[0])
     if state.head and len(state.head.familiarities) < 3:
         log.warning("There are too few rows to calibrate on, so confidences are rough and nothing is out of scope.")

@@ -12,6 +12,7 @@ from everlearn.caller import argument
 from everlearn.classifier.checks import similar_labels
 from everlearn.classifier.history import ClassifierTask, current_rows, in_head, labels_of
 from everlearn.classifier.ledger import LearnedRow
+from everlearn.classifier.split_labels import shared_out
 from everlearn.classifier.state import HeadState
 from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.data.column_names import ANSWER_NAMES, PLURAL_NAMES
@@ -45,7 +46,7 @@ def choose_head(
         head: _evidence(spec, tasks) for head, tasks in heads.items() if not _asks_another_question(spec, rows, tasks)
     }
     best = [head for head in evidence if evidence[head] == max(evidence.values())]
-    best = [head for head in best if not _relabels_similar_inputs(statistics, state_of(head).statistics)]
+    best = [head for head in best if not _relabels_similar_inputs(statistics, shared_out(state_of(head).statistics))]
     if not best:
         log.warning(
             "%s seems to ask another question than %s, so it gets a head of its own, and predict answers for each. "

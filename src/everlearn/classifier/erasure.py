@@ -6,18 +6,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from everlearn.backend.history import scored_rows
 from everlearn.backend.values import Removal
 from everlearn.classifier.history import ClassifierTask, current_rows, in_head
 from everlearn.classifier.ledger import Ledger
 from everlearn.classifier.model import ClassifierModel
-from everlearn.classifier.scoring import ClassifierScorer
-from everlearn.classifier.state import read_statistics, solve_state, stage_contents
+from everlearn.classifier.rewriting import Change, as_lists, rewritten_stages
+from everlearn.classifier.split_labels import candidates, one_of
+from everlearn.classifier.state import read_statistics
 from everlearn.classifier.statistics import RidgeStatistics
-from everlearn.store.edits import StageEdit
 from everlearn.store.files import sha256_of_json
 from everlearn.store.folder import Folder
-from everlearn.store.records import Score, Stage
+from everlearn.store.records import Stage
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,14 @@ class Erasure:
         )
         replaces = {number: self._remaining(labels) for number, labels in task.replaces.items()}
         ledger = Ledger(learned, tested, vectors, retired, former_keys)
-        return ClassifierTask.from_ledger(task.stage, record, task.head, ledger, replaces)
+        return ClassifierTask.from_ledger(task.stage, record, task.head, ledger, replaces, task.half_life)
 
     def _remaining(self, labels: Sequence[str]) -> tuple[str, ...]:
-        return tuple(label for label in labels if label != self.label)
+        return tuple(sorted(filter(None, map(self.remaining_label, labels))))
+
+    def remaining_label(self, label: str) -> str:
+        """Return a row's label without the one that is erased, which is empty if it was just that."""
+        return one_of(candidate for candidate in candidates(label) if candidate != self.label)
 
 
 def plan_removal(
@@ -72,10 +75,11 @@ def plan_removal(
     """Return the stages that go, and the edits to those that stay. `history` has one task for each of the `stages`."""
     remaining = _without_stale_replacements([erasure.apply(task) for task in history])
     pairs = list(zip(stages, history, remaining, strict=True))
+    changes = _changes(erasure, model, folder, stages, history, remaining)
     return Removal(
         deleted=[stage.number for stage, _, after in pairs if after is None],
         erased_from=[stage for stage, before, after in pairs if after is not before],
-        edits=_edits(erasure, model, folder, stages, history, remaining),
+        edits=rewritten_stages(model, folder, [task for task in remaining if task], changes),
     )
 
 
@@ -89,31 +93,23 @@ def _without_stale_replacements(tasks: Sequence[ClassifierTask | None]) -> list[
             for number, labels in task.replaces.items()
             if (present := [label for label in labels if label in answers.get(number, ())])
         }
-        return task if kept == _as_lists(task.replaces) else replace(task, replaces=kept)
+        return task if kept == as_lists(task.replaces) else replace(task, replaces=kept)
 
     return [cleaned(task) if task else None for task in tasks]
 
 
-def _as_lists(replaces: Mapping[int, Sequence[str]]) -> dict[int, list[str]]:
-    return {number: list(labels) for number, labels in replaces.items()}
-
-
-def _edits(
+def _changes(
     erasure: Erasure,
     model: ClassifierModel,
     folder: Folder,
     stages: Sequence[Stage],
     history: Sequence[ClassifierTask],
     remaining: Sequence[ClassifierTask | None],
-) -> Iterator[StageEdit]:
-    """Walk through the stages in order. Once a head has changed, each of its later stages is solved and scored again.
-
-    This is a generator, so that only one stage's files are in memory at a time.
-    """
+) -> Iterator[Change]:
+    """Walk through the stages in order. Once a head has changed, each of its later stages gets new sums."""
     vectors = dict(zip(erasure.texts, model.encode(list(erasure.texts.values())), strict=True))
     erased: dict[int, RidgeStatistics] = {}  # by changed head, what its stages so far must no longer contain
     previous_stage: dict[int, Stage] = {}  # by head
-    scores: dict[str, Score] = {}  # after the last stage that stays
     for index, (stage, before, after) in enumerate(zip(stages, history, remaining, strict=True)):
         head, kept = before.head, [task for task in remaining[: index + 1] if task]
         if after is not before and head not in erased:
@@ -127,23 +123,11 @@ def _edits(
         previous_stage[head] = stage
         if after is None:
             continue
-
-        # The scores of other heads' tasks carry over from the stage before.
-        specs, recorded = {task.spec.name: task.spec for task in in_head(kept, head)}, folder.scores(stage.number)
-        scores = {name: score for name, score in scores.items() if name not in specs}
-        edit = StageEdit(stage.number)
+        statistics = None
         if head in erased:
-            statistics = (read_statistics(folder, stage) - erased[head]).without({erasure.label or ""})
-            state = solve_state(model, statistics, in_head(kept, head))
-            identity = stage.identity if after is before else ""  # the old one moves to `erased_calls`
-            record = replace(stage, tasks=[after.record], identity=identity, replaces=_as_lists(after.replaces))
-            edit = StageEdit(stage.number, record, stage_contents(after, state))
-            scorer = ClassifierScorer(kept, model, {head: state}.__getitem__)
-            scores |= {name: score for name in specs if (score := scorer.score(specs[name], scored_rows(kept, name)))}
-        else:
-            scores |= {name: recorded[name] for name in specs if name in recorded}
-        changed = [score for name, score in scores.items() if score != recorded.get(name)]
-        yield replace(edit, scores=changed, removed_scores=recorded.keys() - scores.keys())
+            statistics = (read_statistics(folder, stage) - erased[head]).renamed(erasure.remaining_label).without({""})
+        # The identity of a stage that has lost rows moves to `erased_calls`.
+        yield stage if after is before else replace(stage, identity=""), after, statistics
 
 
 def _row_statistics(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from everlearn.backend.values import ForgetRequest
-from everlearn.caller import argument, either
+from everlearn.caller import argument, command, either
 from everlearn.classifier.erasure import Erasure
 from everlearn.classifier.history import ClassifierTask, in_head, labels_of
 from everlearn.data.inputs import as_examples
@@ -41,8 +41,10 @@ def _names(history: Sequence[ClassifierTask]) -> list[str]:
     return list(dict.fromkeys(task.spec.name for task in history))
 
 
-def _label_erasure(history: Sequence[ClassifierTask], name: str | None, label: str) -> Erasure:
-    """A label leaves every task of its head, or another month's rows would still give it."""
+def head_with_label(history: Sequence[ClassifierTask], name: str | None, label: str) -> list[ClassifierTask]:
+    """Return the stages of the one head that has the label. The task `name` may say which head is meant."""
+    if name is not None and name not in _names(history):
+        raise UnknownNameError("task", name, _names(history), argument="task")
     heads = [in_head(history, head) for head in sorted({t.head for t in history if name in (None, t.spec.name)})]
     if not (with_label := [tasks for tasks in heads if label in labels_of(tasks)]):
         labels = sorted(set().union(*map(labels_of, heads)))
@@ -53,7 +55,12 @@ def _label_erasure(history: Sequence[ClassifierTask], name: str | None, label: s
     if len(with_label) > 1:
         choices = " or ".join(tasks[0].spec.name for tasks in with_label)
         raise InputError(f"Several heads have the label {label!r}. Name the task too: {choices}.", argument="task")
-    [tasks] = with_label
+    return with_label[0]
+
+
+def _label_erasure(history: Sequence[ClassifierTask], name: str | None, label: str) -> Erasure:
+    """A label leaves every task of its head, or another month's rows would still give it."""
+    tasks = head_with_label(history, name, label)
     if labels_of(tasks) == {label}:
         raise InputError(
             f"{label!r} is the only label of {tasks[0].spec.name}. Forget the task, without {argument('label')}.",
@@ -61,8 +68,9 @@ def _label_erasure(history: Sequence[ClassifierTask], name: str | None, label: s
         )
     log.info(
         "%s will not be given again. Its rows stay in the sums, as rows that have none of the other labels, and so "
-        "do their hashes and kept vectors. To erase those too, use %s.",
-        *(label, either(shell="`forget --rows`", python="`forget(rows=...)`")),
+        "do their hashes and kept vectors. To erase those too, use %s. If other labels take its place, %s is the "
+        "better way.",
+        *(label, either(shell="`forget --rows`", python="`forget(rows=...)`"), command("relabel")),
     )
     return Erasure(_names(tasks), label=label)
 
@@ -91,7 +99,7 @@ def _row_erasure(history: Sequence[ClassifierTask], name: str | None, examples: 
     by_task = f" by {name}" if name else ""
     if unknown := [number for number in matches if not matches[number]]:
         raise InputError(
-            f"{len(unknown)} of the {len(examples)} rows were never learned{by_task}, or are already forgotten: "
+            f"Some rows were never learned{by_task}, or are already forgotten: "
             f"{numbered('row', unknown)}. Nothing was changed. Leave them out, or give their text as it was learned.",
             argument="rows",
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -31,6 +31,8 @@ class CalibrationRow(NamedTuple):
     vector: Tensor
     labels: Sequence[Labels]
     """The row's labels in each task that learned it. The statistics hold one copy of the row for each."""
+    weights: Sequence[float] = ()
+    """The weight of each copy, if those are not all 1."""
 
 
 class HeadOutput(NamedTuple):
@@ -52,6 +54,8 @@ class Head:
     familiarities: Tensor  # (calibration rows,): their leave-one-out familiarities, in ascending order
     ridge: float | None = None
     """The penalty that the head was solved with. Format 2 did not record it."""
+    label_thresholds: Mapping[str, float] = field(default_factory=dict)
+    """The probability at which each of some labels is given. They come from the caller, and are not stored."""
 
     def __call__(self, vectors: Tensor, features: Tensor) -> HeadOutput:
         """Classify inputs from their encoder `vectors`, (rows, width), and the random `features` of those."""
@@ -69,12 +73,15 @@ class Head:
 
     def predict_labels(self, probabilities: Tensor) -> list[tuple[list[str], float]]:
         """Return each row's predicted labels, with the probability that exactly those are right."""
+        thresholds = torch.tensor([self.label_thresholds.get(label, math.nan) for label in self.labels])
+        reached, missed = probabilities >= thresholds, probabilities < thresholds  # both False without a threshold
         if self.multilabel:
-            confidences = torch.maximum(probabilities, 1 - probabilities).prod(dim=1)
-            columns = [row.nonzero()[:, 0].tolist() for row in probabilities > 0.5]
+            given = reached | ((probabilities > 0.5) & ~missed)
+            confidences = torch.where(given, probabilities, 1 - probabilities).prod(dim=1)
+            columns = [row.nonzero()[:, 0].tolist() for row in given]
         else:
-            confidences, best = probabilities.max(dim=1)
-            columns = [[column] for column in best.tolist()]
+            best = (probabilities + 2 * reached - 2 * missed).argmax(dim=1, keepdim=True)
+            confidences, columns = probabilities.gather(1, best)[:, 0], best.tolist()
         predicted = [[self.labels[column] for column in row] for row in columns]
         return list(zip(predicted, confidences.tolist(), strict=True))
 
@@ -93,6 +100,20 @@ class Head:
             self, labels=kept_labels, weights=self.weights[kept], means=self.means[kept], offsets=self.offsets[kept]
         )
 
+    def with_boundaries_of(self, other: "Head", labels: Collection[str]) -> Self:
+        """Keep the mean score of these labels, but take the differences among their scores from another head."""
+        if len(shared := [label for label in labels if label in other.labels]) < 2:
+            return self
+        mine, theirs = ([head.labels.index(label) for label in shared] for head in (self, other))
+
+        def combined(own: Tensor, others: Tensor) -> Tensor:
+            values = own[mine].mean(dim=0) + others[theirs] - others[theirs].mean(dim=0)
+            return own.index_copy(0, torch.tensor(mine), values)
+
+        return replace(
+            self, weights=combined(self.weights, other.weights), offsets=combined(self.offsets, other.offsets)
+        )
+
     def to_tensors(self) -> dict[str, Tensor]:
         tensors = {name: getattr(self, name) for name in _TENSOR_FIELDS}
         tensors |= {"labels": labels_to_tensor(self.labels), "several": torch.tensor(self.multilabel)}
@@ -106,6 +127,7 @@ class Head:
             labels=labels_from_tensor(tensors["labels"]),
             multilabel=bool(tensors["several"]),
             ridge=float(tensors["ridge"]) if "ridge" in tensors else None,
+            label_thresholds={},
             **{name: tensors[name] for name in _TENSOR_FIELDS},
         )
 
@@ -117,12 +139,18 @@ def solve(
     multilabel: bool,
     calibration_rows: Sequence[CalibrationRow] = (),
     balance: bool = False,
+    unfaded_counts: Tensor | None = None,
 ) -> Head:
-    """Solve W = (G + λI)⁻¹C, correct it for class imbalance, and calibrate it on leave-one-out predictions."""
+    """Solve W = (G + λI)⁻¹C, correct it for class imbalance, and calibrate it on leave-one-out predictions.
+
+    If old rows have faded, `unfaded_counts` says how rare each label is. Balancing is then off, as it would undo that.
+    """
     fit = RidgeFit.from_statistics(statistics, ridge)
     weights = fit.weights()
     # Balancing is for labels that compete and overlap. Those that need only the smallest ridge hardly overlap.
-    if balance and ridge > RIDGES[0] and not multilabel and len(statistics.labels) > 1:
+    if unfaded_counts is not None:
+        mixing, offsets = boost_rare_labels(unfaded_counts)
+    elif balance and ridge > RIDGES[0] and not multilabel and len(statistics.labels) > 1:
         mixing, offsets = nearest_centroid(statistics.feature_sums @ weights.T / statistics.counts[:, None])
     else:
         mixing, offsets = boost_rare_labels(statistics.counts)
@@ -134,9 +162,9 @@ def solve(
     scores = (features @ weights.T - leverage * label_counts) / (1 - n_copies * leverage) @ mixing.T + offsets
     familiarities = _familiarity(_leave_one_out_cosines(vectors, label_counts, statistics.vector_sums), scores)
     # Skip the only row of a label, since the head that is fitted without that row lacks the label.
-    usable = (label_counts < statistics.counts).all(dim=1)
+    usable = (label_counts < statistics.counts - 1e-9).all(dim=1)
     if multilabel:
-        y_true = label_counts / n_copies
+        y_true = (label_counts / n_copies).clamp(max=1)
     else:
         y_true = label_counts / label_counts.sum(dim=1, keepdim=True)
         usable &= label_counts.any(dim=1)  # a row has no label if its label was forgotten
@@ -146,7 +174,9 @@ def solve(
         weights=(mixing @ weights).float(),
         offsets=offsets.float(),
         means=normalize(statistics.vector_sums).float(),
-        scaling=calibration.fit_scaling(scores[usable], y_true[usable], multilabel).float(),
+        scaling=calibration.fit_scaling(
+            scores[usable], y_true[usable], multilabel, n_copies[usable, 0].clamp(max=1)
+        ).float(),
         familiarities=familiarities[usable].sort().values.float(),
         ridge=ridge,
     )
@@ -155,14 +185,16 @@ def solve(
 def _stack_rows(rows: Sequence[CalibrationRow], labels: Labels, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the rows' vectors, the number of copies of each row, and the number of those copies with each label.
 
-    The shapes are (rows, width), (rows, 1) and (rows, labels).
+    A copy counts as much as its weight. The shapes are (rows, width), (rows, 1) and (rows, labels).
     """
     vectors = torch.stack([row.vector for row in rows]) if rows else torch.zeros(0, width)
-    n_copies = torch.tensor([len(row.labels) for row in rows], dtype=torch.long)
-    indicators = binarize_labels([copy_labels for row in rows for copy_labels in row.labels], labels).double()
-    row_of_copy = torch.arange(len(rows)).repeat_interleave(n_copies)
+    weights = torch.tensor(
+        [weight for row in rows for weight in row.weights or [1] * len(row.labels)], dtype=torch.double
+    )
+    indicators = binarize_labels([copy_labels for row in rows for copy_labels in row.labels], labels) * weights[:, None]
+    row_of_copy = torch.tensor([index for index, row in enumerate(rows) for _ in row.labels], dtype=torch.long)
     label_counts = indicators.new_zeros(len(rows), len(labels)).index_add_(0, row_of_copy, indicators)
-    return vectors, n_copies.double()[:, None], label_counts
+    return vectors, weights.new_zeros(len(rows)).index_add_(0, row_of_copy, weights)[:, None], label_counts
 
 
 def _leave_one_out_cosines(vectors: Tensor, label_counts: Tensor, vector_sums: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from everlearn.backend.history import LearnedTask, ScoredRow
 from everlearn.classifier.ledger import LearnedRow, Ledger
+from everlearn.classifier.split_labels import candidates
 from everlearn.data.task import TaskSpec, known_labels, label_set
 from everlearn.store.folder import Folder
 from everlearn.store.records import KEYS_FILE, PROBES_FILE, Stage, TaskRecord
@@ -21,14 +22,24 @@ class ClassifierTask(LearnedTask):
     head: int
     """The head that learned it. A head is known by the number of the stage that began it."""
     ledger: Ledger
+    half_life: float | None = None
+    """From this stage on, the head's rows count half after this many stages."""
 
     @classmethod
     def from_ledger(
-        cls, stage: int, record: TaskRecord, head: int, ledger: Ledger, replaces: Mapping[int, Sequence[str]]
+        cls,
+        stage: int,
+        record: TaskRecord,
+        head: int,
+        ledger: Ledger,
+        replaces: Mapping[int, Sequence[str]],
+        half_life: float | None,
     ) -> Self:
         """Derive the task's labels and its training and test rows from the ledger."""
         spec, rows, test_keys = record.spec, ledger.learned.values(), {row.key for row in ledger.tested}
-        labels = tuple(sorted({label for row in rows for label in row.labels}))
+        labels = tuple(
+            sorted({name for label in {label for row in rows for label in row.labels} for name in candidates(label)})
+        )
         return cls(
             stage=stage,
             record=replace(
@@ -40,6 +51,7 @@ class ClassifierTask(LearnedTask):
             former_keys=ledger.former_keys,
             head=head,
             ledger=ledger,
+            half_life=half_life,
         )
 
     @property
@@ -61,7 +73,9 @@ def read_task_record(folder: Folder, stage: Stage, can_read_rows: bool) -> Class
     ledger = Ledger.from_stored(
         json.loads(folder.read(stage, KEYS_FILE))[record.spec.name], load(folder.read(stage, PROBES_FILE))
     )
-    return ClassifierTask.from_ledger(stage.number, record, head, ledger, stage.replaces)
+    return ClassifierTask.from_ledger(
+        stage.number, record, head, ledger, stage.replaces, stage.details.get("half_life")
+    )
 
 
 def in_head(history: Sequence[ClassifierTask], head: int) -> list[ClassifierTask]:

@@ -15,6 +15,7 @@ from everlearn.components.random_features import RandomFourierFeatures
 from everlearn.config import option
 from everlearn.console import progress
 from everlearn.data.language import is_non_latin
+from everlearn.data.task import Example, where
 from everlearn.models.sentence import ENGLISH_ENCODERS, SentenceEncoder
 
 _CHUNK = 2048  # rows whose features are in memory at once
@@ -43,12 +44,12 @@ class ClassifierModel:
         """Return a unit vector for each text, as (texts, width). `bar` is a progress bar to advance."""
         return self.encoder.vectors(texts, self.options.middle, self.options.windows, bar)
 
-    def statistics(self, vectors: Tensor, labels: Sequence[Labels]) -> RidgeStatistics:
-        """Sum the statistics of rows with these vectors and labels."""
-        total = RidgeStatistics.from_rows(self.features, vectors[:_CHUNK], labels[:_CHUNK])
+    def statistics(self, vectors: Tensor, labels: Sequence[Labels], weights: Sequence[float] = ()) -> RidgeStatistics:
+        """Sum the statistics of rows with these vectors and labels, and optionally weights."""
+        total = RidgeStatistics.from_rows(self.features, vectors[:_CHUNK], labels[:_CHUNK], weights[:_CHUNK])
         for start in range(_CHUNK, len(labels), _CHUNK):
             chunk = slice(start, start + _CHUNK)
-            total += RidgeStatistics.from_rows(self.features, vectors[chunk], labels[chunk])
+            total += RidgeStatistics.from_rows(self.features, vectors[chunk], labels[chunk], weights[chunk])
         return total
 
     def encode_update(
@@ -81,24 +82,31 @@ class ClassifierModel:
         multilabel: bool,
         calibration_rows: Sequence[CalibrationRow] = (),
         ridge: float | None = None,
+        unfaded: RidgeStatistics | None = None,
     ) -> Head | None:
         """Solve for a head, or return None if no label is left. Passing a `ridge` skips the search for one."""
         statistics = statistics.without_empty_labels()
         if not statistics.labels:
             return None
         ridge = self.options.ridge or ridge or choose_ridge(statistics)
-        return solve(statistics, self.features, ridge, multilabel, calibration_rows, self.options.balance)
+        counts = unfaded.counts[[unfaded.labels.index(label) for label in statistics.labels]] if unfaded else None
+        return solve(statistics, self.features, ridge, multilabel, calibration_rows, self.options.balance, counts)
 
     def cannot_read(self, text: str) -> bool:
         """Return whether the text is mostly unknown tokens, or in a script that the encoder was not trained on."""
         return self.encoder.tokens.cannot_read(text) or (self.encoder.name in ENGLISH_ENCODERS and is_non_latin(text))
 
-    def warn_of_truncation(self, texts: Sequence[str]) -> None:
+    def warn_of_truncation(self, examples: Sequence[Example], texts: Sequence[str]) -> None:
         max_windows = self.options.windows
         max_tokens = max_windows * self.encoder.window
-        long_texts = (text for text in texts if len(text) > max_tokens)  # a token has at least one character
-        if count := sum(len(self.encoder.windows([text], max_windows + 1)[0]) > max_windows for text in long_texts):
+        truncated = [
+            example
+            for example, text in zip(examples, texts, strict=True)
+            if len(text) > max_tokens  # a token has at least one character
+            if len(self.encoder.windows([text], max_windows + 1)[0]) > max_windows
+        ]
+        if truncated:
             input_log.warning(
-                "%d of %d inputs have over %d tokens, and lose their end. See %s.",
-                *(count, len(texts), max_tokens, method_option("windows")),
+                "%d of %d inputs have over %d tokens, and lose their end%s. See %s.",
+                *(len(truncated), len(texts), max_tokens, where(truncated), method_option("windows")),
             )

@@ -1,22 +1,25 @@
 """Answering with one or more heads on a shared sentence encoder."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from everlearn.backend.predictor import BasePredictor, input_log
+from everlearn.backend.checks import warn_of_unreadable
+from everlearn.backend.predictor import BasePredictor
 from everlearn.caller import argument, command
 from everlearn.classifier.head import Head
 from everlearn.classifier.model import ClassifierModel
+from everlearn.classifier.thresholds import check_thresholds
 from everlearn.config import DEFAULT_ABSTAIN
 from everlearn.console import progress
 from everlearn.data.reading import Dataset
 from everlearn.data.task import Example, TaskSpec, known_labels
 from everlearn.data.wrapping import Assessment, normalize_text
 from everlearn.errors import InputError
-from everlearn.results import Prediction
+from everlearn.results import Group, Prediction
 from everlearn.store.migrate.text import TextRules, text_rules
 
 _CHUNK = 512  # inputs whose features, and those of their parts, are in memory at once
@@ -65,6 +68,30 @@ class ClassifierPredictor(BasePredictor):
     def count_tokens(self, text: str) -> int:
         return len(self.model.encoder.tokens.encode_text(text))
 
+    def with_thresholds(self, thresholds: Mapping[str, float] | None) -> Self:
+        if thresholds is None:
+            return self
+        check_thresholds(thresholds, {label for head in self.heads.values() for label in head.labels})
+        heads = {number: replace(head, label_thresholds=thresholds) for number, head in self.heads.items()}
+        return type(self)(self.model, self.specs, heads, self.head_of)
+
+    def discover(self, examples: Sequence[Example], task: str | None) -> list[Group]:
+        from everlearn.classifier.discovery import find_groups
+
+        name = next(iter(self.active_heads(task)))
+        head, step = self.heads[self.head_of[name]], self.preprocessing(name)
+        texts = [step.rules.classifier_input(example, history=step.history) for example in examples]
+        rows = [row for row, text in enumerate(texts) if normalize_text(text) and not self.model.cannot_read(text)]
+        shortened, vectors = list[str](), []
+        with progress("encoding", len(rows), "row") as bar:
+            for start in range(0, len(rows), _CHUNK):
+                chunk, cache = [texts[row] for row in rows[start : start + _CHUNK]], _EncodingCache(self.model)
+                cache.encode(chunk, bar)
+                shortened += _shorten(chunk, head, step, cache)
+                vectors.append(cache.encode(shortened[start:])[0])
+        groups = find_groups(self.model, head, shortened, torch.cat(vectors)) if rows else []
+        return [{**group, "rows": [rows[index] for index in group["rows"]]} for group in groups]
+
     def active_heads(self, task: str | None = None) -> dict[str, Head]:
         """Return each head under the name of its first task or, given a `task`, its head with only its labels."""
         self.check_task(task)
@@ -108,9 +135,8 @@ class ClassifierPredictor(BasePredictor):
             for step in dict.fromkeys(preprocessing.values())
         }
         first_texts = list(map(normalize_text, next(iter(texts.values()))))
-        if count := sum(map(self.model.cannot_read, first_texts)):
-            input_log.warning("This model's tokenizer cannot read %d of the %d inputs.", count, len(examples))
-        self.model.warn_of_truncation(first_texts)
+        warn_of_unreadable(examples, map(self.model.cannot_read, first_texts))
+        self.model.warn_of_truncation(examples, first_texts)
         predictions: dict[int, Prediction] = {}
         order = sorted(range(len(examples)), key=lambda index: len(first_texts[index]))
         with progress("answering", len(order), "row") as bar:
@@ -147,7 +173,7 @@ class ClassifierPredictor(BasePredictor):
             abstained = familiarity < threshold or (abstain != 0 and (not text or self.model.cannot_read(text)))
             prediction = Prediction(
                 prediction=labels if head.multilabel else labels[0],
-                task=None if abstained else task or owners[top_labels[0]],
+                task=None if abstained else task or owners[top_labels[0] if head.multilabel else labels[0]],
                 confidence=confidence,
                 abstained=abstained,
                 familiarity=familiarity,

@@ -10,13 +10,17 @@ import torch
 from everlearn.backend.history import ScoredRow, hash_test_rows, scored_rows
 from everlearn.backend.scorer import Scorer
 from everlearn.classifier.head import Head
-from everlearn.classifier.history import ClassifierTask, current_rows, in_head, stored_vectors
+from everlearn.classifier.history import ClassifierTask, current_rows, in_head
 from everlearn.classifier.model import ClassifierModel
+from everlearn.classifier.solving import solve_head
+from everlearn.classifier.split_labels import candidates, is_split
 from everlearn.classifier.state import HeadState
 from everlearn.data.task import Example, TaskSpec, label_set
 from everlearn.metrics.answers import score_answer
 from everlearn.metrics.labels import micro_f1
 from everlearn.store.records import Score
+
+_MIN_PROBABILITY = 0.05  # of a label that a test row records
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,14 @@ class ClassifierScorer(Scorer):
             multilabel=head.multilabel,
             confidences=[round(confidence, 4) for confidence in confidences],
             familiarities=[round(familiarity, 4) for familiarity in familiarities.tolist()],
+            probabilities=[
+                {
+                    label: round(value, 3)
+                    for label, value in zip(head.labels, row, strict=True)
+                    if value >= _MIN_PROBABILITY
+                }
+                for row in probabilities.tolist()
+            ],
             predictions=answers if keep_predictions else None,
         )
 
@@ -91,19 +103,10 @@ class ClassifierScorer(Scorer):
         tasks, state = in_head(self.history, number), self.state_of(number)
         if state.head is None:
             return None
-        rows_by_task, vectors = current_rows(tasks), stored_vectors(tasks)
-        test_keys = {row.key for name in rows_by_task for row in scored_rows(self.history, name)}
-        left_out = [
-            (vectors[row_id], row.labels)
-            for rows in rows_by_task.values()
-            for row_id, row in rows.items()
-            if row.key in test_keys and row_id in vectors
-        ]
-        statistics = state.statistics
-        if left_out:
-            test_vectors, test_labels = zip(*left_out, strict=True)
-            statistics -= self.model.statistics(torch.stack(test_vectors), test_labels)
-        head = self.model.solve(statistics, state.head.multilabel, ridge=state.head.ridge)
+        test_keys = {
+            row.key for name in {task.spec.name for task in tasks} for row in scored_rows(self.history, name) if row.key
+        }
+        head = solve_head(self.model, tasks, state.sums_after, ridge=state.head.ridge, left_out=test_keys)
         return replace(head, scaling=state.head.scaling) if head else None
 
     def _compare_margins(self, task: ClassifierTask, after: Head | None) -> dict[str, float]:
@@ -113,12 +116,13 @@ class ClassifierScorer(Scorer):
         if before is None or after is None or after.multilabel:  # multilabel labels do not compete
             return {}
         if before.ridge not in (None, after.ridge):  # a larger ridge narrows every margin, which is no damage
-            statistics = self.state_of(task.head).statistics
-            before = self.model.solve(statistics, before.multilabel, ridge=after.ridge) or before
+            before = solve_head(self.model, earlier, self.state_of(task.head).sums_after, ridge=after.ridge) or before
         # A label whose rows were corrected is left out, since its old mean came from the wrong rows.
         old_rows, ledger = current_rows(earlier)[task.spec.name], task.ledger
         corrected = [row_id for row_id, row in ledger.learned.items() if old_rows.get(row_id, row).labels != row.labels]
         unchanged = set(after.labels).difference(*(old_rows[row_id].labels for row_id in (*corrected, *ledger.retired)))
+        # So is one from a split, whose mean is shared with the other parts.
+        unchanged.difference_update(*map(candidates, filter(is_split, self.state_of(task.head).statistics.labels)))
         compared = before.restrict_to(list(unchanged))
         features = self.model.features(compared.means)
         old, new = (head.margins(features, compared.labels).tolist() for head in (before, after))

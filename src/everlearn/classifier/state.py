@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from safetensors.torch import load, load_file
 
-from everlearn.classifier.calibration import is_calibration_row
-from everlearn.classifier.head import CalibrationRow, Head
-from everlearn.classifier.history import ClassifierTask, current_rows, stored_vectors
+from everlearn.classifier.head import Head
+from everlearn.classifier.history import ClassifierTask
 from everlearn.classifier.model import ClassifierModel
+from everlearn.classifier.solving import solve_head
 from everlearn.classifier.statistics import RidgeStatistics
-from everlearn.data.keys import key_fraction
+from everlearn.classifier.weighting import SumsAfter
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.tensors import migrate_head
 from everlearn.store.records import KEYS_FILE, PROBES_FILE, STATE_FILE, SUMS_FILE, Stage
@@ -23,19 +23,30 @@ class HeadState:
     statistics: RidgeStatistics
     head: Head | None
     """None if no label is left."""
+    sums_after: SumsAfter
+    """The head's statistics after each of its stages."""
 
 
-def solve_state(model: ClassifierModel, statistics: RidgeStatistics, history: Sequence[ClassifierTask]) -> HeadState:
-    """Solve and calibrate a head. `history` holds the stages whose rows are in the `statistics`."""
-    rows_by_task, vectors = current_rows(history).values(), stored_vectors(history)
-    n_rows = sum(map(len, rows_by_task))
-    calibration_rows = []
-    for row_id in sorted(vectors):
-        labels = [rows[row_id].labels for rows in rows_by_task if row_id in rows]
-        if labels and is_calibration_row(key_fraction(row_id), n_rows):
-            calibration_rows.append(CalibrationRow(vectors[row_id], labels))
-    multilabel = any(task.spec.multilabel for task in history)
-    return HeadState(statistics.without_empty_labels(), model.solve(statistics, multilabel, calibration_rows))
+def solve_state(
+    model: ClassifierModel,
+    statistics: RidgeStatistics,
+    history: Sequence[ClassifierTask],
+    earlier: SumsAfter | None = None,
+) -> HeadState:
+    """Solve and calibrate a head. `history` holds the stages whose rows are in the `statistics`.
+
+    `earlier` gives the sums after the stages before the last. Only fading and split labels need it.
+    """
+    sums_after = _with_newest(
+        earlier or dict[int, RidgeStatistics]().__getitem__,
+        history[-1].stage,
+        statistics := statistics.without_empty_labels(),
+    )
+    return HeadState(statistics, solve_head(model, history, sums_after), sums_after)
+
+
+def _with_newest(earlier: SumsAfter, newest: int, statistics: RidgeStatistics) -> SumsAfter:
+    return lambda number: statistics if number == newest else earlier(number)
 
 
 def stage_contents(task: ClassifierTask, state: HeadState) -> dict[str, bytes]:
@@ -57,5 +68,8 @@ def read_head(folder: Folder, stage: Stage) -> Head | None:
     return Head.from_tensors(migrate_head(tensors)) if tensors else None
 
 
-def read_state(folder: Folder, stage: Stage) -> HeadState:
-    return HeadState(read_statistics(folder, stage), read_head(folder, stage))
+def read_state(folder: Folder, stages: Sequence[Stage]) -> HeadState:
+    """Read the head that these stages, which are all its own, have left."""
+    by_number, statistics = {stage.number: stage for stage in stages}, read_statistics(folder, stages[-1])
+    sums_after = _with_newest(lambda number: read_statistics(folder, by_number[number]), stages[-1].number, statistics)
+    return HeadState(statistics, read_head(folder, stages[-1]), sums_after)

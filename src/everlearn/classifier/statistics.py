@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -30,16 +30,24 @@ class RidgeStatistics:
     counts: Tensor  # (labels,)
 
     @classmethod
-    def from_rows(cls, feature_map: RandomFourierFeatures, vectors: Tensor, row_labels: Sequence[Labels]) -> Self:
-        """Sum the statistics of rows with these `vectors`, which are (rows, width)."""
+    def from_rows(
+        cls,
+        feature_map: RandomFourierFeatures,
+        vectors: Tensor,
+        row_labels: Sequence[Labels],
+        weights: Sequence[float] = (),
+    ) -> Self:
+        """Sum the statistics of rows with these `vectors`, which are (rows, width). By default each has weight 1."""
         labels, features = tuple(sorted(set().union(*row_labels))), feature_map(vectors)
+        row_weights = torch.tensor(weights or [1.0] * len(row_labels), dtype=torch.double)
         membership = binarize_labels(row_labels, labels).T  # (labels, rows)
+        counts, membership = membership.double() @ row_weights, membership * row_weights.float()
         return cls(
             labels=labels,
-            gram=(features.T @ features).double(),
+            gram=(features.T @ (features * row_weights.float()[:, None] if weights else features)).double(),
             feature_sums=(membership @ features).double(),
             vector_sums=(membership @ vectors).double(),
-            counts=membership.sum(dim=1).double(),
+            counts=counts,
         )
 
     @classmethod
@@ -56,6 +64,20 @@ class RidgeStatistics:
 
     def __sub__(self, other: "RidgeStatistics") -> "RidgeStatistics":
         return self._combine(other, sign=-1)
+
+    def __rmul__(self, weight: float) -> "RidgeStatistics":
+        if weight == 1:
+            return self
+        sums = self.gram, self.feature_sums, self.vector_sums, self.counts
+        return RidgeStatistics(self.labels, *(weight * part for part in sums))
+
+    def renamed(self, new_name: Callable[[str], str]) -> "RidgeStatistics":
+        """Rename each label. The sums of labels that get the same name are added up."""
+        names = [new_name(label) for label in self.labels]
+        labels = tuple(sorted(set(names)))
+        merging = binarize_labels([(name,) for name in names], labels).T.double()
+        sums = self.feature_sums, self.vector_sums, self.counts
+        return RidgeStatistics(labels, self.gram, *(merging @ part for part in sums))
 
     def _combine(self, other: "RidgeStatistics", sign: int) -> "RidgeStatistics":
         labels = tuple(sorted({*self.labels, *other.labels}))
@@ -78,7 +100,7 @@ class RidgeStatistics:
     def without_empty_labels(self) -> "RidgeStatistics":
         """Drop the labels that have no rows. This is only for a total, where their sums are just rounding errors."""
         counts = zip(self.labels, self.counts.tolist(), strict=True)
-        return self.without({label for label, count in counts if count == 0})
+        return self.without({label for label, count in counts if abs(count) < 1e-9})
 
     def without(self, labels: Collection[str]) -> "RidgeStatistics":
         """Drop these labels. Their rows stay in `gram`, as negative examples for the other labels."""
@@ -133,12 +155,12 @@ class RidgeStatistics:
 
 
 def binarize_labels(row_labels: Sequence[Labels], labels: Labels) -> Tensor:
-    """Return a (rows, labels) matrix with 1 where a row has a label. A row's other labels are ignored."""
+    """Return a (rows, labels) matrix of how often each row has each label. Its other labels are ignored."""
     column_of = {label: column for column, label in enumerate(labels)}
     indicators = torch.zeros(len(row_labels), len(labels), dtype=torch.float32)
     cells = [(row, column_of[name]) for row, names in enumerate(row_labels) for name in names if name in column_of]
-    indicators[[row for row, _ in cells], [column for _, column in cells]] = 1
-    return indicators
+    index = torch.tensor(cells, dtype=torch.long).view(-1, 2).unbind(dim=1)
+    return indicators.index_put_(index, torch.tensor(1.0), accumulate=True)
 
 
 def labels_to_tensor(labels: Labels) -> Tensor:

@@ -12,6 +12,7 @@ import sys
 import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NoReturn
 
 from everlearn import __version__, caller
@@ -33,6 +34,8 @@ GROUPS = {
         "report": "write an HTML report, a table or a figure of results",
         "rollback": "return to the stage that learned a task",
         "forget": "remove a task, a label or some rows",
+        "relabel": "rename, merge or split a label",
+        "discover": "group the inputs that fit no label",
         "export": "write a PEFT adapter, a merged model or an ONNX classifier",
         "serve": "serve a learner through an OpenAI-compatible API",
     },
@@ -75,6 +78,19 @@ class _LogFormatter(logging.Formatter):
         return prefix + printable(record.getMessage())
 
 
+class _WarnOnce(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        is_new = record.getMessage() not in self._shown
+        self._shown.add(record.getMessage())
+        return is_new
+
+
 @caller.command_line()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
@@ -83,11 +99,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     is_first_process = os.environ.get("RANK", "0") == "0"
     log.setLevel(logging.INFO if is_first_process else logging.ERROR)
-    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
         # PyTorch then puts large tensors in huge pages. Without them, page faults take most of a loss's time on a CPU.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
+        if args.command != "serve":  # a server's warning that comes again is about a new event
+            handler.addFilter(_WarnOnce())
         import_module(f"everlearn.cli.{args.command}").main(args)
     except EverlearnError as error:
         return _fail(str(error), error.exit_status)

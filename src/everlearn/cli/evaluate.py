@@ -10,10 +10,11 @@ from everlearn.cli.show import baseline_warning, show
 from everlearn.config import Hardware
 from everlearn.console import table
 from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import counted
 from everlearn.errors import InputError, ScoreError
 from everlearn.results import Evaluation, LabelScore, SuiteScore
 
-_FILE_KEYWORDS = ("task", "metric", "abstain", "by_label", "errors", "min_score", "out_of_scope")
+_FILE_KEYWORDS = ("task", "metric", "abstain", "by_label", "errors", "min_score", "out_of_scope", "threshold")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out-of-scope", metavar="LABEL", help="the label that marks rows on which the learner should abstain"
     )
     flags.add_abstain(parser)
+    flags.add_threshold(parser)
     flags.add_json(parser)
     general = parser.add_argument_group("general ability, in place of FILE")
     general.add_argument(
@@ -76,7 +78,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 def _evaluation_text(result: Evaluation) -> str:
     lines = list(_score_lines(result)) if result["rows"] else []
     if out_of_scope := result.get("out_of_scope"):
-        line = f"Out of scope: it abstained on {out_of_scope['caught']:.1f}% of {out_of_scope['rows']} rows."
+        line = f"Out of scope: it abstained on {out_of_scope['caught']:.1f}% of {counted(out_of_scope['rows'], 'row')}."
         if "auroc" in out_of_scope:
             line += f" AUROC {out_of_scope['auroc']:.1f}."
         lines.append(line)
@@ -87,7 +89,8 @@ def _evaluation_text(result: Evaluation) -> str:
 
 def _score_lines(result: Evaluation) -> Iterator[str]:
     low, high = result["interval"]
-    score = f"{result['metric']} {result['score']:.1f} on {result['rows']} rows (95% interval {low:.1f} to {high:.1f})"
+    rows = counted(result["rows"], "row")
+    score = f"{result['metric']} {result['score']:.1f} on {rows} (95% interval {low:.1f} to {high:.1f})"
     if "macro_f1" in result:
         macro_f1 = f"macro F1 {result['macro_f1']:.1f}"
         both = f"{macro_f1}, {score}" if result.get("skewed") else f"{score}, {macro_f1}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from everlearn.config import DEFAULT_ABSTAIN, RECIPES, Hardware, Settings, build, unwrap_optional
+from everlearn.data.options import ReadOptions
 from everlearn.errors import InputError
 from everlearn.store.folder import Folder
 
@@ -73,6 +74,28 @@ def add_abstain(parser: argparse.ArgumentParser) -> None:
         f"for labels: the share of in-scope inputs to abstain on (default: {DEFAULT_ABSTAIN}; 0 always gives a label)"
     )
     parser.add_argument("--abstain", type=float, metavar="SHARE", help=text)
+
+
+def add_threshold(parser: argparse.ArgumentParser) -> None:
+    text = "analytic: give LABEL exactly when its probability reaches P; repeat it for other labels"
+    parser.add_argument("--threshold", action=_AddThreshold, metavar="LABEL=P", help=text)
+
+
+class _AddThreshold(argparse._AppendAction):
+    """Collects the flag's values in a dict."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, _: Any = None) -> None:
+        label, equals, probability = value.rpartition("=")
+        if label in (thresholds := args.threshold or {}):
+            parser.error(f"--threshold is given twice for {label!r}")
+        try:
+            args.threshold = thresholds | {label: float(probability if equals else "")}
+        except ValueError:
+            parser.error(f"--threshold takes LABEL=P, such as refund=0.2, not {value!r}")
+
+
+def add_input_reading(parser: argparse.ArgumentParser) -> None:
+    add_fields(parser, ReadOptions, "reading files", without=("answers", "label_case", "label_separator"))
 
 
 def add_folder(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ The types of the commands that are also methods of `Learner` are in `everlearn.r
 
 from typing import Any, NotRequired, TypedDict
 
-from everlearn.results import Analysis, Evaluation, Export, Prediction, Status
+from everlearn.results import Analysis, Discovery, Evaluation, Export, Prediction, Status
 
 
 class FileSummary(TypedDict):
@@ -58,8 +58,9 @@ class StreamSummary(TypedDict):
 KEYS: dict[str, type] = {
     "check": FileSummary,
     "predict": Prediction,
-    **dict.fromkeys(("status", "learn", "rollback", "forget", "run"), Status),
+    **dict.fromkeys(("status", "learn", "rollback", "forget", "relabel", "run"), Status),
     "evaluate": Evaluation,
+    "discover": Discovery,
     "export": Export,
     "analyze": Analysis,
     "methods": MethodSummary,

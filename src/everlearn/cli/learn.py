@@ -30,6 +30,7 @@ _LEARN_KEYWORDS = (
     "anchor",
     "track",
     "head",
+    "half_life",
     "keep_weights",
     "relearn",
 )
@@ -56,6 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TASK",
         help="analytic: share this task's head; name the task being learned to start a new head",
     )
+    task.add_argument(
+        "--half-life",
+        type=float,
+        metavar="STAGES",
+        help="analytic: from now on, old rows count half after this many stages; inf stops that (default: no fading)",
+    )
     task.add_argument("--adopt", metavar="ADAPTER", help="use this PEFT LoRA for the first task instead of training")
     task.add_argument("--relearn", action="store_true", help="repeat a `learn` whose rows were erased or changed since")
     checks = parser.add_argument_group("checking old tasks, and what is kept")
@@ -64,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="POINTS",
         help="reject an update that lowers an earlier task's score by more; 100 accepts anything "
-        "(default on analytic and routed: 10, unless chance explains the loss)",
+        "(default on analytic, routed and generative-replay: 10, unless chance explains the loss)",
     )
     checks.add_argument(
         "--max-drift",

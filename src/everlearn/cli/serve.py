@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--port", type=int, default=8000, metavar="N", help="the port to listen on (default: 8000; 0 picks a free port)"
     )
     parser.add_argument("--api-key", metavar="KEY", help="the key that clients must send (default: EVERLEARN_API_KEY)")
+    flags.add_threshold(parser)
     flags.add_fields(parser, ServerConfig, "limits")
     flags.add_hardware(parser)
 
@@ -32,7 +33,9 @@ def main(args: argparse.Namespace) -> None:
     from everlearn.serve.server import Server
 
     api_key = os.environ.get("EVERLEARN_API_KEY") if args.api_key is None else args.api_key
-    server = Server(Path(args.folder), hardware, limits, host=args.host, port=args.port, api_key=api_key)
+    server = Server(
+        Path(args.folder), hardware, limits, host=args.host, port=args.port, api_key=api_key, thresholds=args.threshold
+    )
     print(server.url, flush=True)
     with suppress(KeyboardInterrupt):  # Ctrl-C is the normal way to stop a server
         server.run()

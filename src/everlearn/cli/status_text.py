@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from everlearn.cli.show import baseline_warning, show
 from everlearn.console import printable, table
-from everlearn.data.phrases import quoted
+from everlearn.data.phrases import counted, quoted
 from everlearn.results import StageSummary, Status, UndoneStage, UnfinishedStage
 
 # With fewer test rows, the confidence interval beside a score already shows how little that score means.
 _MIN_ROWS_TO_WARN = 10
 _MAX_LISTED_LABELS = 5
+_MAX_MATRIX_STAGES, _MAX_MATRIX_WIDTH = 15, 100
+_MAX_SCORE_NOTES = 4
 _TAUGHT_NOTE = (
     "Scores are on rows not yet seen. In brackets is the score on taught rows, the one that matters for facts."
 )
@@ -35,7 +37,10 @@ def show_status(status: Status, as_json: bool, *, full: bool = False) -> None:
         sections.append(matrix_text(status))
         if status["scores"]:
             sections.append(_scores_table(status))
-    if notes := [*_score_notes(status), *_prediction_notes(status), *_stage_notes(status)]:
+    score_notes = list(_score_notes(status))
+    if (n_hidden := len(score_notes) - _MAX_SCORE_NOTES) > 1:
+        score_notes[:n_hidden] = [f"Earlier tasks have {n_hidden} more notes like these. --json has their facts."]
+    if notes := [*score_notes, *_prediction_notes(status), *_stage_notes(status)]:
         sections.append("\n".join(map(printable, notes)))
     if full and status["stages"]:
         sections += [_stages_table(status), _storage_text(status)]
@@ -53,10 +58,26 @@ def matrix_text(status: Status) -> str:
         header.append("(drift)")
         for row, drift in zip(rows, status["drift"], strict=True):
             row.append("" if drift is None else f"{drift:.1f}")
-    lines = [table([header, *rows], numbers=True), "", _summary_line(status), *_legend(status, cells)]
+    scores = table([header, *rows], numbers=True)
+    if len(rows) > _MAX_MATRIX_STAGES or (len(status["tasks"]) > 4 and scores.index("\n") > _MAX_MATRIX_WIDTH):
+        scores = _task_history_table(status, cells)
+    lines = [scores, "", _summary_line(status), *_legend(status, cells)]
     if any(status["general"]["stages"]):
         lines += ["", _general_ability_table(status)]
     return "\n".join(lines).rstrip()
+
+
+def _task_history_table(status: Status, cells: list[list[str]]) -> str:
+    """Sum up a matrix that is too large to read, with a row for each task."""
+    rows = [["task", "when learned", "before the last stage", "now"]]
+    for column, task in enumerate(status["tasks"]):
+        learned = next(index for index, stage in enumerate(status["stages"]) if task in stage["tasks"])
+        before = cells[-2][column] if learned < len(cells) - 1 else ""
+        rows.append([task, cells[learned][column], before, cells[-1][column]])
+    note = f"These are {counted(len(cells), 'stage')}. `report` and --json have the scores after each."
+    if (drift := status["drift"][-1]) is not None:
+        note += f" The drift is now {drift:.1f}."
+    return f"{table(rows, numbers=True)}\n\n{note}"
 
 
 def _matrix_cells(status: Status) -> list[list[str]]:
@@ -88,13 +109,14 @@ def _has_drift(status: Status) -> bool:
 
 def _summary_line(status: Status) -> str:
     metrics = {
-        "FP": status["fp"],
-        "AP": status["ap"],
-        "Forget": status["forget"],
-        "BWT": status["bwt"],
-        "FWT": status["fwt"],
+        "Average score {:.1f} (FP)": status["fp"],
+        "when first learned {:.1f} (AP)": status["ap"],
+        "forgetting {:.1f}": status["forget"],
+        "backward transfer {:.1f} (BWT)": status["bwt"] if status["run"] else None,
+        "forward transfer {:.1f} (FWT)": status["fwt"],
     }
-    return "   ".join(f"{name} {value:.1f}" for name, value in metrics.items() if value is not None)
+    line = ", ".join(text.format(round(value, 1) + 0) for text, value in metrics.items() if value is not None)
+    return f"{line[0].upper()}{line[1:]}." if line else ""
 
 
 def _legend(status: Status, cells: list[list[str]]) -> Iterator[str]:
@@ -153,7 +175,11 @@ def _prediction_notes(status: Status) -> Iterator[str]:
     for first, second in status["shared_inputs"]:
         yield f"{first} and {second} take the same inputs, so predict answers for each, unless --task names one."
     if len(status["heads"]) > 1:
-        yield f"predict answers for each head: {'; '.join(', '.join(tasks) for tasks in status['heads'])}."
+        yield f"predict answers for each head: {'; '.join(map(_head_name, status['heads']))}."
+
+
+def _head_name(tasks: list[str]) -> str:
+    return ", ".join(tasks) if len(tasks) <= 4 else f"{tasks[0]} and {len(tasks) - 1} more tasks"
 
 
 def _stage_notes(status: Status) -> Iterator[str]:

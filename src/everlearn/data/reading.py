@@ -22,6 +22,7 @@ from everlearn.data.readers.file_bytes import read_bytes
 from everlearn.data.readers.json_limits import JsonCounter
 from everlearn.data.readers.json_text import parse_json_values
 from everlearn.data.readers.sources import read_table
+from everlearn.data.table import Table
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 
@@ -47,6 +48,8 @@ class Dataset:
     """The normalised names of the input's columns, if it was joined from several."""
     answer_and_unused_columns: tuple[str, ...] = ()
     """The normalised names of the answer column and then of the unused ones."""
+    table: Table | None = None
+    """The file's rows and columns as they are, if no answers were needed. It has a row for each example."""
 
     @property
     def replies(self) -> int:
@@ -77,6 +80,7 @@ def read_examples(
     With `multilabel`, each answer is a `label_set`, even if no row has two labels.
     `joined` are lists of column names. The first list that the file has is its input, unless `reading` names one.
     """
+    table = None
     with _name_source_in_errors(source):
         if isinstance(source, Iterator) and not hasattr(source, "read"):
             source = list(islice(source, MAX_ROWS + 1))
@@ -99,6 +103,7 @@ def read_examples(
         details=draft.details,
         joined=draft.joined_columns,
         answer_and_unused_columns=draft.answer_and_unused_columns,
+        table=None if need_answers else table,
     )
 
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from rapidfuzz import fuzz, process
 
 from everlearn.data.keys import canonical_text, key_fraction, key_of, reply_keys
-from everlearn.data.phrases import quoted
-from everlearn.data.task import Example, Task, TaskSpec, hold_out, sample
+from everlearn.data.phrases import counted, quoted
+from everlearn.data.task import Example, Task, TaskSpec, hold_out, sample, where
 from everlearn.data.user_task import TaskRows
 from everlearn.errors import InputError
 
@@ -97,10 +97,11 @@ def _unseen_test_rows(
     test = [row for row in rows.test if keys[row] not in trained]
     if n_dropped := len(rows.test) - len(test):
         log.warning(
-            "%s: %d of %d test rows are also training rows, so are not scored.",
+            "%s: %d of %d test rows are also training rows, so are not scored%s.",
             rows.spec.name,
             n_dropped,
             len(rows.test),
+            where(row for row in rows.test if keys[row] in trained),
         )
     return test
 
@@ -118,7 +119,9 @@ def _spot_fixes(name: str, labels: Mapping[str, str], known: KnownRows, trains_o
         caveat = ""
         if n_held_out and not trains_on_held_out:
             caveat = f" {n_held_out} of those are test rows and are not trained on; to fix one, send it by itself."
-        log.info("%s: %d rows that it has seen before now have another label.%s", name, len(corrected), caveat)
+        log.info(
+            "%s: another label is given to %s that it has seen before.%s", name, counted(len(corrected), "row"), caveat
+        )
     return fixes
 
 

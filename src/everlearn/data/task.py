@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
+from everlearn.data.phrases import numbered
+
 Numbers = Literal["ignored", "amounts", "counted"]
 Turns = tuple[tuple[str, str], ...]
 TEXT_RULE = 2
@@ -48,6 +50,8 @@ class Example:
     keep_end: bool = False
     """Shorten `text` from its start, as for code that is to be continued."""
     chat: Chat = PLAIN
+    place: tuple[str, int] | None = field(default=None, compare=False, repr=False)
+    """Where the user can find it, such as ("line", 7). It is only for messages, and is never stored."""
 
     @property
     def prompt(self) -> str:
@@ -156,6 +160,12 @@ class Task:
         """The labels or, for free text, the distinct answers if they recur as a classification benchmark's do."""
         answers = list(dict.fromkeys(row.answer for row in self.train))
         return self.spec.labels or (answers if 3 * len(answers) <= len(self.train) else ())
+
+
+def where(examples: Iterable[Example]) -> str:
+    """Name a few of the examples for a message, as in " (lines 2, 5-9)". It is empty if their places are unknown."""
+    places = sorted({example.place for example in examples if example.place})
+    return f" ({numbered(places[0][0], [number for _, number in places], max_ranges=10)})" if places else ""
 
 
 def label_set(labels: Iterable[str]) -> str:

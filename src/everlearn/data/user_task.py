@@ -86,7 +86,7 @@ def read_task(
         columns=tuple(map(column_hash, dataset.answer_and_unused_columns)) if record_columns else (),
         numbers=previous.numbers if previous else choose_numbers(examples, bool(labels)),
     )
-    spec = _with_input_traits(spec, examples)
+    spec = with_input_traits(spec, examples)
     if previous and previous.thinks:
         spec = replace(spec, thinks=True)
     if previous and previous.history and inherit_history:
@@ -156,7 +156,7 @@ def _labels(dataset: Dataset, previous: TaskSpec | None) -> tuple[str, ...]:
     return tuple(sorted(answers))
 
 
-def _with_input_traits(spec: TaskSpec, examples: Sequence[Example]) -> TaskSpec:
+def with_input_traits(spec: TaskSpec, examples: Sequence[Example]) -> TaskSpec:
     """Record what the inputs look like, which decides how an input is cleaned up at prediction time."""
     messages = [last_message(row) for row in examples]
     n_upper_case = sum(row.text.isupper() for row in examples)

@@ -7,12 +7,13 @@ from numbers import Integral, Real
 from typing import ParamSpec, TypeVar, get_args
 
 from everlearn.errors import InputError, UnknownNameError
-from everlearn.keywords import HardwareKeywords
+from everlearn.keywords import CreateKeywords, HardwareKeywords, ReadingKeywords
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _NUMBERS = {float | None: (Real, "a number"), int | None: (Integral, "a whole number")}
+_SETTINGS = {*CreateKeywords.__annotations__, *ReadingKeywords.__annotations__}  # `config.build` checks their values
 _CREATION_KEYWORDS = ("model", "method", "options", "recipe", "four_bit")
 
 
@@ -22,7 +23,7 @@ def checked(method: Callable[P, R]) -> Callable[P, R]:
     hints = {parameter.name: parameter.annotation for parameter in parameters}
     if parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
         [further_keywords] = get_args(hints.pop(parameters[-1].name))  # Unpack[a TypedDict]
-        hints |= dict.fromkeys(further_keywords.__annotations__)  # `config.build` checks their values
+        hints |= {name: None if name in _SETTINGS else hint for name, hint in further_keywords.__annotations__.items()}
 
     @functools.wraps(method)
     def wrapper(*args: P.args, **keywords: P.kwargs) -> R:

@@ -1,7 +1,7 @@
 """`Learner.evaluate`: scoring a labelled file, and showing what to fix."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -13,7 +13,7 @@ from everlearn.caller import argument
 from everlearn.data.keys import key_of
 from everlearn.data.options import ReadOptions
 from everlearn.data.reading import Dataset
-from everlearn.data.task import Example, TaskSpec, known_labels, label_set, labels_in
+from everlearn.data.task import Example, TaskSpec, known_labels, label_set, labels_in, where
 from everlearn.data.user_task import default_metric
 from everlearn.errors import InputError, ScoreError, UnknownNameError
 from everlearn.learner import errors_file
@@ -38,6 +38,7 @@ class EvaluationOptions:
     errors: str | Path | None = None
     min_score: float | None = None
     out_of_scope: str | None = None
+    threshold: Mapping[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def evaluate(backend: AnyBackend, data: Any, reading: ReadOptions, options: Eval
     if not backend.folder.can_read_rows():
         log.warning("Without private/, this cannot tell whether some of the rows were trained on.")
     history = backend.folder.consistently(lambda: backend.history(backend.stages()), repeat=False)
-    result = _Evaluator(backend.trained_predictor(), dataset, options, history).run()
+    result = _Evaluator(backend.trained_predictor().with_thresholds(options.threshold), dataset, options, history).run()
     if options.min_score is not None and (score := result["score"] or 0) < options.min_score - 1e-9:
         limit = argument("min_score", int(options.min_score) if options.min_score % 1 == 0 else options.min_score)
         raise ScoreError(f"The {result['metric']} is {score:.2f}, below {limit}.", result)
@@ -165,12 +166,12 @@ class _Evaluator:
     def _diagnostics(self, rows: Sequence[_AnsweredRow]) -> dict[str, Any]:
         predictions = [row.prediction for row in rows]
         result: dict[str, Any] = {"abstained": 100 * fmean(prediction["abstained"] for prediction in predictions)}
-        n_unrouted = sum(not (prediction["task"] or prediction["abstained"]) for prediction in predictions)
-        if n_unrouted and self.predictor.falls_back_to_base:
+        unrouted = [row.example for row in rows if not (row.prediction["task"] or row.prediction["abstained"])]
+        if unrouted and self.predictor.falls_back_to_base:
             log.warning(
-                "%d of %d rows are unlike every task, so the base model answered them. Learn more rows like them, or "
-                "name their task with %s.",
-                *(n_unrouted, len(rows), argument("task")),
+                "%d of %d rows are unlike every task, so the base model answered them%s. Learn more rows like them, "
+                "or name their task with %s.",
+                *(len(unrouted), len(rows), where(unrouted), argument("task")),
             )
         if breakdown := score_breakdown(
             self.metric, [row.answer for row in rows], [row.example.answer for row in rows]

@@ -2,14 +2,15 @@
 
 import logging
 import os
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from everlearn.backend.history import known_rows, related_tasks
 from everlearn.backend.values import StageOptions
 from everlearn.caller import argument
-from everlearn.config import Settings, build
+from everlearn.config import Settings, build, split_keywords
 from everlearn.data.options import ReadOptions
 from everlearn.data.reading import read_examples
 from everlearn.data.splits import split_task
@@ -36,17 +37,18 @@ def read_anchor(source: Any) -> list[Example]:
 class LearnCall:
     """The validated options and the rows of a call, with the learner's history just before it."""
 
-    def __init__(
-        self,
-        backend: AnyBackend,
-        name: str,
-        data: Any,
-        test: Any,
-        reading: ReadOptions,
-        instruction: str | None,
-        metric: str | None,
-        options: StageOptions,
-    ) -> None:
+    def __init__(self, backend: AnyBackend, name: str, data: Any, keywords: Mapping[str, Any]) -> None:
+        """`keywords` are those of `Learner.learn`, and any other field of `StageOptions`."""
+        keywords = dict(keywords)
+        test, instruction, metric, anchor, self._relearn = (
+            keywords.pop(key, None) for key in ("test", "instruction", "metric", "anchor", "relearn")
+        )
+        stage_fields = {
+            field.name: keywords.pop(field.name) for field in fields(StageOptions) if field.name in keywords
+        }
+        settings, reading_values = split_keywords(keywords, Settings, ReadOptions)
+        options = StageOptions(settings=settings, anchor=read_anchor(anchor), **stage_fields)
+        reading = build(ReadOptions, reading_values)
         self._backend, self._folder, self._stages = backend, backend.folder, backend.stages()
         self._name, self._data, self._test, self._reading = name, data, test, reading
         self._settings = build(Settings, backend.config.settings | dict(options.settings))
@@ -63,10 +65,10 @@ class LearnCall:
         has_labels = bool(self._rows.spec.labels)
         return sha256_of_json([self._name, has_labels, rows, wording, settings, options.hashed_fields()])
 
-    def is_already_learned(self, relearn: bool) -> bool:
+    def is_already_learned(self) -> bool:
         """Return whether this very call made a stage. With `relearn`, only the task's newest stage counts."""
         task_stages = [stage for stage in self._stages if self._name in stage.names]
-        stage = next(filter(self._made, task_stages[-1:] if relearn else task_stages), None)
+        stage = next(filter(self._made, task_stages[-1:] if self._relearn else task_stages), None)
         if stage is None:
             return False
         log.info("Nothing to do: stage %d has already learned %s from these rows.", stage.number, self._name)
@@ -93,7 +95,7 @@ class LearnCall:
 
     def was_erased(self) -> bool:
         """Return whether rows that this very call taught have been erased since. It raises if the whole task was."""
-        if not tombstones.is_erased_call(self._folder, self.options.identity):
+        if self._relearn or not tombstones.is_erased_call(self._folder, self.options.identity):
             return False
         message = (
             f"{self._name} was learned from exactly these rows before, and some or all of them were erased since. "
@@ -103,6 +105,16 @@ class LearnCall:
             raise InputError(message, argument="relearn")
         log.warning("Nothing to do: %s", message)
         return True
+
+    def check_is_new(self) -> None:
+        """Raise where `learn` would do nothing, since the block of `Learner.training` cannot be skipped."""
+        is_repeat = any(map(self._made, self._stages)) or tombstones.is_erased_call(self._folder, self.options.identity)
+        if is_repeat and not self._relearn:
+            raise InputError(
+                f"A trainer of yours has already taught {self._name} from exactly these rows. To train on them again, "
+                f"give {argument('relearn', True)}.",
+                argument="relearn",
+            )
 
     def split(self) -> tuple[list[Task], StageOptions]:
         """Hold out the test rows. Returns the stage's one task, and options that say where those rows came from."""

@@ -1,7 +1,7 @@
 """The Learner class: the public API, the folder's lock, and the sequence plan, fit, gate, commit."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
@@ -11,16 +11,17 @@ from everlearn.backend.base import Backend
 from everlearn.backend.history import LearnedTask
 from everlearn.backend.values import FittedStage, ForgetRequest, LearnerSpec, StageOptions, StagePlan
 from everlearn.config import Hardware, Settings, build, from_keywords, split_keywords
+from everlearn.data.inputs import DataFile
 from everlearn.data.options import ReadOptions
 from everlearn.data.task import Task
-from everlearn.errors import DivergedError, InputError, OutOfMemoryError
+from everlearn.errors import DivergedError, ForgettingError, InputError, OutOfMemoryError
 from everlearn.keywords import CreateKeywords, HardwareKeywords, LearnKeywords, ReadingKeywords
 from everlearn.learner import evaluation, exporting, prediction, recording, undo
 from everlearn.learner.arguments import checked
 from everlearn.learner.backends import AnyBackend, create_backend, open_backend, require_language_model
 from everlearn.learner.gating import Gate
-from everlearn.learner.learn_call import LearnCall, read_anchor
-from everlearn.results import Analysis, Evaluation, Export, ExportFormat, Prediction, Status, SuiteScore
+from everlearn.learner.learn_call import LearnCall
+from everlearn.results import Analysis, Discovery, Evaluation, Export, ExportFormat, Prediction, Status, SuiteScore
 from everlearn.store.migrate.upgrade import upgrade
 from everlearn.store.records import LearnerConfig, Score, Stage
 from everlearn.store.status import status
@@ -28,6 +29,7 @@ from everlearn.store.unfinished import Workspace
 from everlearn.store.writer import FolderWriter
 
 if TYPE_CHECKING:
+    from everlearn.lm.own_trainer import TrainingStage
     from everlearn.lm.suites.suite import Suite
 
 
@@ -75,26 +77,7 @@ class Learner:
         return cls(open_backend(path, from_keywords(Hardware, hardware)))
 
     @checked
-    def learn(
-        self,
-        data: Any,
-        name: str,
-        *,
-        test: Any = None,
-        instruction: str | None = None,
-        metric: str | None = None,
-        max_forget: float | None = None,
-        max_drift: float | None = None,
-        keep_test: bool = False,
-        save_predictions: bool = False,
-        adopt: str | Path | None = None,
-        anchor: Any = None,
-        track: Literal["tensorboard", "wandb", "mlflow"] | None = None,
-        head: str | None = None,
-        keep_weights: int | None = None,
-        relearn: bool = False,
-        **keywords: Unpack[LearnKeywords],
-    ) -> Status:
+    def learn(self, data: Any, name: str, **keywords: Unpack[LearnKeywords]) -> Status:
         """Add a task, or add rows to an existing one, and return the new status. Repeating a call does nothing.
 
         `data` and `test` are a path, a list of dicts, a DataFrame or a `datasets.Dataset`. It raises `ForgettingError`
@@ -103,44 +86,68 @@ class Learner:
         chance cannot explain. With `relearn`, an earlier call is carried out again if its rows have been erased or
         changed since.
         """
-        settings, reading = split_keywords(keywords, Settings, ReadOptions)
-        options = StageOptions(
-            settings=settings,
-            max_forget=max_forget,
-            max_drift=max_drift,
-            keep_test=keep_test,
-            keep_weights=keep_weights,
-            save_predictions=save_predictions,
-            adopt=adopt,
-            anchor=read_anchor(anchor),
-            track=track,
-            head=head,
-        )
         with self._writing():
-            call = LearnCall(self._backend, name, data, test, build(ReadOptions, reading), instruction, metric, options)
-            if call.is_already_learned(relearn):
+            call = LearnCall(self._backend, name, data, dict(keywords))
+            if call.is_already_learned():
                 self._record_scores(self._backend.stages(), call.options, call.history)
             elif number := call.matching_undone_stage():
                 self.rollback(number)
-            elif relearn or not call.was_erased():
+            elif not call.was_erased():
                 self._add_stage(*call.split(), call.history)
-            if keep_weights:
-                self._write(self._folder.keep_weights, keep_weights)
+            if call.options.keep_weights:
+                self._write(self._folder.keep_weights, call.options.keep_weights)
         return self.status()
 
+    @checked
+    def training(
+        self, data: Any, name: str, **keywords: Unpack[LearnKeywords]
+    ) -> AbstractContextManager["TrainingStage"]:
+        """Train a stage in your own Transformers or TRL trainer. It takes the keywords of `learn`.
+
+        The `with` block gets a stage with a `model`, `tokenizer`, `dataset`, `collator` and `callback`. Leaving the
+        block gates and commits the stage, and an exception leaves the learner as it was.
+        """
+        return self._training(data, name, dict(keywords))
+
+    @contextmanager
+    def _training(self, data: Any, name: str, keywords: dict[str, Any]) -> Iterator["TrainingStage"]:
+        backend = require_language_model(self._backend)
+        with self._writing():
+            call = LearnCall(backend, name, data, keywords | {"own_trainer": True})
+            call.check_is_new()
+            plan, gate = self._plan(call.history, *call.split())
+            stage = backend.open_for_training(plan)
+            yield stage
+            fitted = stage.close(call.history)
+            self._commit(plan, gate, call.history, fitted, *gate.judge(fitted))
+
     def _add_stage(self, tasks: Sequence[Task], options: StageOptions, history: Sequence[LearnedTask]) -> None:
-        backend, folder = self._backend, self._folder
-        undo.warn_of_undone(backend)
-        plan = backend.plan(tasks, options, history)
-        gate = Gate(backend, plan, history)
+        plan, gate = self._plan(history, tasks, options)
         with self._workspace(plan) as workspace:
-            fitted = backend.fit(plan, history, workspace)
+            fitted = self._backend.fit(plan, history, workspace)
             scores, rejection = gate.judge(fitted)
+        if rejection and workspace:
+            self._write(self._folder.unfinished.describe, workspace, plan.names, rejection.reasons)
+        self._commit(plan, gate, history, fitted, scores, rejection)
+
+    def _plan(self, history: Sequence[LearnedTask], tasks: Sequence[Task], options: StageOptions) -> tuple[Any, Gate]:
+        undo.warn_of_undone(self._backend)
+        plan = self._backend.plan(tasks, options, history)
+        return plan, Gate(self._backend, plan, history)
+
+    def _commit(
+        self,
+        plan: StagePlan,
+        gate: Gate,
+        history: Sequence[LearnedTask],
+        fitted: FittedStage,
+        scores: Sequence[Score],
+        rejection: ForgettingError | None,
+    ) -> None:
+        backend, folder, options = self._backend, self._folder, plan.options
         self._save_config(plan.config)
         self._write(folder.add_base_records, 0, fitted.base_replies)
         if rejection:
-            if workspace:
-                self._write(folder.unfinished.describe, workspace, plan.names, rejection.reasons)
             raise rejection
         self._write(folder.add_stage, replace(fitted.stage, max_forget=gate.limit.points), fitted.contents)
         backend.on_commit()
@@ -162,21 +169,50 @@ class Learner:
     @checked
     def predict(
         self,
-        inputs: str | Iterable[Any],
+        inputs: Any = (),
         *,
+        input: str | Path | None = None,
+        output: str | Path | None = None,
         task: str | None = None,
         max_new_tokens: int | None = None,
         abstain: float | None = None,
         base: bool = False,
         top: int | None = None,
+        threshold: Mapping[str, float] | None = None,
         schema: Mapping[str, Any] | str | Path | None = None,
+        **reading: Unpack[ReadingKeywords],
     ) -> list[Prediction]:
-        """Answer each input, which is a text, a list of chat messages, or a dict of `messages` and `tools`.
+        """Answer one text, a list or Series of inputs, the rows of a DataFrame, or those of the file `input`.
 
-        `abstain` is the share of in-scope inputs that may go unanswered. `base` asks the untouched base model. `top`
-        adds that many of the most likely labels. `schema`, a dict or a file, constrains free text to a JSON schema.
+        An input is a text, a list of chat messages, or a dict of `messages` and `tools`. A missing value is abstained
+        on. `output` is a file for the rows with their answers. `abstain` is the share of in-scope inputs that may go
+        unanswered. `base` asks the untouched base model. `top` adds that many of the most likely labels. `threshold`
+        has the probability at which to give each of some labels. `schema`, a dict or a file, constrains free text.
         """
-        return prediction.predict(self._backend, inputs, task, max_new_tokens, abstain, base, top, schema)
+        if input is not None and not (isinstance(inputs, tuple) and not inputs):
+            raise InputError("Give `inputs` or the file `input`, not both.", argument="input")
+        options = prediction.PredictOptions(task, max_new_tokens, abstain, base, top, schema, threshold, output)
+        source, answers = inputs if input is None else DataFile(input), list[Prediction]()
+        prediction.predict(self._backend, source, from_keywords(ReadOptions, reading), options, answers.append)
+        return answers
+
+    @checked
+    def discover(
+        self,
+        data: Any,
+        *,
+        task: str | None = None,
+        output: str | Path | None = None,
+        report: str | Path | None = None,
+        **reading: Unpack[ReadingKeywords],
+    ) -> Discovery:
+        """Group the inputs that fit no label, as candidates for new labels. Nothing is stored in the learner.
+
+        `data` is a path, a DataFrame or a list of texts. `output` is a file for its rows with their groups, and
+        `report` one for the learner's page with the groups on it.
+        """
+        source = DataFile(data) if isinstance(data, str) else data
+        return prediction.discover(self._backend, source, from_keywords(ReadOptions, reading), task, output, report)
 
     @checked
     def evaluate(
@@ -190,10 +226,13 @@ class Learner:
         errors: str | Path | None = None,
         min_score: float | None = None,
         out_of_scope: str | None = None,
+        threshold: Mapping[str, float] | None = None,
         **reading: Unpack[ReadingKeywords],
     ) -> Evaluation:
         """Score labelled rows as `predict` answers them. It raises `ScoreError` if the score is below `min_score`."""
-        options = evaluation.EvaluationOptions(task, metric, abstain, by_label, errors, min_score, out_of_scope)
+        options = evaluation.EvaluationOptions(
+            task, metric, abstain, by_label, errors, min_score, out_of_scope, threshold
+        )
         return evaluation.evaluate(self._backend, data, from_keywords(ReadOptions, reading), options)
 
     @checked
@@ -287,6 +326,18 @@ class Learner:
         with self._writing():
             if change := undo.plan_forgetting(self._backend, request):
                 self._write(self._folder.discard_unfinished)
+                self._write(self._folder.rewrite, *change)
+        return self.status()
+
+    @checked
+    def relabel(self, old: str, new: str | Sequence[str], *more: str, task: str | None = None) -> Status:
+        """Rename the label `old` in every stage, merge it into `new` if that exists, or split it into several.
+
+        Where several heads have the label, `task` says which to change. Only `analytic` can do this.
+        """
+        with self._writing():
+            labels = [*(new if isinstance(new, list | tuple) else [new]), *more]
+            if change := undo.plan_relabelling(self._backend, old, labels, task):
                 self._write(self._folder.rewrite, *change)
         return self.status()
 

@@ -32,7 +32,8 @@ def warn_of_forgotten_labels(folder: Folder, stages: Sequence[Stage], spec: Task
     new_labels = set(spec.labels or ()).difference(known_labels(task_specs(stages).values())) if checksums else ()
     if returning := sorted(label for label in new_labels if _checksum(folder, label) in checksums):
         log.warning(
-            "These rows may bring back labels that were forgotten: %s. If so, forget them again.", quoted(returning, 5)
+            "These rows may bring back labels that were forgotten or changed: %s. If so, forget or relabel them again.",
+            quoted(returning, 5),
         )
 
 

@@ -1,4 +1,4 @@
-"""Working out what `rollback` and `forget` change. `Learner` then commits that in one step."""
+"""Working out what `rollback`, `forget` and `relabel` change. `Learner` then commits that in one step."""
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
@@ -6,7 +6,10 @@ from dataclasses import replace
 
 from everlearn.backend.values import ForgetRequest
 from everlearn.caller import either
+from everlearn.console import is_printable
+from everlearn.data.cells import as_text
 from everlearn.data.options import ReadOptions
+from everlearn.data.phrases import quoted
 from everlearn.data.task import known_labels
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.learner import tombstones
@@ -78,11 +81,7 @@ def check_forget_request(backend: AnyBackend, request: ForgetRequest) -> None:
 
 def plan_forgetting(backend: AnyBackend, request: ForgetRequest) -> tuple[LearnerConfig, Iterable[StageEdit]] | None:
     """Return the new learner.json and the changes to the remaining stages, or None if there is nothing to do."""
-    folder, config = backend.folder, backend.config
-    # An undone stage can be brought back, so it is rewritten too. A damaged one cannot be, so it is deleted.
-    intact_undone = folder.intact(config.undone)
-    stages = [*backend.stages(), *intact_undone]
-    config = _without_stages(config, config.undone[len(intact_undone) :])
+    folder, (config, stages) = backend.folder, _stages_to_rewrite(backend)
     if request.rows is None:
         name, specs = request.label or request.task or "", task_specs(stages)
         config = tombstones.with_forgotten_name(folder, config, name)
@@ -96,6 +95,31 @@ def plan_forgetting(backend: AnyBackend, request: ForgetRequest) -> tuple[Learne
     removal = backend.forget(request, stages)
     config = tombstones.with_erased_calls(folder, _without_stages(config, removal.deleted), removal.erased_from)
     return config, removal.edits
+
+
+def plan_relabelling(
+    backend: AnyBackend, old: object, new: Sequence[object], task: str | None
+) -> tuple[LearnerConfig, Iterable[StageEdit]] | None:
+    """Return the new learner.json and the changes to the stages, or None if there is nothing to do."""
+    label, names = as_text(old), list(dict.fromkeys(map(as_text, new)))
+    if not names or not all(name and is_printable(name) for name in names):
+        raise InputError("Each new label must be printable text on one line.", argument="new")
+    backend.require_stages()
+    folder, (config, stages) = backend.folder, _stages_to_rewrite(backend)
+    labels = set(known_labels(task_specs(stages).values()))
+    is_repeat = label not in labels and labels.issuperset(names) and tombstones.is_forgotten_name(folder, label)
+    if is_repeat or (names == [label] and label in labels):
+        log.info("Nothing to do: the label is already %s.", quoted(names))
+        return None
+    edits = backend.relabel(label, names, task, stages)
+    return config if label in names else tombstones.with_forgotten_name(folder, config, label), edits
+
+
+def _stages_to_rewrite(backend: AnyBackend) -> tuple[LearnerConfig, list[Stage]]:
+    """An undone stage can be brought back, so it is rewritten too. A damaged one cannot be, so it is deleted."""
+    intact_undone = backend.folder.intact(backend.config.undone)
+    config = _without_stages(backend.config, backend.config.undone[len(intact_undone) :])
+    return config, [*backend.stages(), *intact_undone]
 
 
 def _without_stages(config: LearnerConfig, numbers: Collection[int]) -> LearnerConfig:

@@ -27,11 +27,11 @@ from everlearn.data.user_task import TaskRows, read_dataset, read_task
 from everlearn.errors import InputError, RoundingError
 from everlearn.lm import checks, drift, loading
 from everlearn.lm.adopt import read_peft
-from everlearn.lm.fitting import fit_stage
+from everlearn.lm.fitting import fit_stage, open_stage
 from everlearn.lm.forgetting import plan_removal
 from everlearn.lm.history import LanguageModelTask, available_tests, read_history
 from everlearn.lm.live import batch_tokenizer, live_model
-from everlearn.lm.planning import LanguageModelPlan, plan_stage, task_settings
+from everlearn.lm.planning import LanguageModelPlan, plan_stage, task_settings, trains_on_held_out
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.sampling import with_generated_rows
 from everlearn.lm.scoring import LanguageModelScorer
@@ -45,6 +45,7 @@ from everlearn.training.checkpoint import checkpoint_seconds
 from everlearn.training.tracking import check_tracker
 
 if TYPE_CHECKING:
+    from everlearn.lm.own_trainer import TrainingStage
     from everlearn.lm.suites.suite import Suite
 
 log = logging.getLogger(__name__)
@@ -80,8 +81,12 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         return methods.resolve(self.config.method, self.config.options)[0].traits
 
     @property
+    def _rehearses_generated(self) -> bool:
+        return self.config.options.get("generative_replay", 0) != 0
+
+    @property
     def gated_by_default(self) -> bool:
-        return self._traits.routes or bool(self.config.options.get("generative_replay"))
+        return self._traits.routes or self._rehearses_generated
 
     def history(self, stages: Sequence[Stage], candidates: Sequence[Example] = ()) -> list[LanguageModelTask]:
         return read_history(self.folder, stages, self._tests, candidates)
@@ -103,8 +108,17 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
     def validate_options(self, options: StageOptions, name: str) -> StageOptions:
         if options.head:
             raise InputError(f"Only the method analytic has heads. Leave out {argument('head')}.", argument="head")
+        if options.half_life is not None:
+            raise InputError(
+                f"Only the method analytic can let old rows fade. Leave out {argument('half_life')}.",
+                argument="half_life",
+            )
+        if options.own_trainer:
+            from everlearn.lm.own_trainer import check_own_trainer
+
+            check_own_trainer(self.config, options)
         checks.check_keep_weights(options.keep_weights, self._traits)
-        if options.keep_weights and self.config.options.get("generative_replay"):
+        if options.keep_weights and self._rehearses_generated:
             raise InputError(
                 f"Generative replay needs each task's own stage as a teacher. Leave out {argument('keep_weights')}.",
                 argument="keep_weights",
@@ -114,7 +128,7 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         return replace(options, adapter_checksum=read_peft(options.adopt).checksum()) if options.adopt else options
 
     def trains_on_held_out(self, options: StageOptions) -> bool:
-        return self._traits.routes and options.learns_every_row
+        return trains_on_held_out(options, self._traits)
 
     def check_task(self, task: Task) -> None:
         checks.check_inputs(task, task_settings(task, self.config, {}), self.predictor())
@@ -128,7 +142,7 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         drift.check_options(predictor, self.folder, is_first=not stages, max_drift=options.max_drift)
         plan = plan_stage(tasks, options, self.config, stages, history, predictor)
         method = predictor.method
-        if not stages or not (method.options.generative_replay or method.inputs_to_generate()):
+        if not stages or not (method.options.rehearses_generated or method.inputs_to_generate()):
             return plan
         scorer, names = self.scorer(stages, history), task_specs(stages)
         unscorable = [name for name in names if (rows := scored_rows(history, name)) and not scorer.scorable(rows)]
@@ -192,6 +206,14 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         return write(LanguageModelBackend(self.folder, self.config, replace(self.hardware, precision="fp32")))
 
     # Only a language model has the members below.
+
+    def open_for_training(self, plan: LanguageModelPlan) -> "TrainingStage":
+        """Hand the model over to the caller's trainer. That may change it in any way, so it is not used again."""
+        from everlearn.lm.own_trainer import TrainingStage
+
+        predictor = self.predictor(stages := self.stages())
+        self._predictor = self._loaded = None
+        return TrainingStage(open_stage(predictor, plan, self.folder, stages), plan)
 
     def transformers_model(self, task: str | None) -> Any:
         return live_model(self.trained_predictor(), task)

@@ -7,7 +7,7 @@ from everlearn.backend.checks import check_readable
 from everlearn.caller import argument
 from everlearn.config import Settings
 from everlearn.data.phrases import quoted
-from everlearn.data.task import Task, TaskSpec
+from everlearn.data.task import Task, TaskSpec, where
 from everlearn.errors import InputError
 from everlearn.lm.encoding import BENCHMARK_ANSWER_TOKENS
 from everlearn.lm.predictor import Predictor
@@ -32,8 +32,7 @@ def check_inputs(task: Task, settings: Settings, predictor: Predictor) -> None:
     """Raise if the tokenizer cannot read the inputs, the instruction leaves no room, or labels cannot be told apart."""
     tokens, spec = predictor.tokens, task.spec
     advice = None if task.published else "Use a model that has their characters, such as Qwen/Qwen2.5-0.5B-Instruct."
-    texts = [row.text for row in task.train]
-    check_readable(texts, tokens.cannot_read, reader="This model's tokenizer", task=spec.name, advice=advice)
+    check_readable(task.train, tokens.cannot_read, reader="This model's tokenizer", task=spec.name, advice=advice)
     limit = predictor.prompt_limit(settings.max_length, spec.max_new_tokens or BENCHMARK_ANSWER_TOKENS)
     for frame in {replace(row, text="?", answer="") for row in (*task.train[:1], *task.test)}:
         tokens.encode(frame, limit, spec.instruction)  # raises if what surrounds the text is too long
@@ -48,9 +47,11 @@ def check_answers(task: Task, tokens: ExampleTokenizer) -> None:
         return
     pairs = [(row.answer.strip(), tokens.decode(tokens.encode_text(row.answer)).strip()) for row in task.train]
     if changed := [(answer, decoded) for answer, decoded in pairs if answer != decoded]:
+        rows = where(row for row, (answer, decoded) in zip(task.train, pairs, strict=True) if answer != decoded)
         problem = (
-            f"This model cannot write {len(changed)} of the {len(pairs)} answers of {task.name} exactly. T5 has no "
-            "newline, brace, backslash, '<' or Chinese; a decoder such as HuggingFaceTB/SmolLM2-135M-Instruct has."
+            f"This model cannot write {len(changed)} of the {len(pairs)} answers of {task.name} exactly{rows}. "
+            "T5 has no newline, brace, backslash, '<' or Chinese; "
+            "a decoder such as HuggingFaceTB/SmolLM2-135M-Instruct has."
         )
         n_damaged = sum(len("".join(decoded.split())) < len("".join(answer.split())) - 1 for answer, decoded in changed)
         if n_damaged > len(pairs) / 2 and not task.published:
@@ -63,8 +64,10 @@ def without_unsupported_reasoning(task: Task, tokens: ExampleTokenizer) -> TaskS
     if not task.spec.thinks or (tokens.can_reason and not task.spec.labels):
         return task.spec
     log.warning(
-        "%d replies of %s have reasoning that is not trained: this model's chat template has no place for it.",
-        *(sum(len(row.chat.reasoning) for row in task.train), task.name),
+        "%d replies of %s have reasoning that is not trained%s: this model's chat template has no place for it.",
+        sum(len(row.chat.reasoning) for row in task.train),
+        task.name,
+        where(row for row in task.train if row.chat.reasoning),
     )
     return replace(task.spec, thinks=False)
 

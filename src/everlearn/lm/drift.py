@@ -63,7 +63,7 @@ def _rehearsal_share(predictor: Predictor) -> float:
     options: Options = predictor.method.options
     if options.rehearsal is not None:
         return options.rehearsal
-    return _DEFAULT_SOFT_REHEARSAL if options.generative_replay else _DEFAULT_REHEARSAL
+    return _DEFAULT_SOFT_REHEARSAL if options.rehearses_generated else _DEFAULT_REHEARSAL
 
 
 def base_replies(predictor: Predictor, folder: Folder, *, is_first: bool) -> dict[str, Replies]:
@@ -156,7 +156,7 @@ def rehearsal_rows(predictor: Predictor, replies: Mapping[str, Replies], plan: L
     pool = _as_rows(predictor, replies["rehearsal"])
     random.Random(seed_of(plan.settings.seed, plan.names[0], "rehearsal")).shuffle(pool)
     method = predictor.method
-    if method.options.generative_replay and method.traits.trains != "weights":  # which would have lost the base model
+    if method.options.rehearses_generated and method.traits.trains != "weights":  # which would have lost the base model
         openings = [replace(row, answer=row.answer[:_SOFT_REPLY_TOKENS]) for row in pool[:count]]
         with predictor.backbone.unadapted():
             pool = with_soft_targets(Method(predictor.backbone, Options()), openings)

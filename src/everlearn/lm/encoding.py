@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from everlearn.data.message import model_input
-from everlearn.data.task import Example, TaskSpec
+from everlearn.data.task import Example, TaskSpec, where
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.requests import warn_if_shortened
 from everlearn.models import Row
@@ -44,16 +44,20 @@ def encode_task(
     replies = [spec.replies(example) for example in examples]
     encoded = [_encode_replies(predictor, spec, chat, max_length, answers) for chat in replies]
     all_rows = [row for rows in encoded for row in rows]
-    warn_if_shortened(all_rows, f"training rows of {spec.name}")
+    sources = [example for example, rows in zip(examples, encoded, strict=True) for _ in rows]
+    warn_if_shortened(all_rows, sources, f"training rows of {spec.name}")
     whole_answers = (answers[reply.answer, reply.thought] for chat in replies for reply in chat)
-    if n_cut := sum(row.answer != whole for row, whole in zip(all_rows, whole_answers, strict=True)):
+    if cut := [
+        source for source, row, whole in zip(sources, all_rows, whole_answers, strict=True) if row.answer != whole
+    ]:
         log.warning(
-            "%d of %d answers of %s were too long, and lost their %s: at most %d tokens of each are learned.",
-            n_cut,
+            "%d of %d answers of %s were too long, and lost their %s: at most %d tokens of each are learned%s.",
+            len(cut),
             len(all_rows),
             spec.name,
             "middle" if spec.metric in _KEPT_ENDING else "end",
             max(len(row.answer) for row in all_rows),
+            where(cut),
         )
     labels = set(classes)
     return [

@@ -4,9 +4,9 @@ import functools
 import logging
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from everlearn import distributed
 from everlearn.backend.values import NO_LIMIT, FittedStage
 from everlearn.data.copying import copied_words, vocabulary_words, with_random_values
+from everlearn.data.phrases import counted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 from everlearn.lm import drift
@@ -50,6 +51,22 @@ Steps = list[list[Row]]
 """The rows of each optimizer step."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class OpenStage:
+    """A stage whose parameters are allocated, and whose method is ready to be trained."""
+
+    predictor: Predictor
+    """It already knows the new stage."""
+    rows: list[Row]
+    """The stage's own rows, as the method's hooks get them."""
+    examples: list[Row]
+    """What the method trains on in their place."""
+    mixed_in: list[Row]
+    """Stored rows of earlier tasks and replies of the base model, which every epoch rehearses."""
+    generated: list[Row]
+    base_replies: Mapping[str, drift.Replies]
+
+
 def fit_stage(
     predictor: Predictor,
     plan: LanguageModelPlan,
@@ -59,7 +76,27 @@ def fit_stage(
     workspace: Workspace,
 ) -> tuple[Predictor, FittedStage]:
     """Train the predictor's method in place. Returns a predictor that knows the new stage, and the stage."""
-    method, tasks = predictor.method, [part.task for part in plan.parts]
+    stage = open_stage(predictor, plan, folder, stages)
+    predictor, steps, tested = stage.predictor, _plan_steps(stage, plan), None
+    trainer = _Trainer(predictor, plan, folder.path)
+    log.info(
+        "Learning %s: %s, %s.", ", ".join(plan.names), counted(len(stage.rows), "row"), counted(len(steps), "step")
+    )
+    with seeded(predictor.backbone.device, plan.settings.seed, plan.names[0], "fit"):
+        trainer.run(steps, Checkpoint(workspace.checkpoint, workspace.private))
+    if plan.tasks[0].record.test_learned:
+        tested = score_test_rows(predictor, plan)
+        steps = _steps_with_held_out_rows(predictor, plan, stage.rows)
+        log.info(
+            "Learning %s too: %s.", counted(len(plan.parts[0].data.test), "held-out row"), counted(len(steps), "step")
+        )
+        trainer.run(steps, Checkpoint(workspace.checkpoint.with_stem("all-rows"), workspace.private))
+    return predictor, close_stage(stage, plan, history, trainer.progress, trainer.trained_rows, workspace, tested)
+
+
+def open_stage(predictor: Predictor, plan: LanguageModelPlan, folder: Folder, stages: Sequence[Stage]) -> OpenStage:
+    """Encode the stage's rows, and run the method's hooks that come before training."""
+    method = predictor.method
     base_replies = drift.base_replies(predictor, folder, is_first=not stages)
     _add_task(predictor, plan)
     predictor = predictor.with_tasks([(part.task.spec, part.settings.max_length) for part in plan.parts], plan.router)
@@ -68,53 +105,77 @@ def fit_stage(
         *_replay_rows(predictor, folder, stages, plan.names[0]),
         *drift.rehearsal_rows(predictor, base_replies, plan),
     ]
-    steps = _begin_task(predictor, plan, rows, mixed_in)
+    with _hook(predictor, plan, "examples"):
+        if plan.adapter:
+            method.adopt(plan.adapter)
+        if plan.options.anchor:
+            method.protect(_with_model_answers(predictor, plan.options.anchor, plan.settings.max_length))
+        method.begin_task(rows)
+        examples, generated = method.examples(rows), method.rehearse(plan.generated_rows)
+    return OpenStage(
+        predictor=predictor,
+        rows=rows,
+        examples=examples,
+        mixed_in=mixed_in,
+        generated=generated,
+        base_replies=base_replies,
+    )
 
-    trainer, ms_per_row = _Trainer(predictor, plan, folder.path), None
-    log.info("Learning %s: %d rows, %d steps.", ", ".join(plan.names), len(rows), len(steps))
-    with seeded(method.backbone.device, plan.settings.seed, plan.names[0], "fit"):
-        trainer.run(steps, Checkpoint(workspace.checkpoint, workspace.private))
-    if learns_test_rows := tasks[0].record.test_learned:
-        tasks[0], ms_per_row = score_test_rows(predictor, plan)
-        steps = _steps_with_held_out_rows(predictor, plan, rows)
-        log.info("Learning the %d held-out rows too: %d steps.", len(plan.parts[0].data.test), len(steps))
-        trainer.run(steps, Checkpoint(workspace.checkpoint.with_stem("all-rows"), workspace.private))
+
+def close_stage(
+    opened: OpenStage,
+    plan: LanguageModelPlan,
+    history: Sequence[LanguageModelTask],
+    progress: TrainingProgress,
+    trained_rows: Sequence[Row] = (),
+    workspace: Workspace | None = None,
+    tested: tuple[LanguageModelTask, float | None] | None = None,
+) -> FittedStage:
+    """Run the hooks that come after training, and describe the stage. `tested` is from `score_test_rows`, if it ran."""
+    predictor, method, started = opened.predictor, opened.predictor.method, time.perf_counter()
+    tasks, generator, ms_per_row = [part.task for part in plan.parts], None, None
     with _hook(predictor, plan, "end"):
-        method.end_task(rows)
-    cost, generator = trainer.cost(), None
-    if method.options.generative_replay or method.inputs_to_generate():
-        started = time.perf_counter()
+        method.end_task(opened.rows)
+    if method.options.rehearses_generated or method.inputs_to_generate():
         generator = _fit_generator(predictor, plan, workspace)
-        cost = replace(cost, seconds=round(cost.seconds + time.perf_counter() - started, 3))
-
+    cost = Cost(
+        steps=progress.step,
+        tokens=sum(len(row.prompt) + len(row.answer) for row in trained_rows),
+        flops=method.flops(trained_rows) if trained_rows else 0.0,
+        seconds=round(progress.seconds + time.perf_counter() - started, 3),
+        trainable_parameters=method.trainable_count(),
+        model_parameters=method.backbone.parameter_count,
+        device=device_name(method.backbone.device),
+        precision=method.backbone.precision,
+    )
     if plan.router:
-        if not learns_test_rows:
-            tasks[0], ms_per_row = score_test_rows(predictor, plan)
-        tasks[0] = score_taught_rows(predictor, plan, tasks[0])
-    stage, contents = stage_files(predictor, plan, tasks, cost, downsample_log(trainer.progress.log), generator)
-    return predictor, FittedStage(
+        task, ms_per_row = tested or score_test_rows(predictor, plan)
+        tasks[0] = score_taught_rows(predictor, plan, task)
+    stage, contents = stage_files(predictor, plan, tasks, cost, downsample_log(progress.log), generator)
+    return FittedStage(
         stage=stage,
         contents=contents,
         scorer=LanguageModelScorer.of(predictor, [*history, *tasks]),
         advice_if_rejected="That needs no more training.",
         estimates={task.name: task.estimates(predictor) for task in plan.probes},
-        drift=drift.measure(predictor, base_replies),
-        base_replies=base_replies,
+        drift=drift.measure(predictor, opened.base_replies),
+        base_replies=opened.base_replies,
         ms_per_row=ms_per_row,
     )
 
 
-def _fit_generator(predictor: Predictor, plan: LanguageModelPlan, workspace: Workspace) -> InputGenerator:
+def _fit_generator(predictor: Predictor, plan: LanguageModelPlan, workspace: Workspace | None) -> InputGenerator:
     """Train the task's input generator, unless an earlier attempt at this stage has left it in the workspace."""
-    method, path = predictor.method, workspace.checkpoint.with_stem("generator")
-    if path.exists():
-        with suppress(InputError, SafetensorError):  # a damaged one is trained again
-            return InputGenerator.from_bytes(workspace.private.read(path))
+    method = predictor.method
     # The rates of prompts and of full weights say nothing about a LoRA's.
     min_rate = (plan.settings.lr or 0.0) if method.traits.trains == "adapters" else 0.0
-    generator = InputGenerator.fit(
-        method.backbone, plan.parts[0].data, plan.settings.seed, method.options.sample_tokens, min_rate
-    )
+    arguments = method.backbone, plan.parts[0].data, plan.settings.seed, method.options.sample_tokens, min_rate
+    if workspace is None:
+        return InputGenerator.fit(*arguments)
+    if (path := workspace.checkpoint.with_stem("generator")).exists():
+        with suppress(InputError, SafetensorError):  # a damaged one is trained again
+            return InputGenerator.from_bytes(workspace.private.read(path))
+    generator = InputGenerator.fit(*arguments)
     distributed.on_rank_zero(lambda: workspace.private.write(path, generator.to_bytes()))
     return generator
 
@@ -124,7 +185,7 @@ class _Trainer:
 
     def __init__(self, predictor: Predictor, plan: LanguageModelPlan, learner_path: Path) -> None:
         self.method, self.plan, self.learner_path = predictor.method, plan, learner_path
-        self.progress, self.trained_rows, self.started = TrainingProgress(), list[Row](), time.perf_counter()
+        self.progress, self.trained_rows = TrainingProgress(), list[Row]()
 
     def run(self, steps: Steps, checkpoint: Checkpoint) -> None:
         plan, total, options = self.plan, self.progress, self.plan.options
@@ -132,25 +193,12 @@ class _Trainer:
             continued = (lambda values, step: track(values, total.step + step)) if track else None
             progress = train(self.method, steps, plan.settings, checkpoint, continued)
         has_limit = options.max_drift is not None or (options.max_forget is not None and options.max_forget < NO_LIMIT)
-        if steps and (plan.router or has_limit or self.method.options.generative_replay):
+        if steps and (plan.router or has_limit or self.method.options.rehearses_generated):
             # Scoring comes before the commit here. Neither a crash there nor a rejection should cost the training.
             distributed.on_rank_zero(lambda: checkpoint.save(self.method, None, progress))
         self.trained_rows += [row for step in steps[: progress.step] for row in step]
         self.progress = TrainingProgress(
             total.step + progress.step, total.seconds + progress.seconds, total.log + progress.log
-        )
-
-    def cost(self) -> Cost:
-        method, backbone, rows = self.method, self.method.backbone, self.trained_rows
-        return Cost(
-            steps=self.progress.step,
-            tokens=sum(len(row.prompt) + len(row.answer) for row in rows),
-            flops=method.flops(rows) if rows else 0.0,
-            seconds=round(self.progress.seconds or time.perf_counter() - self.started, 3),
-            trainable_parameters=method.trainable_count(),
-            model_parameters=backbone.parameter_count,
-            device=device_name(backbone.device),
-            precision=backbone.precision,
         )
 
 
@@ -200,21 +248,15 @@ def _replay_rows(predictor: Predictor, folder: Folder, stages: Sequence[Stage], 
     ]
 
 
-def _begin_task(predictor: Predictor, plan: LanguageModelPlan, rows: list[Row], mixed_in: Sequence[Row]) -> Steps:
-    """Run the hooks that come before training, and return the steps. An adopted adapter has none."""
-    method, settings = predictor.method, plan.settings
-    with _hook(predictor, plan, "examples"):
-        if plan.adapter:
-            method.adopt(plan.adapter)
-        if plan.options.anchor:
-            method.protect(_with_model_answers(predictor, plan.options.anchor, settings.max_length))
-        method.begin_task(rows)
-        if plan.adapter:
-            return []
-        each_epoch, generated = [*method.examples(rows), *mixed_in], method.rehearse(plan.generated_rows)
+def _plan_steps(stage: OpenStage, plan: LanguageModelPlan) -> Steps:
+    """Return the rows of each step. An adopted adapter has no steps."""
+    if plan.adapter:
+        return []
+    predictor, method, settings, rows = stage.predictor, stage.predictor.method, plan.settings, stage.rows
+    each_epoch, generated = [*stage.examples, *stage.mixed_in], stage.generated
     epochs = 1 if len(plan.parts) > 1 else settings.epochs or 1
     augment = functools.partial(_augment_copied_values, predictor, plan, rows=rows, examples=plan.parts[0].data.train)
-    if method.options.generative_replay:
+    if method.options.rehearses_generated:
         steps = mixed_steps(each_epoch, generated, epochs, settings.batch_size, settings.seed, plan.names[0])
         return list(map(weigh_rows, augment(steps)))
     return augment(plan_steps([*each_epoch, *generated], epochs, settings.batch_size, settings.seed, plan.names[0]))

@@ -60,7 +60,7 @@ def _undone_stages_from(first: int, folder: Folder, stages: Sequence[Stage]) -> 
             python=f"`rollback({earlier[-1]}, erase=True)`",
         )
     teachers = ""
-    if config.options.get("generative_replay"):
+    if config.options.get("generative_replay", 0) != 0:
         teachers = "Later stages have rehearsed the task, so even a model distilled from them would keep some of it. "
     raise InputError(
         f"Only analytic and routed can forget one task, and this learner is {config.method}. {teachers}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from everlearn import distributed
+from everlearn.data.phrases import counted
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.suites.suite import Suite
 from everlearn.store import files
@@ -33,7 +34,7 @@ def measure(
             result = distributed.gather(files.read_json(cached) if cached and cached.exists() else None)[0]
             if result is None:
                 result = suite.score(load(), model)
-                log.info("%s, %s: %.1f on %d rows", suite.name, model, result["score"], result["rows"])
+                log.info("%s, %s: %.1f on %s", suite.name, model, result["score"], counted(result["rows"], "row"))
                 if cached and distributed.rank() == 0:
                     files.write_json(cached, result)
         yield suite.name, column, result

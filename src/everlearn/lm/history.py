@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -173,7 +173,9 @@ def read_examples_file(folder: Folder, stage: Stage, name: str) -> dict[str, lis
 
 
 def examples_file(examples_by_task: Mapping[str, Sequence[Example]]) -> bytes:
-    return json.dumps({name: list(map(asdict, rows)) for name, rows in examples_by_task.items()}).encode()
+    return _EXAMPLES.dump_json(
+        {name: list(rows) for name, rows in examples_by_task.items()}, exclude={"__all__": {"__all__": {"place"}}}
+    )
 
 
 def available_tests(history: Sequence[LearnedTask]) -> dict[str, Sequence[Example]]:

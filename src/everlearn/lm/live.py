@@ -27,7 +27,7 @@ from everlearn.models.tokens import Ids, common_prefix_length
 
 log = logging.getLogger(__name__)
 
-_IGNORE_INDEX = -100
+IGNORE_INDEX = -100
 
 
 def live_model(predictor: Predictor, task: str | None) -> Any:
@@ -41,7 +41,7 @@ def live_model(predictor: Predictor, task: str | None) -> Any:
     model.forward = functools.wraps(original.forward)(functools.partial(overrides.forward))
     model.generate = functools.wraps(original.generate)(functools.partial(overrides.generate))
     model._apply = overrides.apply
-    model.train = lambda mode=True: _refuse("be trained", "Use Learner.learn") if mode else model
+    model.train = lambda mode=True: _refuse("be trained", "Use Learner.training") if mode else model
     model.save_pretrained = model.push_to_hub = lambda *_, **__: _refuse("be saved", "Use Learner.export")
     return model
 
@@ -239,7 +239,7 @@ def _unpadded(ids: Tensor, mask: Tensor) -> list[Ids]:
 
 def _before_first_label(sequence: Ids, labels: Ids) -> Ids:
     """Return the prompt of a labelled sequence. If all its tokens or none are labelled, that is the whole sequence."""
-    start = next((index for index, label in enumerate(labels) if label != _IGNORE_INDEX), 0)
+    start = next((index for index, label in enumerate(labels) if label != IGNORE_INDEX), 0)
     return sequence[:start] if start else sequence
 
 

@@ -40,7 +40,9 @@ def method_info(name: str, options: Mapping[str, Any], recipe: str | None) -> Me
     summary, search = (inspect.getdoc(method_class) or "").split("\n")[0], method_class.search
     base, preset = methods.PRESETS.get(name, (name, {}))
     if preset:
-        summary = f"{base} with " + ", ".join(f"{key}={value:g}" for key, value in preset.items())
+        summary = f"{base} with " + ", ".join(
+            key if value is None else f"{key}={value:g}" for key, value in preset.items()
+        )
     return MethodInfo(
         name=name,
         summary=summary,

@@ -42,6 +42,6 @@ def _answer_with_own_adapter(
     assert plan.router is not None
     spec = plan.tasks[0].spec
     requests = predictor.requests(examples, scoring=spec.name, routes=[Route(plan.router.stages[-1])] * len(examples))
-    warn_if_shortened([request.row for request in requests], f"{description} of {spec.name}")
+    warn_if_shortened([request.row for request in requests], examples, f"{description} of {spec.name}")
     answers = [answer.text for answer in predictor.answer(requests, description=f"scoring {spec.name}")]
     return answers, [round(score_answer(spec.metric, *pair), 4) for pair in zip(answers, examples, strict=True)]

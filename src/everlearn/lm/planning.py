@@ -20,6 +20,7 @@ from everlearn.lm.loading import with_template
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.probes import Probes
 from everlearn.lm.routing import fit_router
+from everlearn.methods.base import Traits
 from everlearn.models import Row
 from everlearn.store.files import sha256_of_json
 from everlearn.store.migrate.records import keeps_max_length
@@ -94,7 +95,7 @@ def plan_stage(
         options=options,
         settings=settings,
         tasks=[part.task for part in parts],
-        checkpoint_key=_checkpoint_key(parts, options, stages),
+        checkpoint_key=None if options.own_trainer else _checkpoint_key(parts, options, stages),
         parts=parts,
         adapter=adapter,
         router=router,
@@ -120,6 +121,11 @@ def task_settings(task: Task, config: LearnerConfig, overrides: Mapping[str, Any
     return replace(settings, epochs=settings.epochs or default_epochs(len(task.train)))
 
 
+def trains_on_held_out(options: StageOptions, traits: Traits) -> bool:
+    """A routed stage learns its held-out rows after it is scored on them, unless the caller does the training."""
+    return traits.routes and options.learns_every_row and not options.own_trainer
+
+
 def default_epochs(rows: int) -> int:
     """Return 10 up to 175 rows, 4 at 1,000, and 1 from about 7,000: steps grow with the square root of the rows."""
     return max(1, min(10, round(math.sqrt(16_000 / rows))))
@@ -134,9 +140,10 @@ def _plan_task(
         data, config, _default_length(data, config, predictor, is_benchmark_or_recipe) | dict(options.settings)
     )
     # Whether this stage also trains on its held-out rows, after it is scored on them.
-    test_learned = bool(options.learns_every_row and routes and data.held_out and data.test and not options.adopt)
+    test_learned = trains_on_held_out(options, predictor.method.traits) and data.held_out and bool(data.test)
+    test_learned = test_learned and not options.adopt
     spec = checks.without_unsupported_reasoning(data, predictor.tokens)
-    if predictor.method.options.generative_replay:
+    if predictor.method.options.rehearses_generated:
         # An export reads every prompt as it is written, and so does a learner that also has free-text tasks.
         spec = replace(spec, history=True, capitals=True)
     answers = encode_answers(predictor.tokens, spec, [*data.train, *(data.test if test_learned else ())])

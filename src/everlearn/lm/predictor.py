@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from everlearn.backend.checks import warn_of_unreadable
 from everlearn.backend.predictor import input_log
 from everlearn.caller import argument
-from everlearn.data.task import Example
+from everlearn.data.phrases import counted
+from everlearn.data.task import Example, where
 from everlearn.errors import InputError
 from everlearn.lm.batched import generate_all
 from everlearn.lm.requests import Request, RequestBuilder, warn_if_shortened
@@ -58,16 +60,19 @@ class Predictor(RequestBuilder):
             requests = self.requests(examples, task, max_new_tokens=max_new_tokens, abstain=abstain)
         if schema is not None:
             requests = self._with_schema(requests, schema, max_new_tokens)
-        warn_if_shortened([request.row for request in requests], "inputs")
-        if unreadable := sum(self.tokens.cannot_read(example.text) for example in examples):
-            input_log.warning("This model's tokenizer cannot read %d of the %d inputs.", unreadable, len(examples))
+        warn_if_shortened([request.row for request in requests], examples, "inputs")
+        warn_of_unreadable(examples, (self.tokens.cannot_read(example.text) for example in examples))
 
         others = self.other_requests(examples, requests, max_new_tokens)
         answers = self.answer([*requests, *chain(*others)])
         truncated = sum(answer.cut_short for answer in answers)
         if truncated and max_new_tokens is None and schema is None:
+            rows = where(example for example, answer in zip(examples, answers, strict=False) if answer.cut_short)
             input_log.warning(
-                "%d answers reached their limit of tokens. Raise it with %s.", truncated, argument("max_new_tokens")
+                "%s reached the limit of tokens%s. Raise it with %s.",
+                counted(truncated, "answer"),
+                rows,
+                argument("max_new_tokens"),
             )
         other_answers = iter(answers[len(requests) :])
         return [
@@ -86,7 +91,9 @@ class Predictor(RequestBuilder):
                 unfinished += 1
         if unfinished:
             input_log.warning(
-                "%d answers reached %s before they finished the schema.", unfinished, argument("max_new_tokens")
+                "%s reached %s before the schema was complete.",
+                counted(unfinished, "answer"),
+                argument("max_new_tokens"),
             )
         return answers
 

@@ -13,7 +13,7 @@ from everlearn.caller import argument
 from everlearn.components.routing import Route, RoutedStage, Router
 from everlearn.config import DEFAULT_ABSTAIN
 from everlearn.data.message import split_sentences
-from everlearn.data.task import Example, TaskSpec, merge_specs
+from everlearn.data.task import Example, TaskSpec, merge_specs, where
 from everlearn.errors import InputError
 from everlearn.methods.base import Method
 from everlearn.models import Row
@@ -76,7 +76,7 @@ class RequestBuilder(BasePredictor):
         new.falls_back_to_base = router is not None
         # Without a router, only the task's name can say which instruction an input gets, or whether it gets a label.
         # Generative replay keeps every task's kind of answer, so its model can write a label as free text.
-        constrains = not self.method.options.generative_replay
+        constrains = not self.method.options.rehearses_generated
         kinds = {(spec.instruction, constrains and bool(spec.labels), spec.thinks) for spec in new.specs.values()}
         tasks_differ = len(kinds) > 1
         new.needs_task = self.method.needs_task_id or (tasks_differ and not (self.method.traits.routes or router))
@@ -269,11 +269,12 @@ def with_benchmark_prompt(example: Example, spec: TaskSpec) -> Example:
     return replace(example, prefix=spec.prefix, suffix=spec.suffix)
 
 
-def warn_if_shortened(rows: Sequence[Row], description: str) -> None:
+def warn_if_shortened(rows: Sequence[Row], examples: Sequence[Example], description: str) -> None:
     if count := sum(row.shortened for row in rows):
         longest = max(len(row.prompt) for row in rows)
+        places = where(example for example, row in zip(examples, rows, strict=True) if row.shortened)
         input_log.warning(
-            "%d of %d %s were too long, and their text was shortened to at most %d tokens. "
+            "%d of %d %s were too long, and their text was shortened to at most %d tokens%s. "
             "If the model has room for more, learn the task with a higher %s.",
-            *(count, len(rows), description, longest, argument("max_length")),
+            *(count, len(rows), description, longest, places, argument("max_length")),
         )

@@ -80,7 +80,7 @@ def _extractor(data: Task, predictor: Predictor) -> FeatureExtractor:
         extractor = FeatureExtractor(backbone, options.blocks, choose_encoder(options.encoder, data, backbone.device))
     if encoder := extractor.encoder:
         check_readable(
-            [row.text for row in data.train],
+            data.train,
             encoder.tokens.cannot_read,
             reader=f"The router's encoder, {encoder.name},",
             task=data.name,

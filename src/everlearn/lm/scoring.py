@@ -197,7 +197,7 @@ class LanguageModelScorer(Scorer):
         predictor, examples = self.load(), [row.example for row in rows if row.example]
         requests = predictor.requests(examples, scoring=spec.name, routes=routes or None)
         if not routes and self.history[-1].spec.name == spec.name:
-            warn_if_shortened([request.row for request in requests], f"test rows of {spec.name}")
+            warn_if_shortened([request.row for request in requests], examples, f"test rows of {spec.name}")
         answers = predictor.answer(requests, description=f"scoring {spec.name}")
         outcomes = [
             _Outcome(round(score_answer(spec.metric, answer.text, example), 4), answer.text)

@@ -43,8 +43,8 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "replay": ("seq-ft", {"replay": 0.02}),
     "lora-replay": ("seq-lora", {"replay": 0.02}),
     "sparta-replay": ("sparta", {"replay": 0.02}),
-    "sparta-generative-replay": ("sparta", {"generative_replay": 160}),
-    "cp-rank-generative-replay": ("cp-rank", {"generative_replay": 160}),
+    "sparta-generative-replay": ("sparta", {"generative_replay": None}),
+    "cp-rank-generative-replay": ("cp-rank", {"generative_replay": None}),
     "sparta-anchored": ("sparta", {"anchoring": 30.0}),
     "cp-rank-anchored": ("cp-rank", {"anchoring": 3.0, "ridge": 0.01}),
     "o-lora-migu": ("o-lora", {"migu": 0.7}),
@@ -72,7 +72,8 @@ def resolve(
     recipe_options = {key: value for key, value in (recipe or {}).items() if key in option_names}
     validated = build(cls.Options, {**recipe_options, **preset_options, **(options or {})}, f"{name} option")
     for key in ("replay", "generative_replay", "rehearsal", "migu"):
-        if getattr(validated, key) and (reason := why_unsupported(name, cls, key)):
+        is_on = validated.rehearses_generated if key == "generative_replay" else getattr(validated, key)
+        if is_on and (reason := why_unsupported(name, cls, key)):
             raise InputError(reason, argument="options")
     return cls.variant(validated), validated
 

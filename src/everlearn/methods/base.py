@@ -12,13 +12,17 @@ from everlearn.config import option
 from everlearn.errors import InputError, NotLowRankError
 from everlearn.models import Generator, Layer, Row
 
+GENERATIVE_REPLAY_HELP = (
+    "generated examples of each earlier task to rehearse; none for 40% of the new rows, 160 to 1,000"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Holds the options that all methods share. Subclass it to add a method's own."""
 
     replay: float = option(0.0, "share of each task's rows to store and mix into later tasks", low=0, high=1)
-    generative_replay: int = option(0, "generated examples of each earlier task to rehearse", low=0)
+    generative_replay: int | None = option(0, GENERATIVE_REPLAY_HELP, low=0)
     sample_tokens: int = option(128, "maximum tokens of an input that a generator learns to write", low=8, high=4096)
     rehearsal: float | None = option(
         0.0,
@@ -29,6 +33,10 @@ class Options:
     migu: float = option(
         0.0, "share of each trained weight matrix's rows that MIGU masks at each step", low=0, high=0.99
     )
+
+    @property
+    def rehearses_generated(self) -> bool:
+        return self.generative_replay != 0
 
 
 class TrainedMap(NamedTuple):

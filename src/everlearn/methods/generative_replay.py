@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from everlearn.config import option
+from everlearn.methods.base import GENERATIVE_REPLAY_HELP
 from everlearn.methods.lora import LoraOptions, SeqLora
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerativeReplayOptions(LoraOptions):
-    generative_replay: int = option(160, "generated examples of each earlier task to rehearse", low=0)
+    generative_replay: int | None = option(None, GENERATIVE_REPLAY_HELP, low=0)
     rehearsal: float | None = option(
         None,
         "rehearsal examples of the base model's replies per training example (default: 0.25 on a chat model)",
@@ -29,3 +30,4 @@ class GenerativeReplay(SeqLora):
     """Trains one LoRA on each task in turn, while rehearsing generated inputs of the earlier tasks."""
 
     Options = GenerativeReplayOptions
+    small_t5_rate = 2e-3

@@ -75,7 +75,7 @@ class Lfpt5(PromptMethod):
         return int(self.options.attempts * quota.n_rows * max(1, len(quota.label_checksums)))
 
     def rehearse(self, generated: Mapping[int, Sequence[Row]]) -> list[Row]:
-        if self.options.generative_replay:
+        if self.options.rehearses_generated:
             return super().rehearse(generated)
         used = {stage: self._within_quota(rows, self.earlier[stage]) for stage, rows in generated.items()}
         self.sample_counts = [{"task": self.tasks[stage], "used": len(rows)} for stage, rows in used.items()]

@@ -66,7 +66,7 @@ class Sapt(TaskLoras):
     def rehearse(self, generated: Mapping[int, Sequence[Row]]) -> list[Row]:
         """The generated inputs only hold the attention in place. The LoRAs do not train on them."""
         self.generated = {stage: self._pool(rows) for stage, rows in generated.items() if rows}
-        return super().rehearse(generated) if self.options.generative_replay else []
+        return super().rehearse(generated) if self.options.rehearses_generated else []
 
     def condition(self, rows: Sequence[Row]) -> Sequence[Row]:
         if self.tasks:

@@ -1,6 +1,7 @@
 """The content of a classifier's page: how each head does on its held-out rows, and which labels to improve."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,12 +15,14 @@ from everlearn.palette import BLUE, MUTED, ORANGE
 from everlearn.report.drawing import Canvas, Panel, add_axes, add_text, set_axis_range, shorten
 from everlearn.report.formatting import format_count
 from everlearn.report.tables import ReportTable
+from everlearn.results import Group
 from everlearn.store.folder import Folder
 from everlearn.store.records import Score, Stage
 
 _MAX_TABLE_ROWS = 15
 _MAX_TASKS_IN_TITLE = 3
 _PANEL_HEIGHT = 280
+_MAX_THRESHOLD_PANELS = 3
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class HeadSection:
     verdict: str
     panels: list[Panel]
     tables: list[ReportTable]
+    threshold_panels: list[Panel]
 
 
 class _HeldOutRows:
@@ -42,6 +46,7 @@ class _HeldOutRows:
         self.answers = [answer for score in scores for answer in score.answers or ()]
         self.confidences = [value for score in scores for value in score.confidences or ()]
         self.familiarities = [value for score in scores for value in score.familiarities or ()]
+        self.probabilities = [row for score in scores for row in score.probabilities or ()]
         self.correct = [label == answer for label, answer in zip(self.labels, self.answers, strict=True)]
 
     @property
@@ -101,6 +106,7 @@ def _head_section(folder: Folder, stages: Sequence[Stage]) -> HeadSection | None
             _accuracy_by_coverage(latest),
         ],
         tables=[table for table in tables if table.rows],
+        threshold_panels=_threshold_curves(latest),
     )
 
 
@@ -180,6 +186,49 @@ def _accuracy_by_coverage(rows: _HeldOutRows) -> Panel:
     return Panel("The accuracy as the classifier abstains on more of its least certain rows", _PANEL_HEIGHT, draw)
 
 
+def _threshold_curves(rows: _HeldOutRows) -> list[Panel]:
+    """Plot the labels with the most mistakes. Scores from before probabilities were recorded have no curves."""
+    y_true, y_pred = rows.label_sets()
+    if len(rows.probabilities) != len(y_true):
+        return []
+    mistakes = Counter(
+        label for true, given in zip(y_true, y_pred, strict=True) for label in sorted({*true} ^ {*given})
+    )
+    labels = [label for label, _ in mistakes.most_common() if any(label in true for true in y_true)]
+    return [
+        _threshold_curve(label, [label in true for true in y_true], [row.get(label, 0.0) for row in rows.probabilities])
+        for label in labels[:_MAX_THRESHOLD_PANELS]
+    ]
+
+
+def _threshold_curve(label: str, has_label: Sequence[bool], probabilities: Sequence[float]) -> Panel:
+    thresholds = [percent / 100 for percent in range(5, 100)]
+    given = [[has for has, value in zip(has_label, probabilities, strict=True) if value >= low] for low in thresholds]
+    precisions = [100 * sum(rows) / len(rows) if rows else math.nan for rows in given]
+    recalls = [100 * sum(rows) / sum(has_label) for rows in given]
+
+    def draw(canvas: Canvas) -> None:
+        title = f"{shorten(label, 200, 13)} ({format_count(sum(has_label), 'test row')})"
+        axes = _add_titled_axes(canvas, title, "Threshold", "%")
+        axes.plot(thresholds, precisions, color=BLUE, label="Precision", clip_on=False)
+        axes.plot(thresholds, recalls, color=ORANGE, label="Recall", clip_on=False)
+        axes.set_xlim(0, 1)
+        set_axis_range(axes, "y", [0, 100])
+        _add_legend(axes)
+
+    return Panel(f"The precision and recall of {label} at each threshold", _PANEL_HEIGHT, draw)
+
+
+def groups_table(groups: Sequence[Group]) -> ReportTable:
+    body = [
+        [str(number), str(len(group["rows"])), group["nearest_label"], ", ".join(group["keywords"])]
+        for number, group in enumerate(groups, 1)
+    ]
+    note = "Each group of inputs fits no label, and may need a new one." if groups else "No group was found."
+    header = ["Group", "Rows", "Nearest label", "Keywords"]
+    return ReportTable("Candidates for new labels", header, body, [note], text_columns=2)
+
+
 def _weakest_labels(rows: _HeldOutRows, labels: set[str]) -> ReportTable:
     scores = per_label_scores(*rows.label_sets())
     imperfect = sorted((label for label in scores if scores[label]["f1"] < 100), key=lambda label: scores[label]["f1"])
@@ -216,5 +265,5 @@ def _task_scores(by_stage: dict[int, _HeldOutRows]) -> ReportTable:
         [score.task, f"{first_scores[score.task]:.1f}", f"{score.score:.1f}", str(len(score.row_scores))]
         for score in by_stage[max(by_stage)].scores
     ]
-    note = "A score changes as later rows and labels are added. It equals the score from learning all rows at once."
+    note = "A score changes as later rows and labels are added."
     return ReportTable("Tasks", ["Task", "When learned", "Now", "Test rows"], body, [note])

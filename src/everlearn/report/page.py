@@ -12,6 +12,7 @@ from markupsafe import Markup
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from everlearn import results
 from everlearn.console import printable
 from everlearn.palette import figure_style
 from everlearn.report import classifier, method_charts, prose, tables
@@ -19,6 +20,7 @@ from everlearn.report.drawing import STYLE, WIDTH, Panel
 from everlearn.report.formatting import format_count
 from everlearn.report.groups import Group
 from everlearn.report.overview import overview_panels
+from everlearn.store.files import replacing
 from everlearn.store.folder import Folder
 
 
@@ -34,13 +36,19 @@ def comparison_page(groups: Sequence[Group]) -> str:
     )
 
 
-def classifier_page(folder: Folder) -> str:
+def write_classifier_page(folder: Folder, out: Path, discovered: Sequence[results.Group]) -> None:
+    with replacing(out) as draft:
+        draft.write_text(classifier_page(folder, discovered), encoding="utf-8")
+
+
+def classifier_page(folder: Folder, discovered: Sequence[results.Group] | None = None) -> str:
     model = Path(folder.config().model)
     return _render(
         "classifier.html",
         name=folder.path.resolve().name,
         model=model.name if model.is_absolute() else model.as_posix(),
         sections=classifier.head_sections(folder),
+        discovered=None if discovered is None else classifier.groups_table(discovered),
     )
 
 

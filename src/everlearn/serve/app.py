@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import hmac
-import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
@@ -22,11 +21,15 @@ from everlearn.serve.job import Event, Job
 from everlearn.serve.metrics import ServerMetrics
 from everlearn.serve.protocol import BaseRequest, parse_classify, parse_completion
 from everlearn.serve.responses import RequestOutput, ResponseBuilder, TextDelta
+from everlearn.serve.responses_api import ResponseObjectBuilder, parse_response_request
 from everlearn.serve.worker import Worker
 
 UPLOAD_SECONDS = 60.0
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for it
+
+_Parser = Callable[[bytes], tuple[BaseRequest, list[Example]]]
+_Builder = ResponseBuilder | ResponseObjectBuilder
 
 
 def create_app(worker: Worker, api_key: str | None) -> FastAPI:
@@ -76,6 +79,11 @@ def create_app(worker: Worker, api_key: str | None) -> FastAPI:
     async def create_completion(http_request: Request) -> Response:
         return await _complete(http_request, worker, is_chat=False)
 
+    @v1.post("/responses")
+    async def create_response(http_request: Request) -> Response:
+        parse = partial(parse_response_request, max_new_tokens=worker.config.max_new_tokens)
+        return await _respond(http_request, worker, parse, lambda model, _: ResponseObjectBuilder(model))
+
     @v1.post("/classify")
     async def classify(http_request: Request) -> Response:
         _, output, _ = await _submit(http_request, worker, parse_classify)
@@ -110,15 +118,24 @@ async def _on_api_error(http_request: Request, error: APIError) -> Response:
 
 async def _on_unknown_route(http_request: Request, error: HTTPException) -> Response:
     _metrics(http_request).record_status(error.status_code)
-    routes = "POST /v1/chat/completions, POST /v1/completions, POST /v1/classify, GET /v1/models, /health and /metrics"
+    routes = "POST /v1/chat/completions, /v1/completions, /v1/responses and /v1/classify, "
+    routes += "and GET /v1/models, /health and /metrics"
     api_error = APIError(error.status_code, "unknown_route", f"{error.detail}. This server has {routes}.")
     return JSONResponse(api_error.body, api_error.status, error.headers)
 
 
 async def _complete(http_request: Request, worker: Worker, is_chat: bool) -> Response:
     parse = partial(parse_completion, is_chat=is_chat, max_new_tokens=worker.config.max_new_tokens)
+    return await _respond(http_request, worker, parse, partial(ResponseBuilder, is_chat))
+
+
+async def _respond(
+    http_request: Request, worker: Worker, parse: _Parser, make_builder: Callable[[str, bool], _Builder]
+) -> Response:
+    """`make_builder` takes the model's name, and whether a stream should end with the usage."""
     job, first_event, events = await _submit(http_request, worker, parse)
-    builder, metrics = ResponseBuilder(is_chat, job.request.model or worker.reloader.name), _metrics(http_request)
+    builder = make_builder(job.request.model or worker.reloader.name, bool(job.request.stream_options.include_usage))
+    metrics = _metrics(http_request)
     if isinstance(first_event, RequestOutput) and not job.request.stream:
         return JSONResponse(builder.response(first_event))
 
@@ -127,12 +144,11 @@ async def _complete(http_request: Request, worker: Worker, is_chat: bool) -> Res
             metrics.record_status(_CLIENT_CLOSED_REQUEST)
         worker.abort(job)
 
-    include_usage = bool(job.request.stream_options.include_usage)
-    return _EventStreamResponse(_server_sent_events(first_event, events, builder, metrics, include_usage), on_close)
+    return _EventStreamResponse(_server_sent_events(first_event, events, builder, metrics), on_close)
 
 
 async def _submit(
-    http_request: Request, worker: Worker, parse: Callable[[bytes], tuple[BaseRequest, list[Example]]]
+    http_request: Request, worker: Worker, parse: _Parser
 ) -> tuple[Job, TextDelta | RequestOutput, asyncio.Queue[Event]]:
     """Parse a request and queue it. Return its job, the job's first event, and the queue of any later events.
 
@@ -194,18 +210,15 @@ async def _read_body(http_request: Request, max_bytes: int) -> bytes:
 
 
 async def _server_sent_events(
-    event: Event, events: asyncio.Queue[Event], builder: ResponseBuilder, metrics: ServerMetrics, include_usage: bool
+    event: Event, events: asyncio.Queue[Event], builder: _Builder, metrics: ServerMetrics
 ) -> AsyncIterator[str]:
-    """Yield the body of a stream, starting with `event`. An error is sent as the last chunk."""
+    """Yield the body of a stream, starting with `event`."""
     while isinstance(event, TextDelta):
-        yield f"data: {json.dumps(builder.chunk(event.choice_index, {'content': event.text}))}\n\n"
+        yield builder.events(event)
         event = await events.get()
     if isinstance(event, APIError):
         metrics.record_status(event.status)
-        final_chunks = [event.body]
-    else:
-        final_chunks = builder.final_chunks(event, include_usage)
-    yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in final_chunks) + "data: [DONE]\n\n"
+    yield builder.events(event)
 
 
 class _EventStreamResponse(StreamingResponse):

@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Mapping
 
 from everlearn.errors import InputError
 
@@ -19,6 +20,14 @@ class APIError(Exception):
         self.status = status
         error_type = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": error_type, "param": param, "code": code}}
+
+    def renamed(self, names: Mapping[str, str]) -> "APIError":
+        """Return the error as it reads in an API that has other names for some parameters."""
+        error = self.body["error"]
+        if (old := (error["param"] or "").partition(".")[0]) not in names:
+            return self
+        message = str(error["message"]).replace(str(error["param"]), names[old], 1)
+        return APIError(self.status, str(error["code"]), message, names[old])
 
 
 def to_api_error(error: Exception) -> APIError:

@@ -13,7 +13,20 @@ from everlearn.serve.errors import APIError, invalid_value, unsupported_paramete
 T = TypeVar("T", bound=BaseModel)
 _MAX_MESSAGES, _MAX_INPUTS = 128, 256
 # Parameters that are not implemented, each with the value that turns it off. Many clients send those values.
-_NO_OP_VALUES = {"best_of": 1, "logit_bias": {}, "echo": False, "suffix": "", "store": False}
+_NO_OP_VALUES = {
+    "best_of": 1,
+    "logit_bias": {},
+    "echo": False,
+    "suffix": "",
+    "modalities": ["text"],
+    "reasoning_effort": "none",
+    "verbosity": "medium",
+}
+IGNORED_PARAMETERS = frozenset(
+    ("store", "service_tier", "safety_identifier", "prediction")
+    + ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
+)
+"""They concern OpenAI's storage, billing, monitoring or speed, and cannot change an answer."""
 # The keys allowed in a message. Clients send an earlier reply back whole, with its `parsed` and `refusal`.
 _MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "parsed", "refusal")
 
@@ -24,6 +37,7 @@ class _StrictModel(BaseModel):
 
 class _StreamOptions(_StrictModel):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None  # ignored: it only pads the events
 
 
 class BaseRequest(_StrictModel):
@@ -82,6 +96,16 @@ class _Tool(_StrictModel):
     function: FunctionDefinition
 
 
+class _AllowedTools(_StrictModel):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _AllowedToolsChoice(_StrictModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
+
+
 class _SchemaDefinition(_Definition):
     schema_: dict[str, Any] = Field(alias="schema")  # BaseModel already has a method called `schema`
 
@@ -96,7 +120,7 @@ class ChatCompletionRequest(BaseRequest):
     top_logprobs: int = Field(0, ge=0, le=20)
     response_format: _ResponseFormat = _ResponseFormat()
     tools: list[_Tool] = Field([], max_length=128)
-    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
 
     @field_validator("response_format")
@@ -120,6 +144,8 @@ class ChatCompletionRequest(BaseRequest):
 
     @property
     def requires_tool_call(self) -> bool:
+        if isinstance(self.tool_choice, _AllowedToolsChoice):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in ("none", "auto")
 
     @property
@@ -134,8 +160,11 @@ class ChatCompletionRequest(BaseRequest):
         """The tools that `tool_choice` lets the model call, by name."""
         if self.tool_choice == "none":
             return {}
-        chosen = self.tool_choice.function.name if isinstance(self.tool_choice, _Tool) else None
-        return {tool.function.name: tool.function for tool in self.tools if chosen in (None, tool.function.name)}
+        chosen = [self.tool_choice] if isinstance(self.tool_choice, _Tool) else self.tools
+        if isinstance(self.tool_choice, _AllowedToolsChoice):
+            chosen = self.tool_choice.allowed_tools.tools
+        names = {tool.function.name for tool in chosen}
+        return {tool.function.name: tool.function for tool in self.tools if tool.function.name in names}
 
 
 class ClassifyRequest(BaseRequest):
@@ -148,7 +177,7 @@ class ClassifyRequest(BaseRequest):
 
 def parse_classify(body: bytes) -> tuple[ClassifyRequest, list[Example]]:
     """Parse the body of /v1/classify into its parameters and its inputs."""
-    fields = {name: value for name, value in _parse_json_object(body).items() if value is not None}
+    fields = {name: value for name, value in parse_json_object(body).items() if value is not None}
     texts = fields.pop("input", None)
     if isinstance(texts, str):
         texts = [texts]
@@ -166,8 +195,17 @@ def parse_completion(body: bytes, is_chat: bool, max_new_tokens: int) -> tuple[B
 
     `max_tokens` is lowered to `max_new_tokens`, the server's limit.
     """
-    fields = _parse_json_object(body)
-    fields = {name: value for name, value in fields.items() if value not in (None, _NO_OP_VALUES.get(name))}
+    return parse_completion_fields(parse_json_object(body), is_chat, max_new_tokens)
+
+
+def parse_completion_fields(
+    fields: dict[str, Any], is_chat: bool, max_new_tokens: int
+) -> tuple[BaseRequest, list[Example]]:
+    fields = {
+        name: value
+        for name, value in fields.items()
+        if value not in (None, _NO_OP_VALUES.get(name)) and name not in IGNORED_PARAMETERS
+    }
     prompt = fields.pop("messages" if is_chat else "prompt", None)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
@@ -185,7 +223,7 @@ def parse_completion(body: bytes, is_chat: bool, max_new_tokens: int) -> tuple[B
     return request, [_parse_prompt(prompt)]
 
 
-def _parse_json_object(body: bytes) -> dict[str, Any]:
+def parse_json_object(body: bytes) -> dict[str, Any]:
     try:
         value = from_json(body)
     except ValueError:

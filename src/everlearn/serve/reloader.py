@@ -5,15 +5,18 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
 from everlearn.config import Hardware
+from everlearn.data.phrases import quoted
+from everlearn.data.task import known_labels
 from everlearn.learner.backends import open_backend
 from everlearn.serve.errors import APIError
 from everlearn.serve.served_model import ServedModel
+from everlearn.store.records import task_specs
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +27,14 @@ RETRY_SECONDS = 60.0  # a failed load is retried even if the files are unchanged
 class ModelReloader:
     """Holds the model being served. The first one is loaded at once, and later ones by the thread that calls `run`."""
 
-    def __init__(self, path: Path, hardware: Hardware) -> None:
-        self.path, self.hardware = path, hardware
+    def __init__(self, path: Path, hardware: Hardware, thresholds: Mapping[str, float] | None = None) -> None:
+        self.path, self.hardware, self._thresholds = path, hardware, thresholds
         self.name = path.resolve().name if path.name in ("", "..") else path.name  # "." has no name
         self.load_error: str | None = None
         """Why the folder's newest state failed to load, if it did."""
         self._signature, self._last_attempt = self._folder_signature(), time.monotonic()
         backend = open_backend(path, hardware)
-        self.served: ServedModel | None = ServedModel(self.name, backend, backend.require_stages())
+        self.served: ServedModel | None = ServedModel(self.name, backend, backend.require_stages(), thresholds)
         """None once the learner's last task has been forgotten."""
         self._previous_backbone: Callable[[], object] = lambda: None  # a weak reference, after a reload
 
@@ -69,7 +72,11 @@ class ModelReloader:
         if previous and (previous.config.fixed_fields, previous.stages) == (backend.config.fixed_fields, stages):
             return
         # A task that was forgotten must stop answering, even if it was the only one.
-        self.served = ServedModel(self.name, backend, stages) if stages else None
+        labels = set(known_labels(task_specs(stages).values()))
+        thresholds = {label: value for label, value in (self._thresholds or {}).items() if label in labels}
+        if gone := sorted(set(self._thresholds or ()) - labels):
+            log.warning("The learner no longer has %s, so that threshold is not used.", quoted(gone))
+        self.served = ServedModel(self.name, backend, stages, thresholds) if stages else None
         if previous and previous.lm_predictor:
             self._previous_backbone = weakref.ref(previous.lm_predictor.backbone)
         log.info("Now serving %s", f"stage {stages[-1].number}" if stages else "nothing: no task is left")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from everlearn.metrics.tool_calls import Call
 from everlearn.results import Prediction
+from everlearn.serve.errors import APIError
 
 
 class TextDelta(NamedTuple):
@@ -54,8 +55,8 @@ class RequestOutput:
 class ResponseBuilder:
     """Builds the response to one completion request, or all of its chunks, which share an id."""
 
-    def __init__(self, is_chat: bool, model: str) -> None:
-        self._is_chat = is_chat
+    def __init__(self, is_chat: bool, model: str, include_usage: bool = False) -> None:
+        self._is_chat, self._include_usage = is_chat, include_usage
         self._shared_fields = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -70,13 +71,20 @@ class ResponseBuilder:
         ]
         return self._body("chat.completion", choices) | _usage(output) | _everlearn_object(output)
 
+    def events(self, event: TextDelta | RequestOutput | APIError) -> str:
+        """Return the part of the stream that tells of a job's event. An error is sent as the last chunk."""
+        if isinstance(event, TextDelta):
+            return f"data: {json.dumps(self.chunk(event.choice_index, {'content': event.text}))}\n\n"
+        chunks = [event.body] if isinstance(event, APIError) else self.final_chunks(event)
+        return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+
     def chunk(self, index: int, delta: dict[str, Any], finished: Choice | None = None) -> dict[str, Any]:
         """Return the next chunk of choice `index`. Its first chunk names the role, and its last one has `finished`."""
         role = {} if index in self._started_choices else {"role": "assistant"}
         self._started_choices.add(index)
         return self._body("chat.completion.chunk", [self._choice(index, "delta", role | delta, finished)])
 
-    def final_chunks(self, output: RequestOutput, include_usage: bool) -> list[dict[str, Any]]:
+    def final_chunks(self, output: RequestOutput) -> list[dict[str, Any]]:
         """Return the chunks that end a stream: whatever has not been sent yet, and each choice's finish reason."""
         chunks = []
         for index, choice in enumerate(output.choices):
@@ -87,7 +95,7 @@ class ResponseBuilder:
             if any(delta.values()):
                 chunks.append(self.chunk(index, delta))
             chunks.append(self.chunk(index, {"content": ""}, choice) | _everlearn_object(output))
-        if include_usage:
+        if self._include_usage:
             chunks.append(chunks[-1] | {"choices": []} | _usage(output))
         return chunks
 

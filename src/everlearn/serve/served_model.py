@@ -1,7 +1,7 @@
 """A loaded snapshot of the learner, and the model names that clients use for it and its tasks."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from everlearn.backend.predictor import BasePredictor
 from everlearn.errors import UnknownNameError
@@ -13,13 +13,15 @@ from everlearn.store.records import Stage
 class ServedModel:
     """The learner as it was when it was loaded. It never changes, so a reload cannot disturb a running request."""
 
-    def __init__(self, name: str, backend: AnyBackend, stages: Sequence[Stage]) -> None:
+    def __init__(
+        self, name: str, backend: AnyBackend, stages: Sequence[Stage], thresholds: Mapping[str, float] | None
+    ) -> None:
         self.name, self.config, self.stages = name, backend.config, list(stages)
         self.stage = stages[-1].number
         lm_backend = language_model(backend)
         self.lm_predictor = lm_backend.predictor(stages) if lm_backend else None
         """The same object as `predictor` if the learner can generate text, and otherwise None."""
-        self.predictor: BasePredictor = self.lm_predictor or backend.predictor(stages)
+        self.predictor: BasePredictor = (self.lm_predictor or backend.predictor(stages)).with_thresholds(thresholds)
         self.loaded_at = int(time.time())
 
     def model_names(self) -> dict[str, str | None]:

@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import uvicorn
@@ -30,7 +31,15 @@ class Server:
     """Serves one learner's folder over HTTP. Clients use `url` as their base URL."""
 
     def __init__(
-        self, path: Path, hardware: Hardware, config: ServerConfig, *, host: str, port: int, api_key: str | None
+        self,
+        path: Path,
+        hardware: Hardware,
+        config: ServerConfig,
+        *,
+        host: str,
+        port: int,
+        api_key: str | None,
+        thresholds: Mapping[str, float] | None = None,
     ) -> None:
         """Bind the port and then load the model, so that a port in use is reported before a load of minutes."""
         if api_key is not None and not (api_key and all("!" <= char <= "~" for char in api_key)):
@@ -47,7 +56,7 @@ class Server:
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("Anyone who can reach %s may use this learner. To stop that, set --api-key.", address)
         try:
-            self.reloader = ModelReloader(path, hardware)
+            self.reloader = ModelReloader(path, hardware, thresholds)
             self.reloader.require_model().predictor.check_abstain(config.abstain)
         except BaseException:
             self.socket.close()

@@ -223,6 +223,8 @@ class Score:
     confidences: list[float] | None = None
     familiarities: list[float] | None = None
     """For a classifier, these two hold each row's `confidence` and `familiarity`, as `predict` defines them."""
+    probabilities: list[dict[str, float]] | None = None
+    """For a classifier, each row's labels that have a probability of at least 0.05."""
     taught_score: float | None = None
     taught_rows: int = 0
     """For free text under routed, these two hold the score on a sample of the training rows, and its size."""

@@ -49,7 +49,7 @@ def add_examples(
             if not (need_answers and isinstance(error, InvalidChatError)):
                 raise row_error(table.unit, number, error) from None
             example, draft.unusable[number] = Example(""), str(error).removesuffix(".")
-        draft.examples[number] = example
+        draft.examples[number] = replace(example, place=(table.unit, number))
         if list_items(answer):
             draft.has_list_answers = True
         if example.answer and not example.chat.later and (indent := answer_indent(answer, example.prompt)):

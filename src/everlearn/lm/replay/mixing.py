@@ -16,18 +16,24 @@ _REHEARSED_WEIGHT = 2  # against a row of the new task. It costs nothing, where 
 def mixed_steps(
     rows: Sequence[Row], generated: Sequence[Row], epochs: int, batch_size: int, *seed: object
 ) -> list[list[Row]]:
-    """Give each epoch all of `rows`, and the next part of the generated rows.
-
-    Each generated row is trained on once, or more often if a long stage would otherwise drown them out. If every epoch
-    had them all, a small task with its many epochs would take many times as long.
-    """
-    total = max(len(generated), round(_MIN_GENERATED_PER_ROW * epochs * len(rows)))
-    shuffled = random.Random(seed_of(*seed, "generated")).sample(generated, len(generated))
-    queue = list(itertools.islice(itertools.cycle(shuffled), total))
+    """Give each epoch all of `rows`, and the next part of the generated rows."""
+    queue = generated_queue(generated, epochs * len(rows), *seed)
+    total = len(queue)
     parts = [queue[epoch * total // epochs : (epoch + 1) * total // epochs] for epoch in range(epochs)]
     return [
         step for epoch, part in enumerate(parts) for step in plan_steps([*rows, *part], 1, batch_size, *seed, epoch)
     ]
+
+
+def generated_queue(generated: Sequence[Row], n_other_rows: int, *seed: object) -> list[Row]:
+    """Return the generated rows that a stage trains on, in order, beside this many other rows over all its epochs.
+
+    Each is trained on once, or more often if a long stage would otherwise drown them out. If every epoch had them
+    all, a small task with its many epochs would take many times as long.
+    """
+    total = max(len(generated), round(_MIN_GENERATED_PER_ROW * n_other_rows))
+    shuffled = random.Random(seed_of(*seed, "generated")).sample(generated, len(generated))
+    return list(itertools.islice(itertools.cycle(shuffled), total))
 
 
 def weigh_rows(step: Sequence[Row]) -> list[Row]:

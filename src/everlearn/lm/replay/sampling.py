@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from everlearn.backend.history import FREE_TEXT, last_accepted_index, score_when_learned
+from everlearn.data.phrases import counted
 from everlearn.data.task import Example
 from everlearn.errors import InputError
 from everlearn.lm.batched import generate_all
@@ -24,6 +25,8 @@ from everlearn.training.seeds import seed_of
 
 log = logging.getLogger(__name__)
 
+# By default, for each earlier task. Repeating a few generated rows through a large task protects much less.
+_ROWS_PER_NEW_ROW, _MIN_ROWS, _MAX_ROWS = 0.4, 160, 1000
 _MAX_FULL_TASKS = 6  # with more earlier tasks, they share this many tasks' examples, so a stage's cost is bounded
 _PROBES, _MIN_DRAWN_PROBES = 64, 20  # for each task: with few earlier tasks, and however many there are
 _MIN_USABLE_PROBES = 10  # with fewer, the gate would put any loss down to chance
@@ -101,7 +104,9 @@ class _Sources:
             seeds = [seed_of(plan.settings.seed, plan.names[0], plan.number, index, purpose, n) for n in range(count)]
             return generator.sample(model.backbone, stage.tasks[0].spec, seeds) if seeds else []
 
-        count = max(stage_share(model.method.options.generative_replay), model.method.inputs_to_generate())
+        if (per_task := model.method.options.generative_replay) is None:
+            per_task = min(_MAX_ROWS, max(_MIN_ROWS, round(_ROWS_PER_NEW_ROW * len(plan.parts[0].data.train))))
+        count = max(stage_share(per_task), model.method.inputs_to_generate())
         self.prompts[index] = draw(count, "rehearsal")
         self.n_drawn[name] += count
         if with_probes:
@@ -147,7 +152,7 @@ def answer_prompts(teacher: Predictor, name: str, prompts: Sequence[Example]) ->
 
 def _report(name: str, n_usable: int, n_drawn: int) -> None:
     if n_usable >= _MIN_USABLE_SHARE * n_drawn:
-        log.info("Generated %d examples of %s.", n_usable, name)
+        log.info("Generated %s of %s.", counted(n_usable, "example"), name)
     else:
         log.warning(
             "Only %d of %d generated inputs of %s are usable, so it may be forgotten. The others were unfinished, "
