@@ -21,7 +21,11 @@ nav:
       - how-to/choose.md
       - how-to/gate.md
       - how-to/correct.md
+      - how-to/change-labels.md
       - how-to/erase.md
+      - how-to/tables.md
+      - how-to/own-trainer.md
+      - how-to/clients.md
       - how-to/deploy.md
       - how-to/gpu.md
   - Learners: [learner.md, labels.md, chat.md, data.md, privacy.md, models.md, export.md, serve.md, scale.md]

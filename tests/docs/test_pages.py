@@ -1,6 +1,7 @@
 """The docs against the code: generated parts are current, and the commands that a reader will type work."""
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -115,7 +116,7 @@ def test_the_readme_and_every_tutorial_are_played():
 
 
 @pytest.mark.parametrize("name", PLAYED)
-def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, small_heads, tmp_path, monkeypatch):
+def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, small_heads, tmp_path, monkeypatch, capsys):
     page = PAGES[name].read_text(encoding="utf-8")
     for program in ("curl", "llama-completion"):
         if f"$ {program}" in page and not shutil.which(program):
@@ -126,6 +127,8 @@ def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, sma
     for real, small in {
         r"HuggingFaceTB/\S+": tiny_model("llama"),
         r"google/flan-t5-small": tiny_model("t5"),
+        r"sentence-transformers/all-MiniLM-L6-v2": os.environ["EVERLEARN_ENCODER"],
+        r'(name="passive")': r"\1, max_forget=100",
         r"\b8000\b": port,
         r"--epochs \d+": "--epochs 1 --train-size 16 --test-size 4",
         r"(?m)^((?:\$ )?everlearn learn)": r"\1 --max-forget 100",
@@ -143,6 +146,10 @@ def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, sma
         if program == "pip":
             tiny.install(tmp_path / arguments[-1], tmp_path, monkeypatch)
             return 0, ""
+        if program == "python":  # in this process too
+            capsys.readouterr()
+            runpy.run_path(arguments[0])
+            return 0, capsys.readouterr().out
         if program != "everlearn" or arguments[-1] == "&":
             return shell(command)
         status, out, error = cli(*arguments)  # in this process, which has torch loaded
