@@ -116,7 +116,9 @@ def test_the_readme_and_every_tutorial_are_played():
 
 
 @pytest.mark.parametrize("name", PLAYED)
-def test_a_page_runs_from_start_to_end_on_tiny_models(name, cli, tiny_model, small_heads, tmp_path, monkeypatch, capsys):
+def test_a_page_runs_from_start_to_end_on_tiny_models(
+    name, cli, tiny_model, small_heads, tmp_path, monkeypatch, capsys
+):
     page = PAGES[name].read_text(encoding="utf-8")
     for program in ("curl", "llama-completion"):
         if f"$ {program}" in page and not shutil.which(program):
