@@ -29,6 +29,6 @@ nav:
       - how-to/deploy.md
       - how-to/gpu.md
   - Learners: [learner.md, labels.md, chat.md, data.md, privacy.md, models.md, export.md, serve.md, scale.md]
-  - Research: [methods.md, baselines.md, streams.md, compare.md, report.md, analyze.md, general-ability.md]
+  - Research: [methods.md, baselines.md, streams.md, reproduce.md, compare.md, report.md, analyze.md, general-ability.md]
   - Reference: [reference/commands.md, reference/json.md, reference/options.md, reference/python.md]
   - Inside: [extending.md, architecture.md, format.md]

@@ -120,6 +120,7 @@ def json_page() -> Iterator[str]:
         "evaluate": (
             "With `--suite`, it prints a [SuiteScore](#suitescore) for each suite. The keys below are for a file."
         ),
+        "reproduce": "With `--list`, it prints a list of these.",
         "methods": "It prints a list of these, or only one if a method is named.",
         "streams": "It prints a list of these, or only one if a stream is named.",
     }

@@ -12,7 +12,7 @@ import everlearn
 from everlearn import ForgettingError, InputError, UnknownNameError
 
 SOURCE = Path(everlearn.__file__).parent
-ONLY_FROM_THE_SHELL = ("cli", "runner", "serve", "streams", "report", "caller.py")
+ONLY_FROM_THE_SHELL = ("cli", "papers", "runner", "serve", "streams", "report", "caller.py")
 FOR_OTHER_PROGRAMS = ("card.py", "onnx.py")  # they write READMEs
 
 

@@ -106,7 +106,7 @@ def test_the_documented_json_keys_are_those_that_are_printed(cli, tiny_model, tm
     run("evaluate routed object.json --metric json")
     run("evaluate routed call.json --metric tool_call")
     run(f"run demo --model {llama} --epochs 1 --train-size 8 --test-size 2 --out run")
-    for command in ("export routed peft", "rollback routed --to fruit", "methods", "streams"):
+    for command in ("export routed peft", "rollback routed --to fruit", "methods", "streams", "reproduce --list"):
         run(command)
     assert printed == {name: set(key_names(name)) for name in KEYS}
 
@@ -127,7 +127,7 @@ def test_a_page_runs_from_start_to_end_on_tiny_models(
         port = str(free.getsockname()[1])
     # A random model learns little, so the gates are opened. A command that is shown to fail must still fail.
     for real, small in {
-        r"HuggingFaceTB/\S+": tiny_model("llama"),
+        r"HuggingFaceTB/[\w.-]+": tiny_model("llama"),
         r"google/flan-t5-small": tiny_model("t5"),
         r"sentence-transformers/all-MiniLM-L6-v2": os.environ["EVERLEARN_ENCODER"],
         r'(name="passive")': r"\1, max_forget=100",

@@ -239,10 +239,9 @@ def test_replay_stores_its_share_and_trains_on_it(model, tmp_path):
 
 def test_a_table_is_not_taken_for_a_list_of_its_column_names(desk):
     learner, table = desk(tasks=["fruit"]), pytest.importorskip("pandas").DataFrame(tiny.rows("fruit", 3))
-    for given in (table, table.to_dict("list")):
-        with pytest.raises(InputError, match="Give a list of inputs"):
-            learner.predict(given)
-    assert len(learner.predict(table[table.columns[0]])) == 3
+    with pytest.raises(InputError, match="Give a list of inputs"):
+        learner.predict(table.to_dict("list"))
+    assert learner.predict(table) == learner.predict(table["text"]) == learner.predict(list(table["text"]))
 
 
 def test_a_task_learned_again_keeps_its_metric_unless_given_one(desk):

@@ -42,6 +42,7 @@ GROUPS = {
     "research": {
         "run": "learn a whole stream and score it after each task",
         "compare": "run a grid of streams, methods, options and seeds",
+        "reproduce": "regenerate a table or figure of the SPARTA or CP-Rank paper",
         "analyze": "measure a learner's ranks, subspaces and routers",
         "methods": "list the methods, or one method's options",
         "streams": "list the built-in streams",

@@ -55,6 +55,15 @@ class StreamSummary(TypedDict):
     """Each task's `name`, `metric`, `epochs`, `licence` and `source`."""
 
 
+class PaperItem(TypedDict):
+    """A table or figure of a paper, as `--list` shows it."""
+
+    name: str
+    """The name to give `reproduce`."""
+    title: str
+    """What it shows."""
+
+
 KEYS: dict[str, type] = {
     "check": FileSummary,
     "predict": Prediction,
@@ -63,6 +72,7 @@ KEYS: dict[str, type] = {
     "discover": Discovery,
     "export": Export,
     "analyze": Analysis,
+    "reproduce": PaperItem,
     "methods": MethodSummary,
     "streams": StreamSummary,
 }

@@ -105,6 +105,18 @@ def load(name: str, revision: str | None, hardware: Hardware, dtype: torch.dtype
     return model.requires_grad_(False).eval(), tokenizer
 
 
+def empty_model(name: str, hardware: Hardware) -> Any:
+    """Build a language model from its configuration alone. Its weights have shapes, and are not downloaded."""
+    silence_libraries()
+    try:
+        with hub.offline_if_unreachable(name, None):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=hardware.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise explain_failure(name, error) from error
+    with torch.device("meta"):
+        return _auto_class(name, config).from_config(config, trust_remote_code=hardware.trust_remote_code)
+
+
 def from_pretrained(
     name: str,
     revision: str | None,

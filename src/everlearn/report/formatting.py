@@ -34,3 +34,20 @@ def format_range(values: Iterable[int]) -> str:
 def format_setting(value: Any) -> str:
     """Format the value of a setting or option for a label, such as the `0.001` of `lr=0.001`."""
     return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def format_duration(seconds: float) -> str:
+    return format_with_unit(seconds, ["s", "min", "h"], factor=60, limit=120)
+
+
+def format_with_unit(value: float, units: list[str], *, factor: float, limit: float) -> str:
+    """Format `value` in the first unit that brings it below `limit`. Each unit is `factor` times the one before."""
+    for unit in units[:-1]:
+        if value < limit:
+            return f"{format_short(value)} {unit}"
+        value /= factor
+    return f"{format_short(value)} {units[-1]}"
+
+
+def format_short(value: float) -> str:
+    return f"{value:.0f}" if value >= 10 else f"{value:.2g}"

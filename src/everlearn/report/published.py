@@ -1,5 +1,6 @@
 """The scores that the papers report for the methods and orders of a group."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -8,6 +9,7 @@ from typing import Any
 import yaml
 
 from everlearn.report.groups import Group, MethodRuns, mean_or_none
+from everlearn.report.runs import benchmark_of
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,31 @@ def _load_published() -> dict[str, Any]:
     return yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
 
 
+def benchmark_orders(benchmark: str) -> list[str]:
+    """Return the streams that are the benchmark's orders. The list is empty for any other name."""
+    return _load_published()["orders"].get(benchmark, [])
+
+
+def published_score(paper: str, model: str, method: str, streams: str | Sequence[str], measure: str) -> float | None:
+    """Return a paper's "fp", "ap" or "forget", as the mean over `streams`. A benchmark stands for all its orders."""
+    streams = (benchmark_orders(streams) or [streams]) if isinstance(streams, str) else streams
+    if measure == "forget":
+        ap, fp = (published_score(paper, model, method, streams, key) for key in ("ap", "fp"))
+        return None if ap is None or fp is None else ap - fp
+    source = next(
+        source for source in _load_published()["sources"] if (source["paper"], source["model"]) == (paper, model)
+    )
+    benchmark = benchmark_of(streams[0])
+    value, orders = source.get(measure, {}).get(method, {}).get(benchmark), benchmark_orders(benchmark)
+    if isinstance(value, list):
+        return mean_or_none(value[orders.index(stream)] for stream in streams)
+    return value if list(streams) == orders else None
+
+
 def published_scores(group: Group) -> PublishedScores | None:
     """Look up the group's methods in published.yaml. Return None if no paper reports them on these orders."""
     published, benchmark = _load_published(), group.first_run.benchmark
-    orders = published["orders"].get(benchmark, [])
+    orders = benchmark_orders(benchmark or "")
     if group.first_run.dev or not set(group.orders) <= set(orders):
         return None
     methods = [method for method in group.methods if _matches_published_method(method, group)]

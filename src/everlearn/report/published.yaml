@@ -1,4 +1,4 @@
-# FP as the papers report it: a list has one figure for each order, and a number is the mean over all of them.
+# FP and AP as the papers report them: a list has one figure for each order, and a number is the mean over all of them.
 rows_a_task:
   standard: 4,000 to 14,000
   long: 250 to 14,000
@@ -26,6 +26,14 @@ sources:
       sparta: {standard: [73.7, 70.5, 73.8], long: [71.5, 70.5, 68.0], trace: 16.7}
       sparta-replay: {standard: [77.0, 75.6, 75.2], long: [75.6, 73.2, 74.1], trace: 36.5}
       mtl: {standard: 80.0, long: 76.5, trace: 39.8}
+    ap:
+      seq-lora: {standard: 76.7, long: 73.3, trace: 44.5}
+      inc-lora: {standard: 68.1, long: 66.3}
+      lora-replay: {standard: 76.6, long: 75.4, trace: 46.8}
+      o-lora: {standard: 74.4, long: 70.3}
+      o-lora-migu: {standard: 73.9, long: 68.0}
+      sparta: {standard: 74.8, long: 71.8, trace: 41.3}
+      sparta-replay: {standard: 76.5, long: 74.7, trace: 45.2}
   - paper: CP-Rank
     model: T5-large
     fp:

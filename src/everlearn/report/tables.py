@@ -3,7 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from everlearn.report.formatting import MISSING, format_count, format_range, format_score, format_setting, mark_estimate
+from everlearn.report.formatting import (
+    MISSING,
+    format_count,
+    format_duration,
+    format_range,
+    format_score,
+    format_setting,
+    format_short,
+    format_with_unit,
+    mark_estimate,
+)
 from everlearn.report.groups import Average, Group, MethodRuns, average, mean_or_none
 from everlearn.report.published import published_scores
 from everlearn.report.runs import Run, SuiteResult
@@ -179,9 +189,12 @@ def cost(group: Group) -> ReportTable:
     columns: dict[str, tuple[str, Callable[[float], str]]] = {
         "Trainable": ("trainable_share", lambda share: f"{share:.3g}%"),
         "FLOPs": ("flops", lambda flops: f"{flops:.1e}".replace("e+", "e")),
-        "Training time": ("seconds", lambda seconds: _with_unit(seconds, ["s", "min", "h"], factor=60, limit=120)),
-        "Stored": ("stored_bytes", lambda size: _with_unit(size / 1e3, ["kB", "MB", "GB"], factor=1e3, limit=999)),
-        "Prediction": ("ms_per_row", lambda milliseconds: f"{_format_short(milliseconds)} ms"),
+        "Training time": ("seconds", format_duration),
+        "Stored": (
+            "stored_bytes",
+            lambda size: format_with_unit(size / 1e3, ["kB", "MB", "GB"], factor=1e3, limit=999),
+        ),
+        "Prediction": ("ms_per_row", lambda milliseconds: f"{format_short(milliseconds)} ms"),
     }
     if has_ranks := any(run.cost.mean_rank for run in group.runs):
         columns["Mean rank"] = ("mean_rank", lambda rank: f"{rank:.1f}")
@@ -198,19 +211,6 @@ def cost(group: Group) -> ReportTable:
     )
     notes = [note, "Mean rank is over the layers, and the tasks after the first."] if has_ranks else [note]
     return ReportTable("Cost", ["Method", *columns], rows, notes)
-
-
-def _with_unit(value: float, units: list[str], *, factor: float, limit: float) -> str:
-    """Format `value` in the first unit that brings it below `limit`. Each unit is `factor` times the one before."""
-    for unit in units[:-1]:
-        if value < limit:
-            return f"{_format_short(value)} {unit}"
-        value /= factor
-    return f"{_format_short(value)} {units[-1]}"
-
-
-def _format_short(value: float) -> str:
-    return f"{value:.0f}" if value >= 10 else f"{value:.2g}"
 
 
 def beside_published(group: Group) -> ReportTable | None:

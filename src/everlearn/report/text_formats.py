@@ -16,6 +16,7 @@ from everlearn.report.tables import ReportTable
 _MARKDOWN_SPECIAL = re.compile(
     r"[\\`*|<$]|~(?!-?\d)|&(?=#?\w+;)|(?<=\])[(\[:]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@"
 )
+_LATEX_PREAMBLE = r"% Needs \usepackage{booktabs,adjustbox}."
 _LATEX_ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -47,6 +48,14 @@ def to_markdown(groups: Sequence[Group], *, brief: bool = False) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def tables_to_markdown(title: str, parts: Sequence[ReportTable], notes: Sequence[str]) -> str:
+    """Return tables that belong together, under one title and with shared notes."""
+    blocks = [f"## {_escape_markdown(title)}"]
+    for table in parts:
+        blocks += [f"### {_escape_markdown(table.title)}", _markdown_table(table)]
+    return "\n\n".join([*blocks, _markdown_paragraph(notes)]) + "\n"
+
+
 def _main_notes(group: Group, table: ReportTable) -> list[str]:
     """Return the notes of a group's first table, which also carry the conditions and cautions."""
     return [prose.conditions(group), *table.notes, *prose.cautions(group)]
@@ -73,12 +82,19 @@ def _markdown_table(table: ReportTable) -> str:
 
 
 def to_latex(groups: Sequence[Group]) -> str:
-    blocks = [r"% Needs \usepackage{booktabs,adjustbox}."]
+    blocks = [_LATEX_PREAMBLE]
     for group in groups:
         for index, table in enumerate(tables.all_tables(group)):
             notes = _main_notes(group, table) if index == 0 else table.notes
             blocks.append(_latex_table(table, " ".join([f"{table.title}: {prose.title(group)}.", *notes])))
     return "\n\n".join(blocks) + "\n"
+
+
+def tables_to_latex(title: str, parts: Sequence[ReportTable], notes: Sequence[str]) -> str:
+    """Return tables that belong together. The first one's caption has the notes."""
+    captions = [f"{title}. {table.title}." for table in parts]
+    captions[0] = " ".join([captions[0], *notes])
+    return "\n\n".join([_LATEX_PREAMBLE, *map(_latex_table, parts, captions)]) + "\n"
 
 
 def _escape_latex(text: str) -> str:

@@ -74,7 +74,7 @@ def compare(
     if distributed.size() > 1:
         raise InputError("compare does not run under torchrun. Start it once for each device, with one --out.")
     check_tracker(track)
-    _check_grid(grid)
+    check_grid(grid)
     folder = ComparisonFolder(out)
     cells = _make_cells(grid, folder, folder.register(grid))
     runner = _CellRunner(grid, folder, hardware or Hardware(), track)
@@ -110,7 +110,7 @@ def _make_plan(grid: Grid, variant: Variant, order: Order, values: dict[str, Any
     return plan
 
 
-def _check_grid(grid: Grid) -> None:
+def check_grid(grid: Grid) -> None:
     """Check every cell's paths, names and options before anything is written."""
     for path in (grid.shared["data"], grid.shared["suite_data"], *(variant.anchor for variant in grid.variants)):
         if path is not None and not Path(path).exists():

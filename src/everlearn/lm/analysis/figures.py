@@ -72,6 +72,12 @@ def _effective_rank(analysis: AnalysisData) -> Figure:
 
 def _ranks(analysis: AnalysisData) -> Figure:
     note = "The rank that each task ended with. The first task's is fixed, and each later one starts at 1."
+    if len(later := analysis["ranks"][1:]) > 1:  # the paper's figures show this sum
+        totals = np.sum(later, axis=0)
+        analysis = analysis | {
+            "tasks": [*analysis["tasks"], "sum of later tasks"],
+            "ranks": [*analysis["ranks"], totals],
+        }
     return _layer_heat_maps(analysis, "ranks", "CP-Rank's rank by layer and module", note, "rank")
 
 

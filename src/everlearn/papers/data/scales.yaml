@@ -1,0 +1,29 @@
+# For each scale and each of the papers' models: the model that is run, and what changes on each benchmark.
+paper:
+  T5-large: {model: google-t5/t5-large}
+  T5-base: {model: google-t5/t5-base}
+  LLaMA2-7B: {model: meta-llama/Llama-2-7b-hf}
+  LLaMA3.1-8B: {model: meta-llama/Llama-3.1-8B}
+  Qwen2.5-7B: {model: Qwen/Qwen2.5-7B}
+  RoboBrain2.5-4B: {model: BAAI/RoboBrain2.5-4B}
+# Small batches and shorter periods give a small task enough steps for CP-Rank to grow and for SPARTA to restore.
+small:
+  T5-large: &t5
+    model: google-t5/t5-small
+    standard: &standard {settings: {train_size: 1000, test_size: 500, batch_size: 8}, options: {restore_every: 50}}
+    two-tasks: *standard
+    long: {settings: {train_size: 240, test_size: 100, batch_size: 8}, options: {restore_every: 10, interval: 10}}
+    math: {settings: {train_size: 240, test_size: 50, batch_size: 8}, options: {interval: 10}}
+    trace: &trace
+      settings: {train_size: 96, test_size: 40, batch_size: 4, epochs: 1, max_length: 256}
+      options: {restore_every: 10}
+    two-domains: *trace
+  T5-base: {<<: *t5, model: google-t5/t5-base}
+  LLaMA2-7B: &decoder
+    <<: *t5
+    model: HuggingFaceTB/SmolLM2-135M
+    standard: {settings: {train_size: 240, test_size: 100, batch_size: 8, max_length: 256}, options: {restore_every: 10}, suite_size: 100}
+    long: {settings: {train_size: 96, test_size: 50, batch_size: 4}, options: {restore_every: 10}}
+  LLaMA3.1-8B: *decoder
+  Qwen2.5-7B: *decoder
+  RoboBrain2.5-4B: *decoder

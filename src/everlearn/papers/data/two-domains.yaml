@@ -1,0 +1,4 @@
+description: Two unrelated tasks of TRACE
+tasks:
+  - benchmark: scienceqa
+  - benchmark: meetingbank

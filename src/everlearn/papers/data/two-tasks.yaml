@@ -1,0 +1,4 @@
+description: The first two tasks of the first standard order
+tasks:
+  - benchmark: dbpedia
+  - benchmark: amazon

@@ -1,0 +1,65 @@
+"""Writes an item as Markdown, LaTeX, a figure and a results file."""
+
+from pathlib import Path
+
+from everlearn.papers.charts import CHARTS, write_chart
+from everlearn.papers.items import Cell, Item
+from everlearn.papers.measures import MeasuredPart, Results
+from everlearn.report import results as results_file
+from everlearn.report.formatting import MISSING, format_range
+from everlearn.report.tables import ReportTable
+from everlearn.report.text_formats import tables_to_latex, tables_to_markdown
+from everlearn.store.files import replacing
+
+
+def can_write(item: Item, results: Results) -> bool:
+    """A table needs some finished run, and a figure of `analyze` needs the run that it shows."""
+    jobs = results.plan.jobs([item])
+    return any(map(results.run, jobs if item.chart in CHARTS else jobs[:1]))
+
+
+def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
+    """Write the item's files into the plan's folder. Return its Markdown, and their paths."""
+    plan = results.plan
+    runs = [run for job in plan.jobs([item]) if (run := results.run(job))]
+    parts = [results.of_part(part) for part in item.parts]
+    title, tables = (
+        f"{item.paper}, {item.name.partition('/')[2].replace('-', ' ')}: {item.title}",
+        [*map(_table, parts)],
+    )
+    train_rows = format_range(task.train_rows for run in runs for task in run.tasks)
+    test_rows = format_range(task.test_rows for run in runs for task in run.tasks)
+    notes = [f"A task has {train_rows} training and {test_rows} test rows. Seeds: {', '.join(map(str, plan.seeds))}."]
+    if any(cell.published is not None for cell in item.cells):
+        notes.insert(0, "The paper's figures are in brackets.")
+    if plan.scale == "small":
+        notes.append("At small scale, compare the order of the rows with the paper's, and not the values.")
+        if any(cell.streams in ("standard", "long") for cell in item.cells):
+            notes.append("Where the paper averages a benchmark's orders, only the first was run.")
+    notes += item.notes
+    texts = {
+        ".md": tables_to_markdown(title, tables, notes),
+        ".tex": tables_to_latex(title, tables, notes),
+        ".json": results_file.dump(runs),
+    }
+    stem = plan.out / item.name.replace("/", "-")
+    for suffix, text in texts.items():
+        with replacing(stem.with_suffix(suffix)) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+    figures = [stem.with_suffix(suffix) for suffix in (".png", ".pdf")]
+    write_chart(item, title, parts, results, figures)
+    return texts[".md"], [*(stem.with_suffix(suffix) for suffix in texts), *figures]
+
+
+def _table(measured: MeasuredPart) -> ReportTable:
+    part = measured.part
+    rows = [
+        [title, *map(_format_cell, cells, values)]
+        for title, cells, values in zip(part.rows, part.cells, measured.values, strict=True)
+    ]
+    return ReportTable(measured.title, ["", *part.columns], rows)
+
+
+def _format_cell(cell: Cell, value: float | None) -> str:
+    ours = MISSING if value is None else cell.format.format(value)
+    return ours if cell.published is None else f"{ours} ({cell.format.format(cell.published)})"

@@ -1,0 +1,53 @@
+"""Runs what some items still need, and writes them."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from everlearn.config import Hardware
+from everlearn.errors import EverlearnError
+from everlearn.papers.estimate import estimate_seconds
+from everlearn.papers.items import Item
+from everlearn.papers.jobs import Plan
+from everlearn.papers.measures import Results
+from everlearn.papers.output import can_write, write_item
+from everlearn.report.formatting import format_count, format_duration
+from everlearn.report.runs import CELL
+from everlearn.runner.compare import check_grid, compare
+from everlearn.store import files
+
+log = logging.getLogger(__name__)
+
+
+def describe_work(items: Sequence[Item], plan: Plan, hardware: Hardware) -> str:
+    """Check everything that the items need, and say how many runs are left and how long they may take."""
+    files.check_can_be_folder(plan.out)
+    jobs = plan.jobs(items)
+    for _, grid in plan.grids(jobs):
+        check_grid(grid)
+    left = [job for job in jobs if not (plan.run_path(job) / CELL).is_file()]
+    if not left:
+        return "Every run is finished."
+    models = ", ".join(dict.fromkeys(job.model for job in left))
+    duration = format_duration(estimate_seconds(plan, left, hardware))
+    return f"To do: {len(left)} of {format_count(len(jobs), 'run')}, on {models}. That may take about {duration} here."
+
+
+def reproduce(items: Sequence[Item], plan: Plan, hardware: Hardware) -> Iterator[str]:
+    """Run and write each item in turn, and yield its Markdown. A failed run leaves gaps, and is raised at the end."""
+    failures: list[str] = []
+    for item in items:
+        jobs = plan.jobs([item])
+        statuses = [compare(grid, path, hardware) for path, grid in plan.grids(jobs)]
+        failures += [failure for status in statuses for failure in status.failures]
+        results = Results(plan, hardware)
+        if any(status.pending for status in statuses):
+            log.info("Another process is finishing the runs of %s, and will write it.", item.name)
+        elif can_write(item, results):
+            markdown, paths = write_item(item, results)
+            log.info("Wrote %s.", ", ".join(map(str, paths)))
+            yield markdown
+    if failures:
+        lines = "\n  ".join(["These runs failed:", *dict.fromkeys(failures)])
+        raise EverlearnError(
+            f"{lines}\nTracebacks are in the folders `failures` under {plan.out}. The same command tries again."
+        )

@@ -1,0 +1,176 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import tiny
+
+from everlearn import Learner
+from everlearn.config import Hardware
+from everlearn.errors import EverlearnError
+from everlearn.lm.analysis.figures import FIGURES
+from everlearn.papers.charts import CHARTS
+from everlearn.papers.estimate import estimate_seconds
+from everlearn.papers.items import Cell, all_items, find_items
+from everlearn.papers.jobs import Plan
+from everlearn.papers.measures import MEASURES, Results
+from everlearn.runner import compare as comparing
+from everlearn.streams import load_stream
+
+ITEMS = all_items()
+
+
+def published(name, part, row):
+    block = ITEMS[name].parts[part]
+    return dict(zip(block.columns, (cell.published for cell in block.cells[block.rows.index(row)]), strict=True))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    for entry, task in zip(load_stream("standard-1").entries, ["fruit", "beasts", "tools", "fruit"], strict=True):
+        (folder := root / entry.benchmark.folder).mkdir(parents=True)
+        for seed, split in enumerate(("train", "test")):
+            rows = [{"sentence": row["text"], "label": row["label"]} for row in tiny.rows(task, seed=seed)]
+            (folder / f"{split}.json").write_text(json.dumps(rows))
+        (folder / "labels.json").write_text(json.dumps(sorted({row["label"] for row in rows})))
+    return root
+
+
+@pytest.fixture
+def reproduce(cli, data, tiny_model, tmp_path):
+    sizes = ["--train-size", 8, "--test-size", 6]
+    common = ["--out", tmp_path / "out", "--data", data, "--model", tiny_model("t5"), *sizes]
+    return lambda *words: cli("reproduce", *words, *common)
+
+
+@pytest.fixture
+def plan(data, tiny_model, tmp_path):
+    return Plan(out=tmp_path / "out", model=str(tiny_model("t5")), data=data, sizes={"train_size": 8, "test_size": 6})
+
+
+@pytest.mark.parametrize("scale", ["small", "paper"])
+def test_every_item_makes_valid_runs_and_no_two_runs_share_a_folder(scale):
+    plan, by_path = Plan(out=Path("out"), scale=scale), {}
+    for item in ITEMS.values():
+        assert item.chart in CHARTS | FIGURES and set(item.plotted) <= set(item.parts[0].columns)
+        for cell in item.cells:
+            assert cell.measure in {*MEASURES, "analysis"}
+            for job in plan.jobs_of(cell):
+                assert by_path.setdefault(plan.run_path(job), vars(job)) == vars(job)
+    for _, grid in plan.grids(plan.jobs(ITEMS.values())):
+        comparing.check_grid(grid)
+
+
+def test_paper_scale_has_all_rows_and_orders_and_small_scale_the_first():
+    cell = ITEMS["cp-rank/table-4"].cells[0]
+    paper, small = (Plan(out=Path("out"), scale=scale).jobs_of(cell) for scale in ("paper", "small"))
+    assert [job.stream for job in paper] == ["standard-1", "standard-2", "standard-3"]
+    assert (paper[0].model, paper[0].recipe, paper[0].settings) == ("google-t5/t5-large", "cp-rank", {})
+    assert [(job.model, job.stream) for job in small] == [("google-t5/t5-small", "standard-1")]
+
+
+def test_a_sweep_shares_its_default_with_the_main_table():
+    plan = Plan(out=Path("out"), scale="paper")
+    main = set(plan.jobs([ITEMS["cp-rank/table-1"]]))
+    assert [job.options for job in plan.jobs([ITEMS["cp-rank/table-4"]]) if job in main] == [{}] * 3
+    assert {job.method for job in plan.jobs([ITEMS["cp-rank/figure-3"]]) if job in main} == {"cp-rank", "cp-rank-no-op"}
+
+
+def test_a_main_table_runs_only_what_its_paper_reports():
+    jobs = Plan(out=Path("out"), scale="paper").jobs([ITEMS["sparta/table-1"]])
+    assert {job.method for job in jobs if job.stream == "trace" and "t5" in job.model} == {
+        "seq-lora",
+        "lora-replay",
+        "sparta",
+        "sparta-replay",
+        "mtl",
+    }
+    assert "SAPT-LoRA" not in ITEMS["sparta/table-1"].parts[0].rows
+
+
+def test_the_published_figures_are_the_papers():
+    sparta = published("sparta/table-1", 0, "SPARTA")
+    assert [round(sparta[f"Standard {name}"], 1) for name in ("FP", "AP", "Forget")] == [72.7, 74.8, 2.1]
+    by_order = published("sparta/table-10", 1, "SPARTA")
+    assert (by_order["Order 1"], by_order["Standard"]) == (None, 79.8)
+    cp_rank = published("cp-rank/table-1", 0, "CP-Rank")
+    assert (cp_rank["Order 1"], round(cp_rank["Standard"], 1), round(cp_rank["Long"], 1)) == (77.3, 76.8, 70.2)
+    assert published("cp-rank/table-6", 0, "O-LoRA")["Order 1"] == 72.9
+
+
+def test_items_are_listed_and_found_by_name_or_by_paper(cli):
+    status, out, _ = cli("reproduce", "--list", "--json")
+    assert status == 0 and {"sparta/table-1", "cp-rank/figure-3"} <= {item["name"] for item in json.loads(out)}
+    assert [item.name for item in find_items(["SPARTA/Table-1"])] == ["sparta/table-1"]
+    assert {item.paper for item in find_items(["cp-rank"])} == {"CP-Rank"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("sparta/table4 --out out", "Did you mean 'sparta/table-4'"),
+        ("sparta/table-4", "Give --out"),
+        ("sparta/table-4 --out out --seeds a", "whole number"),
+        ("sparta/table-4 --out out --data nowhere", "nowhere does not exist"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(cli, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    status, _, error = cli("reproduce", *words.split())
+    assert status == 2 and message in error and not Path("out").exists()
+
+
+def test_a_dry_run_estimates_and_writes_nothing(reproduce, plan, monkeypatch):
+    status, out, _ = reproduce("sparta/table-4", "--dry-run")
+    assert status == 0 and out.startswith("To do: 8 of 8 runs") and not plan.out.exists()
+    monkeypatch.setattr("everlearn.papers.estimate._flops_per_second", lambda _: 1e9)
+    jobs = plan.jobs([ITEMS["sparta/table-4"]])
+    assert estimate_seconds(plan, jobs, Hardware()) == pytest.approx(8 * estimate_seconds(plan, jobs[:1], Hardware()))
+
+
+def test_items_share_runs_and_show_the_learners_own_numbers(reproduce, plan):
+    status, out, error = reproduce("sparta/figure-5a")
+    assert status == 0 and "To do: 1 of 1 run" in error, error
+    status, out, error = reproduce("sparta/table-9")
+    assert status == 0 and "To do: 1 of 2 runs" in error, error
+    assert out.strip() == (plan.out / "sparta-table-9.md").read_text().strip()
+    assert {path.suffix for path in plan.out.glob("sparta-table-9.*")} == {".md", ".tex", ".png", ".pdf", ".json"}
+    assert "(97.8)" in out and "(97.8)" in (plan.out / "sparta-table-9.tex").read_text()
+    assert reproduce("sparta/table-9", "--dry-run")[1] == "Every run is finished.\n"
+
+    cell = Cell(model="LLaMA2-7B", method="sparta", recipe="sparta", streams="standard-1")
+    results, [job] = Results(plan, Hardware()), plan.jobs_of(cell)
+    run = results.run(job)
+    matrix = [[90, None, None, None], [70, 60, None, None], [50, 40, 80, None], [10, 20, 30, 44]]
+    assert [[score is None for score in stage.scores] for stage in run.stages] == [
+        [x is None for x in row] for row in matrix
+    ]
+    assert results.value(cell) == pytest.approx(Learner.open(plan.run_path(job)).status()["fp"], abs=1e-3)
+    run = replace(run, stages=[replace(stage, scores=row) for stage, row in zip(run.stages, matrix, strict=True)])
+
+    def value(measure, **keys):
+        return MEASURES[measure](run, replace(cell, measure=measure, **keys))
+
+    assert (value("fp"), value("fp", stage=2), value("forget", stage=3)) == (26, 65, pytest.approx(fmean([40, 20, 0])))
+    assert (value("task", of="amazon", stage=3), value("task", of="agnews", stage=3)) == (40, None)
+    assert value("task", of={"dbpedia": 3, "yahoo": 1}) == 15
+    analysis = json.loads((plan.run_path(job) / "analysis/analysis.json").read_text())
+    assert results.value(ITEMS["sparta/figure-5a"].cells[4]) == analysis["branches"]["high"]["jensen_shannon"][1]
+
+
+def test_a_failed_run_leaves_a_gap_and_is_tried_again(reproduce, plan, monkeypatch):
+    run_stream = comparing.run_stream
+
+    def failing(run_plan, *args, **kwargs):
+        if run_plan.options.get("rank") == 2:
+            raise EverlearnError("Out of memory.")
+        return run_stream(run_plan, *args, **kwargs)
+
+    monkeypatch.setattr(comparing, "run_stream", failing)
+    status, out, error = reproduce("cp-rank/figure-1")
+    assert status == 1 and "Out of memory." in error and out.count("–") == 3
+    monkeypatch.setattr(comparing, "run_stream", run_stream)
+    status, out, error = reproduce("cp-rank/figure-1")
+    assert status == 0 and "To do: 1 of 4 runs" in error and "–" not in out
