@@ -23,8 +23,8 @@ def estimate_seconds(plan: Plan, jobs: Sequence[Job], hardware: Hardware) -> flo
     tasks: dict[tuple[str, int | None, int | None], list[Task]] = {}
     flops = 0.0
     for job in jobs:
-        key = stream, train_size, test_size = job.stream_source, *map(job.settings.get, ("train_size", "test_size"))
-        if key not in tasks:
+        stream, train_size, test_size = job.stream_source, job.settings.get("train_size"), job.settings.get("test_size")
+        if (key := (stream, train_size, test_size)) not in tasks:
             tasks[key] = load_tasks(load_stream(stream), data=plan.data, train_size=train_size, test_size=test_size)
         flops += 2 * weights[job.model] * sum(_forward_tokens(job, task) for task in tasks[key])
     return flops / (_EFFICIENCY * _flops_per_second(hardware))

@@ -90,7 +90,7 @@ def all_items() -> dict[str, Item]:
 
 def find_items(names: Sequence[str]) -> list[Item]:
     """Return the named items. A paper's name stands for all of its items."""
-    items = {}
+    items: dict[str, Item] = {}
     for name in names:
         prefix = f"{name.lower().rstrip('/')}/"
         matches = {key: item for key, item in all_items().items() if f"{key}/".startswith(prefix)}

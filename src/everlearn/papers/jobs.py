@@ -108,7 +108,7 @@ class Plan:
             groups[self.comparison_path(job), job.stream, job.seed, job in staged].append(job)
         for (path, _, seed, is_staged), members in groups.items():
             first = members[0]
-            definition = {
+            definition: dict[str, Any] = {
                 "model": first.model,
                 "runs": [(first.stream_source, seed)],
                 "methods": [_grid_entry(job) for job in members],
