@@ -1,6 +1,8 @@
 """A label's life: renaming, merging, splitting, fading, thresholds, and finding new ones."""
 
+import csv
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -203,3 +205,29 @@ def test_discover_groups_a_new_topic_and_stores_nothing(cli):
     )
     assert files == {path: path.read_bytes() for path in files}
     assert Learner.open("desk").discover([row["text"] for row in month(4)]) == {"groups": []}
+
+
+@pytest.fixture
+def demo_rows(cli):
+    cli("demo", "--files", ".")
+    return lambda name: list(csv.DictReader(Path(f"{name}.csv").read_text().splitlines()))
+
+
+def test_discover_finds_topics_as_varied_as_the_learned_labels(small_encoder, demo_rows):
+    learner, rows = Learner.create("desk", small_encoder), demo_rows("shipping")
+    learner.learn("billing.csv", "billing")
+    groups = [
+        Counter(rows[row]["label"] for row in group["rows"]) for group in learner.discover("shipping.csv")["groups"]
+    ]
+    pure = {label for group in groups for label, count in group.items() if count >= 0.7 * group.total()}
+    assert len(pure) >= 3
+
+
+def test_a_few_moved_rows_among_many_are_reported(small_encoder, demo_rows, caplog):
+    learner = Learner.create("desk", small_encoder)
+    learner.learn("billing.csv", "billing")
+    rows = demo_rows("billing-test")
+    for row in [row for row in rows if row["label"] == "cancel"][:6]:
+        row["label"] = "invoice"
+    learner.learn(rows, "february", max_forget=100)
+    assert "'invoice' like 'cancel'" in caplog.text

@@ -14,11 +14,11 @@ from everlearn.results import Group
 
 _MIN_GROUP_ROWS = 5
 _MAX_CLUSTERED_ROWS = 10_000  # the least familiar ones. Clustering takes memory for every pair
-# These were chosen on CLINC150's training rows. A share stands for that quantile of the learned rows' familiarity.
+# These were chosen on training rows of three data sets. A share stands for that quantile of the learned rows' familiarity.
 _CANDIDATE_SHARE = 0.2  # inputs below it are clustered
 _FAR_SHARE = 0.01  # a cluster whose median is below it fits no label, however confident the head is
 _MAX_CONFIDENCE = 0.9  # a cluster with a higher mean confidence is an unusual part of a label
-_MAX_DISTANCE = 0.62  # between the inputs of a cluster, as a share of the distance between unrelated ones
+_MAX_DISTANCE = 1.1  # between the inputs of a cluster, over the distance between the rows of a learned label
 _N_KEYWORDS = 5
 _CHUNK = 2048
 
@@ -35,11 +35,8 @@ def find_groups(model: ClassifierModel, head: Head, texts: Sequence[str], vector
     rows = order[familiarities[order] < head.threshold(_CANDIDATE_SHARE)].sort().values
     if len(rows) < _MIN_GROUP_ROWS:
         return []
-    # The mean cosine distance between unit vectors. The labels' means stand in if the inputs are all on one topic.
-    spread = max(1 - float(unit_vectors.mean(dim=0).square().sum()) for unit_vectors in (vectors, head.means))
-    clustering = AgglomerativeClustering(
-        None, metric="cosine", linkage="average", distance_threshold=_MAX_DISTANCE * spread
-    )
+    max_distance = _MAX_DISTANCE * head.within_label_distance()
+    clustering = AgglomerativeClustering(None, metric="cosine", linkage="average", distance_threshold=max_distance)
     cluster_of, far = torch.as_tensor(clustering.fit_predict(vectors[rows].numpy())), head.threshold(_FAR_SHARE)
     clusters = [
         members.tolist()

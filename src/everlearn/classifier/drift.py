@@ -15,8 +15,8 @@ from everlearn.config import DEFAULT_ABSTAIN
 log = logging.getLogger(__name__)
 
 _MIN_ROWS = 5  # that must disagree in the same way
-_SIGNIFICANCE = 1e-5  # for each pair of labels, of which there are many
-_CALIBRATION_SLACK = 0.03  # by which any probability may be too low
+_SIGNIFICANCE = 0.01  # for all pairs of labels together
+_MISCALIBRATION = 2, 0.03  # a mistake of probability p may really have 2·p + 0.03
 _MAX_SHOWN = 5
 
 
@@ -31,18 +31,19 @@ class Disagreements:
         self.label_counts = Counter(labels)
         answers = zip(labels, predicted.tolist(), in_scope.tolist(), strict=True)
         self.pair_counts = Counter((label, head.labels[index]) for label, index, counts in answers if counts)
-        # At [answer, label]: how many of the rows with that answer have that label, by the head's own probabilities.
+        # At [answer, label]: how many rows with that answer may have that label, by the head's own probabilities.
         self._expected = torch.zeros(len(head.labels), len(head.labels))
-        self._expected.index_add_(0, predicted[in_scope], probabilities[in_scope] + _CALIBRATION_SLACK)
+        factor, slack = _MISCALIBRATION
+        self._expected.index_add_(0, predicted[in_scope], factor * probabilities[in_scope] + slack)
 
     def contradictions(self) -> list[tuple[str, str, int]]:
         """Return (label, old answer, rows) for each mistake that is far commoner than the head's confidence allows."""
-        found = []
+        found, n_pairs = [], len(self._index) * (len(self._index) - 1)
         for (label, answer), count in self.pair_counts.most_common():
             if label != answer and label in self._index and count >= _MIN_ROWS:
                 expected = self._expected[self._index[answer], self._index[label]]
                 chance = torch.special.gammainc(torch.tensor(float(count)), expected)  # Poisson: P(X ≥ count)
-                if chance < _SIGNIFICANCE:
+                if chance * n_pairs < _SIGNIFICANCE:
                     found.append((label, answer, count))
         return found
 

@@ -71,6 +71,12 @@ class Head:
         """Return the familiarity below which to abstain, so that at most `share` of in-scope inputs are rejected."""
         return calibration.threshold(self.familiarities, share)
 
+    def within_label_distance(self) -> float:
+        """Estimate the cosine distance between two rows of one label, from the rows' median familiarity."""
+        # A learned row's top score is about as large as its cosine with its label's mean.
+        cosine = float(self.familiarities.median()) / (1 + _TOP_SCORE_WEIGHT)
+        return max(0.0, 1 - cosine**2)
+
     def predict_labels(self, probabilities: Tensor) -> list[tuple[list[str], float]]:
         """Return each row's predicted labels, with the probability that exactly those are right."""
         thresholds = torch.tensor([self.label_thresholds.get(label, math.nan) for label in self.labels])
