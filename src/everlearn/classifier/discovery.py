@@ -14,7 +14,7 @@ from everlearn.results import Group
 
 _MIN_GROUP_ROWS = 5
 _MAX_CLUSTERED_ROWS = 10_000  # the least familiar ones. Clustering takes memory for every pair
-# These were chosen on training rows of three data sets. A share stands for that quantile of the learned rows' familiarity.
+# These were chosen on development rows. A share stands for that quantile of the learned rows' familiarity.
 _CANDIDATE_SHARE = 0.2  # inputs below it are clustered
 _FAR_SHARE = 0.01  # a cluster whose median is below it fits no label, however confident the head is
 _MAX_CONFIDENCE = 0.9  # a cluster with a higher mean confidence is an unusual part of a label

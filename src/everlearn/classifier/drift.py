@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _MIN_ROWS = 5  # that must disagree in the same way
 _SIGNIFICANCE = 0.01  # for all pairs of labels together
-_MISCALIBRATION = 2, 0.03  # a mistake of probability p may really have 2·p + 0.03
+_MIN_SLACK = 0.03  # by which any probability may be too low
 _MAX_SHOWN = 5
 
 
@@ -33,8 +33,9 @@ class Disagreements:
         self.pair_counts = Counter((label, head.labels[index]) for label, index, counts in answers if counts)
         # At [answer, label]: how many rows with that answer may have that label, by the head's own probabilities.
         self._expected = torch.zeros(len(head.labels), len(head.labels))
-        factor, slack = _MISCALIBRATION
-        self._expected.index_add_(0, predicted[in_scope], factor * probabilities[in_scope] + slack)
+        # A head may be overconfident, the more so the fewer rows it was calibrated on.
+        slack = max(_MIN_SLACK, 2 / (1 + len(head.familiarities)))
+        self._expected.index_add_(0, predicted[in_scope], 2 * probabilities[in_scope] + slack)
 
     def contradictions(self) -> list[tuple[str, str, int]]:
         """Return (label, old answer, rows) for each mistake that is far commoner than the head's confidence allows."""
