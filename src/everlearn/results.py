@@ -71,7 +71,7 @@ class TaskScore(TypedDict):
     estimated: bool
     """Whether `routed` estimated the score, because the text of the test rows is gone."""
     labels_without_test_rows: list[str]
-    """The labels that the score does not cover."""
+    """The labels that the score does not cover, and nor does that of another task of the same classifier head."""
     macro_f1: NotRequired[float]
     """For labels, the mean of the labels' F1 scores."""
     commonest: NotRequired[float]
@@ -95,6 +95,8 @@ class StageSummary(TypedDict):
     """The number of training rows."""
     test_rows: int
     """The number of test rows."""
+    half_life: float | None
+    """For a classifier whose old rows fade, the number of stages after which a row counts half."""
     settings: dict[str, Any]
     """The training settings. Those that the method does not use may be null."""
     cost: dict[str, Any]

@@ -102,6 +102,26 @@ def test_the_parts_of_a_split_can_be_changed_again():
     assert_same_model(learner, fresh)
 
 
+@pytest.mark.parametrize("new", [["acid"], ["wild"], ["acid", "sharp"]], ids=["rename", "merge", "split"])
+def test_rows_are_erased_with_the_file_that_they_were_learned_from(new):
+    gone = [row for row in month(0) if row["label"] == "sour"][:4]
+    kept = [row for row in month(0) if row["text"] not in {other["text"] for other in gone}]
+    learner, fresh = taught("desk", month(0)), taught("fresh", kept)
+    for one in (learner, fresh):
+        one.relabel("sour", new)
+    learner.forget(rows=gone)
+    assert_same_model(learner, fresh)
+
+
+def test_the_month_after_a_split_gets_no_false_warning(cli, caplog):
+    learner = taught("desk", month(0, {"sweet": "food", "sour": "food"}))
+    learner.relabel("food", "sweet", "sour")
+    assert "leaves out 'sour', 'sweet'" in cli("status", "desk")[1]
+    learner.learn(month(0)[:9] + month(1), "m2")
+    assert "other labels" not in caplog.text and "leaves out" not in cli("status", "desk")[1]
+    assert "give its new name" in cli("forget", "desk", "--label", "food")[2]
+
+
 def test_bad_relabelling_changes_nothing(cli, tiny_model):
     before = taught("desk", month(0)).status()
     for arguments, message in {
@@ -128,7 +148,7 @@ def test_moved_rows_are_reported_and_a_half_life_follows_them(caplog):
     learner, moved = taught("desk", month(0), month(1), month(2)), {"sour": "wild"}
     assert "contradict" not in caplog.text
     learner.learn(month(3, moved), "m4", max_forget=100)
-    assert "'wild' like 'sour'" in caplog.text and "half_life=0.5" in caplog.text
+    assert "'wild' like 'sour'" in caplog.text and "half_life=0.5" in caplog.text and "max_forget=100" in caplog.text
     assert accuracy(learner, month(7, moved)) < 80
     learner.learn(month(3, moved), "m4", half_life=0.5, max_forget=100)
     assert accuracy(learner, month(7, moved)) >= 95
@@ -138,6 +158,16 @@ def test_moved_rows_are_reported_and_a_half_life_follows_them(caplog):
     assert_same_model(learner, taught("fresh", month(0), month(1), month(2), month(3, moved), month(4, moved, count=4)))
     with pytest.raises(InputError, match="above 0"):
         learner.learn(month(5), "m6", half_life=0)
+
+
+def test_fading_is_shown_and_a_label_without_new_rows_is_named(cli, caplog):
+    learner = taught("desk", month(0), month(1), half_life=0.5)
+    assert "no new rows" not in caplog.text and "--half-life 0.5" in cli("status", "desk")[1]
+    learner.learn([row for row in month(2) if row["label"] != "tame"], "m3", max_forget=100)
+    assert "fade and may lose inputs to other labels: 'tame'." in caplog.text
+    status = learner.learn(month(3), "m4", half_life=float("inf"))
+    assert [stage["half_life"] for stage in status["stages"]] == [0.5, 0.5, 0.5, None]
+    assert "fade" not in cli("status", "desk")[1]
 
 
 def test_faded_sums_equal_the_weighted_rows_even_after_a_correction():

@@ -9,13 +9,18 @@ from torch import Tensor
 
 from everlearn.backend.checks import check_readable
 from everlearn.caller import argument
-from everlearn.classifier.drift import Disagreements, warn_of_contradictions, warn_of_duplicate_labels
+from everlearn.classifier.drift import (
+    Disagreements,
+    warn_of_contradictions,
+    warn_of_duplicate_labels,
+    warn_of_fading_labels,
+)
 from everlearn.classifier.errors import free_text_error
 from everlearn.classifier.history import ClassifierTask, current_rows
 from everlearn.classifier.model import ClassifierModel
-from everlearn.classifier.split_labels import shared_out
+from everlearn.classifier.split_labels import all_candidates, shared_out
 from everlearn.classifier.state import HeadState
-from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.classifier.statistics import Labels, RidgeStatistics
 from everlearn.data.language import non_english_share
 from everlearn.data.phrases import quoted
 from everlearn.data.task import Task
@@ -73,8 +78,8 @@ def warn_of_conflicts(
     if task.spec.multilabel and before.head and not before.head.multilabel:
         log.warning("%s has several labels a row, so from now on every prediction of its head is a list.", name)
     for other, rows in current_rows(earlier).items():
-        count = sum(rows.get(row_id, row).labels != row.labels for row_id, row in learned.items())
-        if count and other != name:
+        count = sum(not _may_be(rows.get(row_id, row).labels, row.labels) for row_id, row in learned.items())
+        if count and other != name and task.half_life is None:  # under a half-life, the newer label wins
             log.warning(
                 "%s learned %d of these rows with other labels, and both count. To correct them, roll back and learn "
                 "them with %s.",
@@ -89,8 +94,15 @@ def warn_of_conflicts(
         duplicates |= disagreements.renamed_labels()
         warn_of_contradictions(disagreements.contradictions(), is_fading=task.half_life is not None)
     warn_of_duplicate_labels(duplicates)
+    if task.half_life is not None and new_vectors:
+        warn_of_fading_labels(sorted(set(old.labels).difference(task.spec.labels or ())))
     if emptied := sorted(set(old.labels).difference(shared_out(after.statistics).labels)):
         log.warning("No row has these labels any longer, so they will not be given: %s.", quoted(emptied, 5))
+
+
+def _may_be(old: Labels, new: Labels) -> bool:
+    """Return whether a row's old labels are the new ones, or a split label that they are a part of."""
+    return old == new or (len(old) == len(new) and all_candidates(old).issuperset(new))
 
 
 def similar_labels(new: RidgeStatistics, old: RidgeStatistics) -> dict[str, str]:

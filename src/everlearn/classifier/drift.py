@@ -1,6 +1,7 @@
 """Warning of new rows that disagree with what a head has learned: moved tickets, and a label under a new name."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from everlearn.caller import argument, either
 from everlearn.classifier.head import Head
 from everlearn.classifier.model import ClassifierModel
 from everlearn.config import DEFAULT_ABSTAIN
+from everlearn.data.phrases import quoted
 
 log = logging.getLogger(__name__)
 
@@ -66,13 +68,25 @@ def warn_of_contradictions(contradictions: Sequence[tuple[str, str, int]], is_fa
     listed = ", ".join(
         f"{label!r} like {answer!r} ({count} rows)" for label, answer, count in contradictions[:_MAX_SHOWN]
     )
-    advice = f" If such inputs have moved for good, repeat this {either(shell='command', python='call')} with "
-    advice += f"{argument('half_life', 0.5)}, so that the old rows fade."
+    advice = (
+        f" If such inputs have moved for good, repeat this {either(shell='command', python='call')} with "
+        f"{argument('half_life', 0.5)} and {argument('max_forget', 100)}, so that the old rows fade and the gate "
+        "accepts their loss."
+    )
     log.warning(
         "Some new rows contradict the old ones. They look like the old rows of another label: %s. "
         "If they are mislabelled, roll back.%s",
         *(listed, "" if is_fading else advice),
     )
+
+
+def warn_of_fading_labels(labels: Sequence[str]) -> None:
+    if labels:
+        log.warning(
+            "These labels have no new rows, so they fade and may lose inputs to other labels: %s. Add rows of them, "
+            "or stop the fading with %s.",
+            *(quoted(labels, _MAX_SHOWN), argument("half_life", math.inf)),
+        )
 
 
 def warn_of_duplicate_labels(pairs: dict[str, str]) -> None:

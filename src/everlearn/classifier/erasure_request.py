@@ -10,6 +10,7 @@ from everlearn.backend.values import ForgetRequest
 from everlearn.caller import argument, command, either
 from everlearn.classifier.erasure import Erasure
 from everlearn.classifier.history import ClassifierTask, in_head, labels_of
+from everlearn.classifier.split_labels import all_candidates
 from everlearn.data.inputs import as_examples
 from everlearn.data.options import ReadOptions
 from everlearn.data.phrases import numbered, quoted
@@ -105,7 +106,8 @@ def _row_erasure(history: Sequence[ClassifierTask], name: str | None, examples: 
         )
     # A text may come several times with different labels, of which only the most common was learned.
     ids = {number: frozenset(match.row_id for match in matches[number]) for number in matches}
-    agreeing = set().union(*(ids[number] for number in matches if _labels_agree(examples[number - 1], matches[number])))
+    known = labels_of(history)
+    agreeing = set().union(*(ids[n] for n in matches if _labels_agree(examples[n - 1], matches[n], known)))
     if mislabelled := [number for number in matches if agreeing.isdisjoint(ids[number])]:
         raise InputError(
             f"Some rows were learned{by_task} with other labels than these: {numbered('row', mislabelled)}. Nothing "
@@ -136,13 +138,15 @@ def _find_rows(history: Sequence[ClassifierTask], examples: Sequence[Example]) -
         for row in task.ledger.tested:
             labels_by_id[row.id].append(row.labels)
         for number, (row_id, text) in enumerate(identified[reading], 1):
-            matches[number] += [_Match(task, row_id, text, set(labels)) for labels in labels_by_id.get(row_id, ())]
+            matches[number] += [
+                _Match(task, row_id, text, all_candidates(labels)) for labels in labels_by_id.get(row_id, ())
+            ]
     return matches
 
 
-def _labels_agree(example: Example, matches: Sequence[_Match]) -> bool:
-    """A subset agrees too, since forgetting a label leaves its rows with fewer labels than the file has."""
-    labels = set(labels_in(example.answer or label_set([])))
+def _labels_agree(example: Example, matches: Sequence[_Match], known: set[str]) -> bool:
+    """Compare only labels that are still `known`, since the file may be older than a `relabel` or a `forget`."""
+    labels = known.intersection(labels_in(example.answer or label_set([])))
     return any(match.labels <= labels or labels <= match.labels for match in matches)
 
 

@@ -69,8 +69,16 @@ def fit_stage(plan: ClassifierPlan, scorer: ClassifierScorer) -> FittedStage:
         stage=plan.stage_record([task], contents, cost=cost, losses=[], details=details, head=head),
         contents=contents,
         scorer=scorer.with_stage(task, state),
-        advice_if_rejected=f"If these rows answer another question, learn them as a new task with a head of its own: "
-        f"give {argument('head')} the same value as {argument('name')}.",
+        advice_if_rejected=_advice_if_rejected(task),
+    )
+
+
+def _advice_if_rejected(task: ClassifierTask) -> str:
+    if task.half_life is not None:
+        return "Old test rows keep their old labels, so inputs that have really moved count as a loss too."
+    return (
+        "If these rows answer another question, learn them as a new task with a head of its own: "
+        f"give {argument('head')} the same value as {argument('name')}."
     )
 
 

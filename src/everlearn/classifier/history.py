@@ -11,7 +11,7 @@ from torch import Tensor
 
 from everlearn.backend.history import LearnedTask, ScoredRow
 from everlearn.classifier.ledger import LearnedRow, Ledger
-from everlearn.classifier.split_labels import candidates
+from everlearn.classifier.split_labels import all_candidates
 from everlearn.data.task import TaskSpec, known_labels, label_set
 from everlearn.store.folder import Folder
 from everlearn.store.records import KEYS_FILE, PROBES_FILE, Stage, TaskRecord
@@ -37,9 +37,7 @@ class ClassifierTask(LearnedTask):
     ) -> Self:
         """Derive the task's labels and its training and test rows from the ledger."""
         spec, rows, test_keys = record.spec, ledger.learned.values(), {row.key for row in ledger.tested}
-        labels = tuple(
-            sorted({name for label in {label for row in rows for label in row.labels} for name in candidates(label)})
-        )
+        labels = tuple(sorted(all_candidates({label for row in rows for label in row.labels})))
         return cls(
             stage=stage,
             record=replace(

@@ -12,6 +12,7 @@ from everlearn.classifier.scoring import ClassifierScorer
 from everlearn.classifier.split_labels import is_split
 from everlearn.classifier.state import read_statistics, solve_state, stage_contents
 from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.console import progress
 from everlearn.store.edits import StageEdit
 from everlearn.store.folder import Folder
 from everlearn.store.records import SUMS_FILE, Score, Stage
@@ -41,6 +42,7 @@ def rewritten_stages(
             return RidgeStatistics.from_tensors(load(new_sums[number]))
         return read_statistics(folder, stages[number])
 
+    bar = progress("Solving the stages again", len(remaining), "stage")
     for count, (stage, task, statistics) in enumerate(changes, 1):
         stages[stage.number], kept = stage, remaining[:count]
         # The scores of other heads' tasks carry over from the stage before.
@@ -61,3 +63,5 @@ def rewritten_stages(
             scores |= {name: score for name in specs if (score := scorer.score(specs[name], scored_rows(kept, name)))}
         changed = [score for name, score in scores.items() if score != recorded.get(name)]
         yield replace(edit, scores=changed, removed_scores=recorded.keys() - scores.keys())
+        bar.update()
+    bar.close()

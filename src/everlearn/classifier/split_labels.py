@@ -22,6 +22,10 @@ def candidates(label: str) -> list[str]:
     return label.split(_SEPARATOR)
 
 
+def all_candidates(labels: Iterable[str]) -> set[str]:
+    return {candidate for label in labels for candidate in candidates(label)}
+
+
 def is_split(label: str) -> bool:
     return _SEPARATOR in label
 
@@ -30,7 +34,7 @@ def shared_out(statistics: RidgeStatistics) -> RidgeStatistics:
     """Give each candidate of a split label an equal part of its rows."""
     if not any(map(is_split, statistics.labels)):
         return statistics
-    labels = tuple(sorted({candidate for label in statistics.labels for candidate in candidates(label)}))
+    labels = tuple(sorted(all_candidates(statistics.labels)))
     shares = torch.tensor([[new in candidates(old) for old in statistics.labels] for new in labels]).double()
     shares /= shares.sum(dim=0)
     return replace(

@@ -172,6 +172,7 @@ def _parse_command(parser: argparse.ArgumentParser, argv: list[str]) -> argparse
         flags = [flag for action in parser._actions for flag in action.option_strings]
         raise UnknownNameError("flag", unknown[0].split("=")[0], flags)
     if unknown:
-        parser.error(f"unexpected argument {unknown[0]!r}; put quotes around a text that has spaces")
+        advice = "give one text at a time" if " " in unknown[0] else "put quotes around a text that has spaces"
+        parser.error(f"unexpected argument {unknown[0]!r}; {advice}")
     reject_repeated_flags(parser, argv[1:], args)
     return args

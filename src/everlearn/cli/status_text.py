@@ -40,7 +40,7 @@ def show_status(status: Status, as_json: bool, *, full: bool = False) -> None:
     score_notes = list(_score_notes(status))
     if (n_hidden := len(score_notes) - _MAX_SCORE_NOTES) > 1:
         score_notes[:n_hidden] = [f"Earlier tasks have {n_hidden} more notes like these. --json has their facts."]
-    if notes := [*score_notes, *_prediction_notes(status), *_stage_notes(status)]:
+    if notes := [*score_notes, *_prediction_notes(status), *_fading_notes(status), *_stage_notes(status)]:
         sections.append("\n".join(map(printable, notes)))
     if full and status["stages"]:
         sections += [_stages_table(status), _storage_text(status)]
@@ -176,6 +176,14 @@ def _prediction_notes(status: Status) -> Iterator[str]:
         yield f"{first} and {second} take the same inputs, so predict answers for each, unless --task names one."
     if len(status["heads"]) > 1:
         yield f"predict answers for each head: {'; '.join(map(_head_name, status['heads']))}."
+
+
+def _fading_notes(status: Status) -> Iterator[str]:
+    for tasks in status["heads"]:
+        newest = next(stage for stage in reversed(status["stages"]) if stage["tasks"][0] in tasks)
+        if half_life := newest["half_life"]:
+            of_head = f" of {_head_name(tasks)}" if len(status["heads"]) > 1 else ""
+            yield f"Old rows{of_head} fade, with --half-life {half_life:g}. `learn --half-life inf` stops that."
 
 
 def _head_name(tasks: list[str]) -> str:

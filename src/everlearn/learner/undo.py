@@ -90,7 +90,10 @@ def plan_forgetting(backend: AnyBackend, request: ForgetRequest) -> tuple[Learne
             if request.label is None and name in unfinished:
                 return config, []
             if tombstones.is_forgotten_name(folder, name):
-                log.info("Nothing to do: the learner holds nothing of %s.", name)
+                if request.label is None:
+                    log.info("Nothing to do: the learner holds nothing of %s.", name)
+                else:
+                    log.info("Nothing to do: %r is no longer a label. If it was relabelled, give its new name.", name)
                 return None
     removal = backend.forget(request, stages)
     config = tombstones.with_erased_calls(folder, _without_stages(config, removal.deleted), removal.erased_from)

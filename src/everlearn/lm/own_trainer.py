@@ -1,6 +1,7 @@
 """Training a stage in the caller's own Transformers or TRL trainer, with the method's hooks in a callback."""
 
 import copy
+import logging
 import math
 import random
 import time
@@ -23,10 +24,13 @@ from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.replay.mixing import generated_queue, weigh_rows
 from everlearn.methods.base import Method
 from everlearn.models import Row
+from everlearn.models.loading import cpu_is_faster_in_bf16
 from everlearn.store.records import LearnerConfig
 from everlearn.store.tensors import save_tensors
 from everlearn.training.checkpoint import TrainingProgress
 from everlearn.training.seeds import seed_of, seeded
+
+log = logging.getLogger(__name__)
 
 _ONE_PROCESS = "`training()` runs in one process on one device. For several, use `learn()` under torchrun."
 
@@ -172,6 +176,8 @@ class _MethodCallback(TrainerCallback):
             )
         if args.fp16:  # the trainer would scale its own gradient, and not the callback's
             raise InputError("A stage cannot be trained in fp16. Use bf16 or fp32.")
+        if args.bf16 and device.type == "cpu" and not cpu_is_faster_in_bf16():
+            log.warning("This CPU is far slower in bf16, which is TRL's default. Give the trainer `bf16=False`.")
         if {id(parameter) for parameter in model.parameters() if parameter.requires_grad} != set(
             map(id, self._parameters)
         ):

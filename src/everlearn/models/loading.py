@@ -64,12 +64,12 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
         if device.type == "cuda":
             faster = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            faster = device.type == "cpu" and _cpu_is_faster_in_bf16()
+            faster = device.type == "cpu" and cpu_is_faster_in_bf16()
         precision = "bf16" if faster else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
-def _cpu_is_faster_in_bf16() -> bool:
+def cpu_is_faster_in_bf16() -> bool:
     # AVX-512's bf16 products beat fp32 on AMD. On Intel they are slower than fp32, and only AMX is faster.
     cpu = torch.cpu.get_capabilities()
     return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu.get("cpu_name", "")))

@@ -101,13 +101,18 @@ def _latest_scores(scores: Mapping[str, Score], stages: Sequence[Stage]) -> dict
         if name not in scores:
             continue
         labels = set(spec.labels or ())
-        summaries[name] = summary = _task_score(scores[name], labels)
+        same_head = [score for score in scores.values() if head_of.get(score.task) == head_of[name]]
+        tested_elsewhere = map(_tested_labels, same_head if head_of[name] else ())
+        summaries[name] = summary = _task_score(scores[name], labels.difference(*tested_elsewhere))
         if "skewed" in summary:
             # One small month may not show that its labels are skewed, so other months' rows of those labels count too.
-            same_head = [score for score in scores.values() if head_of.get(score.task) == head_of[name]]
             pooled = [label for score in same_head for label in score.labels or () if label in labels]
             summary["skewed"] |= is_skewed(pooled)
     return summaries
+
+
+def _tested_labels(score: Score) -> set[str]:
+    return set().union(*label_sets(list(set(score.labels or ())), score.multilabel))
 
 
 class _TaughtScore(TypedDict, total=False):
@@ -122,7 +127,7 @@ def _task_score(score: Score, labels: set[str]) -> TaskScore:
     taught: _TaughtScore = {}
     if score.taught_score is not None:
         taught = {"taught_score": score.taught_score, "taught_rows": score.taught_rows}
-    untested = labels.difference(*label_sets(score.labels, score.multilabel)) if score.labels else set()
+    untested = labels - _tested_labels(score) if score.labels else set()
     return {**summary, **taught, "estimated": score.estimated, "labels_without_test_rows": sorted(untested)}
 
 
@@ -154,6 +159,7 @@ def _stage_summary(stage: Stage) -> StageSummary:
         "tasks": stage.names,
         "train_rows": sum(task.train_rows for task in stage.tasks),
         "test_rows": sum(task.test_rows for task in stage.tasks),
+        "half_life": stage.details.get("half_life"),
         "settings": stage.settings,
         "cost": asdict(stage.cost),
     }

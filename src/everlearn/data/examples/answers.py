@@ -49,7 +49,7 @@ def finish_answers(draft: Draft, reading: ReadOptions, known: Collection[str], m
 def keep_all_rows(draft: Draft) -> Answers:
     """Return an example for every row, so that predictions line up with the rows."""
     if no_input := [number for number, example in draft.examples.items() if not example.prompt]:
-        draft.notes.append(f"Kept {numbered(draft.unit, no_input)}: no input.")
+        draft.notes.append(f"There is no input to answer in {numbered(draft.unit, no_input)}.")
     return Answers(_with_indents(draft.examples, draft))
 
 
