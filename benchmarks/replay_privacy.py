@@ -20,8 +20,8 @@ from everlearn.data.task import Example
 from everlearn.lm.batched import generate_all
 from everlearn.lm.replay import generator as generators
 from everlearn.methods.base import Method
-from everlearn.models import Row
 from everlearn.models.decoding import Decoding, SequenceState
+from everlearn.models.tokens import Row
 from everlearn.store.records import GENERATOR_FILE
 from everlearn.streams.generated import generate
 

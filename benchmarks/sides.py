@@ -16,8 +16,9 @@ from everlearn.data.task import Example, Task
 from everlearn.lm.encoding import encode
 from everlearn.lm.loading import add_task
 from everlearn.lm.predictor import Predictor
-from everlearn.models import Generator, Row
-from everlearn.models.loading import choose_device
+from everlearn.models.devices import choose_device
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 from everlearn.training.loop import plan_steps, train
 
 BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50

@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from everlearn.data.task import Task
 from everlearn.lm.loading import add_task
-from everlearn.models.loading import choose_device
+from everlearn.models.devices import choose_device
 from everlearn.streams import load_stream, load_tasks
 
 T5, DECODER = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from everlearn.models import loading
+from everlearn.models import devices
 
 DEVICE = torch.device("cpu", 1)
 aten = torch.ops.aten
@@ -144,6 +144,6 @@ def second_device():
     """Whatever is loaded in the block goes to `DEVICE`."""
     state = Pretence()
     with pytest.MonkeyPatch.context() as patch, _Calls(state), _Operations(state):
-        patch.setattr(loading, "choose_device", lambda name: DEVICE)
+        patch.setattr(devices, "choose_device", lambda name: DEVICE)
         patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
         yield state

@@ -24,7 +24,8 @@ from everlearn.lm import drift
 from everlearn.lm.loading import add_task
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.soft_targets import with_soft_targets
-from everlearn.models import Generator, Row
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 from everlearn.runner.stream_learner import StreamLearner
 from everlearn.training.loop import plan_steps, train
 

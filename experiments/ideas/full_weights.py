@@ -10,7 +10,9 @@ from everlearn.components.adapters import grouped
 from everlearn.components.moments import measure_layers, sample_rows
 from everlearn.config import option
 from everlearn.methods.base import Method, Options, Traits
-from everlearn.models import Generator, Layer, Row
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 
 class LinearWeights(Method):

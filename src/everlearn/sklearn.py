@@ -24,7 +24,7 @@ from everlearn.data.indents import as_input
 from everlearn.data.inputs import is_missing
 from everlearn.data.task import Example, Task, TaskSpec, merge_specs
 from everlearn.data.user_task import with_input_traits
-from everlearn.models.loading import model_name
+from everlearn.models.files import model_name
 from everlearn.models.sentence import SentenceEncoder, default_encoder
 
 _TASK = "classes"

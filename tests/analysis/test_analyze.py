@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from everlearn import InputError, Learner, methods
 from everlearn.config import Hardware
 from everlearn.lm.analysis import branches, inputs
-from everlearn.models import Generator
+from everlearn.models.generator import Generator
 from everlearn.results import Analysis
 
 ODD = r"_costs $5 or $\frac"  # matplotlib fails on this if it reads it as a formula

@@ -15,7 +15,7 @@ from everlearn.components.adapters import Factors
 from everlearn.errors import EverlearnError
 from everlearn.lm.export import check, load_router, write
 from everlearn.lm.export.adapter import compress
-from everlearn.models import loading
+from everlearn.models import devices
 
 peft = pytest.importorskip("peft")
 
@@ -229,7 +229,7 @@ def test_adapters_for_each_task_need_no_router(tiny_model, tmp_path):
 def test_a_merge_is_checked_after_rounding_and_by_default_is_not_left_in_bf16_if_that_changes_answers(
     tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(loading, "cpu_is_faster_in_bf16", lambda: True)
+    monkeypatch.setattr(devices, "cpu_is_faster_in_bf16", lambda: True)
     learner = Learner.create(tmp_path / "learner", tiny_model("llama"), "seq-lora", device="cpu", epochs=1)
     learner.learn([{"text": row["text"], "answer": f"{row['text'][::-1]}."} for row in tiny.rows("fruit", 99)], "fruit")
     rounded = Learner.open(tmp_path / "learner", device="cpu", precision="bf16")

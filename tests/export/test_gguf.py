@@ -15,7 +15,7 @@ from everlearn import InputError, Learner
 from everlearn.config import Hardware
 from everlearn.lm.export.gguf import _pre_tokenizer_name
 from everlearn.lm.export.ollama import write_modelfile
-from everlearn.models import Generator
+from everlearn.models.generator import Generator
 
 ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 32)]
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

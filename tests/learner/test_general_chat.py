@@ -8,6 +8,7 @@ import transformers
 from everlearn import ForgettingError, InputError, Learner
 from everlearn.data.general_prompts import prompts
 from everlearn.lm import drift as lm_drift
+from everlearn.models import files
 
 ROWS = [{"text": row["text"], "output": f"lime {row['text']}"} for row in tiny.rows("fruit", 16)]
 
@@ -81,3 +82,13 @@ def test_no_prompt_that_is_rehearsed_measures_drift():
     lists = {purpose: [one.text for one in prompts(purpose)] for purpose in ("drift", "rehearsal")}
     assert all(isinstance(one, str) for some in lists.values() for one in some)
     assert set(lists["drift"]).isdisjoint(lists["rehearsal"])
+
+
+def test_the_replies_of_a_hub_model_are_generated_once(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "loaded_revision", lambda name, revision: tmp_path.name)
+    first = taught(tmp_path / "first", tiny_model("llama"), "seq-lora").status()["drift"]
+    monkeypatch.setattr(lm_drift, "generate", lambda *_: pytest.fail("generated again"))
+    assert taught(tmp_path / "second", tiny_model("llama"), "seq-lora").status()["drift"] == first
+    monkeypatch.setattr(files, "loaded_revision", lambda name, revision: "another commit")
+    with pytest.raises(pytest.fail.Exception):
+        taught(tmp_path / "third", tiny_model("llama"), "seq-lora")

@@ -14,7 +14,7 @@ from everlearn.data.task import Example, Task, TaskSpec
 from everlearn.lm.replay.generator import InputGenerator
 from everlearn.lm.replay.probes import kept_share
 from everlearn.methods.base import Method
-from everlearn.models import Row, SoftTargets
+from everlearn.models.tokens import Row, SoftTargets
 
 pytestmark = pytest.mark.xdist_group("pretrained")
 

@@ -19,7 +19,7 @@ from everlearn.lm.replay import mixing, sampling, soft_targets, transcript
 from everlearn.lm.replay.generator import InputGenerator
 from everlearn.methods.base import Method
 from everlearn.metrics.tool_calls import split_calls, with_calls
-from everlearn.models import Row
+from everlearn.models.tokens import Row
 from everlearn.store.records import GENERATOR_FILE
 
 SPEC = TaskSpec(name="task")

@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 from everlearn import InputError, Learner
 from everlearn.components.adapters import SelectedLora, Selection
 from everlearn.config import Hardware
-from everlearn.models import Generator, layers
+from everlearn.models import layers
+from everlearn.models.generator import Generator
 from everlearn.training.gradient import compute_gradient
 
 WITH_EXPERTS = ["gpt_oss", "deepseek_v3"]

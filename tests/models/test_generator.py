@@ -21,9 +21,11 @@ from everlearn.lm.encoding import encode
 from everlearn.lm.loading import add_task
 from everlearn.lm.planning import default_epochs
 from everlearn.methods.lora import LoraOptions, SeqLora
-from everlearn.models import Generator, Row, batching, loading
+from everlearn.models import batching, devices
 from everlearn.models.decoding import Decoding, LabelTree, engine, generate
+from everlearn.models.generator import Generator
 from everlearn.models.prefix_tree import PrefixTree
+from everlearn.models.tokens import Row
 from everlearn.training.gradient import compute_gradient
 
 FAMILIES = ["t5", "t5-relu", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "llava"]
@@ -335,7 +337,7 @@ def test_default_epochs_follow_the_rows():
 def test_apples_gpu_is_chosen_where_it_is_the_only_one(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert [loading.choose_device(name).type for name in ("auto", "cpu")] == ["mps", "cpu"]
+    assert [devices.choose_device(name).type for name in ("auto", "cpu")] == ["mps", "cpu"]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -13,7 +13,8 @@ import glob, os, shutil, urllib.request
 from everlearn import InputError
 from everlearn.config import Hardware
 from everlearn.learner.backends import is_sentence_encoder
-from everlearn.models import Generator, hub
+from everlearn.models.generator import Generator
+from everlearn.models import hub
 
 hub._TIMEOUT_IF_CACHED, hardware = 1, Hardware(device="cpu", precision="fp32")
 first = Generator("maker/tiny", hardware)

@@ -22,7 +22,8 @@ from everlearn.components.routing import FeatureExtractor, features
 from everlearn.config import Hardware
 from everlearn.data.language import non_english_share
 from everlearn.data.task import Example, Task, TaskSpec
-from everlearn.models import Generator, sentence
+from everlearn.models import sentence
+from everlearn.models.generator import Generator
 from everlearn.store.migrate.router_encoder import MeanPoolingEncoder
 
 TEXTS = ["taste this mango honey melon lime", "wolf", "12 kittens (tame)?", "élan, razor"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tiny
 
-from everlearn.models import Generator
+from everlearn.models.generator import Generator
 from everlearn.report.sources import find_runs
 
 STREAM = "tasks: [{train: fruit.jsonl, test: fruit-test.jsonl}, {train: tools.jsonl, test: tools-test.jsonl}]"

@@ -7,9 +7,9 @@ import torch
 from everlearn import InputError, Learner, methods
 from everlearn.config import Hardware
 from everlearn.errors import OutOfMemoryError
-from everlearn.models import Generator
 from everlearn.models.decoding import engine
-from everlearn.models.loading import choose_dtype
+from everlearn.models.devices import choose_dtype
+from everlearn.models.generator import Generator
 from everlearn.report import write_report
 from everlearn.training.gradient import compute_gradient
 

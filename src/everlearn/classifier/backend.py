@@ -28,12 +28,12 @@ from everlearn.data.reading import Dataset
 from everlearn.data.task import Example, Task
 from everlearn.data.user_task import TaskRows, read_dataset, read_task
 from everlearn.errors import InputError, UnknownNameError
-from everlearn.models.loading import model_name
+from everlearn.models.files import model_name
 from everlearn.models.sentence import ENCODER_RULE, SentenceEncoder, default_encoder
 from everlearn.results import Export
 from everlearn.store.edits import StageEdit
 from everlearn.store.folder import Folder
-from everlearn.store.migrate.encoder import encoder_class
+from everlearn.store.migrate.encoder_rule import encoder_class
 from everlearn.store.records import LearnerConfig, Stage, task_specs
 from everlearn.store.unfinished import Workspace
 

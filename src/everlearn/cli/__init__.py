@@ -4,7 +4,6 @@ Each command is a module with `add_arguments(parser)` and `main(args)`. Whatever
 so that `--help` and the commands that load no model start quickly.
 """
 
-# PYTHON_ARGCOMPLETE_OK
 import argparse
 import logging
 import os

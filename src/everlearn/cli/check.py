@@ -79,7 +79,7 @@ def _preview(dataset: Dataset, args: argparse.Namespace) -> list[list[dict[str, 
 
 def _is_sentence_encoder(model: str) -> bool:
     from everlearn.learner.backends import is_sentence_encoder
-    from everlearn.models.loading import model_name
+    from everlearn.models.files import model_name
 
     try:
         return is_sentence_encoder(model_name(model))

@@ -136,7 +136,7 @@ def _open_learner(args: argparse.Namespace) -> "Learner":
     """Open the learner. Flags that are fixed when a learner is created may be repeated, but not changed."""
     from everlearn.learner import Learner
     from everlearn.learner.backends import first_difference, method_info, open_backend
-    from everlearn.models.loading import model_name
+    from everlearn.models.files import model_name
 
     hardware, options = flags.hardware(args), flags.method_options(args)
     backend = open_backend(args.folder, hardware)

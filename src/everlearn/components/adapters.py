@@ -9,9 +9,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from everlearn.models import Layer
 from everlearn.models.dropout import drop
-from everlearn.models.layers import weight_flops
+from everlearn.models.layers import Layer, weight_flops
 
 T = TypeVar("T")
 

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from everlearn import distributed
 from everlearn.components.adapters import grouped
-from everlearn.models import Generator, Layer, Row
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 _MAX_ENTRIES = 2**28  # floats of moments held at once (1 GB); beyond that, the rows are run again for more layers
 _NOISE = 1e-6  # a singular value below this fraction of a float32 moment's norm is rounding error

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from everlearn.caller import method_option
 from everlearn.errors import InputError
-from everlearn.models import Generator, Row
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 _MIN_TEXT_POSITIONS = 128  # positions that a soft prompt must leave to the input and its answer
 _EMBEDDING_BATCH_SIZE = 64

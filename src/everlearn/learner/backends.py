@@ -15,7 +15,7 @@ from everlearn.caller import argument, command
 from everlearn.config import RECIPES, Hardware, Settings, build
 from everlearn.errors import InputError, UnknownNameError
 from everlearn.models import hub
-from everlearn.models.loading import model_name, optional_file
+from everlearn.models.files import model_name, optional_file
 from everlearn.models.sentence import PINNED_REVISIONS
 from everlearn.store.folder import Folder
 from everlearn.store.records import LearnerConfig

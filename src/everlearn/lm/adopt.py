@@ -15,7 +15,8 @@ from everlearn.caller import argument
 from everlearn.components.adapters import Factors
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.models import Generator, loading
+from everlearn.models import files, loading
+from everlearn.models.generator import Generator
 from everlearn.store.records import LearnerConfig
 
 _FACTOR_KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -46,7 +47,7 @@ class PeftAdapter(dict[str, Factors]):
 
     def check_base(self, config: LearnerConfig, backbone: Generator) -> None:
         """Raise if the adapter was trained on another base model. It would be meaningless even if the shapes fit."""
-        same_name = loading.model_name(self.base) == config.model and self.revision in (None, "main", config.revision)
+        same_name = files.model_name(self.base) == config.model and self.revision in (None, "main", config.revision)
         if not self.base or same_name:
             return
         fingerprint = self._base_fingerprint(backbone)
@@ -68,7 +69,7 @@ class PeftAdapter(dict[str, Factors]):
             if Path(self.base).is_dir() or any(isinstance(path, str) for path in cached):
                 hardware = Hardware(device=str(backbone.device))
                 model, _ = loading.load(self.base, self.revision, hardware, backbone.dtype, backbone.four_bit)
-                return loading.fingerprint(model)
+                return files.fingerprint(model.parameters())
         return None
 
 

@@ -9,8 +9,9 @@ from everlearn.components.adapters import grouped
 from everlearn.console import progress
 from everlearn.errors import OutOfMemoryError, is_out_of_memory
 from everlearn.methods.base import Method
-from everlearn.models import Generator, Row
 from everlearn.models.decoding import Engine, Generated, SequenceState
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 T = TypeVar("T")
 

@@ -1,9 +1,11 @@
 """Keeping a chat model a good assistant, using the base model's own replies to general prompts.
 
 One set of replies measures drift: how many of their tokens the learner would now choose differently. Another set is
-rehearsed, that is, mixed into each task's training rows. Both are generated once and stored in the learner.
+rehearsed, that is, mixed into each task's training rows. Both are generated once for each model, and a copy
+is stored in the learner.
 """
 
+import json
 import math
 import random
 from collections.abc import Mapping, Sequence
@@ -20,8 +22,10 @@ from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.soft_targets import with_soft_targets
 from everlearn.methods.base import Method, Options
-from everlearn.models import Row
 from everlearn.models.decoding import Decoding, generate
+from everlearn.models.devices import device_name
+from everlearn.models.tokens import Row
+from everlearn.store import cache
 from everlearn.store.folder import Folder
 from everlearn.training.seeds import seed_of
 
@@ -94,11 +98,18 @@ def _generate_replies(predictor: Predictor, purpose: str) -> Replies:
             [rows[index] for index in indices], training=frugal, added=reply_tokens if frugal else 0
         )
 
-    replies = in_batches(backbone, rows, make_batches, reply, "asking the base model")
-    record = {"prompts": [list(row.prompt) for row in rows], "replies": replies}
+    record = {"prompts": [list(row.prompt) for row in rows]}
+    # Only a commit of the hub is sure to be the same model next time. The rest of the key is what affects rounding.
+    rounding = [torch.__version__, device_name(backbone.device), backbone.precision, backbone.four_bit]
+    key = [purpose, reply_tokens, record["prompts"], backbone.name, backbone.revision, rounding]
+    if backbone.revision and (cached := distributed.gather(json.loads(cache.read(key) or "null"))[0]):
+        return cached
+    record["replies"] = in_batches(backbone, rows, make_batches, reply, "asking the base model")
     if purpose == "drift":
         # Generating a token at a time rounds differently from one forward pass, which is what `measure` runs.
         record["likeliest"] = _likeliest_tokens(predictor, _as_rows(predictor, record), adapted=False)
+    if backbone.revision:
+        cache.write(key, json.dumps(record).encode())
     return record
 
 

@@ -8,8 +8,7 @@ from everlearn.data.message import model_input
 from everlearn.data.task import Example, TaskSpec, where
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.requests import warn_if_shortened
-from everlearn.models import Row
-from everlearn.models.tokens import ExampleTokenizer, Ids, merge_turns
+from everlearn.models.tokens import ExampleTokenizer, Ids, Row, merge_turns
 
 log = logging.getLogger(__name__)
 

@@ -30,9 +30,9 @@ from everlearn.lm.replay.mixing import mixed_steps, weigh_rows
 from everlearn.lm.scoring import LanguageModelScorer
 from everlearn.lm.stage_files import stage_files
 from everlearn.methods.routed import Routed
-from everlearn.models import Row
 from everlearn.models.decoding import Decoding, generate
 from everlearn.models.devices import device_name
+from everlearn.models.tokens import Row
 from everlearn.store.folder import Folder, stage_name
 from everlearn.store.records import REPLAY_FILE, Cost, Stage
 from everlearn.store.unfinished import Workspace

@@ -20,10 +20,10 @@ from everlearn.data.task import Example, TaskSpec
 from everlearn.errors import InputError
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.requests import DEFAULT_NEW_TOKENS, with_benchmark_prompt
-from everlearn.models import Generator, Row
 from everlearn.models.chat.portable import portable_template
+from everlearn.models.generator import Generator
 from everlearn.models.kv_cache import CACHE
-from everlearn.models.tokens import Ids, common_prefix_length
+from everlearn.models.tokens import Ids, Row, common_prefix_length
 
 log = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ from everlearn.config import RECIPES, Hardware
 from everlearn.errors import InputError
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method, Options
-from everlearn.models import Generator
+from everlearn.models.files import model_name
+from everlearn.models.generator import Generator
 from everlearn.models.layers import LAYER_RULE
-from everlearn.models.loading import model_name
 from everlearn.store import files
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.layers import layer_rule

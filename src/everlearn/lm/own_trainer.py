@@ -23,8 +23,8 @@ from everlearn.lm.live import IGNORE_INDEX, batch_tokenizer
 from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.replay.mixing import generated_queue, weigh_rows
 from everlearn.methods.base import Method
-from everlearn.models import Row
-from everlearn.models.loading import cpu_is_faster_in_bf16
+from everlearn.models.devices import cpu_is_faster_in_bf16
+from everlearn.models.tokens import Row
 from everlearn.store.records import LearnerConfig
 from everlearn.store.tensors import save_tensors
 from everlearn.training.checkpoint import TrainingProgress

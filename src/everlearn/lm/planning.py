@@ -21,7 +21,7 @@ from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.probes import Probes
 from everlearn.lm.routing import fit_router
 from everlearn.methods.base import Traits
-from everlearn.models import Row
+from everlearn.models.tokens import Row
 from everlearn.store.files import sha256_of_json
 from everlearn.store.migrate.records import keeps_max_length
 from everlearn.store.records import STATE_FILE, LearnerConfig, Stage

@@ -16,10 +16,9 @@ from everlearn.data.message import split_sentences
 from everlearn.data.task import Example, TaskSpec, merge_specs, where
 from everlearn.errors import InputError
 from everlearn.methods.base import Method
-from everlearn.models import Row
 from everlearn.models.decoding import Decoding, LabelTree
 from everlearn.models.decoding.schema import Grammar
-from everlearn.models.tokens import ExampleTokenizer
+from everlearn.models.tokens import ExampleTokenizer, Row
 from everlearn.store.migrate.text import text_rules
 
 DEFAULT_NEW_TOKENS = 128

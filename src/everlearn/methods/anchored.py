@@ -9,7 +9,8 @@ from everlearn.components.adapters import Factors
 from everlearn.config import option
 from everlearn.methods.anchoring import DIRECTIONS, MOMENT_ROWS, Anchoring
 from everlearn.methods.lora import LoraMethod, LoraOptions
-from everlearn.models import Generator, Row
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 
 @dataclass(frozen=True, kw_only=True)

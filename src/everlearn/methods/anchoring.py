@@ -15,7 +15,8 @@ from everlearn import distributed
 from everlearn.components.adapters import Factors, grouped
 from everlearn.components.moments import measure_layers, sample_rows, to_float64
 from everlearn.methods.base import Method
-from everlearn.models import Layer, Row
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 DIRECTIONS, MOMENT_ROWS = 256, 256
 

@@ -10,7 +10,9 @@ from everlearn.caller import argument
 from everlearn.components.adapters import Factors
 from everlearn.config import option
 from everlearn.errors import InputError, NotLowRankError
-from everlearn.models import Generator, Layer, Row
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 GENERATIVE_REPLAY_HELP = (
     "generated examples of each earlier task to rehearse; none for 40% of the new rows, 160 to 1,000"

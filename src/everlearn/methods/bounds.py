@@ -17,7 +17,9 @@ from everlearn.methods.base import Method, Traits
 from everlearn.methods.lora import LoraOptions, SeqLora
 from everlearn.methods.selected import TaskLoras
 from everlearn.methods.seq_ft import SeqFt
-from everlearn.models import Generator, Layer, Row
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 
 @dataclass(frozen=True, kw_only=True)

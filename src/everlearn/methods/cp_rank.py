@@ -20,7 +20,7 @@ from everlearn.components.moments import for_linalg
 from everlearn.config import option
 from everlearn.methods.anchoring import Anchoring
 from everlearn.methods.lora import LoraMethod, LoraOptions
-from everlearn.models import Generator
+from everlearn.models.generator import Generator
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from everlearn.components.moments import sample_rows
 from everlearn.config import option
 from everlearn.methods.base import Options
 from everlearn.methods.seq_ft import SeqFt
-from everlearn.models import Generator, Row
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,9 @@ from everlearn.components.prompts import embed_queries_in_batches
 from everlearn.errors import InputError, NotLowRankError
 from everlearn.methods.inf_lora import InfLora
 from everlearn.methods.selected import TaskLoras
-from everlearn.models import Generator, Layer, Row
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 _GATE_WIDTH = 100
 

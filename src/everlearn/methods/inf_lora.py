@@ -11,7 +11,8 @@ from everlearn.components.moments import Basis, LayerStatistics, measure_layers,
 from everlearn.config import option
 from everlearn.methods.base import TrainedMap
 from everlearn.methods.lora import LoraMethod, LoraOptions
-from everlearn.models import Generator, Row
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 _ROW_NORM = 1 / math.sqrt(3)  # the norm of a row of a standard LoRA's random A
 

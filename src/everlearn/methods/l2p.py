@@ -13,7 +13,8 @@ from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.methods.base import Options
 from everlearn.methods.prompted import PromptMethod
-from everlearn.models import Generator, Row
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from everlearn.config import option
 from everlearn.methods.base import Options
 from everlearn.methods.prompted import PromptMethod
-from everlearn.models import Generator, Row, SoftTargets
-from everlearn.models.tokens import Ids
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Ids, Row, SoftTargets
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from everlearn.components.adapters import Factors, Lora
 from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.methods.base import Method, Options, TrainedMap
-from everlearn.models import Generator, Layer
-from everlearn.models.layers import match_layer_names
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer, match_layer_names
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy, kl_div
 from everlearn.config import option
 from everlearn.methods.base import Options
 from everlearn.methods.seq_ft import SeqFt
-from everlearn.models import Generator, Row
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from everlearn.components.adapters import grouped
 from everlearn.config import option
 from everlearn.errors import InputError
 from everlearn.methods.lora import LoraMethod, LoraOptions
-from everlearn.models import Generator
+from everlearn.models.generator import Generator
 
 _PAPER_FORM_DIVISOR = 4096  # B·A has this many times the entries of A·B, at rank 8 on t5-small
 

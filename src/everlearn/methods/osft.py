@@ -15,7 +15,9 @@ from everlearn.components.adapters import add_product, project
 from everlearn.components.moments import to_float64
 from everlearn.config import option
 from everlearn.methods.base import Method, Options, Traits
-from everlearn.models import Generator, Layer, Row
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 _MAX_FROZEN = 0.8  # so that a late task has something left to train
 

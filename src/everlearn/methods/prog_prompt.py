@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from everlearn.config import option
 from everlearn.methods.base import Options, Traits
 from everlearn.methods.prompted import PromptMethod
-from everlearn.models import Generator, Row
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,8 @@ from everlearn.components.adapters import Factors
 from everlearn.components.prompts import SoftPrompts
 from everlearn.errors import NotLowRankError
 from everlearn.methods.base import Method, Traits
-from everlearn.models import Generator, Layer
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
 
 
 class PromptMethod(Method):

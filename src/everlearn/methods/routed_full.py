@@ -17,9 +17,9 @@ from everlearn.components.moments import fix_signs, for_linalg, measure_layers, 
 from everlearn.config import option
 from everlearn.methods.base import TrainedMap
 from everlearn.methods.routed import Routed, RoutedOptions
-from everlearn.models import Layer, Row
 from everlearn.models.dropout import drop
-from everlearn.models.layers import weight_flops
+from everlearn.models.layers import Layer, weight_flops
+from everlearn.models.tokens import Row
 
 _DAMPING = 1e-3  # times C's mean eigenvalue, so that directions which the sampled rows missed still count
 

@@ -16,7 +16,9 @@ from everlearn.config import option
 from everlearn.errors import InputError, NotLowRankError
 from everlearn.methods.lora import LoraOptions
 from everlearn.methods.selected import TaskLoras
-from everlearn.models import Generator, Layer, Row
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 _QUERY_WIDTH = 100
 

@@ -9,7 +9,9 @@ from everlearn.caller import argument
 from everlearn.components.adapters import Factors, SelectedLora, Selection
 from everlearn.errors import InputError
 from everlearn.methods.lora import LoraMethod
-from everlearn.models import Generator, Layer, Row
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 
 class TaskLoras(LoraMethod):

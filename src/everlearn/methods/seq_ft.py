@@ -7,7 +7,8 @@ from torch import nn
 from everlearn.components.adapters import Factors
 from everlearn.errors import InputError
 from everlearn.methods.base import Method, TrainedMap, Traits
-from everlearn.models import Generator, Layer
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer
 
 
 class SeqFt(Method):

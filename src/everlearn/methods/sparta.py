@@ -17,8 +17,8 @@ from everlearn.errors import InputError, NotLowRankError
 from everlearn.methods.anchoring import Anchoring
 from everlearn.methods.base import TrainedMap
 from everlearn.methods.lora import AdapterOptions
-from everlearn.models import Generator, Layer
-from everlearn.models.layers import weight_flops
+from everlearn.models.generator import Generator
+from everlearn.models.layers import Layer, weight_flops
 
 _MAX_FUSED_PAIRS = 200  # components × ranks; beyond this, gating a branch separately is faster than fusing
 

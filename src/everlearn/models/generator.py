@@ -14,7 +14,7 @@ from everlearn import distributed
 from everlearn.caller import argument
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.models import batching, layers, loading
+from everlearn.models import batching, devices, files, layers, loading
 from everlearn.models.kv_cache import CACHE
 from everlearn.models.layers import Layer, LayerRule
 from everlearn.models.packed_t5 import AdapterFunction, PackedT5
@@ -52,8 +52,8 @@ class Generator:
         template sees. `full_precision` keeps the weights in float32 even under bf16, as training them requires.
         `stock` turns off the optimisations, so that they can be checked against Transformers' own forward pass.
         """
-        self.name, self.device = name, loading.choose_device(hardware.device)
-        self.dtype = loading.choose_dtype(hardware.precision, self.device)
+        self.name, self.device = name, devices.choose_device(hardware.device)
+        self.dtype = devices.choose_dtype(hardware.precision, self.device)
         self.precision = "fp32" if self.dtype == torch.float32 else "bf16"
         self.four_bit, self._stock, self._layer_rule = four_bit, stock, layer_rule
         self.checkpointing = hardware.checkpointing
@@ -61,8 +61,8 @@ class Generator:
 
         weight_dtype = torch.float32 if full_precision else self.dtype
         self.model, tokenizer = loading.load(name, revision, hardware, weight_dtype, four_bit)
-        self.revision = loading.loaded_revision(name, revision)
-        self.fingerprint = loading.fingerprint(self.model)
+        self.revision = files.loaded_revision(name, revision)
+        self.fingerprint = files.fingerprint(self.model.parameters())
         if chat_template is not None:
             tokenizer.chat_template = chat_template or None
         self.tokens = ExampleTokenizer(tokenizer, self.model, today)

@@ -7,13 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub  # imports a function on first use, and those for whole repositories are slow to import
 from huggingface_hub import (
     constants,
-    get_cached_repo_tree,
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
-    snapshot_download,
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import (
@@ -49,6 +48,11 @@ class NotCachedError(InputError):
 class _HiddenProgressBar(tqdm):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords | {"disable": True})
+
+
+def silence() -> None:
+    """Hide the warnings of the hub's client, but not its download bars."""
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
 def offline_if_unreachable(name: str, revision: str | None) -> AbstractContextManager[None]:
@@ -98,7 +102,9 @@ def download(name: str, file: str, revision: str | None) -> str | None:
             if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
                 # The client does not cache a mirror's plain 404, so cache the list of files for offline use.
                 with suppress(OSError, ValueError):
-                    snapshot_download(name, revision=revision, allow_patterns=[file], tqdm_class=_HiddenProgressBar)
+                    huggingface_hub.snapshot_download(
+                        name, revision=revision, allow_patterns=[file], tqdm_class=_HiddenProgressBar
+                    )
                 return None
             if (exists := _exists(name, file, revision)) is False:
                 return None
@@ -112,7 +118,7 @@ def _exists(name: str, file: str, revision: str | None) -> bool | None:
     if (cached := try_to_load_from_cache(name, file, revision=revision)) is not None:
         return isinstance(cached, str)  # anything else records that the hub has no such file
     try:
-        return any(entry.path == file for entry in get_cached_repo_tree(name, revision=revision))
+        return any(entry.path == file for entry in huggingface_hub.get_cached_repo_tree(name, revision=revision))
     except CachedRepoTreeNotFoundError:
         return None
 

@@ -8,7 +8,8 @@ import torch
 
 from everlearn.config import RECIPES, Hardware, Settings
 from everlearn.data.task import Example, Task
-from everlearn.models.loading import choose_device, choose_dtype, empty_model
+from everlearn.models.devices import choose_device, choose_dtype
+from everlearn.models.loading import empty_model
 from everlearn.papers.jobs import Job, Plan
 from everlearn.streams import load_stream, load_tasks
 

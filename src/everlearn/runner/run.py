@@ -12,7 +12,7 @@ from everlearn.errors import InputError
 from everlearn.learner.backends import create_backend, first_difference, method_info, open_backend
 from everlearn.learner.learn_call import read_anchor
 from everlearn.lm.suites.suite import Suite, check_suites, has_local_files
-from everlearn.models.loading import model_name
+from everlearn.models.files import model_name
 from everlearn.results import Status
 from everlearn.runner.stream_learner import StreamLearner
 from everlearn.store import files

@@ -10,7 +10,7 @@ from torch import Tensor
 from everlearn import distributed
 from everlearn.errors import OutOfMemoryError, is_out_of_memory
 from everlearn.methods.base import Method
-from everlearn.models import Row
+from everlearn.models.tokens import Row
 from everlearn.training.migu import Migu
 
 log = logging.getLogger(__name__)

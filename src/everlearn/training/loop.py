@@ -14,7 +14,7 @@ from everlearn.config import Settings
 from everlearn.console import progress as progress_bar
 from everlearn.errors import DivergedError
 from everlearn.methods.base import Method
-from everlearn.models import Row
+from everlearn.models.tokens import Row
 from everlearn.training.checkpoint import Checkpoint, TrainingProgress, checkpoint_seconds
 from everlearn.training.gradient import compute_gradient
 from everlearn.training.seeds import seed_of, seeded

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from everlearn import distributed
 from everlearn.methods.base import Method
-from everlearn.models import Layer
+from everlearn.models.layers import Layer
 
 
 class Migu:

@@ -12,9 +12,10 @@ from everlearn.config import Hardware
 from everlearn.data.language import needs_multilingual
 from everlearn.data.task import Example, Task
 from everlearn.errors import InputError
-from everlearn.models import Generator, Row
-from everlearn.models.loading import model_name
+from everlearn.models.files import model_name
+from everlearn.models.generator import Generator
 from everlearn.models.sentence import MULTILINGUAL, SMALL_ENCODER, SentenceEncoder
+from everlearn.models.tokens import Row
 from everlearn.store.migrate.router_encoder import router_encoder_class
 
 _MAX_WINDOWS = 8  # a longer message loses its end

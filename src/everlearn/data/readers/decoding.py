@@ -2,8 +2,7 @@
 
 import codecs
 import re
-
-import chardet
+from typing import Any
 
 from everlearn.caller import argument
 from everlearn.data.cells import unix_lines
@@ -67,7 +66,7 @@ def _detect_encoding(data: bytes, notes: list[str]) -> str:
         if b"\0" in data:  # it is not text at all, which `decode` will report
             return "latin-1"
         line = data.count(b"\n", 0, error.start) + 1
-        guess = chardet.detect(data[max(0, error.start - 10_000) : error.start + 100_000])
+        guess = _detect(data[max(0, error.start - 10_000) : error.start + 100_000])
         if guess["confidence"] < 0.5 or _COMMON_UTF8_SEQUENCE.search(data):
             raise InputError(
                 f"Line {line} is not UTF-8, and the file's encoding cannot be told, or it mixes two. "
@@ -83,7 +82,7 @@ def _detect_encoding(data: bytes, notes: list[str]) -> str:
 def wide_encoding(data: bytes) -> str | None:
     """Return the name of the encoding if it is UTF-16 or UTF-32, and otherwise None."""
     if data.startswith(_WIDE_BOMS):
-        return str(chardet.detect(data[:4])["encoding"]).lower()
+        return str(_detect(data[:4])["encoding"]).lower()
     # In UTF-16 with no byte-order mark, every separator and line end has a zero byte, always on the same side.
     head = data[:1024]
     even_zeros, odd_zeros = head[0::2].count(0), head[1::2].count(0)
@@ -98,3 +97,9 @@ def without_code_fence(text: str) -> str:
     if opening and (fenced := text.rstrip()).endswith("\n```"):
         return fenced[opening.end() : -3]  # the first line end stays, so that lines keep their numbers
     return text
+
+
+def _detect(data: bytes) -> Any:
+    import chardet  # slow to import, and not needed for UTF-8
+
+    return chardet.detect(data)

@@ -12,7 +12,8 @@ from torch import Tensor
 from everlearn.console import progress
 from everlearn.lm.analysis.divergence import h_divergence, jensen_shannon, tsne
 from everlearn.methods.sparta import GatedBranches, Sparta
-from everlearn.models import Layer, Row
+from everlearn.models.layers import Layer
+from everlearn.models.tokens import Row
 
 
 class Activations(NamedTuple):

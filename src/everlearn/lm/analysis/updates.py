@@ -16,7 +16,7 @@ from everlearn.methods.base import Method
 from everlearn.methods.cp_rank import CpRank
 from everlearn.methods.selected import TaskLoras
 from everlearn.methods.sparta import Sparta
-from everlearn.models import Layer
+from everlearn.models.layers import Layer
 from everlearn.store.records import Stage
 
 LoadStages = Callable[[Sequence[Stage]], Predictor]

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from transformers.core_model_loading import revert_weight_conversion
 
 from everlearn.components.adapters import Factors
-from everlearn.models import Generator, Layer
-from everlearn.models.layers import TEXT_STACK
+from everlearn.models.generator import Generator
+from everlearn.models.layers import TEXT_STACK, Layer
 from everlearn.store import files
 from everlearn.store.records import LearnerConfig
 

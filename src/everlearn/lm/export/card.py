@@ -10,7 +10,7 @@ import yaml
 
 from everlearn.console import printable
 from everlearn.lm.export.adapter import is_renamed_on_loading
-from everlearn.models import Generator
+from everlearn.models.generator import Generator
 from everlearn.results import Export, Status
 from everlearn.store.records import LearnerConfig
 

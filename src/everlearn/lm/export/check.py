@@ -18,7 +18,9 @@ from everlearn.lm.predictor import Answer, Predictor
 from everlearn.lm.requests import Request
 from everlearn.methods.base import Method, Options
 from everlearn.metrics.answers import score_answer
-from everlearn.models import Generator, Row, hub
+from everlearn.models import hub
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Row
 
 # A learner usually keeps no text, so these prompts stand in for its inputs.
 PROBES = (

@@ -12,7 +12,7 @@ from torch import Tensor
 from everlearn.caller import argument
 from everlearn.data.task import Example
 from everlearn.errors import InputError, require
-from everlearn.models import Generator
+from everlearn.models.generator import Generator
 from everlearn.models.tokens import ExampleTokenizer
 
 _ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}

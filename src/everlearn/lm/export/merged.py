@@ -13,8 +13,9 @@ from everlearn.errors import InputError
 from everlearn.lm.export.adapter import Update
 from everlearn.lm.live import batch_tokenizer, generation_config
 from everlearn.lm.predictor import Predictor
-from everlearn.models import Generator, loading
+from everlearn.models import loading
 from everlearn.models.chat.portable import portable_template
+from everlearn.models.generator import Generator
 from everlearn.store.records import LearnerConfig
 
 

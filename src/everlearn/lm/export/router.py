@@ -21,7 +21,7 @@ from everlearn.keywords import HardwareKeywords
 from everlearn.lm.export.adapter import AdapterKey
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method, Options
-from everlearn.models import Generator
+from everlearn.models.generator import Generator
 from everlearn.store import files
 from everlearn.store.migrate.records import migrate_manifest
 from everlearn.store.migrate.text import text_rules

@@ -10,7 +10,7 @@ from everlearn.lm.export.adapter import NO_TASK, AdapterKey, Update
 from everlearn.lm.predictor import Predictor
 from everlearn.methods.base import Method
 from everlearn.methods.routed import Routed
-from everlearn.models import Row
+from everlearn.models.tokens import Row
 from everlearn.store import files
 
 

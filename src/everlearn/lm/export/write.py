@@ -21,8 +21,8 @@ from everlearn.lm.export.ollama import USAGE_WITH_OLLAMA, write_modelfile
 from everlearn.lm.export.router import write_router
 from everlearn.lm.export.selection import adapter_names, select_updates
 from everlearn.lm.predictor import Predictor
-from everlearn.models import Generator
 from everlearn.models.chat.portable import portable_template
+from everlearn.models.generator import Generator
 from everlearn.results import Export, Status
 from everlearn.store import files
 from everlearn.store.records import EXPORT_FORMAT, MANIFEST, LearnerConfig

@@ -21,9 +21,9 @@ from everlearn.lm.batched import generate_all
 from everlearn.lm.loading import add_task
 from everlearn.lm.replay import transcript
 from everlearn.methods.lora import LoraOptions, SeqLora
-from everlearn.models import Generator, Row
 from everlearn.models.decoding import Decoding, SequenceState
-from everlearn.models.tokens import Ids, common_prefix_length
+from everlearn.models.generator import Generator
+from everlearn.models.tokens import Ids, Row, common_prefix_length
 from everlearn.store.tensors import metadata_of, tensor_bytes
 from everlearn.training.loop import plan_steps, train
 

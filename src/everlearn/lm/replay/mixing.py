@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from everlearn.models import Row
+from everlearn.models.tokens import Row
 from everlearn.training.loop import plan_steps
 from everlearn.training.seeds import seed_of
 

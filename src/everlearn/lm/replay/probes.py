@@ -14,9 +14,8 @@ from everlearn.backend.values import Estimates
 from everlearn.data.task import Example
 from everlearn.lm.batched import generate_all
 from everlearn.lm.predictor import Predictor
-from everlearn.models import Row
 from everlearn.models.decoding import Generated, SequenceState
-from everlearn.models.tokens import Ids
+from everlearn.models.tokens import Ids, Row
 
 
 @dataclass(frozen=True)

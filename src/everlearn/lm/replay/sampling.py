@@ -17,8 +17,8 @@ from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.generator import InputGenerator
 from everlearn.lm.replay.probes import Probes
 from everlearn.lm.replay.soft_targets import with_soft_targets
-from everlearn.models import Row
 from everlearn.models.decoding import SequenceState
+from everlearn.models.tokens import Row
 from everlearn.store.folder import Folder
 from everlearn.store.records import GENERATOR_FILE, Stage
 from everlearn.training.seeds import seed_of

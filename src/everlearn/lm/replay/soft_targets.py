@@ -7,7 +7,7 @@ import torch
 
 from everlearn.lm.batched import in_batches
 from everlearn.methods.base import Method
-from everlearn.models import Row, SoftTargets
+from everlearn.models.tokens import Row, SoftTargets
 
 _TEACHER_TOKENS = 64  # the likeliest tokens that are kept at each position of an answer
 

@@ -21,9 +21,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from everlearn.data.task import Example
 from everlearn.lm.batched import generate_all, in_batches
 from everlearn.lm.predictor import Predictor
-from everlearn.models import Row
 from everlearn.models.decoding import Decoding, Generated, SequenceState
-from everlearn.models.tokens import Ids
+from everlearn.models.tokens import Ids, Row
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ from everlearn.models.sentence.defaults import (
     SMALL_ENCODER,
     default_encoder,
 )
-from everlearn.models.sentence.encoder import ENCODER_RULE, SentenceEncoder
+from everlearn.models.sentence.encoder import SentenceEncoder
+from everlearn.models.sentence.parts import ENCODER_RULE
 
 __all__ = [
     "DEFAULT_ENCODER",

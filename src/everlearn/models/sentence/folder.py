@@ -1,23 +1,15 @@
-"""Checking a sentence encoder's files, and loading them with sentence-transformers.
+"""Finding and checking a sentence encoder's files.
 
-By default, that library unpickles weights, fills missing tensors with random values, and uses its defaults for
-any file that it cannot download. Each of those is an error here.
+By default, sentence-transformers unpickles weights, and uses its defaults for any file that it cannot download.
+Both are errors here.
 """
 
-import copy
-import functools
 import json
-import logging
-import warnings
-from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import torch
-import transformers
-
 from everlearn.errors import InputError
-from everlearn.models import hub, loading
+from everlearn.models import files, hub
 
 _FIRST_MODULES = ("Transformer", "StaticEmbedding")
 _LATER_MODULES = ("Pooling", "Dense", "LayerNorm", "Normalize", "Dropout")
@@ -40,7 +32,7 @@ class EncoderFolder:
     def find(self, *parts: str, rare: bool = False) -> str | None:
         """Return a file's path, or None if the model has no such file. Offline, a `rare` file is assumed absent."""
         try:
-            return loading.optional_file(self.name, str(PurePosixPath(*parts)), self.revision)
+            return files.optional_file(self.name, str(PurePosixPath(*parts)), self.revision)
         except hub.NotCachedError as error:
             if error.exists or not (rare or self._reopening):
                 raise
@@ -48,9 +40,15 @@ class EncoderFolder:
                 self._not_cached = error
             return None
 
-    def read_json(self, *parts: str) -> Any:
-        """Parse one of the model's JSON files. An absent file gives an empty dict."""
-        path = self.find(*parts)
+    def require(self, *parts: str) -> str:
+        """Return the path of a file that the model is known to have."""
+        if path := self.find(*parts):
+            return path
+        raise hub.NotCachedError(self.name, str(PurePosixPath(*parts)), exists=True)
+
+    def read_json(self, *parts: str, required: bool = False) -> Any:
+        """Parse one of the model's JSON files. An absent file gives an empty dict, unless it is `required`."""
+        path = self.require(*parts) if required else self.find(*parts)
         try:
             return json.loads(Path(path).read_bytes()) if path else {}
         except ValueError:
@@ -76,32 +74,7 @@ class EncoderFolder:
                 "they can run code. Save the model again with sentence-transformers, which writes safetensors."
             )
 
-    def load(self, trust_remote_code: bool) -> Any:
-        """Check the files, and load them as a frozen `SentenceTransformer`, in float32 on the CPU."""
-        self._check_modules(trust_remote_code)
-        library = import_sentence_transformers()
-        loading.silence_libraries()
-        try:
-            with hub.offline_if_unreachable(self.name, self.revision), warnings.catch_warnings(action="ignore"):
-                model = library.SentenceTransformer(
-                    self.name,
-                    revision=self.revision,
-                    device="cpu",
-                    trust_remote_code=trust_remote_code,
-                    model_kwargs={"dtype": torch.float32, **loading.SAFE_WEIGHTS},
-                    model_card_data=copy.deepcopy(_blank_model_card()),
-                )
-        except Exception as error:  # a damaged file surfaces as an error of almost any class
-            raise loading.explain_failure(self.name, error) from error
-        if isinstance(transformer := model.transformers_model, transformers.PreTrainedModel):
-            # sentence-transformers drops the loading report, but Transformers marks each tensor that it has read.
-            tensors = transformer.named_parameters()
-            missing = [key for key, tensor in tensors if not getattr(tensor, "_is_hf_initialized", False)]
-            uses_pooler = "pooler_output" in str(getattr(model[0], "modality_config", ""))
-            check_missing_weights(self.name, transformer, missing, uses_pooler=uses_pooler)
-        return model.float().requires_grad_(False).eval()
-
-    def _check_modules(self, trust_remote_code: bool) -> None:
+    def check_modules(self, trust_remote_code: bool) -> None:
         """Fetch every file that the library will read, and reject modules that are unsupported or unsafe."""
         if not (modules := self.modules()):
             self._check_transformer("")
@@ -131,7 +104,7 @@ class EncoderFolder:
 
     def _check_transformer(self, path: str) -> None:
         # A fingerprint does not cover the tokenizer's settings, so this file is needed even when reopening.
-        loading.optional_file(self.name, str(PurePosixPath(path, "tokenizer_config.json")), self.revision)
+        files.optional_file(self.name, str(PurePosixPath(path, "tokenizer_config.json")), self.revision)
         for file in _RARE_TOKENIZER_FILES:
             self.find(path, file, rare=True)
         if self.find(path, "adapter_config.json", rare=True):
@@ -139,31 +112,4 @@ class EncoderFolder:
 
     def _require_trust(self, class_name: str, trust_remote_code: bool) -> None:
         if not trust_remote_code:
-            raise loading.untrusted_code(self.name, class_name)
-
-
-def check_missing_weights(name: str, model: Any, missing_keys: Collection[str], *, uses_pooler: bool = False) -> None:
-    """Raise an error if the model's files lack a weight that it needs, which Transformers would leave random.
-
-    An unused pooler may be missing. It is set to zero, so that the fingerprint is stable.
-    """
-    if needed := [key for key in missing_keys if uses_pooler or not key.startswith("pooler.")]:
-        message = f"The model {name} has no weights for {min(needed)}. Choose a complete encoder."
-        raise InputError(message, argument="model")
-    for key in missing_keys:
-        model.get_parameter(key).data.zero_()
-
-
-@functools.cache
-def _blank_model_card() -> Any:
-    """Make model card data that never asks the hub. It is cached because making it reads packages' metadata."""
-    return import_sentence_transformers().SentenceTransformerModelCardData(local_files_only=True)
-
-
-def import_sentence_transformers() -> Any:
-    """Import the library. That takes seconds, so it is put off until an encoder is loaded."""
-    logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
-    with hub.without_kernels():  # it imports PEFT, which may import bitsandbytes
-        import sentence_transformers
-
-    return sentence_transformers
+            raise files.untrusted_code(self.name, class_name)

@@ -14,17 +14,19 @@ import transformers
 from torch import Tensor, nn
 
 from everlearn.config import Hardware
-from everlearn.models import hub, loading
-from everlearn.models.sentence.encoder import EncoderParts, SentenceEncoder, choose_prompt, json_hash, not_an_encoder
-from everlearn.models.sentence.folder import EncoderFolder, check_missing_weights, import_sentence_transformers
+from everlearn.models import files, hub, loading
+from everlearn.models.sentence.encoder import SentenceEncoder
+from everlearn.models.sentence.folder import EncoderFolder
+from everlearn.models.sentence.library import (
+    check_missing_weights,
+    choose_prompt,
+    import_sentence_transformers,
+    not_an_encoder,
+)
 from everlearn.models.sentence.network import EncoderNetwork
+from everlearn.models.sentence.parts import EncoderParts, json_hash
 from everlearn.models.sentence.tokenizer import MAX_WINDOW, window_tokenizer
 from everlearn.models.text_tokenizer import TextTokenizer
-
-
-def encoder_class(encoder_rule: int) -> type[SentenceEncoder]:
-    """Return the class that gives the vectors that a learner with this `encoder_rule` was fitted on."""
-    return Rule1SentenceEncoder if encoder_rule == 1 else SentenceEncoder
 
 
 class Rule1SentenceEncoder(SentenceEncoder):
@@ -48,7 +50,7 @@ class Rule1SentenceEncoder(SentenceEncoder):
             window=window,
             tokens=TextTokenizer(tokenizer),
             parameter_count=model.num_parameters(),
-            fingerprint=json_hash([loading.fingerprint(network), [prompt, window, modes, prompt_length]]),
+            fingerprint=json_hash([files.fingerprint(network.parameters()), [prompt, window, modes, prompt_length]]),
         )
 
 

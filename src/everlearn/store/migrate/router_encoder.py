@@ -10,10 +10,11 @@ from torch import nn
 
 from everlearn.config import Hardware
 from everlearn.data.task import Example
-from everlearn.models import loading
-from everlearn.models.sentence.encoder import FINGERPRINT_PREFIX, EncoderParts, SentenceEncoder
+from everlearn.models import files
+from everlearn.models.sentence.encoder import SentenceEncoder
 from everlearn.models.sentence.folder import EncoderFolder
 from everlearn.models.sentence.network import EncoderNetwork
+from everlearn.models.sentence.parts import FINGERPRINT_PREFIX, EncoderParts
 from everlearn.models.tokens import ExampleTokenizer, Ids
 from everlearn.store.migrate.encoder import PlainTransformer, load_plain_encoder
 
@@ -39,7 +40,7 @@ class MeanPoolingEncoder(SentenceEncoder):
             window=_WINDOW,
             tokens=ExampleTokenizer(tokenizer, model),
             parameter_count=model.num_parameters(),
-            fingerprint=loading.fingerprint(model),
+            fingerprint=files.fingerprint(model.parameters()),
         )
 
     def windows(self, texts: Sequence[str], max_windows: int) -> list[list[Ids]]:
