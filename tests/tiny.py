@@ -379,3 +379,12 @@ def learn_stream(learner, tasks, relabelled):
         StreamLearner(learner._backend).learn_tasks([*map(as_task, stage)], StageOptions(score_earlier_tasks=False))
         learned += map(score, stage)
     return Scores(learned, [*map(score, tasks[:-1])], learner._backend.predictor().method.details())
+
+
+def stored_sums(learner):
+    """The statistics of a classifier's newest stage, as a dict."""
+    from everlearn.classifier.stored_sums import SumsReader
+
+    stages = learner._folder.stages()
+    statistics = SumsReader.of(learner._folder, stages)(stages[-1].number)
+    return vars(statistics) | {"gram": statistics.gram.dense}

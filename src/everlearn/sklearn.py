@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 from everlearn.backend.history import LearnedTask
 from everlearn.classifier.checks import check_inputs
 from everlearn.classifier.fitting import encode_rows
+from everlearn.classifier.gram import Gram
 from everlearn.classifier.history import ClassifierTask
 from everlearn.classifier.model import AnalyticOptions, ClassifierModel
 from everlearn.classifier.predictor import ClassifierPredictor
@@ -75,7 +76,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         self.label_names_: dict[Any, str] = names
         self.encoder_: str = encoder
         self.history_: list[ClassifierTask] = history
-        self.statistics_: Any = state.statistics
+        gram = state.statistics.gram  # as one block, which does not hold each row's features
+        self.statistics_: Any = replace(state.statistics, gram=Gram(gram.size, {gram.to_block(): 1.0}))
         self.head_: Any = state.head
         return self
 

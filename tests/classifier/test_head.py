@@ -10,6 +10,7 @@ from everlearn.classifier import calibration
 from everlearn.classifier.head import CalibrationRow, Head, solve
 from everlearn.classifier.ridge import choose_ridge, log_marginal_likelihood
 from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.classifier.stored_sums import SumsReader, sums_bytes
 from everlearn.components.random_features import RandomFourierFeatures
 
 FEATURE_MAP, RIDGE = RandomFourierFeatures(8, 48, 1.0), 0.1
@@ -44,9 +45,8 @@ def test_the_features_approximate_a_gaussian_kernel_and_never_change():
 def test_statistics_that_were_added_stored_and_subtracted_solve_the_ridge_problem():
     (vectors, labels), (other, _) = make_rows(60), make_rows(9, 1)
     extra = RidgeStatistics.from_rows(FEATURE_MAP, other, [("z",)] * 9)
-    stored = RidgeStatistics.from_tensors(
-        (RidgeStatistics.from_rows(FEATURE_MAP, vectors[:25], labels[:25]) + extra).to_tensors()
-    )
+    content = sums_bytes(RidgeStatistics.from_rows(FEATURE_MAP, vectors[:25], labels[:25]) + extra, None)
+    stored = SumsReader(lambda _: content)(1)
     total = (stored + RidgeStatistics.from_rows(FEATURE_MAP, vectors[25:], labels[25:]) - extra).without_empty_labels()
     head = solve(total, FEATURE_MAP, RIDGE, multilabel=False)
     assert head.labels == ("a", "b", "c")

@@ -8,7 +8,6 @@ import tiny
 import torch
 
 from everlearn import ForgettingError, InputError, Learner
-from everlearn.classifier.state import read_statistics
 from everlearn.data.keys import short_hash
 
 ASKED = [row["text"] for task in tiny.TASKS for row in tiny.rows(task, 4, "asked")] + ["QZX 0192 ~~", "wolf lime"]
@@ -30,7 +29,7 @@ def assert_as_from_nothing(learner, rows, path):
     (fresh := tiny.classifier(path)).learn(rows, "all", answers="labels")
     for ours, theirs in zip(answers(learner), answers(fresh), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3)
-    ours, theirs = (vars(read_statistics(each._folder, each._folder.stages()[-1])) for each in (learner, fresh))
+    ours, theirs = (tiny.stored_sums(each) for each in (learner, fresh))
     assert ours.pop("labels") == theirs.pop("labels")
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 

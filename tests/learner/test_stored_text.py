@@ -11,7 +11,6 @@ from wrapped_rows import MERGED, ROWS, SIGNED, TEXTS
 
 from everlearn import InputError, Learner
 from everlearn.backend.history import scored_rows
-from everlearn.classifier.state import read_statistics
 from everlearn.data.task import Example, TaskSpec
 from everlearn.store.migrate.text import OLD_RULES
 
@@ -32,7 +31,7 @@ def from_nothing(rows, folder):
 
 
 def assert_same_sums(*learners):
-    actual, expected = (vars(read_statistics(learner._folder, learner._backend.stages()[-1])) for learner in learners)
+    actual, expected = (tiny.stored_sums(learner) for learner in learners)
     assert actual.pop("labels") == expected.pop("labels")
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 

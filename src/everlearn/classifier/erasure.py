@@ -12,8 +12,8 @@ from everlearn.classifier.ledger import Ledger
 from everlearn.classifier.model import ClassifierModel
 from everlearn.classifier.rewriting import Change, as_lists, rewritten_stages
 from everlearn.classifier.split_labels import candidates, one_of
-from everlearn.classifier.state import read_statistics
 from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.classifier.stored_sums import SumsReader
 from everlearn.store.files import sha256_of_json
 from everlearn.store.folder import Folder
 from everlearn.store.records import Stage
@@ -75,11 +75,12 @@ def plan_removal(
     """Return the stages that go, and the edits to those that stay. `history` has one task for each of the `stages`."""
     remaining = _without_stale_replacements([erasure.apply(task) for task in history])
     pairs = list(zip(stages, history, remaining, strict=True))
-    changes = _changes(erasure, model, folder, stages, history, remaining)
+    old_sums = SumsReader.of(folder, stages)
+    changes = _changes(erasure, model, old_sums, stages, history, remaining)
     return Removal(
         deleted=[stage.number for stage, _, after in pairs if after is None],
         erased_from=[stage for stage, before, after in pairs if after is not before],
-        edits=rewritten_stages(model, folder, [task for task in remaining if task], changes),
+        edits=rewritten_stages(model, folder, old_sums, [task for task in remaining if task], changes),
     )
 
 
@@ -101,7 +102,7 @@ def _without_stale_replacements(tasks: Sequence[ClassifierTask | None]) -> list[
 def _changes(
     erasure: Erasure,
     model: ClassifierModel,
-    folder: Folder,
+    old_sums: SumsReader,
     stages: Sequence[Stage],
     history: Sequence[ClassifierTask],
     remaining: Sequence[ClassifierTask | None],
@@ -117,15 +118,14 @@ def _changes(
         if erasure.texts and head in erased:
             erased[head] = _row_statistics(model, vectors, in_head(history[: index + 1], head), in_head(kept, head))
         elif after is None:
-            erased[head] += read_statistics(folder, stage)
-            if head in previous_stage:
-                erased[head] -= read_statistics(folder, previous_stage[head])
+            added = old_sums(stage.number)
+            erased[head] += added - old_sums(previous_stage[head].number) if head in previous_stage else added
         previous_stage[head] = stage
         if after is None:
             continue
         statistics = None
         if head in erased:
-            statistics = (read_statistics(folder, stage) - erased[head]).renamed(erasure.remaining_label).without({""})
+            statistics = (old_sums(stage.number) - erased[head]).renamed(erasure.remaining_label).without({""})
         # The identity of a stage that has lost rows moves to `erased_calls`.
         yield stage if after is before else replace(stage, identity=""), after, statistics
 

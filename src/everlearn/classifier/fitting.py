@@ -19,6 +19,7 @@ from everlearn.classifier.model import ClassifierModel
 from everlearn.classifier.scoring import ClassifierScorer
 from everlearn.classifier.state import solve_state, stage_contents
 from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.classifier.stored_sums import PreviousStage
 from everlearn.data.keys import id_and_text, key_fraction, key_of
 from everlearn.data.phrases import counted
 from everlearn.data.task import Example, Task
@@ -54,8 +55,9 @@ def fit_stage(plan: ClassifierPlan, scorer: ClassifierScorer) -> FittedStage:
         before = scorer.state_of(head)
         state = solve_state(model, before.statistics + update, [*earlier, task], before.sums_after)
         warn_of_conflicts(model, task, update, new_vectors, before, state, earlier)
+        previous = PreviousStage(earlier[-1].stage, before.statistics.gram)
     else:
-        state = solve_state(model, update, [task])
+        state, previous = solve_state(model, update, [task]), None
     warn_of_weak_head(task, state)
     cost = Cost(
         seconds=round(time.perf_counter() - started, 3),
@@ -64,7 +66,7 @@ def fit_stage(plan: ClassifierPlan, scorer: ClassifierScorer) -> FittedStage:
         device=device_name(model.encoder.device),
         precision=model.encoder.precision,
     )
-    contents, details = stage_contents(task, state), {"half_life": half_life} if half_life else {}
+    contents, details = stage_contents(task, state, previous), {"half_life": half_life} if half_life else {}
     return FittedStage(
         stage=plan.stage_record([task], contents, cost=cost, losses=[], details=details, head=head),
         contents=contents,

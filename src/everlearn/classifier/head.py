@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from everlearn.classifier import calibration
 from everlearn.classifier.priors import boost_rare_labels, nearest_centroid
-from everlearn.classifier.ridge import RIDGES, RidgeFit
+from everlearn.classifier.ridge import RIDGES
 from everlearn.classifier.statistics import (
     Labels,
     RidgeStatistics,
@@ -151,8 +151,8 @@ def solve(
 
     If old rows have faded, `unfaded_counts` says how rare each label is. Balancing is then off, as it would undo that.
     """
-    fit = RidgeFit.from_statistics(statistics, ridge)
-    weights = fit.weights()
+    solver = statistics.gram.regularised(ridge)
+    weights = solver.solve(statistics.feature_sums)
     # Balancing is for labels that compete and overlap. Those that need only the smallest ridge hardly overlap.
     if unfaded_counts is not None:
         mixing, offsets = boost_rare_labels(unfaded_counts)
@@ -164,7 +164,7 @@ def solve(
     vectors, n_copies, label_counts = _stack_rows(calibration_rows, statistics.labels, feature_map.width)
     features, vectors = feature_map(vectors).double(), vectors.double()
     # The Sherman-Morrison formula gives a row's scores under the weights that are fitted without any copy of it.
-    leverage = fit.leverage(features)[:, None]
+    leverage = solver.quadratic_form(features)[:, None]
     scores = (features @ weights.T - leverage * label_counts) / (1 - n_copies * leverage) @ mixing.T + offsets
     familiarities = _familiarity(_leave_one_out_cosines(vectors, label_counts, statistics.vector_sums), scores)
     # Skip the only row of a label, since the head that is fitted without that row lacks the label.

@@ -10,8 +10,8 @@ from everlearn.classifier.history import ClassifierTask, current_rows, labels_of
 from everlearn.classifier.model import ClassifierModel
 from everlearn.classifier.rewriting import Change, rewritten_stages
 from everlearn.classifier.split_labels import candidates, is_split, one_of
-from everlearn.classifier.state import read_statistics
 from everlearn.classifier.statistics import Labels
+from everlearn.classifier.stored_sums import SumsReader
 from everlearn.data.phrases import counted, quoted
 from everlearn.data.task import label_set, labels_in
 from everlearn.errors import InputError
@@ -67,12 +67,13 @@ def plan_relabelling(
     remaining = [
         relabelling.apply(task) if changed else task for task, changed in zip(history, is_changed, strict=True)
     ]
+    old_sums = SumsReader.of(folder, stages)
 
     def changes() -> Iterator[Change]:
         for stage, task, changed in zip(stages, remaining, is_changed, strict=True):
-            yield stage, task, read_statistics(folder, stage).renamed(relabelling.label) if changed else None
+            yield stage, task, old_sums(stage.number).renamed(relabelling.label) if changed else None
 
-    return rewritten_stages(model, folder, remaining, changes())
+    return rewritten_stages(model, folder, old_sums, remaining, changes())
 
 
 def _describe(old: str, new: Sequence[str], tasks: Sequence[ClassifierTask]) -> None:

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from safetensors.torch import load
-
 from everlearn.backend.history import scored_rows
+from everlearn.classifier.gram import Gram
 from everlearn.classifier.history import ClassifierTask, in_head
 from everlearn.classifier.model import ClassifierModel
 from everlearn.classifier.scoring import ClassifierScorer
 from everlearn.classifier.split_labels import is_split
-from everlearn.classifier.state import read_statistics, solve_state, stage_contents
+from everlearn.classifier.state import solve_state, stage_contents
 from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.classifier.stored_sums import PreviousStage, SumsReader
 from everlearn.console import progress
 from everlearn.store.edits import StageEdit
 from everlearn.store.folder import Folder
@@ -26,9 +26,16 @@ def as_lists(replaces: Mapping[int, Sequence[str]]) -> dict[int, list[str]]:
 
 
 def rewritten_stages(
-    model: ClassifierModel, folder: Folder, remaining: Sequence[ClassifierTask], changes: Iterable[Change]
+    model: ClassifierModel,
+    folder: Folder,
+    old_sums: SumsReader,
+    remaining: Sequence[ClassifierTask],
+    changes: Iterable[Change],
 ) -> Iterator[StageEdit]:
-    """Yield an edit for each of the `remaining` stages. This is a generator, so that few are in memory at a time."""
+    """Yield an edit for each of the `remaining` stages. This is a generator, so that few are in memory at a time.
+
+    `old_sums` is the reader that the `changes` were derived from.
+    """
     scores: dict[str, Score] = {}  # after the previous stage
     stages: dict[int, Stage] = {}
     new_sums: dict[int, bytes] = {}  # by stage. Only fading and split labels need those of earlier stages
@@ -36,12 +43,8 @@ def rewritten_stages(
         task.half_life or any(is_split(label) for row in task.ledger.learned.values() for label in row.labels)
         for task in remaining
     )
-
-    def sums_after(number: int) -> RidgeStatistics:
-        if number in new_sums:
-            return RidgeStatistics.from_tensors(load(new_sums[number]))
-        return read_statistics(folder, stages[number])
-
+    sums_after = SumsReader(lambda number: new_sums.get(number) or folder.read(stages[number], SUMS_FILE))
+    new_grams: dict[int, Gram] = {}  # by head, after its newest stage so far
     bar = progress("Solving the stages again", len(remaining), "stage")
     for count, (stage, task, statistics) in enumerate(changes, 1):
         stages[stage.number], kept = stage, remaining[:count]
@@ -52,8 +55,12 @@ def rewritten_stages(
             edit = StageEdit(stage.number)
             scores |= {name: recorded[name] for name in specs if name in recorded}
         else:
-            state = solve_state(model, statistics, in_head(kept, task.head), sums_after)
-            contents = stage_contents(task, state)
+            head_stages, previous = in_head(kept, task.head), None
+            if len(head_stages) > 1:
+                number = head_stages[-2].stage
+                previous = PreviousStage(number, new_grams.get(task.head) or old_sums(number).gram)
+            state, new_grams[task.head] = solve_state(model, statistics, head_stages, sums_after), statistics.gram
+            contents = stage_contents(task, state, previous)
             edit = StageEdit(
                 stage.number, replace(stage, tasks=[task.record], replaces=as_lists(task.replaces)), contents
             )

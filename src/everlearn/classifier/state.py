@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from safetensors.torch import load, load_file
+from safetensors.torch import load_file
 
 from everlearn.classifier.head import Head
 from everlearn.classifier.history import ClassifierTask
 from everlearn.classifier.model import ClassifierModel
 from everlearn.classifier.solving import solve_head
 from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.classifier.stored_sums import PreviousStage, SumsReader, sums_bytes
 from everlearn.classifier.weighting import SumsAfter
 from everlearn.store.folder import Folder
 from everlearn.store.migrate.tensors import migrate_head
@@ -49,18 +50,14 @@ def _with_newest(earlier: SumsAfter, newest: int, statistics: RidgeStatistics) -
     return lambda number: statistics if number == newest else earlier(number)
 
 
-def stage_contents(task: ClassifierTask, state: HeadState) -> dict[str, bytes]:
+def stage_contents(task: ClassifierTask, state: HeadState, previous: PreviousStage | None) -> dict[str, bytes]:
     """Return a stage's files by name."""
     return {
         STATE_FILE: tensor_bytes(state.head.to_tensors() if state.head else {}),
         KEYS_FILE: json.dumps({task.spec.name: task.ledger.to_json()}).encode(),
-        SUMS_FILE: tensor_bytes(state.statistics.to_tensors()),
+        SUMS_FILE: sums_bytes(state.statistics, previous),
         PROBES_FILE: tensor_bytes(task.ledger.to_tensors()),
     }
-
-
-def read_statistics(folder: Folder, stage: Stage) -> RidgeStatistics:
-    return RidgeStatistics.from_tensors(load(folder.read(stage, SUMS_FILE)))
 
 
 def read_head(folder: Folder, stage: Stage) -> Head | None:
@@ -70,6 +67,6 @@ def read_head(folder: Folder, stage: Stage) -> Head | None:
 
 def read_state(folder: Folder, stages: Sequence[Stage]) -> HeadState:
     """Read the head that these stages, which are all its own, have left."""
-    by_number, statistics = {stage.number: stage for stage in stages}, read_statistics(folder, stages[-1])
-    sums_after = _with_newest(lambda number: read_statistics(folder, by_number[number]), stages[-1].number, statistics)
+    read = SumsReader.of(folder, stages)
+    sums_after = _with_newest(read, stages[-1].number, statistics := read(stages[-1].number))
     return HeadState(statistics, read_head(folder, stages[-1]), sums_after)

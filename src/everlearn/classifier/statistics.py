@@ -1,14 +1,14 @@
 """The sufficient statistics of ridge regression. They are sums over rows, so rows can be added and subtracted."""
 
 import json
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from everlearn.classifier.gram import Gram
 from everlearn.components.random_features import RandomFourierFeatures
 
 Labels = tuple[str, ...]
@@ -24,7 +24,7 @@ class RidgeStatistics:
     """
 
     labels: Labels
-    gram: Tensor  # (features, features): G = Σ φφᵀ over all rows
+    gram: Gram  # G = Σ φφᵀ over all rows
     feature_sums: Tensor  # (labels, features): Cᵀ = Σ φ over each label's rows
     vector_sums: Tensor  # (labels, width): Σ x over each label's rows
     counts: Tensor  # (labels,)
@@ -44,7 +44,7 @@ class RidgeStatistics:
         counts, membership = membership.double() @ row_weights, membership * row_weights.float()
         return cls(
             labels=labels,
-            gram=(features.T @ (features * row_weights.float()[:, None] if weights else features)).double(),
+            gram=Gram.from_rows(features, row_weights),
             feature_sums=(membership @ features).double(),
             vector_sums=(membership @ vectors).double(),
             counts=counts,
@@ -57,7 +57,7 @@ class RidgeStatistics:
     @property
     def n_rows(self) -> int:
         """The number of rows, including those with no label. Each adds 1 to the trace, since φ has unit length."""
-        return round(float(self.gram.trace()))
+        return round(self.gram.trace)
 
     def __add__(self, other: "RidgeStatistics") -> "RidgeStatistics":
         return self._combine(other, sign=1)
@@ -68,8 +68,8 @@ class RidgeStatistics:
     def __rmul__(self, weight: float) -> "RidgeStatistics":
         if weight == 1:
             return self
-        sums = self.gram, self.feature_sums, self.vector_sums, self.counts
-        return RidgeStatistics(self.labels, *(weight * part for part in sums))
+        sums = self.feature_sums, self.vector_sums, self.counts
+        return RidgeStatistics(self.labels, weight * self.gram, *(weight * part for part in sums))
 
     def renamed(self, new_name: Callable[[str], str]) -> "RidgeStatistics":
         """Rename each label. The sums of labels that get the same name are added up."""
@@ -91,7 +91,7 @@ class RidgeStatistics:
 
         return RidgeStatistics(
             labels=labels,
-            gram=torch.add(self.gram, other.gram, alpha=sign),
+            gram=self.gram + sign * other.gram,
             feature_sums=by_label(self.feature_sums, other.feature_sums),
             vector_sums=by_label(self.vector_sums, other.vector_sums),
             counts=by_label(self.counts, other.counts),
@@ -130,29 +130,6 @@ class RidgeStatistics:
         means = self.vector_sums / self.counts[:, None]
         return means, (1 - means.square().sum(dim=1)).clamp(min=1e-9) * self.counts / (self.counts - 1)
 
-    def to_tensors(self) -> dict[str, Tensor]:
-        """Return a head's total as it is stored: in float32, and with only the upper triangle of `gram`."""
-        total = self.without_empty_labels()
-        return {
-            "gram": total.gram[_upper_triangle(len(total.gram))].float(),
-            "targets": total.feature_sums.float(),
-            "vectors": total.vector_sums.float(),
-            "counts": total.counts.long(),
-            "labels": labels_to_tensor(total.labels),
-        }
-
-    @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
-        size = math.isqrt(2 * len(tensors["gram"]))  # the triangle has size * (size + 1) / 2 entries
-        upper = torch.zeros(size, size, dtype=torch.float32).masked_scatter_(_upper_triangle(size), tensors["gram"])
-        return cls(
-            labels=labels_from_tensor(tensors["labels"]),
-            gram=(upper + upper.triu(1).T).double(),
-            feature_sums=tensors["targets"].double(),
-            vector_sums=tensors["vectors"].double(),
-            counts=tensors["counts"].double(),
-        )
-
 
 def binarize_labels(row_labels: Sequence[Labels], labels: Labels) -> Tensor:
     """Return a (rows, labels) matrix of how often each row has each label. Its other labels are ignored."""
@@ -170,7 +147,3 @@ def labels_to_tensor(labels: Labels) -> Tensor:
 
 def labels_from_tensor(tensor: Tensor) -> Labels:
     return tuple(json.loads(tensor.numpy().tobytes()))
-
-
-def _upper_triangle(size: int) -> Tensor:
-    return torch.ones(size, size, dtype=torch.bool).triu()
