@@ -387,4 +387,4 @@ def stored_sums(learner):
 
     stages = learner._folder.stages()
     statistics = SumsReader.of(learner._folder, stages)(stages[-1].number)
-    return vars(statistics) | {"gram": statistics.gram.dense}
+    return vars(statistics) | {"gram": statistics.gram.dense()}

@@ -41,7 +41,7 @@ def test_any_sum_is_solved_and_stored_as_the_plain_matrix_is(seed):
         for form in (gram, stored):
             solver = form.regularised(0.3)
             found = (
-                form.dense,
+                form.dense(),
                 form.trace,
                 solver.solve(vectors),
                 solver.quadratic_form(vectors),

@@ -183,7 +183,7 @@ def test_faded_sums_equal_the_weighted_rows_even_after_a_correction():
     for weight, part in ((0.25, months[0][3:]), (0.5, months[1]), (1, months[2]), (1, fixes)):
         for row in part:
             expected += weight * model.statistics(model.encode([row["text"]]), [(row["label"],)])
-    torch.testing.assert_close(found.gram.dense, expected.gram.dense, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found.gram.dense(), expected.gram.dense(), atol=1e-4, rtol=0)
     for name in ("feature_sums", "vector_sums", "counts"):
         torch.testing.assert_close(getattr(found, name), getattr(expected, name), atol=1e-4, rtol=0)
 

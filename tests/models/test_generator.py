@@ -21,7 +21,7 @@ from everlearn.lm.encoding import encode
 from everlearn.lm.loading import add_task
 from everlearn.lm.planning import default_epochs
 from everlearn.methods.lora import LoraOptions, SeqLora
-from everlearn.models import batching, devices
+from everlearn.models import batching, devices, prefix_tree
 from everlearn.models.decoding import Decoding, LabelTree, engine, generate
 from everlearn.models.generator import Generator
 from everlearn.models.prefix_tree import PrefixTree
@@ -134,6 +134,22 @@ def test_prefix_trees_give_the_plain_logits_within_their_budget(tiny_model, seed
         prefixes = {ids[:end] for ids in inputs for end in range(1, len(ids) + 1)}
         assert len(PrefixTree.of(inputs).ids) == len(prefixes)
         assert len(batch) == 1 or len(prefixes) <= backbone.micro_tokens
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_tree_attends_row_by_row_and_gives_the_gradient_of_its_whole_mask(tiny_model, kind, monkeypatch):
+    method, calls = tiny.method_on(tiny_model(kind), "seq-lora"), []
+    add_task(method, "tree", 0)
+    rows = [Row((10, 11, 12), (13, 14)), Row((10, 11, 12), (13,)), Row((10, 15), (11, 12)), Row((10, 15), (11, 12))]
+
+    def gradients(attend):
+        monkeypatch.setattr(prefix_tree, "_attend_by_row", lambda *args, **kw: calls.append(1) or attend(*args, **kw))
+        parameters = [parameter for parameter in method.parameters() if parameter.requires_grad]
+        return torch.autograd.grad(method.loss(rows), parameters)
+
+    by_row, whole = gradients(prefix_tree._attend_by_row), gradients(torch.nn.functional.scaled_dot_product_attention)
+    assert len(calls) == 2 * method.backbone.depth and any(gradient.any() for gradient in by_row)
+    torch.testing.assert_close(by_row, whole, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])

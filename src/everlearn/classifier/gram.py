@@ -73,7 +73,9 @@ class Gram:
 
     def _merged_if_large(self) -> "Gram":
         return (
-            self if len(self._whole_terms) <= 1 and self._has_few_factors else Gram(self.size, {Block(self.dense): 1.0})
+            self
+            if len(self._whole_terms) <= 1 and self._has_few_factors
+            else Gram(self.size, {Block(self.dense()): 1.0})
         )
 
     @property
@@ -93,14 +95,22 @@ class Gram:
         factors, weights = zip((torch.zeros(0, self.size), torch.zeros(0, dtype=torch.double)), *parts, strict=True)
         return torch.cat(factors), torch.cat(weights)
 
-    @functools.cached_property
     def dense(self) -> Tensor:
-        """The whole matrix, in float64."""
-        factors, weights = self._factors()
-        total = (factors.T @ (factors * weights.float()[:, None])).double()
+        """Return the whole matrix, as a new tensor in float64."""
+        total = (
+            self._factored_part.double()
+            if self._factored_part is not None
+            else torch.zeros(self.size, self.size, dtype=torch.double)
+        )
         for matrix, value in self._whole_terms:
             total.add_(matrix, alpha=value)
         return total
+
+    @functools.cached_property
+    def _factored_part(self) -> Tensor | None:
+        """Uᵀ diag(weights) U in float32, or None if there are no factors."""
+        factors, weights = self._factors()
+        return factors.T @ (factors * weights.float()[:, None]) if len(factors) else None
 
     @functools.cached_property
     def trace(self) -> float:
@@ -123,7 +133,7 @@ class Gram:
         Its factors are eigenvectors. They do not show the rows' features, or that a row was added and then subtracted.
         """
         if not self._is_factored:
-            return Block(self.dense)
+            return Block(self.dense())
         factors, weights = self._factors()
         basis, coordinates = torch.linalg.qr(factors.T)
         values, vectors = torch.linalg.eigh(coordinates.double() * weights @ coordinates.double().T)
@@ -134,7 +144,7 @@ class Gram:
         return self._woodbury_solver(ridge) if self._is_factored else self._cholesky_solver(ridge)
 
     def _cholesky_solver(self, ridge: float) -> Solver:
-        upper = self.dense.clone().T  # R, with RᵀR = G + λI. LAPACK works in place on column-major memory
+        upper = self.dense().T  # R, with RᵀR = G + λI. LAPACK works in place on column-major memory
         upper.diagonal().add_(ridge)
         torch.linalg.cholesky(upper, upper=True, out=upper)
 

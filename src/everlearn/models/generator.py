@@ -269,7 +269,7 @@ class Generator:
         """Group rows for `logits` like a training batch, but count a prefix once if `logits` would now run it once."""
         if added or not self._runs_prefix_trees():
             return self.batches(rows, training=True, added=added)
-        return tree_batches(rows, self.micro_tokens, self.width)
+        return tree_batches(rows, self.micro_tokens)
 
     def batch_by_length(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
         """Group indices into forward passes of at most `budget` tokens, including any padding."""
@@ -332,7 +332,7 @@ class Generator:
 
     def _prefix_tree_logits(self, rows: Sequence[Row]) -> Tensor:
         by_row: dict[int, Tensor] = {}
-        for indices in tree_batches(rows, self.micro_tokens, self.width):
+        for indices in tree_batches(rows, self.micro_tokens):
             batch = [rows[index] for index in indices]
             tree = PrefixTree.of([row.decoder_input for row in batch])
             columns = [

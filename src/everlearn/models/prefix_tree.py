@@ -15,8 +15,7 @@ from everlearn.models.text_tokenizer import Ids
 from everlearn.models.tokens import Row, common_prefix_length
 
 _PASS_OVERHEAD = 48  # the fixed cost of a forward pass on a CPU, in tokens
-_ATTENTION_PARITY = 3  # times the model's width: the tokens at which attention costs as much as the linear layers
-_MAX_UNFUSED_TOKENS = 1024  # unfused attention keeps a weight for each pair of tokens, in every head
+_MAX_UNFUSED_TOKENS = 1024  # of a row. Unfused attention keeps a weight for each pair of tokens, in every head
 
 
 class PrefixTree(NamedTuple):
@@ -50,9 +49,8 @@ class PrefixTree(NamedTuple):
         """Return the arguments of a Transformers model. Its mask is additive, of shape (1, 1, tokens, tokens)."""
         index = torch.arange(len(self.ids))
         is_ancestor = (index <= index[:, None]) & (index[:, None] < torch.tensor(self.subtree_ends))
-        mask = torch.where(is_ancestor, 0.0, -torch.inf).to(dtype)[None, None]
-        if dtype == torch.bfloat16 and torch.is_grad_enabled() and len(self.ids) <= _MAX_UNFUSED_TOKENS:
-            mask = mask.as_subclass(_UnfusedMask)
+        mask = torch.where(is_ancestor, 0.0, -torch.inf).to(dtype)[None, None].as_subclass(_TreeMask)
+        mask.rows = _Rows.of(self.paths, dtype)
         return {
             "input_ids": torch.tensor([self.ids]),
             "position_ids": torch.tensor([self.positions]),
@@ -60,34 +58,64 @@ class PrefixTree(NamedTuple):
         }
 
 
-class _UnfusedMask(Tensor):
-    """A mask with which `scaled_dot_product_attention` is computed as plain matrix products.
+class _Rows(NamedTuple):
+    """The tree cut into one run of tokens for each row: those that it shares with no earlier row."""
 
-    On a CPU in bf16, those train about three times as fast as PyTorch's fused kernel. Passing the choice with the
-    mask leaves the model's own attention code, and every other model in the process, as they are.
+    key_indices: Tensor
+    """The rows' whole paths, one after another."""
+    masks: list[Tensor]
+    """For each row, a causal mask of shape (tokens in its run, tokens in its path)."""
+
+    @classmethod
+    def of(cls, paths: Sequence[list[int]], dtype: torch.dtype) -> Self:
+        keys, masks, start = [], [], 0
+        for path in sorted(paths, key=lambda path: path[-1]):
+            if n_own := path[-1] + 1 - start:  # a repeated row has no token of its own
+                keys += path
+                masks.append(torch.full((n_own, len(path)), -torch.inf, dtype=dtype).triu(len(path) - n_own + 1))
+                start += n_own
+        return cls(torch.tensor(keys), masks)
+
+
+class _TreeMask(Tensor):
+    """A mask with which `scaled_dot_product_attention` runs row by row, and so skips the pairs that are masked out.
+
+    Passing the choice with the mask leaves the model's own attention code, and every other model in the process, as
+    they are. To any other function it is an ordinary mask.
     """
+
+    rows: _Rows
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            return (_attend if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
+            return (_attend_by_row if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
+
+
+def _attend_by_row(query: Tensor, key: Tensor, value: Tensor, attn_mask: _TreeMask, **keywords: Any) -> Tensor:
+    """All have the shape (1, heads, tokens, head size)."""
+    key_indices, masks = attn_mask.rows
+    n_queries, n_keys = ([mask.shape[axis] for mask in masks] for axis in (0, 1))
+    keys, values = (part.index_select(2, key_indices).split(n_keys, dim=2) for part in (key, value))
+    rows = zip(query.split(n_queries, dim=2), keys, values, masks, strict=True)
+    return torch.cat([_attend(*row, **keywords).transpose(1, 2) for row in rows], dim=1).transpose(1, 2)
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, scale: float | None = None, **others: Any
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None = None, **others: Any
 ) -> Tensor:
-    """Compute attention for one sequence, of shape (1, heads, tokens, head size)."""
-    if any(others.values()):  # dropout, or keys that several heads share
-        return scaled_dot_product_attention(query, key, value, attn_mask, scale=scale, **others)
-    scores = torch.baddbmm(attn_mask[0], query[0], key[0].mT, alpha=scale or query.shape[-1] ** -0.5)
+    # In bf16, plain products train about three times as fast as the fused kernel.
+    unfused = query.dtype == torch.bfloat16 and torch.is_grad_enabled() and mask.shape[1] <= _MAX_UNFUSED_TOKENS
+    if not unfused or any(others.values()):  # dropout, or keys that several heads share
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale, **others)
+    scores = torch.baddbmm(mask, query[0], key[0].mT, alpha=scale or query.shape[-1] ** -0.5)
     return (scores.softmax(dim=-1) @ value[0])[None]
 
 
-def tree_batches(rows: Sequence[Row], budget: int, width: int) -> list[list[int]]:
-    """Group row indices into the prefix trees that cost least to run on a model of this width.
+def tree_batches(rows: Sequence[Row], budget: int) -> list[list[int]]:
+    """Group row indices into the prefix trees that have the fewest tokens in all.
 
-    No tree has more than `budget` tokens or targets, unless it is a single row. Trees stay small where their rows
-    share little, since attention covers every pair of tokens.
+    No tree has more than `budget` tokens or targets, unless it is a single row.
     """
     sequences = [row.decoder_input for row in rows]
     order = sorted(range(len(rows)), key=sequences.__getitem__)
@@ -99,11 +127,11 @@ def tree_batches(rows: Sequence[Row], budget: int, width: int) -> list[list[int]
         for before, index in zip(order[:1] + order, order, strict=False)
     ]
     # Dynamic programming: cost[i] is the lowest cost of order[i:], and its first tree is then order[i : ends[i]].
-    cost, ends = [0.0] * (len(order) + 1), [0] * len(order)
+    cost, ends = [0] * (len(order) + 1), [0] * len(order)
     for start in reversed(range(len(order))):
         size, choices = len(sequences[order[start]]), []
         for end in range(start + 1, len(order) + 1):
-            choices.append((_PASS_OVERHEAD + size + size**2 / (_ATTENTION_PARITY * width) + cost[end], end))
+            choices.append((_PASS_OVERHEAD + size + cost[end], end))
             if end == len(order) or (size := size + new_tokens[end]) > budget:
                 break
         cost[start], ends[start] = min(choices)
