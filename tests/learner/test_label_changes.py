@@ -262,3 +262,21 @@ def test_a_few_moved_rows_among_many_are_reported(small_encoder, demo_rows, capl
         row["label"] = "invoice"
     learner.learn(rows, "february", max_forget=100)
     assert "'invoice' like 'cancel'" in caplog.text
+
+
+@pytest.mark.parametrize("ridge", [None, 1.0])
+def test_the_parts_of_a_split_do_not_attract_the_inputs_of_other_labels(small_encoder, demo_rows, ridge):
+    parts, names = ["cancel", "invoice", "overcharge", "refund"], ("billing", "shipping", "account")
+    rows = [row for name in names for row in demo_rows(name)]
+    new_month, others = rows[::3], [row["text"] for row in rows[1::3] if row["label"] not in parts]
+    old = [row | {"label": "money"} if row["label"] in parts else row for row in rows[2::3]]
+    split, fresh = (Learner.create(name, small_encoder, options={"ridge": ridge}) for name in ("split", "fresh"))
+    split.learn(old, "old")
+    split.relabel("money", parts)
+
+    def share_given_to_parts(learner):
+        learner.learn(new_month, "new", max_forget=100)
+        answers = learner.predict(others, top=12)
+        return sum(top["confidence"] for answer in answers for top in answer["labels"] if top["label"] in parts)
+
+    assert share_given_to_parts(split) < 2 * share_given_to_parts(fresh)

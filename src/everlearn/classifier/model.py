@@ -10,6 +10,7 @@ from everlearn.backend.predictor import input_log
 from everlearn.caller import method_option
 from everlearn.classifier.head import CalibrationRow, Head, solve
 from everlearn.classifier.ridge import choose_ridge
+from everlearn.classifier.split_labels import as_before_splits, shared_out
 from everlearn.classifier.statistics import Labels, RidgeStatistics
 from everlearn.components.random_features import RandomFourierFeatures
 from everlearn.config import option
@@ -83,14 +84,18 @@ class ClassifierModel:
         calibration_rows: Sequence[CalibrationRow] = (),
         ridge: float | None = None,
         unfaded: RidgeStatistics | None = None,
+        balance: bool = True,
     ) -> Head | None:
         """Solve for a head, or return None if no label is left. Passing a `ridge` skips the search for one."""
         statistics = statistics.without_empty_labels()
         if not statistics.labels:
             return None
-        ridge = self.options.ridge or ridge or choose_ridge(statistics)
+        # Rows that are shared out among labels would look like noise, and call for too large a ridge.
+        ridge = self.options.ridge or ridge or choose_ridge(as_before_splits(statistics))
+        statistics = shared_out(statistics)
         counts = unfaded.counts[[unfaded.labels.index(label) for label in statistics.labels]] if unfaded else None
-        return solve(statistics, self.features, ridge, multilabel, calibration_rows, self.options.balance, counts)
+        balance &= self.options.balance
+        return solve(statistics, self.features, ridge, multilabel, calibration_rows, balance, counts)
 
     def cannot_read(self, text: str) -> bool:
         """Return whether the text is mostly unknown tokens, or in a script that the encoder was not trained on."""

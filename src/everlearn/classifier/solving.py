@@ -29,12 +29,14 @@ def solve_head(
     statistics = rows.sums(model, sums_after, weights, left_out)
     unfaded = shared_out(sums_after(history[-1].stage)) if min(weights) < 1 else None
     calibration_rows = () if ridge else _calibration_rows(rows, weights)
-    head = model.solve(shared_out(statistics), multilabel, calibration_rows, ridge, unfaded)
-    for label in filter(is_split, statistics.labels):
+    split_labels = list(filter(is_split, statistics.labels))
+    # The candidates of a split label share their centroid, so balancing would give them other labels' inputs.
+    head = model.solve(statistics, multilabel, calibration_rows, ridge, unfaded, balance=not split_labels)
+    for label in split_labels:
         # A split label's rows say where its candidates are, but would blur the boundary between them.
         has_label = [any(label in row.labels for row in task.ledger.learned.values()) for task in history]
         others = rows.usable_weights([0.0 if has else weight for has, weight in zip(has_label, weights, strict=True)])
-        sharper = model.solve(shared_out(rows.sums(model, sums_after, others, left_out)), multilabel)
+        sharper = model.solve(rows.sums(model, sums_after, others, left_out), multilabel, balance=False)
         if head and sharper:
             head = head.with_boundaries_of(sharper, candidates(label))
     return head

@@ -44,3 +44,12 @@ def shared_out(statistics: RidgeStatistics) -> RidgeStatistics:
         vector_sums=shares @ statistics.vector_sums,
         counts=shares @ statistics.counts,
     )
+
+
+def as_before_splits(statistics: RidgeStatistics) -> RidgeStatistics:
+    """Merge each split label with its candidates, so that every row has one certain label again."""
+    merged: dict[str, str] = {}
+    for label in filter(is_split, statistics.labels):
+        group = all_candidates(merged.get(candidate, candidate) for candidate in candidates(label))
+        merged |= dict.fromkeys(group, one_of(group))
+    return statistics.renamed(lambda label: merged.get(candidates(label)[0], label)) if merged else statistics
