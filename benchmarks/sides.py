@@ -22,6 +22,17 @@ from everlearn.models.tokens import Row
 from everlearn.training.loop import plan_steps, train
 
 BATCH, MAX_LENGTH, NEW_TOKENS = 32, 512, 50
+_ARGUMENTS = {
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": BATCH // 8,
+    "num_train_epochs": 1,
+    "learning_rate": 1e-5,
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "report_to": [],
+    "disable_tqdm": True,
+    "dataloader_pin_memory": False,
+}
 
 
 class Ours:
@@ -87,25 +98,27 @@ class Stock:
             else {"input_ids": [*row.prompt, *row.answer], "labels": [-100] * len(row.prompt) + [*row.answer]}
             for row in rows
         ]
-        clock = _Clock()
         with tempfile.TemporaryDirectory() as folder:
-            arguments = transformers.TrainingArguments(
-                folder,
-                per_device_train_batch_size=8,
-                gradient_accumulation_steps=BATCH // 8,
-                num_train_epochs=1,
-                learning_rate=1e-5,
-                save_strategy="no",
-                logging_strategy="no",
-                report_to=[],
-                disable_tqdm=True,
-                dataloader_pin_memory=False,
-            )
+            arguments = transformers.TrainingArguments(folder, **_ARGUMENTS)
             collator = transformers.DataCollatorForSeq2Seq(self.tokenizer)
-            trainer = transformers.Trainer(self.model, arguments, collator, data, callbacks=[clock])
-            trainer.remove_callback(transformers.PrinterCallback)
-            trainer.train()
-        return clock.last - clock.first
+            return _seconds(transformers.Trainer(self.model, arguments, collator, data))
+
+    def train_with_trl(self, rows: Sequence[Row], *, fastest: bool) -> float:
+        """By default, TRL takes rows in random order and recomputes activations."""
+        import datasets
+        import trl
+
+        data = [
+            {"input_ids": [*row.prompt, *row.answer], "completion_mask": [0] * len(row.prompt) + [1] * len(row.answer)}
+            for row in rows
+        ]
+        faster = {"train_sampling_strategy": "group_by_length", "gradient_checkpointing": False} if fastest else {}
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = trl.SFTConfig(folder, bf16=False, completion_only_loss=True, **_ARGUMENTS, **faster)
+            dataset = datasets.Dataset.from_list(data)
+            return _seconds(
+                trl.SFTTrainer(self.model, arguments, train_dataset=dataset, processing_class=self.tokenizer)
+            )
 
     def copy_adapter(self, ours: Ours) -> None:
         """So that both sides write the same answers."""
@@ -125,6 +138,13 @@ class Stock:
             new = ids if self.seq2seq else ids[:, batch["input_ids"].shape[1] :]
             texts += [text.strip() for text in self.tokenizer.batch_decode(new, skip_special_tokens=True)]
         return texts
+
+
+def _seconds(trainer: transformers.Trainer) -> float:
+    trainer.add_callback(clock := _Clock())
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    return clock.last - clock.first
 
 
 class _Clock(transformers.TrainerCallback):

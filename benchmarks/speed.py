@@ -1,6 +1,6 @@
-"""everlearn against Trainer + PEFT, and each method against seq-lora. Run it on an idle machine.
+"""everlearn against Trainer, TRL and PEFT, and each method against seq-lora. Run it on an idle machine.
 
-    python benchmarks/speed.py --data DIR [training decoder memory scoring methods prediction]
+    python benchmarks/speed.py --data DIR [training decoder trl memory scoring methods prediction]
 
 The sides take turns on the same rows. A figure is the median over the repeats, and a ratio is the geometric
 mean over amazon, yahoo and agnews.
@@ -91,6 +91,15 @@ def executed(ours: Ours, tasks: list[Task], seconds: list[float]) -> None:
 def decoder(tasks: list[Task], repeats: int) -> None:
     ours = fresh(DECODER)
     sides = {"everlearn": ours.train, "Trainer + PEFT": stock_training(Stock(DECODER, dropout=False), ours)}
+    race("Training SmolLM2", sides, tasks, repeats)
+
+
+def trl(tasks: list[Task], repeats: int) -> None:
+    def side(fastest: bool) -> Side:
+        return lambda task: Stock(DECODER, dropout=False).train_with_trl(ours.rows(task, task.train), fastest=fastest)
+
+    ours = fresh(DECODER)
+    sides = {"everlearn": ours.train, "TRL, default": side(False), "TRL, fastest": side(True)}
     executed(ours, tasks, race("Training SmolLM2", sides, tasks, repeats))
 
 
@@ -162,7 +171,7 @@ def _answer_briefly(ours: Ours, adapted: bool, task: Task) -> None:
         predictor.answer(predictor.requests(task.test, max_new_tokens=4))
 
 
-PARTS = {part.__name__: part for part in (training, decoder, memory, scoring, methods, prediction)}
+PARTS = {part.__name__: part for part in (training, decoder, trl, memory, scoring, methods, prediction)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

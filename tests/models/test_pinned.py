@@ -72,3 +72,9 @@ def test_the_cache_ignores_a_damaged_file_and_a_folder_that_cannot_be_written(tm
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(path))
     cache.write(["key"], b"content")
     assert cache.read(["key"]) is None
+
+
+def test_it_exports_to_onnx(small_encoder, small_heads, tmp_path):
+    (learner := Learner.create(tmp_path / "desk", small_encoder, **tiny.CPU)).learn(tiny.rows("fruit"), "fruit")
+    check = learner.export(tmp_path / "out")["check"]
+    assert check["same_answers"] == check["prompts"] and check["confidence_difference"] < 1e-4
