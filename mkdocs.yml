@@ -15,10 +15,11 @@ markdown_extensions:
   - pymdownx.superfences
 nav:
   - Home: index.md
-  - Results: results.md
+  - concepts.md
+  - results.md
+  - speed.md
   - Tutorials: [tutorials/labels.md, tutorials/chat.md, tutorials/paper.md]
   - How to:
-      - how-to/choose.md
       - how-to/gate.md
       - how-to/correct.md
       - how-to/change-labels.md
@@ -28,7 +29,21 @@ nav:
       - how-to/clients.md
       - how-to/deploy.md
       - how-to/gpu.md
-  - Learners: [learner.md, labels.md, chat.md, data.md, privacy.md, models.md, export.md, serve.md, scale.md]
-  - Research: [methods.md, baselines.md, streams.md, reproduce.md, compare.md, report.md, analyze.md, general-ability.md]
-  - Reference: [reference/commands.md, reference/json.md, reference/options.md, reference/python.md]
-  - Inside: [extending.md, architecture.md, format.md]
+  - Guides: [learner.md, labels.md, chat.md, data.md, privacy.md, models.md, export.md, serve.md]
+  - Research: [sparta.md, cp-rank.md, reproduce.md, streams.md, compare.md, report.md, analyze.md, general-ability.md]
+  - Development: [extending.md, architecture.md]
+  - Reference:
+      - reference/commands.md
+      - reference/python.md
+      - reference/json.md
+      - reference/options.md
+      - reference/learning.md
+      - reference/files.md
+      - reference/chats.md
+      - reference/server.md
+      - reference/hardware.md
+      - reference/methods.md
+      - reference/baselines.md
+      - reference/benchmarks.md
+      - reference/analyses.md
+      - reference/format.md

@@ -1,4 +1,4 @@
-"""Writes docs/reference/ from the code. A test fails when those pages are out of date.
+"""Writes four pages of docs/reference/ from the code. A test fails when those pages are out of date.
 
 Run it as `python scripts/reference.py`. Each function named `*_page` yields one page's blocks of Markdown.
 """

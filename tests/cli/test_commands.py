@@ -316,6 +316,8 @@ def test_methods_lists_what_each_needs_and_keeps(cli):
         "lora-replay",
         "sparta-replay",
     }
+    main_methods = cli("methods")[1].split("\n\n")[1].splitlines()[1:]
+    assert [line.split()[0] for line in main_methods] == ["analytic", "routed", "generative-replay"]
     assert "restore_every" in cli("methods", "sparta")[1]
     assert json.loads(cli("methods", "routed", "--json")[1]) == listed["routed"]
     assert "replay" in listed["sparta"]["options"] and "replay" not in listed["routed"]["options"]

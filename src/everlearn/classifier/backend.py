@@ -77,7 +77,9 @@ class ClassifierBackend(Backend[ClassifierTask, ClassifierPlan, ClassifierPredic
 
     @staticmethod
     def method_info(name: str, options: Mapping[str, Any], recipe: str | None) -> MethodInfo:
-        summary = "Labels in closed form on a sentence encoder: month by month gives exactly what all at once would."
+        summary = (
+            "Solves a classifier on a frozen sentence encoder, with the same result as learning all tasks at once."
+        )
         return MethodInfo(name=name, summary=summary, options=_options(options), search={"ridge": (None, 0.1, 1.0)})
 
     @functools.cached_property

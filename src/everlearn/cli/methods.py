@@ -9,6 +9,8 @@ from everlearn.cli.keys import MethodSummary
 from everlearn.cli.show import show
 from everlearn.console import table
 
+_N_MAIN_METHODS = 3  # analytic, routed and generative-replay are listed first
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("method", nargs="?", metavar="METHOD", help="show this method's options, which --set takes")
@@ -38,7 +40,12 @@ def _methods_table(methods: list[MethodSummary]) -> str:
         rows.append(
             [method["name"], _yes_no(method["needs_task_id"]), keeps, _yes_no(method["mergeable"]), method["summary"]]
         )
-    return table(rows)
+    header, *lines = table(rows).splitlines()
+    sections = (
+        ["Main methods:", *lines[:_N_MAIN_METHODS]],
+        ["Research methods and baselines:", *lines[_N_MAIN_METHODS:]],
+    )
+    return "\n\n".join([header, *map("\n".join, sections)])
 
 
 def _yes_no(value: bool) -> str:

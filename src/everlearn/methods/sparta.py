@@ -1,7 +1,7 @@
 """SPARTA: each layer gets a low-rank and a high-rank LoRA branch, whose outputs are gated for each token.
 
 The gate is a weighted sum of "components". Each task adds new components and freezes the earlier ones.
-docs/methods.md lists our choices where the paper is silent, and how its published code differs.
+docs/sparta.md lists our choices where the paper is silent, and how its published code differs.
 """
 
 import math

@@ -30,7 +30,7 @@ REWRITE = "rewrite-"
 
 
 class Folder:
-    """A read-only view of a learner's folder. docs/format.md describes the layout."""
+    """A read-only view of a learner's folder. docs/reference/format.md describes the layout."""
 
     def __init__(self, path: str | Path, private: PrivateFolder | None = None) -> None:
         """A staging directory passes the `private` folder of its learner."""

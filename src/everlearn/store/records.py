@@ -1,4 +1,4 @@
-"""The JSON records in a learner's folder. Their field names are part of the format, which docs/format.md describes."""
+"""The JSON records in a learner's folder. Their field names are part of the format: see docs/reference/format.md."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

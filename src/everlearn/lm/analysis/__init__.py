@@ -1,4 +1,4 @@
-"""Measurements of the weights and routers of a saved learner. docs/analyze.md defines each one.
+"""Measurements of the weights and routers of a saved learner. docs/reference/analyses.md defines each one.
 
 `analyze.analyze` is the entry point. This file imports nothing, so that `result` can be imported without torch.
 """
