@@ -120,8 +120,8 @@ def _add_legend(axes: Axes) -> None:
 
 
 def _set_score_range(axes: Axes, scores: Sequence[float]) -> None:
-    """Fit the y axis to the scores. If they are all near 100, it extends downwards, so that it never passes 100."""
-    set_axis_range(axes, "y", [min(*scores, 96), max(scores)], min_span=0)
+    """Fit the y axis to the scores. If they are close together, it extends downwards, so that it never passes 100."""
+    set_axis_range(axes, "y", [max(0, min(*scores, max(scores) - 4)), max(scores)])
 
 
 def _score_history(by_stage: dict[int, _HeldOutRows], metric: str, stage_names: dict[int, str]) -> Panel:
