@@ -33,7 +33,9 @@ class Settings:
     lr: float | None = option(None, "learning rate (default: the method's, for this model)", low=1e-12)
     lr_scale: float = option(1.0, "multiplies the learning rate", low=1e-12)
     batch_size: int = option(8, "rows per optimizer step, across all processes", low=1)
-    max_length: int = option(512, "truncate prompts to this many tokens. Your own rows get 4096, or 2048 on T5", low=8)
+    max_length: int = option(
+        512, "truncate prompts to this many tokens (default: 4096, or 2048 on T5; a benchmark has its own)", low=8
+    )
     train_size: int | None = option(None, "use at most this many training rows per task", low=1)
     test_size: int | None = option(None, "use at most this many test rows per task", low=1)
     schedule: Literal["constant", "linear"] = option("linear", "learning rate schedule; linear decays to 0 over a task")

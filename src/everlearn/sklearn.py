@@ -77,7 +77,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         self.encoder_: str = encoder
         self.history_: list[ClassifierTask] = history
         gram = state.statistics.gram  # as one block, which does not hold each row's features
-        self.statistics_: Any = replace(state.statistics, gram=Gram(gram.size, {gram.to_block(): 1.0}))
+        self.statistics_: Any = replace(state.statistics, gram=Gram.of(gram.to_block()))
         self.head_: Any = state.head
         return self
 

@@ -77,3 +77,16 @@ def test_a_small_stage_stores_only_its_own_rows_before_and_after_a_rewrite(tiny_
     assert ranks() == [11, 12, "whole", 11, 12]
     learner.forget("m3")
     assert ranks() == [11, 12, "whole", 12]
+    learner.forget("m2")
+    assert ranks() == [11, 12, "whole"]
+    learner.learn(months[2], "m5", max_forget=100)
+    learner.learn(months[3][:6], "m6", max_forget=100)
+    learner.forget("m4")
+    assert ranks() == [11, 12, "whole", 6]
+
+
+def test_subtracting_most_rows_leaves_only_the_factors_of_the_others():
+    torch.manual_seed(0)
+    features, ones = normalize(0.3 * torch.randn(760, 3072) + 1), torch.ones(760, dtype=torch.double)
+    block = (Gram.from_rows(features, ones) + Gram.from_rows(features[10:].clone(), -ones[10:])).to_block()
+    assert len(block.matrix) == 10

@@ -152,6 +152,11 @@ def test_a_tree_attends_row_by_row_and_gives_the_gradient_of_its_whole_mask(tiny
     torch.testing.assert_close(by_row, whole, atol=1e-5, rtol=1e-4)
 
 
+def test_many_rows_with_a_long_prefix_do_not_each_copy_it():
+    tree = PrefixTree.of([(*range(100), 100 + row) for row in range(20)])
+    assert len(tree.model_inputs(torch.float32)["attention_mask"].rows.key_indices) == len(tree.ids) == 120
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
 def test_label_confidence_and_features_ignore_the_rest_of_the_batch(tiny_model, kind):
     method = tiny.method_on(tiny_model(kind), "routed")

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from everlearn.backend.values import Removal
+from everlearn.classifier.gram import Gram
 from everlearn.classifier.history import ClassifierTask, current_rows, in_head
 from everlearn.classifier.ledger import Ledger
 from everlearn.classifier.model import ClassifierModel
 from everlearn.classifier.rewriting import Change, as_lists, rewritten_stages
 from everlearn.classifier.split_labels import candidates, one_of
-from everlearn.classifier.statistics import RidgeStatistics
+from everlearn.classifier.statistics import Labels, RidgeStatistics
 from everlearn.classifier.stored_sums import SumsReader
 from everlearn.store.files import sha256_of_json
 from everlearn.store.folder import Folder
@@ -110,41 +111,50 @@ def _changes(
     """Walk through the stages in order. Once a head has changed, each of its later stages gets new sums."""
     vectors = dict(zip(erasure.texts, model.encode(list(erasure.texts.values())), strict=True))
     erased: dict[int, RidgeStatistics] = {}  # by changed head, what its stages so far must no longer contain
-    previous_stage: dict[int, Stage] = {}  # by head
+    erased_rows: dict[int, list[tuple[str, Labels]]] = {}  # by head, the rows that those are the sums of
+    previous: dict[int, tuple[Stage, Gram | None]] = {}  # by head: its last stage, and that stage's new Gram matrix
     for index, (stage, before, after) in enumerate(zip(stages, history, remaining, strict=True)):
         head, kept = before.head, [task for task in remaining[: index + 1] if task]
+        erased_before, (previous_stage, previous_gram) = erased.get(head), previous.get(head, (None, None))
         if after is not before and head not in erased:
             erased[head] = RidgeStatistics.empty(model.features)
         if erasure.texts and head in erased:
-            erased[head] = _row_statistics(model, vectors, in_head(history[: index + 1], head), in_head(kept, head))
+            rows = _leaving_rows(vectors, in_head(history[: index + 1], head), in_head(kept, head))
+            if rows != erased_rows.get(head):
+                erased_rows[head], erased[head] = rows, _row_statistics(model, vectors, rows)
         elif after is None:
             added = old_sums(stage.number)
-            erased[head] += added - old_sums(previous_stage[head].number) if head in previous_stage else added
-        previous_stage[head] = stage
-        if after is None:
-            continue
+            erased[head] += added - old_sums(previous_stage.number) if previous_stage else added
         statistics = None
-        if head in erased:
-            statistics = (old_sums(stage.number) - erased[head]).renamed(erasure.remaining_label).without({""})
-        # The identity of a stage that has lost rows moves to `erased_calls`.
-        yield stage if after is before else replace(stage, identity=""), after, statistics
+        if after and head in erased:
+            old = old_sums(stage.number)
+            statistics = (old - erased[head]).renamed(erasure.remaining_label).without({""})
+            # A stage that loses nothing more keeps its own factors, so that it is not stored as a whole matrix.
+            if previous_stage and previous_gram and erased[head] is erased_before:
+                factors = old.gram.difference(old_sums(previous_stage.number).gram)
+                statistics = replace(statistics, gram=previous_gram + Gram.of(factors)) if factors else statistics
+        previous[head] = stage, statistics.gram if statistics else None
+        if after:
+            # The identity of a stage that has lost rows moves to `erased_calls`.
+            yield stage if after is before else replace(stage, identity=""), after, statistics
+
+
+def _leaving_rows(
+    row_ids: Collection[str], before: Sequence[ClassifierTask], after: Sequence[ClassifierTask]
+) -> list[tuple[str, Labels]]:
+    """Return the id and labels of each of these rows that is in the stages `before` but not in those `after`."""
+    staying = current_rows(after)
+    return [
+        (row_id, rows[row_id].labels)
+        for name, rows in current_rows(before).items()
+        for row_id in row_ids
+        if row_id in rows and row_id not in staying[name]
+    ]
 
 
 def _row_statistics(
-    model: ClassifierModel,
-    vectors: Mapping[str, Tensor],
-    before: Sequence[ClassifierTask],
-    after: Sequence[ClassifierTask],
+    model: ClassifierModel, vectors: Mapping[str, Tensor], rows: Sequence[tuple[str, Labels]]
 ) -> RidgeStatistics:
-    """Sum the statistics of the rows with these vectors that are in the stages `before` but not in those `after`."""
-    staying = current_rows(after)
-    leaving = [
-        (vectors[row_id], rows[row_id].labels)
-        for name, rows in current_rows(before).items()
-        for row_id in vectors
-        if row_id in rows and row_id not in staying[name]
-    ]
-    if not leaving:
+    if not rows:
         return RidgeStatistics.empty(model.features)
-    leaving_vectors, labels = zip(*leaving, strict=True)
-    return model.statistics(torch.stack(leaving_vectors), labels)
+    return model.statistics(torch.stack([vectors[row_id] for row_id, _ in rows]), [labels for _, labels in rows])

@@ -13,7 +13,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-_ROUNDING = 1e-5  # smaller eigenvalues are what float32 leaves of a subtracted row. A whole row adds 1 to their sum
+# Smaller eigenvalues are the float32 errors that subtracted rows leave. A whole row adds 1 to the eigenvalues' sum.
+_ROUNDING, _ROUNDING_PER_ROW = 1e-5, 3e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +59,12 @@ class Gram:
     terms: Mapping[Block, float]
 
     @classmethod
+    def of(cls, block: Block) -> "Gram":
+        return cls(block.matrix.shape[1], {block: 1.0})
+
+    @classmethod
     def from_rows(cls, features: Tensor, weights: Tensor) -> "Gram":
-        return cls(features.shape[1], {Block(features, weights): 1.0})._merged_if_large()
+        return cls.of(Block(features, weights))._merged_if_large()
 
     def __rmul__(self, weight: float) -> "Gram":
         return Gram(self.size, {block: weight * value for block, value in self.terms.items() if weight})
@@ -72,11 +77,7 @@ class Gram:
         return Gram(self.size, {block: value for block, value in terms.items() if value})
 
     def _merged_if_large(self) -> "Gram":
-        return (
-            self
-            if len(self._whole_terms) <= 1 and self._has_few_factors
-            else Gram(self.size, {Block(self.dense()): 1.0})
-        )
+        return self if len(self._whole_terms) <= 1 and self._has_few_factors else Gram.of(Block(self.dense()))
 
     @property
     def _whole_terms(self) -> list[tuple[Tensor, float]]:
@@ -137,7 +138,7 @@ class Gram:
         factors, weights = self._factors()
         basis, coordinates = torch.linalg.qr(factors.T)
         values, vectors = torch.linalg.eigh(coordinates.double() * weights @ coordinates.double().T)
-        kept = values.abs() > _ROUNDING
+        kept = values.abs() > _ROUNDING + _ROUNDING_PER_ROW * weights.abs().sum()
         return Block(vectors[:, kept].float().T @ basis.T, values[kept])
 
     def regularised(self, ridge: float) -> Solver:

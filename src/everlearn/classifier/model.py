@@ -90,9 +90,10 @@ class ClassifierModel:
         statistics = statistics.without_empty_labels()
         if not statistics.labels:
             return None
-        # Rows that are shared out among labels would look like noise, and call for too large a ridge.
-        ridge = self.options.ridge or ridge or choose_ridge(as_before_splits(statistics))
-        statistics = shared_out(statistics)
+        # Rows that are shared out would look like noise, and call for too large a ridge. A multilabel row may have
+        # several of the candidates, so there they cannot be merged.
+        merged, statistics = as_before_splits(statistics), shared_out(statistics)
+        ridge = self.options.ridge or ridge or choose_ridge(statistics if multilabel else merged)
         counts = unfaded.counts[[unfaded.labels.index(label) for label in statistics.labels]] if unfaded else None
         balance &= self.options.balance
         return solve(statistics, self.features, ridge, multilabel, calibration_rows, balance, counts)

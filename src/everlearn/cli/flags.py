@@ -30,7 +30,7 @@ def add_fields(
         if value_type is bool:
             group.add_argument(flag, action="store_true", default=None, help=help_text)
             continue
-        if field.default is not None:
+        if field.default is not None and "(default:" not in help_text:
             help_text += f" (default: {field.default})"
         action = "append" if list[str] in get_args(hints[field.name]) else "store"
         group.add_argument(flag, action=action, metavar=_metavar(value_type), help=help_text)

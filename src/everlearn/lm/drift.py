@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
+import transformers
 
 from everlearn import distributed
 from everlearn.caller import argument, method_option
@@ -75,14 +76,18 @@ def base_replies(predictor: Predictor, folder: Folder, *, is_first: bool) -> dic
     if not _can_measure(predictor, folder, is_first):
         return {}
     purposes = ["drift", "rehearsal"] if _rehearsal_share(predictor) else ["drift"]
+    # Only an untrained commit of the hub is sure to be the same model for another learner.
+    shared = predictor.backbone.revision is not None and (is_first or predictor.method.traits.trains != "weights")
     with predictor.backbone.unadapted():
         return {
-            purpose: distributed.gather(folder.base_record(0, purpose))[0] or _generate_replies(predictor, purpose)
+            purpose: distributed.gather(folder.base_record(0, purpose))[0]
+            or _generate_replies(predictor, purpose, shared)
             for purpose in purposes
         }
 
 
-def _generate_replies(predictor: Predictor, purpose: str) -> Replies:
+def _generate_replies(predictor: Predictor, purpose: str, shared: bool) -> Replies:
+    """Replies that are `shared` with other learners go through the cache."""
     backbone, tokens, reply_tokens = predictor.backbone, predictor.tokens, _REPLY_TOKENS[purpose]
     rows = [tokens.encode(prompt, predictor.prompt_limit(_MAX_LENGTH, reply_tokens)) for prompt in prompts(purpose)]
 
@@ -99,16 +104,17 @@ def _generate_replies(predictor: Predictor, purpose: str) -> Replies:
         )
 
     record = {"prompts": [list(row.prompt) for row in rows]}
-    # Only a commit of the hub is sure to be the same model next time. The rest of the key is what affects rounding.
-    rounding = [torch.__version__, device_name(backbone.device), backbone.precision, backbone.four_bit]
+    # What affects rounding. Under bf16, the weights are still in float32 if they are to be trained.
+    rounding = [torch.__version__, transformers.__version__, device_name(backbone.device), backbone.precision]
+    rounding += [str(backbone.embedding.weight.dtype), str(backbone.four_bit)]
     key = [purpose, reply_tokens, record["prompts"], backbone.name, backbone.revision, rounding]
-    if backbone.revision and (cached := distributed.gather(json.loads(cache.read(key) or "null"))[0]):
+    if shared and (cached := distributed.gather(json.loads(cache.read(key) or "null"))[0]):
         return cached
     record["replies"] = in_batches(backbone, rows, make_batches, reply, "asking the base model")
     if purpose == "drift":
         # Generating a token at a time rounds differently from one forward pass, which is what `measure` runs.
         record["likeliest"] = _likeliest_tokens(predictor, _as_rows(predictor, record), adapted=False)
-    if backbone.revision:
+    if shared:
         cache.write(key, json.dumps(record).encode())
     return record
 

@@ -4,6 +4,7 @@ This module does not import Transformers, which takes longer than a classifier n
 """
 
 import hashlib
+import textwrap
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -89,6 +90,6 @@ def explain_failure(name: str, error: Exception) -> InputError:
     hint = f" Did you mean {by_short_name[nearest[0]]!r}?" if nearest and name not in _SUGGESTED_MODELS else ""
     return InputError(
         f"The model {name!r} is not a folder, and could not be loaded from the Hugging Face hub.{hint} "
-        f"Check its name, your connection, and `hf auth login` if it is gated. ({reason[:160]})",
+        f"Check its name, your connection, and `hf auth login` if it is gated. ({textwrap.shorten(reason, 160)})",
         argument="model",
     )

@@ -15,6 +15,7 @@ from everlearn.models.text_tokenizer import Ids
 from everlearn.models.tokens import Row, common_prefix_length
 
 _PASS_OVERHEAD = 48  # the fixed cost of a forward pass on a CPU, in tokens
+_MAX_KEY_COPIES = 3  # for each token. Attention by row copies a shared prefix's keys and values for every row
 _MAX_UNFUSED_TOKENS = 1024  # of a row. Unfused attention keeps a weight for each pair of tokens, in every head
 
 
@@ -49,8 +50,10 @@ class PrefixTree(NamedTuple):
         """Return the arguments of a Transformers model. Its mask is additive, of shape (1, 1, tokens, tokens)."""
         index = torch.arange(len(self.ids))
         is_ancestor = (index <= index[:, None]) & (index[:, None] < torch.tensor(self.subtree_ends))
-        mask = torch.where(is_ancestor, 0.0, -torch.inf).to(dtype)[None, None].as_subclass(_TreeMask)
-        mask.rows = _Rows.of(self.paths, dtype)
+        whole = torch.where(is_ancestor, 0.0, -torch.inf).to(dtype)
+        mask = whole[None, None].as_subclass(_TreeMask)
+        by_row = sum(map(len, self.paths)) <= _MAX_KEY_COPIES * len(self.ids)
+        mask.rows = _Rows.of(self.paths, dtype) if by_row else _Rows(index, [whole])
         return {
             "input_ids": torch.tensor([self.ids]),
             "position_ids": torch.tensor([self.positions]),
@@ -59,7 +62,10 @@ class PrefixTree(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """The tree cut into one run of tokens for each row: those that it shares with no earlier row."""
+    """The tree cut into one run of tokens for each row: those that it shares with no earlier row.
+
+    If the rows share most of their tokens, the whole tree is one run.
+    """
 
     key_indices: Tensor
     """The rows' whole paths, one after another."""
