@@ -133,7 +133,7 @@ def test_a_page_runs_from_start_to_end_on_tiny_models(
         r'(name="passive")': r"\1, max_forget=100",
         r"\b8000\b": port,
         r"--epochs \d+": "--epochs 1 --train-size 16 --test-size 4",
-        r"(?m)^((?:\$ )?everlearn learn)": r"\1 --max-forget 100",
+        r"(?m)^((?:\$ )?everlearn learn)(?!.* --max-forget )": r"\1 --max-forget 100",
         r"--method generative-replay": "--method generative-replay --set generative_replay=4",
         r"--min-score 90(?!  # exits)": "--min-score 1",
     }.items():
