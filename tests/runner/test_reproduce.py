@@ -174,3 +174,11 @@ def test_a_failed_run_leaves_a_gap_and_is_tried_again(reproduce, plan, monkeypat
     monkeypatch.setattr(comparing, "run_stream", run_stream)
     status, out, error = reproduce("cp-rank/figure-1")
     assert status == 0 and "To do: 1 of 4 runs" in error and "–" not in out
+
+
+@pytest.mark.parametrize("scale", ["small", "paper"])
+@pytest.mark.parametrize("model", [None, "maker/own", "google-t5/t5-small"])
+def test_runs_in_one_folder_have_the_same_settings(scale, model, tmp_path):
+    plan, by_path = Plan(out=tmp_path, scale=scale, model=model), {}
+    for job in (job for item in all_items().values() for cell in item.cells for job in plan.jobs_of(cell)):
+        assert by_path.setdefault(plan.run_path(job), (job.settings, job.options)) == (job.settings, job.options)

@@ -25,6 +25,7 @@ class Job:
     """One run. Jobs are equal if they would be in the same folder."""
 
     model: str
+    model_folder: str
     stream: str
     seed: int
     label: str
@@ -78,6 +79,7 @@ class Plan:
         words = [cell.method, *(f"{key}={format_setting(value)}" for key, value in named.items())]
         return Job(
             model=self.model_of(cell),
+            model_folder=self._model_folder(cell),
             stream=stream,
             seed=seed,
             label=" ".join([*words, f"recipe={cell.recipe}"] if cell.recipe else words),
@@ -89,9 +91,14 @@ class Plan:
             suite_size=self.sizes.get("test_size", scaled.get("suite_size")) if cell.suites else None,
         )
 
+    def _model_folder(self, cell: Cell) -> str:
+        """At small scale, the user's model takes the sizes of the model that it replaces, so each needs a folder."""
+        models = [self.model_of(cell), *([_scales()["small"][cell.model]["model"]] if self.scale == "small" else [])]
+        return slug("-for-".join(dict.fromkeys(Path(model).name.lower() for model in models)))
+
     def comparison_path(self, job: Job) -> Path:
         benchmark = benchmark_of(job.stream) + ("-and-suites" if job.suites else "")
-        return self.out / self.scale / slug(Path(job.model).name.lower()) / benchmark
+        return self.out / self.scale / job.model_folder / benchmark
 
     def run_path(self, job: Job) -> Path:
         order = Order(job.stream_source, job.stream, (), job.seed)
