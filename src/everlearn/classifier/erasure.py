@@ -112,10 +112,11 @@ def _changes(
     vectors = dict(zip(erasure.texts, model.encode(list(erasure.texts.values())), strict=True))
     erased: dict[int, RidgeStatistics] = {}  # by changed head, what its stages so far must no longer contain
     erased_rows: dict[int, list[tuple[str, Labels]]] = {}  # by head, the rows that those are the sums of
-    previous: dict[int, tuple[Stage, Gram | None]] = {}  # by head: its last stage, and that stage's new Gram matrix
+    previous_stage: dict[int, Stage] = {}  # by head
+    previous_grams: dict[int, tuple[Gram, Gram]] = {}  # by head: the old and the new one of its last rewritten stage
     for index, (stage, before, after) in enumerate(zip(stages, history, remaining, strict=True)):
         head, kept = before.head, [task for task in remaining[: index + 1] if task]
-        erased_before, (previous_stage, previous_gram) = erased.get(head), previous.get(head, (None, None))
+        erased_before = erased.get(head)
         if after is not before and head not in erased:
             erased[head] = RidgeStatistics.empty(model.features)
         if erasure.texts and head in erased:
@@ -124,19 +125,20 @@ def _changes(
                 erased_rows[head], erased[head] = rows, _row_statistics(model, vectors, rows)
         elif after is None:
             added = old_sums(stage.number)
-            erased[head] += added - old_sums(previous_stage.number) if previous_stage else added
+            erased[head] += added - old_sums(previous_stage[head].number) if head in previous_stage else added
+        previous_stage[head], grams = stage, previous_grams.pop(head, None)
+        if after is None:
+            continue
         statistics = None
-        if after and head in erased:
+        if head in erased:
             old = old_sums(stage.number)
             statistics = (old - erased[head]).renamed(erasure.remaining_label).without({""})
             # A stage that loses nothing more keeps its own factors, so that it is not stored as a whole matrix.
-            if previous_stage and previous_gram and erased[head] is erased_before:
-                factors = old.gram.difference(old_sums(previous_stage.number).gram)
-                statistics = replace(statistics, gram=previous_gram + Gram.of(factors)) if factors else statistics
-        previous[head] = stage, statistics.gram if statistics else None
-        if after:
-            # The identity of a stage that has lost rows moves to `erased_calls`.
-            yield stage if after is before else replace(stage, identity=""), after, statistics
+            if grams and erased[head] is erased_before and (factors := old.gram.difference(grams[0])):
+                statistics = replace(statistics, gram=grams[1] + Gram.of(factors))
+            previous_grams[head] = old.gram, statistics.gram
+        # The identity of a stage that has lost rows moves to `erased_calls`.
+        yield stage if after is before else replace(stage, identity=""), after, statistics
 
 
 def _leaving_rows(

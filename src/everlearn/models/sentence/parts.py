@@ -1,7 +1,5 @@
 """What a sentence encoder consists of, however it was loaded, and the fingerprint that identifies it."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +9,7 @@ from torch import Tensor
 from everlearn.models import files
 from everlearn.models.sentence.network import EncoderNetwork
 from everlearn.models.text_tokenizer import TextTokenizer
+from everlearn.store.files import sha256_of_json
 
 ENCODER_RULE = 2
 """The version of the rules for reading an encoder's folder. Learners store it, and `store.migrate` has the old one."""
@@ -42,8 +41,5 @@ def encoder_fingerprint(
 ) -> str:
     """`modules` has the settings of each module after the first."""
     preprocessing = [tokenizer.encode(SAMPLE).ids, window, network.prompt_length, network.dimensions]
-    return FINGERPRINT_PREFIX + json_hash([files.fingerprint(weights), preprocessing, modules])
-
-
-def json_hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    settings = [dict(sorted(module.items())) for module in modules]
+    return FINGERPRINT_PREFIX + sha256_of_json([files.fingerprint(weights), preprocessing, settings])

@@ -24,9 +24,10 @@ from everlearn.models.sentence.library import (
     not_an_encoder,
 )
 from everlearn.models.sentence.network import EncoderNetwork
-from everlearn.models.sentence.parts import EncoderParts, json_hash
+from everlearn.models.sentence.parts import EncoderParts
 from everlearn.models.sentence.tokenizer import MAX_WINDOW, window_tokenizer
 from everlearn.models.text_tokenizer import TextTokenizer
+from everlearn.store.files import sha256_of_json
 
 
 class Rule1SentenceEncoder(SentenceEncoder):
@@ -50,7 +51,9 @@ class Rule1SentenceEncoder(SentenceEncoder):
             window=window,
             tokens=TextTokenizer(tokenizer),
             parameter_count=model.num_parameters(),
-            fingerprint=json_hash([files.fingerprint(network.parameters()), [prompt, window, modes, prompt_length]]),
+            fingerprint=sha256_of_json(
+                [files.fingerprint(network.parameters()), [prompt, window, modes, prompt_length]]
+            ),
         )
 
 
