@@ -10,11 +10,8 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Keep the results that everlearn caches apart from the developer's, in subprocesses too."""
-    from huggingface_hub import constants
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_ASSETS_CACHE", folder := str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(constants, "HF_ASSETS_CACHE", folder)
+        patch.setenv("EVERLEARN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -1,9 +1,11 @@
 """Training settings, hardware choices, the papers' recipes, and the validation of any dataclass of options."""
 
 import functools
+import os
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from everlearn.caller import argument, method_option
@@ -17,6 +19,13 @@ T = TypeVar("T")
 
 DEFAULT_ABSTAIN = 0.05
 """The share of in-scope inputs that a learner abstains on, unless the caller sets another."""
+
+
+def cache_folder() -> Path:
+    """Return the folder for downloaded benchmarks, and for results that all learners share."""
+    if folder := os.environ.get("EVERLEARN_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "everlearn"
 
 
 def option(default: T, help: str, *, low: float | None = None, high: float | None = None) -> T:

@@ -92,3 +92,19 @@ def test_the_replies_of_a_hub_model_are_generated_once(tiny_model, tmp_path, mon
     monkeypatch.setattr(files, "loaded_revision", lambda name, revision: "another commit")
     with pytest.raises(pytest.fail.Exception):
         taught(tmp_path / "third", tiny_model("llama"), "seq-lora")
+
+
+def test_replies_are_not_shared_with_weights_of_another_type(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "loaded_revision", lambda name, revision: tmp_path.name)
+
+    def learn(method):
+        learner = Learner.create(
+            tmp_path / method, tiny_model("llama"), method, epochs=1, device="cpu", precision="bf16"
+        )
+        learner.learn(ROWS, "echo")
+
+    learn("seq-lora")
+    monkeypatch.setattr(lm_drift, "generate", lambda *_: pytest.fail("generated again"))
+    learn("inc-lora")
+    with pytest.raises(pytest.fail.Exception):
+        learn("seq-ft")  # which keeps its weights in float32, and so rounds differently

@@ -10,6 +10,8 @@ import tiny
 import torch
 
 from everlearn import InputError, Learner
+from everlearn.classifier import model
+from everlearn.classifier.ridge import choose_ridge
 from everlearn.classifier.statistics import RidgeStatistics
 from everlearn.classifier.weighting import HeadRows
 
@@ -280,3 +282,17 @@ def test_the_parts_of_a_split_do_not_attract_the_inputs_of_other_labels(small_en
         return sum(top["confidence"] for answer in answers for top in answer["labels"] if top["label"] in parts)
 
     assert share_given_to_parts(split) < 2 * share_given_to_parts(fresh)
+
+
+def test_a_row_with_both_parts_of_a_split_counts_once_when_the_ridge_is_chosen(monkeypatch):
+    def rows(seed, food):
+        return [
+            {"text": row["text"], "labels": food if row["label"] == "sweet" else [row["label"]]} for row in month(seed)
+        ]
+
+    counts = []
+    monkeypatch.setattr(model, "choose_ridge", lambda sums: counts.append(sums.counts.max()) or choose_ridge(sums))
+    learner = taught("desk", rows(0, ["food"]))
+    learner.relabel("food", "sweet", "ripe")
+    learner.learn(rows(1, ["sweet", "ripe"]), "m2", head="m1", max_forget=100)
+    assert max(counts) <= max(Counter(row["label"] for row in month(0) + month(1)).values())

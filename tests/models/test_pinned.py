@@ -63,13 +63,13 @@ def test_a_missing_or_damaged_file_gets_a_message(small_encoder, file, content, 
 
 
 def test_the_cache_ignores_a_damaged_file_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setenv("EVERLEARN_CACHE", str(tmp_path))
     cache.write(["key"], b"content")
     assert (cache.read(["key"]), cache.read(["other"])) == (b"content", None)
-    [path] = (tmp_path / "everlearn").iterdir()
+    [path] = (tmp_path / "computed").iterdir()
     path.write_bytes(path.read_bytes().replace(b"tent", b"test"))
     assert cache.read(["key"]) is None
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(path))
+    monkeypatch.setenv("EVERLEARN_CACHE", str(path))
     cache.write(["key"], b"content")
     assert cache.read(["key"]) is None
 

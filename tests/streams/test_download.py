@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from everlearn.caller import command_line
+from everlearn.config import cache_folder
 from everlearn.errors import EverlearnError, InputError
 from everlearn.streams import download, hub_math, load_stream, load_tasks
 from everlearn.streams.catalog import BENCHMARKS
@@ -196,7 +197,7 @@ def test_a_data_folder_is_never_downloaded_into(server, tmp_path):
 def test_the_cache_follows_xdg(monkeypatch, tmp_path):
     monkeypatch.delenv("EVERLEARN_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert download.cache_folder() == tmp_path / "everlearn"
+    assert cache_folder() == tmp_path / "everlearn"
 
 
 def test_the_shipped_hashes_are_exactly_those_needed(tmp_path):

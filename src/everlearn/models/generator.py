@@ -14,7 +14,7 @@ from everlearn import distributed
 from everlearn.caller import argument
 from everlearn.config import Hardware
 from everlearn.errors import InputError
-from everlearn.models import batching, devices, files, layers, loading
+from everlearn.models import batching, budgets, devices, files, layers, loading
 from everlearn.models.kv_cache import CACHE
 from everlearn.models.layers import Layer, LayerRule
 from everlearn.models.packed_t5 import AdapterFunction, PackedT5
@@ -95,9 +95,11 @@ class Generator:
             self._packed = PackedT5(self.model, self._can_bypass, self._active_adapters)
             if not (full_precision or self.sharded):
                 self._packed.optimise_frozen_weights()
-        self.micro_tokens = hardware.micro_tokens or self._default_micro_tokens()
+        packs_rows = self._packed is not None and not (self.checkpointing or self.sharded)
+        size = self.depth * self.width
+        self.micro_tokens = hardware.micro_tokens or budgets.pass_tokens(self.device, size, packs_rows)
         """The token budget of one training pass."""
-        self.cache_tokens = self._default_cache_tokens()
+        self.cache_tokens = budgets.cache_tokens(self.device, size, self.model.config, self.dtype, self.sharded)
         """The token budget of the key-value cache, summed over all the sequences being generated."""
 
     @property
@@ -128,24 +130,6 @@ class Generator:
 
     def _active_adapters(self, linear: nn.Module) -> list[AdapterFunction]:
         return self._adapters.get(linear, []) if self._adapters_enabled else []
-
-    def _default_micro_tokens(self) -> int:
-        if self.device.type != "cuda":
-            small = self.depth * self.width <= 2**12  # t5-small and flan-t5-small
-            return 2048 if self._packed and small and not (self.checkpointing or self.sharded) else 1024
-        # Activations grow with depth × width: 1,024 tokens for a 7B model, and more for smaller ones.
-        return max(1024, min(16384, 2**27 // (self.depth * self.width)))
-
-    def _default_cache_tokens(self) -> int:
-        cache_bytes = 2**30
-        if self.device.type == "cuda":
-            cache_bytes = torch.cuda.get_device_properties(self.device).total_memory // 8
-            if self.sharded:  # every process must form the same batches
-                cache_bytes = min(distributed.gather(cache_bytes))
-        config = self.model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 1)
-        heads_per_key = heads / (getattr(config, "num_key_value_heads", None) or heads)
-        return int(cache_bytes * heads_per_key / (2 * self.depth * self.width * self.dtype.itemsize))
 
     def _blocks(self) -> list[Any]:
         return [block for stack in self.stacks for block in stack.blocks]

@@ -1,6 +1,6 @@
 """A cache of results that are slow to compute and the same for every learner. It never holds anything of a user's data.
 
-It is the folder `assets/everlearn` in the Hugging Face cache. It may be deleted at any time, or be read-only.
+It is the folder `computed` in `config.cache_folder()`. It may be deleted at any time, or be read-only.
 """
 
 from contextlib import suppress
@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from huggingface_hub import constants
-
+from everlearn.config import cache_folder
 from everlearn.store import files
 
 
@@ -33,4 +32,4 @@ def _checksum(content: bytes) -> bytes:
 
 
 def _path(key: Any) -> Path:
-    return Path(constants.HF_ASSETS_CACHE, "everlearn", files.sha256_of_json(key))
+    return cache_folder() / "computed" / files.sha256_of_json(key)

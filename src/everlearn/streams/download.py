@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Sequence
 from http import HTTPStatus
 from http.client import HTTPException
@@ -14,6 +13,7 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 
 from everlearn.caller import argument
+from everlearn.config import cache_folder
 from everlearn.console import progress
 from everlearn.errors import EverlearnError, InputError
 from everlearn.streams import hub_math
@@ -44,12 +44,6 @@ _WHERE_TO_GET = {
     "clinc": "Get data_full.json and domains.json from the data folder of https://github.com/clinc/oos-eval",
 }
 _MAX_ATTEMPTS, _TIMEOUT_SECONDS, _CHUNK_BYTES = 3, 30, 2**16
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("EVERLEARN_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "everlearn"
 
 
 def ensure_files(benchmarks: Sequence[Benchmark], splits: Sequence[str], data: Path | None) -> Path:
