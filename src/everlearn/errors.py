@@ -148,7 +148,8 @@ class OutOfMemoryError(EverlearnError):
     def __str__(self) -> str:
         return (
             f"The device is out of memory. Use {argument('checkpointing', True)}, {argument('four_bit', True)}, or a "
-            f"smaller {argument('max_length')} or {argument('micro_tokens')}. The last good stage is unchanged."
+            f"smaller {argument('max_length')} or {argument('micro_tokens')}. The learner's finished stages are "
+            "unchanged."
         )
 
 

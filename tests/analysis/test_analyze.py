@@ -131,7 +131,7 @@ def test_sparta_finds_inputs_or_says_how_to_give_them(tiny_model, tmp_path, capl
     learner.learn(tiny.rows("fruit", 8), "fruit", test=tiny.rows("fruit", 5, seed=1), keep_test=True)
     learner.learn(tiny.rows("tools", 8), ODD, test=test)
     result = learner.analyze(tmp_path / "out")
-    assert "Left out for lack of 5 test rows: beasts" in caplog.text
+    assert "fewer than 5 test rows: beasts" in caplog.text
     assert (result["branches"]["inputs"], result["branches"]["rows"]) == (["fruit", ODD], [5, 7])
     assert [len(points) for points in result["branches"]["high"]["tsne"]] == [5, 7]
     assert [sum(row) for row in result["router_weights"]["shares"]] == pytest.approx([1, 1], abs=1e-4)

@@ -128,7 +128,7 @@ def test_label_studio_flat_exports(read):
         ("a.yml", "nlu:\n- intent: a\n b: [", "not valid YAML at line 3"),
         ("a.yml", "- text: a\n  label: b\n", "no list of Rasa intents"),
         ("a.yml", "nlu:\n- intent: a\n  examples: |\n    no dash\n", "intent 'a' has an example"),
-        ("a.json", json.dumps([task("x", "a")]), "Record 1 has annotations unlike"),
+        ("a.json", json.dumps([task("x", "a")]), "Record 1 has annotations that are not"),
         ("spans.jsonl", '{"text": "Oslo", "label": [[0, 4, "CITY"]]}', "holds a list"),
     ],
 )

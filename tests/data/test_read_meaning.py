@@ -60,7 +60,7 @@ def test_a_chat_without_an_answer():
     ("messages", "cause"),
     [
         ("Hi", "must be a list"),
-        ([], "no user's message"),
+        ([], "no user message"),
         (["Hi"], "Message 1 needs a role"),
         ([{"role": "judge", "content": "4"}], "role 'judge'"),
         ([MESSAGES[1], {"role": "assistant", "tool_calls": [{}]}], "Message 2 has a call that lacks a name"),
@@ -102,9 +102,9 @@ def test_notes_give_each_row_left_out_and_none_of_its_text(read):
     data = read('SECRET title\nid,text,label\n1,"SECRET\nSECRET",x\n2,SECRET,\n3,SECRET\n,,\n4,,x\n5,SECRET,x\n')
     assert (len(data.examples), data.skipped) == (2, 3)
     assert {
-        "Passed over line 1, above the header.",
+        "Skipped line 1, above the header.",
         "Skipped lines 5-6: no answer.",
-        "Passed over blank line 7.",
+        "Skipped blank line 7.",
         "Skipped line 8: no input.",
         "Columns not used: 'id'.",
     } < set(data.notes)

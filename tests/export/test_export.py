@@ -202,7 +202,7 @@ def test_a_task_learned_in_two_stages_exports_both_adapters_and_no_single_one(ti
     old, new = load_router(tmp_path / "out", **tiny.CPU).route([TEXTS[0], "salt brine brine"])
     assert (old.task, new.task, new.adapter) == ("fruit", "fruit", "fruit") and old.adapter != "fruit"
     assert {path.name for path in (tmp_path / "out/adapters").iterdir()} == {old.adapter, "fruit"}
-    with pytest.raises(InputError, match="no one adapter has all its labels"):
+    with pytest.raises(InputError, match="no single adapter has all its labels"):
         learner.export(tmp_path / "merged", format="merged", task="fruit")
 
 

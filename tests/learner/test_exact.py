@@ -227,7 +227,7 @@ def test_a_mistaken_correction_is_undone_by_relearning_the_first_file(desk, capl
 def test_one_label_filled_down_a_whole_file_is_no_correction(desk, caplog):
     with pytest.raises(ForgettingError, match="fruit"):
         desk.learn([row | {"label": "sweet"} for row in distinct("fruit")], "fruit")
-    assert "will not be given: 'sour'" in caplog.text
+    assert "will no longer be predicted: 'sour'" in caplog.text
 
 
 def test_new_rows_that_contradict_an_old_label_are_named(desk, caplog):

@@ -261,7 +261,7 @@ def test_joined_columns_are_remembered(cli):
 
 def test_head_overrides_the_choice(desk):
     assert desk.learn(tiny.rows("tools"), "tools", head="tools")["heads"] == [["fruit", "beasts"], ["tools"]]
-    with pytest.raises(InputError, match="has its head already"):
+    with pytest.raises(InputError, match="already belongs to a head"):
         desk.learn(tiny.rows("tools", 30), "tools", head="fruit")
     with pytest.raises(InputError, match="Did you mean 'fruit'"):
         desk.learn(tiny.rows("tools", 30), "more", head="friut")

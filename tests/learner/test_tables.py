@@ -81,7 +81,7 @@ def test_a_bad_destination_is_refused_before_any_answer(output, desk, monkeypatc
 def test_a_warning_names_its_rows(desk, cli):
     Path("long.csv").write_text(f"text\nmango\n{'mango lime ' * 600}\n")
     tiny.classifier("short", windows=1).learn(tiny.rows("fruit"), "fruit")
-    assert "lose their end (line 3)" in cli("predict", "short", "--input", "long.csv")[2]
+    assert "are truncated (line 3)" in cli("predict", "short", "--input", "long.csv")[2]
 
 
 def test_a_frame_with_no_rows_has_no_answers(desk):

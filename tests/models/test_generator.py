@@ -196,7 +196,7 @@ def test_a_long_prompt_loses_only_some_of_its_text(backbone, kind, keep_end):
     assert row.shortened and 24 <= len(row.prompt) <= 32
     assert "Q: " in text and "\nAnswer:" in text
     assert ("first" in text, "last" in text) == (not keep_end, keep_end)
-    with pytest.raises(InputError, match="leaves the text none") as raised:
+    with pytest.raises(InputError, match="leaves no room for the text") as raised:
         tokens.encode(example, 32, instruction="x" * 40)
     assert raised.value.argument == "max_length"
 

@@ -50,6 +50,6 @@ def check_same_model(config: LearnerConfig, weights: str, vocabulary: str) -> No
     else:
         return
     raise InputError(
-        f"{config.model} is no longer the base model that this learner was taught on: its {difference}. "
-        'Put that model back, or give its place as "model" in learner.json.'
+        f"{config.model} is no longer the base model that this learner was trained on: its {difference}. "
+        'Restore that model, or give its location as "model" in learner.json.'
     )

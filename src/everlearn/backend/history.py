@@ -83,7 +83,9 @@ class LearnedTask:
         earlier = [old for old in history if old.spec.name == task.name]
         if not all(old.all_learned for old in earlier):
             log.warning(
-                "%s has a stage that did not record its rows, so any that come again may be held out.", task.name
+                "%s has a stage that did not record its rows, so rows that it trained on may now be held out for "
+                "testing.",
+                task.name,
             )
         new = cls.from_rows(stage, record, task)
         return replace(new, replaces=_replaced_labels(earlier, new))

@@ -137,13 +137,14 @@ class ClassifierBackend(Backend[ClassifierTask, ClassifierPlan, ClassifierPredic
             raise UnknownNameError("task", options.head or "", [*heads, name], argument="head")
         if name in heads and heads[name] != heads[options.head or name]:
             raise InputError(
-                f"{name} has its head already. To move it, forget it and learn its rows again.", argument="head"
+                f"{name} already belongs to a head. To move it to another, forget the task and learn its rows again.",
+                argument="head",
             )
         settings = {key: value for key, value in options.settings.items() if key in ("train_size", "test_size")}
         unused = [key for key in options.settings if key not in settings]
         unused += [key for key in ("keep_test", "track") if getattr(options, key)]
         if unused:
-            log.warning("analytic has no use for %s.", ", ".join(map(argument, unused)))
+            log.warning("The method analytic ignores %s.", ", ".join(map(argument, unused)))
         return replace(options, settings=settings, keep_test=False, track=None)
 
     def trains_on_held_out(self, options: StageOptions) -> bool:
@@ -211,6 +212,6 @@ def _check_full_precision(hardware: Hardware, four_bit: bool) -> None:
     lossy = {"four_bit": four_bit, "shard": hardware.shard, "precision": hardware.precision == "bf16"}
     for keyword in (keyword for keyword, is_set in lossy.items() if is_set):
         raise InputError(
-            f"analytic encodes in fp32, so that a row can be taken out exactly. Leave out {argument(keyword)}.",
+            f"analytic encodes in fp32, so that a row can be erased exactly. Leave out {argument(keyword)}.",
             argument=keyword,
         )

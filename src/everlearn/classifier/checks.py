@@ -52,13 +52,15 @@ def check_inputs(task: Task, model: ClassifierModel) -> None:
     advice = f"Make a learner with an encoder of their language, such as {argument('model', MULTILINGUAL)}."
     check_readable([*task.train, *task.test], model.cannot_read, reader=encoder, task=task.name, advice=advice)
     if encoder in ENGLISH_ENCODERS and (share := non_english_share(texts)) > _NON_ENGLISH_WARNING:
-        problem = f"{encoder} reads only English, and {share:.0%} of the inputs of {task.name} seem not to be."
+        problem = (
+            f"{encoder} reads only English, and {share:.0%} of the inputs of {task.name} do not look like English."
+        )
         if share > _NON_ENGLISH_ERROR:
             raise InputError(f"{problem} {advice}", argument="model")
         log.warning("%s", problem)
     model.warn_of_truncation([*task.train, *task.test], texts)
     if task.spec.instruction:
-        log.warning("analytic has no use for an instruction.")
+        log.warning("The method analytic ignores the instruction.")
 
 
 def warn_of_conflicts(
@@ -76,13 +78,13 @@ def warn_of_conflicts(
     """
     name, learned = task.spec.name, task.ledger.learned
     if task.spec.multilabel and before.head and not before.head.multilabel:
-        log.warning("%s has several labels a row, so from now on every prediction of its head is a list.", name)
+        log.warning("%s has several labels a row, so from now on its head predicts a list of labels.", name)
     for other, rows in current_rows(earlier).items():
         count = sum(not _may_be(rows.get(row_id, row).labels, row.labels) for row_id, row in learned.items())
         if count and other != name and task.half_life is None:  # under a half-life, the newer label wins
             log.warning(
-                "%s learned %d of these rows with other labels, and both count. To correct them, roll back and learn "
-                "them with %s.",
+                "%s learned %d of these rows with other labels, and both the old and the new labels now count. To "
+                "correct them, roll back and learn them with %s.",
                 *(other, count, argument("name", other)),
             )
     old = shared_out(before.statistics)
@@ -97,7 +99,7 @@ def warn_of_conflicts(
     if task.half_life is not None and new_vectors:
         warn_of_fading_labels(sorted(set(old.labels).difference(task.spec.labels or ())))
     if emptied := sorted(set(old.labels).difference(shared_out(after.statistics).labels)):
-        log.warning("No row has these labels any longer, so they will not be given: %s.", quoted(emptied, 5))
+        log.warning("No row has these labels any longer, so they will no longer be predicted: %s.", quoted(emptied, 5))
 
 
 def _may_be(old: Labels, new: Labels) -> bool:
@@ -128,4 +130,7 @@ def warn_of_weak_head(task: ClassifierTask, state: HeadState) -> None:
     if len(labels := shared_out(state.statistics).labels) == 1 and not task.spec.multilabel:
         log.warning("There is only one label so far, so every answer is %s, with a confidence of 1.", labels[0])
     if state.head and len(state.head.familiarities) < 3:
-        log.warning("There are too few rows to calibrate on, so confidences are rough and nothing is out of scope.")
+        log.warning(
+            "There are too few rows to calibrate on, so confidences are rough and no input is treated as out of "
+            "scope."
+        )

@@ -49,21 +49,22 @@ def choose_head(
     best = [head for head in best if not _relabels_similar_inputs(statistics, shared_out(state_of(head).statistics))]
     if not best:
         log.warning(
-            "%s seems to ask another question than %s, so it gets a head of its own, and predict answers for each. "
-            "If it is the same question, roll back and learn it with %s.",
+            "%s seems to answer a different question from %s, so it gets its own head, and predict returns one "
+            "answer for each head. If it is the same question, roll back and learn it with %s.",
             *(spec.name, " or ".join(names.values()), argument("head", next(iter(names.values())))),
         )
         return None
     if len(best) > 1 or _column_is_renamed(spec, heads[best[0]]):
         raise InputError(
-            f"Nothing tells whether {spec.name} asks the same question as {' or '.join(names[head] for head in best)}. "
-            f"Give {argument('head')} with that task, or {argument('head', spec.name)} for a new question.",
+            f"It is not clear whether {spec.name} asks the same question as "
+            f"{' or '.join(names[head] for head in best)}. Give {argument('head')} with that task, or "
+            f"{argument('head', spec.name)} for a new question.",
             argument="head",
         )
     if not any(evidence[best[0]]):
         log.warning(
-            "%s shares no label or column name with %s, and is taken to add labels to its question. "
-            "If it asks another question, roll back and learn it with %s.",
+            "%s shares no label or column name with %s, so its labels are assumed to be new answers to the same "
+            "question. If it answers a different question, roll back and learn it with %s.",
             *(spec.name, names[best[0]], argument("head", spec.name)),
         )
     elif len(heads) > 1:

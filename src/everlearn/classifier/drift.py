@@ -69,7 +69,7 @@ def warn_of_contradictions(contradictions: Sequence[tuple[str, str, int]], is_fa
         f"{label!r} like {answer!r} ({count} rows)" for label, answer, count in contradictions[:_MAX_SHOWN]
     )
     advice = (
-        f" If such inputs have moved for good, repeat this {either(shell='command', python='call')} with "
+        f" If such inputs now belong to the new label, repeat this {either(shell='command', python='call')} with "
         f"{argument('half_life', 0.5)} and {argument('max_forget', 100)}, so that the old rows fade and the gate "
         "accepts their loss."
     )

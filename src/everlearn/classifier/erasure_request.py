@@ -68,9 +68,9 @@ def _label_erasure(history: Sequence[ClassifierTask], name: str | None, label: s
             argument="label",
         )
     log.info(
-        "%s will not be given again. Its rows stay in the sums, as rows that have none of the other labels, and so "
-        "do their hashes and kept vectors. To erase those too, use %s. If other labels take its place, %s is the "
-        "better way.",
+        "%s will no longer be predicted. Its rows remain in the stored sums, as negative examples for the other "
+        "labels. Their hashes and kept vectors remain too. To erase those too, use %s. If other labels take its "
+        "place, %s works better.",
         *(label, either(shell="`forget --rows`", python="`forget(rows=...)`"), command("relabel")),
     )
     return Erasure(_names(tasks), label=label)
@@ -95,7 +95,7 @@ def _row_erasure(history: Sequence[ClassifierTask], name: str | None, examples: 
     # As `learn` does, skip the rows of a labelled file that have no label.
     unlabelled = {number for number in matches if examples[number - 1].answer == label_set([]) and not matches[number]}
     if 0 < len(unlabelled) < len(examples):
-        log.warning("Passed over rows with no label that were never learned: %d.", len(unlabelled))
+        log.warning("Skipped rows with no label that were never learned: %d.", len(unlabelled))
         matches = {number: matches[number] for number in matches if number not in unlabelled}
     by_task = f" by {name}" if name else ""
     if unknown := [number for number in matches if not matches[number]]:
@@ -117,7 +117,10 @@ def _row_erasure(history: Sequence[ClassifierTask], name: str | None, examples: 
     holders = {match.task.spec.name for row_matches in everywhere.values() for match in row_matches}
     tasks = [task for task in _names(history) if task in holders and name in (None, task)]
     if others := [task for task in _names(history) if task in holders and task not in tasks]:
-        log.warning("Some of these rows stay in %s. To erase them everywhere, name no task.", quoted(others, 5))
+        log.warning(
+            "Some of these rows are also in %s, and remain there. To erase them everywhere, leave out the task.",
+            quoted(others, 5),
+        )
     log.info("Erasing %d of the rows of %s.", len(set(ids.values())), quoted(tasks, 5))
     texts, ids_by_stage = {}, defaultdict(set)
     for match in (match for row_matches in matches.values() for match in row_matches):

@@ -77,7 +77,7 @@ def fit_stage(plan: ClassifierPlan, scorer: ClassifierScorer) -> FittedStage:
 
 def _advice_if_rejected(task: ClassifierTask) -> str:
     if task.half_life is not None:
-        return "Old test rows keep their old labels, so inputs that have really moved count as a loss too."
+        return "Old test rows keep their old labels, so inputs whose correct label has changed also count as a loss."
     return (
         "If these rows answer another question, learn them as a new task with a head of its own: "
         f"give {argument('head')} the same value as {argument('name')}."

@@ -113,6 +113,6 @@ class ClassifierModel:
         ]
         if truncated:
             input_log.warning(
-                "%d of %d inputs have over %d tokens, and lose their end%s. See %s.",
+                "%d of %d inputs have over %d tokens, and are truncated%s. See %s.",
                 *(len(truncated), len(texts), max_tokens, where(truncated), method_option("windows")),
             )

@@ -126,7 +126,9 @@ class ClassifierPredictor(BasePredictor):
         schema: Any = None,
     ) -> list[Prediction]:
         if schema is not None:
-            raise InputError(f"analytic gives only labels. Leave out {argument('schema')}.", argument="schema")
+            raise InputError(
+                f"The method analytic predicts only labels. Leave out {argument('schema')}.", argument="schema"
+            )
         self.check_abstain(abstain)
         heads = self.active_heads(task)
         preprocessing = {name: self.preprocessing(name) for name in heads}
@@ -194,7 +196,7 @@ class ClassifierPredictor(BasePredictor):
         best, second, *_ = sorted(names, key=lambda name: -sum(counts[label] for label in shared[name]))
         if shared[best] == shared[second]:
             raise InputError(
-                f"The labels do not tell whether {best} or {second} is to be scored. Give {argument('task')}.",
+                f"The labels do not show whether {best} or {second} should be scored. Give {argument('task')}.",
                 argument="task",
             )
         return [prediction["heads"][best] for prediction in predictions]

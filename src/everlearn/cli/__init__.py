@@ -114,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # a reader such as `head` closed the pipe, which is not a failure
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        return _fail(f"{error}. Finished stages are safe; mend the cause and run the same command.", 1)
+        return _fail(f"{error}. Finished stages are safe; fix the cause and run the same command.", 1)
     finally:
         log.removeHandler(handler)
     return 0

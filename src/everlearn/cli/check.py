@@ -25,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a data file, a saved data set, or hf:NAME[:CONFIG]")
     parser.add_argument("--model", help="show a row as this language model will see it, with the trained tokens marked")
     parser.add_argument(
-        "--row", type=int, default=1, metavar="N", help="with --model, the usable row to show (default: 1)"
+        "--row",
+        type=int,
+        default=1,
+        metavar="N",
+        help="with --model, the row to show, counting only usable rows (default: 1)",
     )
     parser.add_argument("--max-length", type=int, metavar="N", help="with --model, truncate the row as `learn` would")
     flags.add_json(parser)

@@ -14,8 +14,10 @@ from everlearn.results import Group
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_folder(parser)
     parser.add_argument("file", metavar="FILE", help="a data file of inputs, or a .txt file with one per line")
-    parser.add_argument("--task", help="where there are several heads, a task of the one to ask (default: the oldest)")
-    parser.add_argument("--output", metavar="FILE", help="write the rows of FILE here, with each one's group")
+    parser.add_argument(
+        "--task", help="if there are several heads, a task that belongs to the head to use (default: the oldest)"
+    )
+    parser.add_argument("--output", metavar="FILE", help="write the input rows to this file, with each one's group")
     parser.add_argument(
         "--report", metavar="PAGE", help="write the learner's report, with the groups, to this .html file"
     )

@@ -54,7 +54,7 @@ def _model_text(result: Export, out: str) -> str:
     lines = [
         printable(f"Wrote {written} to {out}."),
         *summary_lines(result),
-        "Other tools write freely. To keep them to a task's labels, see the export's README.md.",
+        "Other tools can generate any text. To restrict them to a task's labels, see the export's README.md.",
     ]
     if rows := score_table(result):
         lines += ["", table(rows, numbers=True)]

@@ -77,7 +77,7 @@ def add_abstain(parser: argparse.ArgumentParser) -> None:
 
 
 def add_threshold(parser: argparse.ArgumentParser) -> None:
-    text = "analytic: give LABEL exactly when its probability reaches P; repeat it for other labels"
+    text = "analytic: predict LABEL if and only if its probability is at least P; repeat it for other labels"
     parser.add_argument("--threshold", action=_AddThreshold, metavar="LABEL=P", help=text)
 
 

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "new", nargs="+", metavar="NEW", help="its new name, a label to merge it into, or several to split it into"
     )
-    parser.add_argument("--task", help="where several heads have the label, a task of the one to change")
+    parser.add_argument("--task", help="if several heads have the label, a task that belongs to the head to change")
     flags.add_json(parser)
     flags.add_hardware(parser)
 

@@ -13,7 +13,7 @@ _MAX_LISTED_LABELS = 5
 _MAX_MATRIX_STAGES, _MAX_MATRIX_WIDTH = 15, 100
 _MAX_SCORE_NOTES = 4
 _TAUGHT_NOTE = (
-    "Scores are on rows not yet seen. In brackets is the score on taught rows, the one that matters for facts."
+    "Scores are on unseen rows. Brackets show the score on the training rows, which is what matters for facts."
 )
 _PRIVATE_NOTES = {
     "unencrypted": "Hashes, vectors, sums and text are in private/, which only its owner can read.",
@@ -39,7 +39,7 @@ def show_status(status: Status, as_json: bool, *, full: bool = False) -> None:
             sections.append(_scores_table(status))
     score_notes = list(_score_notes(status))
     if (n_hidden := len(score_notes) - _MAX_SCORE_NOTES) > 1:
-        score_notes[:n_hidden] = [f"Earlier tasks have {n_hidden} more notes like these. --json has their facts."]
+        score_notes[:n_hidden] = [f"Earlier tasks have {n_hidden} more notes like these. Use --json to see them all."]
     if notes := [*score_notes, *_prediction_notes(status), *_fading_notes(status), *_stage_notes(status)]:
         sections.append("\n".join(map(printable, notes)))
     if full and status["stages"]:
@@ -173,9 +173,9 @@ def _score_notes(status: Status) -> Iterator[str]:
 def _prediction_notes(status: Status) -> Iterator[str]:
     """Say when `predict` gives one input several answers."""
     for first, second in status["shared_inputs"]:
-        yield f"{first} and {second} take the same inputs, so predict answers for each, unless --task names one."
+        yield f"{first} and {second} take the same inputs, so predict answers for both, unless you give --task."
     if len(status["heads"]) > 1:
-        yield f"predict answers for each head: {'; '.join(map(_head_name, status['heads']))}."
+        yield f"predict returns one answer for each head: {'; '.join(map(_head_name, status['heads']))}."
 
 
 def _fading_notes(status: Status) -> Iterator[str]:

@@ -11,7 +11,7 @@ class ReadOptions:
     """How to read a data file. Whatever is left out is recognised from the file."""
 
     text_column: str | list[str] | None = option(
-        None, "the column of inputs, by name or number; repeat it to join some"
+        None, "the column of inputs, by name or number; repeat it to join several"
     )
     answer_column: str | None = option(None, "the column of answers, by name or by number from 1")
     encoding: str | None = option(None, "a text file's encoding, such as cp1251 or shift_jis")
@@ -20,8 +20,8 @@ class ReadOptions:
     split: str | None = option(None, "a data set's split (default: train)")
     no_header: bool = option(False, "the first row is data: an input, then its answer")
     answers: Literal["auto", "labels", "text"] = option("auto", "a closed set of labels, or free text")
-    label_separator: str | None = option(None, "what stands between a cell's labels, such as '|', or space, or none")
-    label_case: Literal["refuse", "merge", "keep"] = option("refuse", "for labels that differ only in case")
+    label_separator: str | None = option(None, "the character between a cell's labels, such as '|', or space, or none")
+    label_case: Literal["refuse", "merge", "keep"] = option("refuse", "what to do with labels that differ only in case")
 
     @property
     def text_columns(self) -> list[str]:

@@ -246,7 +246,7 @@ def held_out_count(n_rows: int) -> int:
 def warn_of_overlap(name: str, train: Sequence[Example], test: Sequence[Example]) -> None:
     trained = _prompts(train)
     if count := sum((row.history, row.prompt) in trained for row in test):
-        log.warning("%s: %d of %d test rows are also training rows, which flatters the score.", name, count, len(test))
+        log.warning("%s: %d of %d test rows are also training rows, which inflates the score.", name, count, len(test))
 
 
 def _prompts(rows: Sequence[Example]) -> set[tuple[object, str]]:

@@ -57,9 +57,9 @@ def _check_destination(folder: Folder, out: Path) -> None:
         raise InputError("An export is written by one process. Run it without torchrun.")
     resolved = out.resolve()
     if out.is_symlink() or (out.exists() and (out.is_file() or any(out.iterdir()))):
-        raise InputError(f"{out} already exists, and an export overwrites nothing. Choose a new folder.")
+        raise InputError(f"{out} already exists, and an export never overwrites. Choose a new folder.")
     if resolved == Path.cwd() or resolved.is_mount():
-        raise InputError(f"An export takes the place of its folder, and {out} is in use. Name one inside it.")
+        raise InputError(f"An export replaces its output folder, and {out} is in use. Give a new folder inside it.")
     if resolved.is_relative_to(folder.path.resolve()):
         raise InputError(f"{out} is inside the learner's folder. Choose one outside it.")
     files.check_can_be_folder(out)

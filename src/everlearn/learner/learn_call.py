@@ -74,7 +74,7 @@ class LearnCall:
         log.info("Nothing to do: stage %d has already learned %s from these rows.", stage.number, self._name)
         if stage is not task_stages[-1]:
             log.warning(
-                "Later stages have changed %s. To put these rows back over them, give %s.",
+                "Later stages have changed %s. To learn these rows again, over those changes, give %s.",
                 self._name,
                 argument("relearn", True),
             )
@@ -89,7 +89,7 @@ class LearnCall:
         """Return the number of the next undone stage if this very call made it, so that it can be brought back."""
         for stage in self._folder.readable(self._backend.config.undone[:1]):
             if stage.identity == self.options.identity:
-                log.info("The undone stage %d had learned these rows, so it is brought back.", stage.number)
+                log.info("The undone stage %d had learned these rows, so it is restored.", stage.number)
                 return stage.number
         return None
 
@@ -111,7 +111,7 @@ class LearnCall:
         is_repeat = any(map(self._made, self._stages)) or tombstones.is_erased_call(self._folder, self.options.identity)
         if is_repeat and not self._relearn:
             raise InputError(
-                f"A trainer of yours has already taught {self._name} from exactly these rows. To train on them again, "
+                f"Your own trainer has already taught {self._name} from exactly these rows. To train on them again, "
                 f"give {argument('relearn', True)}.",
                 argument="relearn",
             )

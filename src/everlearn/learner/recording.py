@@ -57,7 +57,7 @@ def missing_scores(
             assert measured is not None, "a task has probes only if it has a score"
             yield _scaled(measured, fmean(fitted.estimates[spec.name].after))
         elif rows and not scorer.scorable(rows):
-            log.warning("Test rows of %s are gone, so this method cannot tell how well it still does.", spec.name)
+            log.warning("Test rows of %s are gone, so this method cannot measure its current score.", spec.name)
     _warn_of_misrouting(scores, last.names)
 
 

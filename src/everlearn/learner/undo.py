@@ -56,7 +56,7 @@ def _find_stage(folder: Folder, stages: Sequence[Stage], to: str | int) -> int:
 
 def warn_of_undone(backend: AnyBackend) -> None:
     if undone := [f"{stage.number} ({stage.names[0]})" for stage in backend.folder.readable(backend.config.undone)]:
-        log.warning("If it is added, this stage deletes these undone stages: %s.", ", ".join(undone))
+        log.warning("Adding this stage will delete these undone stages: %s.", ", ".join(undone))
 
 
 def check_forget_request(backend: AnyBackend, request: ForgetRequest) -> None:
@@ -91,7 +91,7 @@ def plan_forgetting(backend: AnyBackend, request: ForgetRequest) -> tuple[Learne
                 return config, []
             if tombstones.is_forgotten_name(folder, name):
                 if request.label is None:
-                    log.info("Nothing to do: the learner holds nothing of %s.", name)
+                    log.info("Nothing to do: the learner has no data from %s.", name)
                 else:
                     log.info("Nothing to do: %r is no longer a label. If it was relabelled, give its new name.", name)
                 return None

@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 def check_keep_weights(count: int | None, traits: Traits) -> None:
     if count is not None and not traits.newest_state_suffices:
         raise InputError(
-            f"{argument('keep_weights')} is for methods that store one whole model anew at each stage. Leave it out.",
+            f"{argument('keep_weights')} is only for methods that store a full copy of the model at each stage. Leave "
+            "it out.",
             argument="keep_weights",
         )
     if count is not None and count < 1:

@@ -226,7 +226,7 @@ class _ModelOverrides:
                 example = with_benchmark_prompt(example, spec)
             return self.tokens.encode(example, sys.maxsize, spec.instruction)
         if spec.instruction:
-            log.warning("A prompt is not one plain user's text, so its task's instruction was not added.")
+            log.warning("A prompt is not a single user message, so its task's instruction was not added.")
         return self._unchanged(prompt)
 
     def _unchanged(self, prompt: Ids) -> Row:

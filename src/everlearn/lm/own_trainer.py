@@ -54,7 +54,7 @@ def check_own_trainer(config: LearnerConfig, options: StageOptions) -> None:
         )
     for keyword in ("adopt", "track"):
         if getattr(options, keyword):
-            raise InputError(f"`training()` has no use for `{keyword}`. Leave it out.", argument=keyword)
+            raise InputError(f"`training()` does not take `{keyword}`. Leave it out.", argument=keyword)
     if distributed.size() > 1:
         raise InputError(_ONE_PROCESS)
     require("datasets", "files", "`training()`")

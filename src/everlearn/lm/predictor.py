@@ -69,7 +69,7 @@ class Predictor(RequestBuilder):
         if truncated and max_new_tokens is None and schema is None:
             rows = where(example for example, answer in zip(examples, answers, strict=False) if answer.cut_short)
             input_log.warning(
-                "%s reached the limit of tokens%s. Raise it with %s.",
+                "%s reached the token limit%s. Raise it with %s.",
                 counted(truncated, "answer"),
                 rows,
                 argument("max_new_tokens"),
@@ -107,8 +107,8 @@ class Predictor(RequestBuilder):
     def _with_schema(self, requests: Sequence[Request], schema: Any, max_new_tokens: int | None) -> list[Request]:
         if any(request.decoding.labels or request.row.thinks for request in requests):
             raise InputError(
-                f"{argument('schema')} cannot shape a label or reasoning. "
-                f"Give {argument('task')} with another task, or {argument('base', True)}.",
+                f"{argument('schema')} cannot be applied to a task of labels or one that reasons. Give "
+                f"{argument('task')} with another task, or {argument('base', True)}.",
                 argument="schema",
             )
         grammar = Grammar(self.tokens, read_schema(schema))

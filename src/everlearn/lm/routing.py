@@ -62,8 +62,8 @@ def fit_router(
         router = Router([*earlier, replace(router.stages[-1], shares_inputs=shared)], tolerance, extractor)
         names = router.tasks_sharing_inputs(data.name)
         log.warning(
-            "New inputs of %s cannot be told from those of %s, so each such input will get an answer from each "
-            "task, unless you name one with %s. If it is the same job, learn these rows with %s.",
+            "New inputs of %s cannot be distinguished from those of %s, so each such input will get an answer from "
+            "each task, unless you name one with %s. If the two tasks are really the same, learn these rows with %s.",
             data.name,
             " or ".join(name for name in names if name != data.name),
             argument("task"),

@@ -76,7 +76,9 @@ class LoraMethod(Method):
             if factors := update.get(lora.layer.name):
                 if (factors.A.shape[1], len(factors.B)) != (lora.layer.d_in, lora.layer.d_out):
                     raise InputError(
-                        f"The adapter's {lora.layer.name} has another size: it is for another model.", argument="adopt"
+                        f"The adapter's {lora.layer.name} has the wrong size, so the adapter was made for another "
+                        "model.",
+                        argument="adopt",
                     )
                 with torch.no_grad():
                     lora.A[: len(factors.A)] = factors.A

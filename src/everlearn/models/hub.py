@@ -38,8 +38,8 @@ class NotCachedError(InputError):
     def __init__(self, name: str, file: str, exists: bool) -> None:
         problem = f"its {file} is not" if exists else f"the cache does not show whether it has a {file}"
         super().__init__(
-            f"The Hugging Face hub is out of reach and only a part of {name} is cached: {problem}. "
-            "Run this once with a connection, or give a folder that holds the whole model."
+            f"The Hugging Face hub cannot be reached and only a part of {name} is cached: {problem}. Run this once "
+            "with a connection, or give a folder that holds the whole model."
         )
         self.exists = exists
         """Whether the model is known to have the file. If False, it may or may not."""
@@ -131,7 +131,7 @@ def _is_reachable(name: str, revision: str | None) -> bool:
     if _responds(name, revision, _TIMEOUT_IF_CACHED if cached else _TIMEOUT_IF_NOT_CACHED):
         return True
     if cached:
-        log.info("The Hugging Face hub is out of reach, so %s is read from the cache.", name)
+        log.info("The Hugging Face hub cannot be reached, so %s is read from the cache.", name)
         _unreachable_until[name] = time.monotonic() + _RETRY_AFTER
     return False
 

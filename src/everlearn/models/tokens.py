@@ -218,8 +218,8 @@ class ExampleTokenizer(TextTokenizer):
         overhead = len(with_text_length(0))
         if overhead >= max_length:
             raise InputError(
-                f"An instruction, tools and their template take {overhead} tokens, which leaves the text none of the "
-                f"{max_length} allowed. Raise {argument('max_length')}, or shorten them.",
+                f"An instruction, tools and their template take {overhead} tokens, which leaves no room for the text "
+                f"within the limit of {max_length}. Raise {argument('max_length')}, or shorten them.",
                 argument="max_length",
             )
         while len(ids) > max_length:

@@ -176,8 +176,8 @@ CHARTS: dict[str, tuple[ChartFunction, str, str]] = {
     "matrix": (
         matrix,
         "Score matrices",
-        "A row holds the scores after one stage; darker is higher. Bold marks the task just learned, "
-        "so a column that pales below it is being forgotten.",
+        "A row holds the scores after one stage; darker is higher. Bold marks the task just learned, so a task is "
+        "being forgotten if its column gets paler below the bold score.",
     ),
     "curves": (
         curves,

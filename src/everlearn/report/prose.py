@@ -98,7 +98,7 @@ def cautions(group: Group) -> list[str]:
         )
     if len({tuple((run.order, run.seed) for run in method.runs) for method in methods}) > 1:
         notes.append(
-            "The methods were not all run on the same orders and seeds, so their means are not like for like. "
+            "The methods were not all run on the same orders and seeds, so their means are not directly comparable. "
             "A difference uses only the runs that both methods have."
         )
     if len({frozenset((task.name, task.test_sha256) for task in run.tasks) for run in group.runs}) > 1:

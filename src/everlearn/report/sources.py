@@ -45,7 +45,7 @@ def _runs_in_folder(path: Path, depth: int) -> Iterator[Run]:
         started = sorted(config_file.parent for config_file in path.glob(f"{FINAL_RUNS}/*/*/learner.json"))
         finished = [cell for cell in started if (cell / CELL).is_file()]
         if unfinished := len(started) - len(finished):
-            log.warning("Left out of the report: %d unfinished of the runs in %s.", unfinished, path)
+            log.warning("The report leaves out %d unfinished runs in %s.", unfinished, path)
         for cell in finished:
             yield from _runs_in_folder(cell, 0)
     elif depth:

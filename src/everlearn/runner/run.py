@@ -98,7 +98,7 @@ def run_stream(
         expected_names = [[task.name for task in stage_tasks] for stage_tasks in tasks_by_stage[:n_learned]]
         if [stage.names for stage in stages] != expected_names:
             raise InputError(
-                f"{out} has been taught or has forgotten tasks since its run. Choose another --out.", argument="out"
+                f"{out} has learned or forgotten tasks since its run. Choose another --out.", argument="out"
             )
         if n_learned == 0:
             learner.check_tasks(tasks[1:])  # the first task is checked when it is learned
@@ -147,7 +147,7 @@ def _open_or_create(plan: RunPlan, out: Path, hardware: Hardware, run: dict[str,
         return StreamLearner(create_backend(out, spec, hardware))
     backend = open_backend(out, hardware)
     if backend.config.run is None:
-        raise InputError(f"{out} holds a learner that no run made. Choose another --out.", argument="out")
+        raise InputError(f"{out} holds a learner that was not made by `run`. Choose another --out.", argument="out")
     requested = {
         "model": model_name(plan.model),
         "method": plan.method,

@@ -150,7 +150,7 @@ def _listen(host: str, port: int) -> socket.socket:
         listener.close()
         if error.errno == errno.EADDRINUSE:
             raise InputError(
-                f"Port {port} on {host} is taken. Stop what uses it, or choose another with --port."
+                f"Port {port} on {host} is taken. Stop the program that uses it, or choose another with --port."
             ) from None
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port.") from None
     return listener

@@ -60,7 +60,9 @@ class Folder:
     def check_private(self) -> None:
         """Raise unless this process can read private/, and it belongs to this learner."""
         if self.private.keyed_hash("") != self.config().key_check:
-            raise InputError(f"{self.private.path} belongs to another learner. Put this one's back.")
+            raise InputError(
+                f"{self.private.path} belongs to another learner. Restore this learner's own private/ folder."
+            )
 
     def can_read_rows(self) -> bool:
         """Return whether the stages' private files can be read. With no `key_check`, they are beside the weights."""

@@ -38,7 +38,7 @@ class FolderWriter(Folder):
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            raise InputError(f"Another process is writing to {self.path}. Wait for it to end.") from None
+            raise InputError(f"Another process is writing to {self.path}. Wait for it to finish.") from None
         try:
             for leftover in list(self.path.rglob(f"{files.TEMPORARY}*")):
                 files.delete(leftover)

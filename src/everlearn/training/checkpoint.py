@@ -59,7 +59,7 @@ class Checkpoint:
         except (SafetensorError, InputError, KeyError, TypeError):
             intact = False
         if not intact:
-            log.warning("%s is damaged, so this task starts from its beginning.", self.path)
+            log.warning("%s is damaged, so training of this task starts again from the beginning.", self.path)
             return TrainingProgress()
         method_state: dict[str, Tensor] = {}
         optimizer_state: dict[int, dict[str, Tensor]] = {}

@@ -34,7 +34,7 @@ def compute_gradient(method: Method, parameters: Sequence[Tensor], rows: Sequenc
             if backbone.sharded or backbone.micro_tokens <= min(len(row.prompt) for row in rows):
                 raise OutOfMemoryError from None
             backbone.micro_tokens = min(backbone.micro_tokens, longest * len(rows)) // 2
-            log.warning("Out of memory: going on with micro-batches of %d tokens.", backbone.micro_tokens)
+            log.warning("Out of memory: continuing with micro-batches of %d tokens.", backbone.micro_tokens)
 
 
 def _accumulate_gradient(method: Method, parameters: Sequence[Tensor], rows: Sequence[Row]) -> dict[str, Tensor]:

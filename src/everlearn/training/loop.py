@@ -64,9 +64,8 @@ def train(
                 values = dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
                 if not all(map(math.isfinite, values.values())):
                     raise DivergedError(
-                        f"The loss or its gradient is not finite at step {step} of {task}. "
-                        "The last good stage is unchanged. "
-                        f"Try a lower {argument('lr')}, or {argument('precision', 'fp32')}."
+                        f"The loss or its gradient is not finite at step {step} of {task}. The learner's finished "
+                        f"stages are unchanged. Try a lower {argument('lr')}, or {argument('precision', 'fp32')}."
                     )
                 with torch.no_grad():
                     method.before_step()

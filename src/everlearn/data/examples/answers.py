@@ -86,7 +86,7 @@ def _split_into_lists(
             raise error
         return None
     if guessed or not must_be_lists:
-        action = f"Split the labels at '{guessed}'" if guessed else "Took the answers as lists of labels"
+        action = f"Split the labels at '{guessed}'" if guessed else "Read the answers as lists of labels"
         draft.notes.append(f"{action}. If each answer is one label, give {argument('label_separator', 'none')}.")
     return labels_by_answer
 
@@ -195,11 +195,13 @@ def _are_single_labels(
     result = are_labels(examples.items(), known, draft.unit, named_as_labels=named_as_labels, are_replies=are_replies)
     if result and not named_as_labels:
         draft.notes.append(
-            f"Took the answers as labels, being short and recurring. If not, give {argument('answers', 'text')}."
+            "Read the answers as labels, because they are short and repeat. If they are free text, give "
+            f"{argument('answers', 'text')}."
         )
     elif named_as_labels and not result:
         draft.notes.append(
-            f"Took the answers as free text, being long or varied. If not, give {argument('answers', 'labels')}."
+            "Read the answers as free text, because they are long or varied. If they are labels, give "
+            f"{argument('answers', 'labels')}."
         )
     return result
 

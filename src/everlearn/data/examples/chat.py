@@ -52,7 +52,7 @@ def example_from_messages(messages: Any, *, need_answer: bool, tools: Any = None
     turns = _parse_turns(messages)
     users = [index for index, turn in enumerate(turns) if turn.role == "user"]
     if not users:
-        raise InvalidChatError("The chat has no user's message. Add one.")
+        raise InvalidChatError("The chat has no user message. Add one.")
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
     targets = replies  # the replies that may be an answer
     if need_answer:

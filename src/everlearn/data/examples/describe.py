@@ -56,5 +56,5 @@ def _unused_column_notes(table: Table, unused: list[int], text: int, reading: Re
             shell=" ".join(f"{argument('text_column')} {quoted([name])}" for name in parts),
             python=argument("text_column", parts),
         )
-        notes.append(f"If more than one column bears on the answer, give {arguments}.")
+        notes.append(f"If the input has more than one column, give {arguments}.")
     return notes

@@ -55,7 +55,7 @@ def add_examples(
         if example.answer and not example.chat.later and (indent := answer_indent(answer, example.prompt)):
             draft.answer_indents[number] = indent
     if blank:
-        draft.notes.append(f"Passed over blank {numbered(table.unit, blank)}.")
+        draft.notes.append(f"Skipped blank {numbered(table.unit, blank)}.")
 
 
 def _answer_cell(cells: Sequence[Any], columns: Columns) -> Any:

@@ -69,7 +69,7 @@ def _detect_encoding(data: bytes, notes: list[str]) -> str:
         guess = _detect(data[max(0, error.start - 10_000) : error.start + 100_000])
         if guess["confidence"] < 0.5 or _COMMON_UTF8_SEQUENCE.search(data):
             raise InputError(
-                f"Line {line} is not UTF-8, and the file's encoding cannot be told, or it mixes two. "
+                f"Line {line} is not UTF-8, and the file's encoding cannot be detected, or it mixes two encodings. "
                 f"Save it as UTF-8, or give {argument('encoding')}, such as cp1251.",
                 argument="encoding",
                 line=line,

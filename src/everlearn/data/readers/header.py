@@ -29,7 +29,7 @@ def table_from_grid(rows: list[NumberedRow], reading: ReadOptions, unit: str) ->
     names = [as_text(cell) or f"column {index + 1}" for index, cell in enumerate(header[: filled_width(header)])]
     table = Table(columns=names, rows=[], unit=unit)
     if titles := [number for number, cells in rows[:start] if not all(map(is_empty, cells))]:
-        table.notes.append(f"Passed over {numbered(unit, titles)}, above the header.")
+        table.notes.append(f"Skipped {numbered(unit, titles)}, above the header.")
     if may_be_data:
         table.notes.append(
             f"Took {unit} {header_number} as the header. If it is data, give {argument('no_header', True)}."
@@ -41,7 +41,7 @@ def table_from_grid(rows: list[NumberedRow], reading: ReadOptions, unit: str) ->
         else:
             table.rows.append((number, cells))
     if repeats:
-        table.notes.append(f"Passed over {numbered(unit, repeats)}: the header again.")
+        table.notes.append(f"Skipped {numbered(unit, repeats)}, where the header is repeated.")
     return table
 
 

@@ -43,7 +43,7 @@ def read_hf_dataset(dataset: Any, reading: ReadOptions) -> Table:
         details["split"] = choose_split([str(name) for name in dataset], reading.split, notes)
         dataset = dataset[details["split"]]
     if not hasattr(dataset, "num_rows"):
-        raise InputError("A streamed data set has no known end. Pass list(dataset.take(N)) instead.")
+        raise InputError("A streamed data set has no known length. Pass list(dataset.take(N)) instead.")
     item_types = {column: getattr(feature, "feature", feature) for column, feature in dataset.features.items()}
     class_names = {column: feature.names for column, feature in item_types.items() if hasattr(feature, "int2str")}
     batches = dataset.with_format("arrow").iter(BATCH_ROWS)

@@ -66,7 +66,8 @@ def _annotations_by_row(export: Table) -> dict[int, list[_Annotation]]:
             by_row[number] = [_parse_annotation(entry["result"]) for entry in ground_truth or completed]
         except (AttributeError, KeyError, TypeError):
             raise InputError(
-                f"{export.unit.capitalize()} {number} has annotations unlike Label Studio's. Export it again as JSON."
+                f"{export.unit.capitalize()} {number} has annotations that are not in Label Studio's format. Export "
+                "it again as JSON."
             ) from None
     return by_row
 

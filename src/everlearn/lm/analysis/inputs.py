@@ -44,7 +44,12 @@ def inputs_from_tests(config: LearnerConfig, tests: Mapping[str, Sequence[Exampl
         if len(rows) >= FOLDS:
             input_sets[name] = sample(rows, MAX_ROWS)
     if input_sets and (missing := [name for name in tests if name not in input_sets]):
-        log.warning("Left out for lack of %d test rows: %s. %s", FOLDS, ", ".join(missing), how_to_give_inputs(config))
+        log.warning(
+            "Skipped these tasks, which have fewer than %d test rows: %s. %s",
+            FOLDS,
+            ", ".join(missing),
+            how_to_give_inputs(config),
+        )
     return input_sets
 
 

@@ -137,8 +137,8 @@ def _auto_class(backbone: Generator, format: str) -> str:
 
 def _usage_notes(manifest: Mapping[str, Any], result: Export, backbone: Generator) -> list[str]:
     notes = [
-        "Put a task's instruction and a new line before the text. With a chat template, send both "
-        "as one user's turn. The learner chose among a task's labels, and this model writes freely. "
+        "Put a task's instruction and a new line before the text. With a chat template, send both as one user's "
+        "turn. The learner restricts its answers to a task's labels, but this model can generate any text. "
         "`everlearn.json` lists the instructions and labels."
     ]
     is_peft = result["format"] == "peft"
@@ -153,7 +153,7 @@ def _usage_notes(manifest: Mapping[str, Any], result: Export, backbone: Generato
             "and to false for other tasks."
         )
     if is_peft and manifest["four_bit"]:
-        notes.append("The base model was held in 4 bits (NF4): load it so.")
+        notes.append("The adapter was trained on a 4-bit (NF4) base model, so load the base model in the same way.")
     if manifest["router"]:
         notes.append("`router.safetensors` holds the router's weights, and the mean features of each task's inputs.")
     return notes

@@ -69,9 +69,9 @@ def _check_request(predictor: Predictor, method_name: str, task: str | None, mer
     if merge and task is None and not method.mergeable:
         alternative = "" if trains_weights else f", or use {argument('format', 'peft')} for an adapter for each"
         raise InputError(
-            f"{method_name} has other weights for each task, so no one model equals it. "
-            f"Give {argument('task')} with one of {', '.join(predictor.specs)}{alternative}. "
-            f"For one model with every skill, learn the tasks with {argument('method', 'generative-replay')}.",
+            f"{method_name} has separate weights for each task, so it cannot be exported as one model. Give "
+            f"{argument('task')} with one of {', '.join(predictor.specs)}{alternative}. For one model with every "
+            f"skill, learn the tasks with {argument('method', 'generative-replay')}.",
             argument="task",
         )
 
@@ -93,9 +93,9 @@ def _stage_with_all_labels(router: Router, task: str) -> RoutedStage:
     missing = {label for stage in earlier for label in router.labels(stage)} - set(newest.spec.labels or ())
     if missing:
         raise InputError(
-            f"{task} was learned in several stages, and no one adapter has all its labels: the newest lacks "
-            f"{quoted(sorted(missing), 3)}. Use {argument('format', 'peft')} and no {argument('task')}, "
-            "for the adapters and their router.",
+            f"{task} was learned in several stages, and no single adapter has all its labels: the newest lacks "
+            f"{quoted(sorted(missing), 3)}. Use {argument('format', 'peft')} and no {argument('task')}, for the "
+            "adapters and their router.",
             argument="task",
         )
     return newest

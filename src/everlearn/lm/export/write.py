@@ -172,7 +172,7 @@ def _manifest(
 def _check_bf16_agreement(check: Mapping[str, Any]) -> None:
     """Raise if rounding a merge changed too many answers. The backend then exports again in fp32."""
     if check["same_answers"] < _MIN_BF16_AGREEMENT * check["prompts"]:
-        raise RoundingError(f"In bf16, only {check['same_answers']} of {check['prompts']} answers are the learner's.")
+        raise RoundingError(f"In bf16, only {check['same_answers']} of {check['prompts']} answers match the learner's.")
 
 
 def _check_logits(result: Export, largest_logit: float, four_bit: bool) -> None:

@@ -96,7 +96,9 @@ class Suite:
                 lm=model, task_dict={"tasks": self.tasks}, samples=self.samples, bootstrap_iters=0, log_samples=False
             )["results"]
         if model.truncated_prompts:
-            log.warning("%s: %d prompts were too long, and lost their start.", self.name, model.truncated_prompts)
+            log.warning(
+                "%s: %d prompts were too long, and were truncated at the start.", self.name, model.truncated_prompts
+            )
         # Scores have keys of the form "METRIC,FILTER". A suite that is not standard uses its first task's first one.
         first_task_results = results[next(iter(self.tasks))]
         metric_key = self.metric or next(key for key in first_task_results if "," in key and "_stderr," not in key)

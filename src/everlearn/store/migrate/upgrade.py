@@ -33,7 +33,11 @@ def upgrade(folder: FolderWriter) -> None:
     """Upgrade a locked folder if it needs it. A damaged stage and those after it wait until they are restored."""
     config = folder.config()
     if config.key_check is None:
-        log.info("Moving what could identify a row into %s. Earlier releases cannot open it.", folder.private.path)
+        log.info(
+            "Moving the files that could identify a row into %s. Earlier releases will not be able to open this "
+            "learner.",
+            folder.private.path,
+        )
         folder.private.create()
         checksums = [folder.private.checksum(name_hash) for name_hash in layout.forgotten_name_hashes(folder.path)]
         folder.rewrite(
