@@ -296,3 +296,16 @@ def test_a_row_with_both_parts_of_a_split_counts_once_when_the_ridge_is_chosen(m
     learner.relabel("food", "sweet", "ripe")
     learner.learn(rows(1, ["sweet", "ripe"]), "m2", head="m1", max_forget=100)
     assert max(counts) <= max(Counter(row["label"] for row in month(0) + month(1)).values())
+
+
+def test_the_status_of_many_months_lists_each_task_once(cli):
+    months = [month(seed, {"sweet": "ripe"} if seed else {}, count=12) for seed in range(16)]
+    status = taught(
+        "desk", *months, month(16, {"sweet": "ripe", "sour": "sharp", "wild": "fierce", "tame": "calm"}, 200)
+    ).status()
+    lines = cli("status", "desk")[1].splitlines()
+    [first] = [line.split("accuracy")[1].split() for line in lines if line.startswith("m1 ")]
+    assert first[:3] == [f"{status['matrix'][stage][0]:.1f}" for stage in (0, -2, -1)]
+    assert len(set(first[:3])) == 3
+    assert [line.split()[1] for line in lines if line[:3].isdigit()] == [f"m{number}" for number in range(8, 18)]
+    assert "--json also lists 7 earlier stages." in lines

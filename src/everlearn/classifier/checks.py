@@ -131,6 +131,5 @@ def warn_of_weak_head(task: ClassifierTask, state: HeadState) -> None:
         log.warning("There is only one label so far, so every answer is %s, with a confidence of 1.", labels[0])
     if state.head and len(state.head.familiarities) < 3:
         log.warning(
-            "There are too few rows to calibrate on, so confidences are rough and no input is treated as out of "
-            "scope."
+            "There are too few rows to calibrate on, so confidences are rough and no input is treated as out of scope."
         )

@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--half-life",
         type=float,
         metavar="STAGES",
-        help="analytic: from now on, halve the weight of old rows every STAGES stages; inf turns this off (default: no fading)",
+        help="analytic: from now on, halve old rows' weight after this many stages; inf stops that (default: inf)",
     )
     task.add_argument("--adopt", metavar="ADAPTER", help="use this PEFT LoRA for the first task instead of training")
     task.add_argument("--relearn", action="store_true", help="repeat a `learn` whose rows were erased or changed since")

@@ -11,10 +11,11 @@ from everlearn.results import StageSummary, Status, UndoneStage, UnfinishedStage
 _MIN_ROWS_TO_WARN = 10
 _MAX_LISTED_LABELS = 5
 _MAX_MATRIX_STAGES, _MAX_MATRIX_WIDTH = 15, 100
-_MAX_SCORE_NOTES = 4
+_MAX_SCORE_NOTES, _MAX_LISTED_STAGES = 4, 10
 _TAUGHT_NOTE = (
     "Scores are on unseen rows. Brackets show the score on the training rows, which is what matters for facts."
 )
+_SKEWED_NOTE = "Some labels are much rarer than others, so judge by macro F1. The scores below count every row equally."
 _PRIVATE_NOTES = {
     "unencrypted": "Hashes, vectors, sums and text are in private/, which only its owner can read.",
     "encrypted": "Hashes, vectors, sums and text are in private/, which is encrypted.",
@@ -27,16 +28,15 @@ _PRIVATE_NOTES = {
 def show_status(status: Status, as_json: bool, *, full: bool = False) -> None:
     """Print the scores and any notes. `full` adds the table of stages and what the folder keeps of the data."""
     sections = [printable(f"{status['method']} on {status['model']}")]
-    if any(score.get("skewed") for score in status["scores"].values()):
-        sections += [
-            _scores_table(status, macro_f1_first=True),
-            "Some labels are much rarer than others, so judge by macro F1. The scores below count every row equally.",
-            matrix_text(status),
-        ]
+    is_skewed = any(score.get("skewed") for score in status["scores"].values())
+    if _is_matrix_too_large(status):
+        sections += [_SKEWED_NOTE] * is_skewed + [_history_text(status, macro_f1_first=is_skewed)]
+    elif is_skewed:
+        sections += [table(_score_rows(status, macro_f1_first=True), numbers=True), _SKEWED_NOTE, matrix_text(status)]
     else:
         sections.append(matrix_text(status))
         if status["scores"]:
-            sections.append(_scores_table(status))
+            sections.append(table(_score_rows(status), numbers=True))
     score_notes = list(_score_notes(status))
     if (n_hidden := len(score_notes) - _MAX_SCORE_NOTES) > 1:
         score_notes[:n_hidden] = [f"Earlier tasks have {n_hidden} more notes like these. Use --json to see them all."]
@@ -51,33 +51,46 @@ def matrix_text(status: Status) -> str:
     """Format the score matrix, which has a row for each stage, with its summary metrics and a legend."""
     if not status["stages"]:
         return "No task has been learned yet."
-    cells = _matrix_cells(status)
+    return _with_summary(status, _matrix_table(status))
+
+
+def _is_matrix_too_large(status: Status) -> bool:
+    if len(status["stages"]) > _MAX_MATRIX_STAGES:
+        return True
+    return len(status["tasks"]) > 4 and _matrix_table(status).index("\n") > _MAX_MATRIX_WIDTH
+
+
+def _matrix_table(status: Status) -> str:
     header = ["after", *status["tasks"]]
-    rows = [[_stage_name(stage), *row] for stage, row in zip(status["stages"], cells, strict=True)]
+    rows = [[_stage_name(stage), *row] for stage, row in zip(status["stages"], _matrix_cells(status), strict=True)]
     if _has_drift(status):
         header.append("(drift)")
         for row, drift in zip(rows, status["drift"], strict=True):
             row.append("" if drift is None else f"{drift:.1f}")
-    scores = table([header, *rows], numbers=True)
-    if len(rows) > _MAX_MATRIX_STAGES or (len(status["tasks"]) > 4 and scores.index("\n") > _MAX_MATRIX_WIDTH):
-        scores = _task_history_table(status, cells)
-    lines = [scores, "", _summary_line(status), *_legend(status, cells)]
+    return table([header, *rows], numbers=True)
+
+
+def _history_text(status: Status, macro_f1_first: bool) -> str:
+    """Sum up a matrix that is too large to read, with one row for each task."""
+    cells, (header, *score_rows) = _matrix_cells(status), _score_rows(status, macro_f1_first)
+    now, scored = header.index("score"), {row[0]: row for row in score_rows}
+    rows = [[*header[:now], "at first", "previous", "now", *header[now + 1 :]]]
+    for column, task in enumerate(status["tasks"]):
+        learned = next(index for index, stage in enumerate(status["stages"]) if task in stage["tasks"])
+        previous = cells[-2][column] if learned < len(cells) - 1 else ""
+        row = scored.get(task) or [task, *[""] * (len(header) - 1)]
+        rows.append([*row[:now], cells[learned][column], previous, cells[-1][column], *row[now + 1 :]])
+    note = f"`previous` is before the last of {counted(len(cells), 'stage')}. `report` has the scores after each one."
+    if (drift := status["drift"][-1]) is not None:
+        note += f" The drift is now {drift:.1f}."
+    return _with_summary(status, f"{table(rows, numbers=True)}\n\n{note}")
+
+
+def _with_summary(status: Status, scores: str) -> str:
+    lines = [scores, "", _summary_line(status), *_legend(status, _matrix_cells(status))]
     if any(status["general"]["stages"]):
         lines += ["", _general_ability_table(status)]
     return "\n".join(lines).rstrip()
-
-
-def _task_history_table(status: Status, cells: list[list[str]]) -> str:
-    """Sum up a matrix that is too large to read, with a row for each task."""
-    rows = [["task", "when learned", "before the last stage", "now"]]
-    for column, task in enumerate(status["tasks"]):
-        learned = next(index for index, stage in enumerate(status["stages"]) if task in stage["tasks"])
-        before = cells[-2][column] if learned < len(cells) - 1 else ""
-        rows.append([task, cells[learned][column], before, cells[-1][column]])
-    note = f"These are {counted(len(cells), 'stage')}. `report` and --json have the scores after each."
-    if (drift := status["drift"][-1]) is not None:
-        note += f" The drift is now {drift:.1f}."
-    return f"{table(rows, numbers=True)}\n\n{note}"
 
 
 def _matrix_cells(status: Status) -> list[list[str]]:
@@ -144,8 +157,8 @@ def _general_ability_table(status: Status) -> str:
     return table(rows, numbers=True)
 
 
-def _scores_table(status: Status, macro_f1_first: bool = False) -> str:
-    """Format each task's current score. Macro F1 gets a column only if some task has it."""
+def _score_rows(status: Status, macro_f1_first: bool = False) -> list[list[str]]:
+    """Return a header, and a row for each task's current score. Macro F1 gets a column only if some task has it."""
     rows = [["task", "metric", "score", "95% interval", "test rows"]]
     macro_f1_column = ["macro F1"]
     for task, score in status["scores"].items():
@@ -158,7 +171,7 @@ def _scores_table(status: Status, macro_f1_first: bool = False) -> str:
     if any("macro_f1" in score for score in status["scores"].values()):
         for row, cell in zip(rows, macro_f1_column, strict=True):
             row.insert(1 if macro_f1_first else len(row), cell)
-    return table(rows, numbers=True)
+    return rows
 
 
 def _score_notes(status: Status) -> Iterator[str]:
@@ -212,7 +225,7 @@ def _stages_table(status: Status) -> str:
     if status["heads"]:  # heads are solved in closed form
         columns = [column for column in columns if column not in ("epochs", "steps")]
     rows = [columns]
-    for stage in status["stages"]:
+    for stage in status["stages"][-_MAX_LISTED_STAGES:]:
         values = {
             "stage": f"{stage['number']:03d} {_stage_name(stage)}",
             "train rows": stage["train_rows"],
@@ -222,7 +235,10 @@ def _stages_table(status: Status) -> str:
             "seconds": f"{stage['cost']['seconds']:.0f}",
         }
         rows.append([str(values[column]) for column in columns])
-    return table(rows, numbers=True)
+    n_hidden = len(status["stages"]) - _MAX_LISTED_STAGES
+    return table(rows, numbers=True) + (
+        f"\n--json also lists {counted(n_hidden, 'earlier stage')}." if n_hidden > 0 else ""
+    )
 
 
 def _storage_text(status: Status) -> str:

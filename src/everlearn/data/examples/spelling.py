@@ -14,7 +14,7 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?([eE]\+0+)?", re.ASCII)
 
 
 def fold_label(label: str) -> str:
-    """Return a key that is the same what to do with labels that differ only in case, spacing, letter width or a final full stop."""
+    """Return a key that is the same for labels that differ only in case, spacing, letter width or a final full stop."""
     return " ".join(normalized("NFKC", label).casefold().removesuffix(".").split())
 
 
