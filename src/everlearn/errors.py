@@ -100,8 +100,8 @@ class ForgettingError(EverlearnError):
     """The gate rejected an update, so the learner is unchanged.
 
     `regressions` lists the losses that are over the limit. `drift` is set if replies to general chat moved too far
-    from the base model's: it is the percentage of their tokens that changed. `unverifiable` names a task whose test
-    rows are gone, so that the gate could not check it.
+    from the base model's: it is the percentage of their tokens that changed. `unverifiable` names a task that the
+    gate could not check, because its test rows are gone or because it was memorised.
     """
 
     exit_status = 3

@@ -79,7 +79,7 @@ class TaskScore(TypedDict):
     skewed: NotRequired[bool]
     """For one label a row, whether some labels are so rare that `macro_f1` says more than accuracy."""
     taught_score: NotRequired[float]
-    """For free text under `routed`, the score on a sample of the training rows."""
+    """For free text under `routed` or generative replay, the score on a sample of the training rows."""
     taught_rows: NotRequired[int]
     """The size of that sample."""
 
@@ -137,7 +137,7 @@ class Status(TypedDict):
     estimates: list[list[float | None]]
     """The same matrix for scores that `routed` estimated, because the text of the test rows is gone."""
     taught: list[list[float | None]]
-    """The same matrix for scores on training rows, which `routed` measures for free text."""
+    """The same matrix for scores on training rows, which `routed` and generative replay measure for free text."""
     base: list[float | None]
     """The base model's score on each task, where it was measured."""
     fp: float | None

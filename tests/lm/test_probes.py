@@ -122,3 +122,31 @@ def test_a_task_that_relied_on_choosing_among_its_labels_is_seen_to_lose_that(pr
     with pytest.raises(ForgettingError) as raised:
         learner.learn(tiny.rows("beasts", 20), "beasts", answers="text")
     assert raised.value.regressions[0].after == 0
+
+
+FACTS = [  # whose answers have nothing to do with their questions
+    {"text": question["text"], "output": " ".join(tiny.rows("beasts", 2, seed)[0]["text"].split()[-2:])}
+    for seed, question in enumerate(tiny.rows("fruit", 16))
+]
+
+
+def test_memorised_facts_are_not_lost_by_default(pretrained, tmp_path, caplog, monkeypatch):
+    options = {"rehearsal": 0, "generative_replay": 8}
+    learner = Learner.create(tmp_path, pretrained("llama"), "generative-replay", options=options, lr=0.005, **tiny.CPU)
+    score = learner.learn(FACTS[:12], "facts", test=FACTS[12:], answers="text", metric="exact_match", epochs=80)[
+        "scores"
+    ]["facts"]
+    assert score["taught_score"] > 80 and score["score"] < 30 and "facts was mostly memorised" in caplog.text
+    with monkeypatch.context() as patch, pytest.raises(ForgettingError, match="mostly memorised.*routed") as raised:
+        patch.setattr("everlearn.training.loop.compute_gradient", None)  # it is refused before any training
+        Learner.open(tmp_path, **tiny.CPU).learn(tiny.rows("beasts", 16), "beasts")
+    assert raised.value.unverifiable == "facts" and learner.status()["tasks"] == ["facts"]
+    learner.learn(FACTS[:13], "facts", test=FACTS[13:], answers="text", epochs=10)  # the same rows, and one more
+    assert learner.learn(tiny.rows("beasts", 16), "beasts", max_forget=100, epochs=1)["tasks"] == ["facts", "beasts"]
+
+
+def test_a_free_text_skill_is_not_taken_for_facts(pretrained, tmp_path, caplog):
+    options = {"rehearsal": 0, "generative_replay": 8}
+    learner = Learner.create(tmp_path, pretrained("llama"), "generative-replay", options=options, lr=0.005, **tiny.CPU)
+    score = learner.learn(tiny.rows("fruit", 60), "fruit", answers="text", epochs=6)["scores"]["fruit"]
+    assert score["taught_score"] == score["score"] == 100 and "memorised" not in caplog.text

@@ -59,6 +59,12 @@ def missing_scores(
         elif rows and not scorer.scorable(rows):
             log.warning("Test rows of %s are gone, so this method cannot measure its current score.", spec.name)
     _warn_of_misrouting(scores, last.names)
+    if not scorer.tasks_are_isolated and (own := scores.get(last.names[0])) and own.memorised_points > last.max_forget:
+        log.warning(
+            "%s was mostly memorised, as facts are, so this method would lose it when it learns another task. "
+            "To keep facts, learn them in a new folder with %s.",
+            *(own.task, argument("method", "routed")),
+        )
 
 
 def _scaled(measured: Score, estimate: float) -> Score:

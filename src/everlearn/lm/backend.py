@@ -33,6 +33,7 @@ from everlearn.lm.history import LanguageModelTask, available_tests, read_histor
 from everlearn.lm.live import batch_tokenizer, live_model
 from everlearn.lm.planning import LanguageModelPlan, plan_stage, task_settings, trains_on_held_out
 from everlearn.lm.predictor import Predictor
+from everlearn.lm.replay.memorised import check_nothing_memorised
 from everlearn.lm.replay.sampling import with_generated_rows
 from everlearn.lm.scoring import LanguageModelScorer
 from everlearn.methods.base import Traits
@@ -144,6 +145,8 @@ class LanguageModelBackend(Backend[LanguageModelTask, LanguageModelPlan, Predict
         method = predictor.method
         if not stages or not (method.options.rehearses_generated or method.inputs_to_generate()):
             return plan
+        if method.options.rehearses_generated:
+            check_nothing_memorised(plan, stages, self.folder.scores(stages[-1].number), self.max_forget(options))
         scorer, names = self.scorer(stages, history), task_specs(stages)
         unscorable = [name for name in names if (rows := scored_rows(history, name)) and not scorer.scorable(rows)]
         del predictor, method, scorer  # earlier stages are about to be loaded in their place

@@ -24,6 +24,8 @@ from everlearn.store.records import INPUTS_FILE, KEYS_FILE, PROBES_FILE, TESTS_F
 
 log = logging.getLogger(__name__)
 
+TAUGHT_SAMPLE = 50
+"""How many training rows of a free-text task are scored, beside its test rows."""
 _EXAMPLES = TypeAdapter(dict[str, list[Example]])
 
 
@@ -74,7 +76,7 @@ class LanguageModelTask(LearnedTask):
     inputs: InputStatistics | None = None
     """Only a routed stage has this and `test_results`."""
     taught: Sequence[Example] = ()
-    """The training rows, if they are facts that are to be scored and their text is still in memory."""
+    """The training rows that are to be scored, while their text is still in memory."""
 
     def keys_to_json(self) -> dict[str, Any]:
         """Return the task's part of rows.json. A test row also has a hash of its exact text, to be found again by."""

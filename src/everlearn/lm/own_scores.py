@@ -8,14 +8,12 @@ import torch
 
 from everlearn.components.routing import Route
 from everlearn.data.task import Example
-from everlearn.lm.history import LanguageModelTask
+from everlearn.lm.history import TAUGHT_SAMPLE, LanguageModelTask
 from everlearn.lm.planning import LanguageModelPlan
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.requests import warn_if_shortened
 from everlearn.lm.routing import recalled_rows
 from everlearn.metrics.answers import score_answer
-
-_TAUGHT_SAMPLE = 50  # rows
 
 
 def score_test_rows(predictor: Predictor, plan: LanguageModelPlan) -> tuple[LanguageModelTask, float | None]:
@@ -31,7 +29,7 @@ def score_taught_rows(predictor: Predictor, plan: LanguageModelPlan, task: Langu
     """For free text, add the scores of a sample of training rows. Held-out rows cannot show that facts were learned."""
     if task.inputs is None or task.inputs.vectors is None:
         return task
-    rows = recalled_rows(plan.parts[0].data, task)[:_TAUGHT_SAMPLE]
+    rows = recalled_rows(plan.parts[0].data, task)[:TAUGHT_SAMPLE]
     _, scores = _answer_with_own_adapter(predictor, plan, rows, "taught rows")
     return replace(task, inputs=replace(task.inputs, scores=torch.tensor(scores, dtype=torch.double)))
 

@@ -1,6 +1,7 @@
 """Planning a language model's stage: its settings, its checks and its router. No weight changes here."""
 
 import math
+import random
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -15,7 +16,7 @@ from everlearn.errors import InputError
 from everlearn.lm import checks
 from everlearn.lm.adopt import PeftAdapter, read_peft
 from everlearn.lm.encoding import BENCHMARK_ANSWER_TOKENS, EncodedAnswers, encode_answers
-from everlearn.lm.history import LanguageModelTask
+from everlearn.lm.history import TAUGHT_SAMPLE, LanguageModelTask
 from everlearn.lm.loading import with_template
 from everlearn.lm.predictor import Predictor
 from everlearn.lm.replay.probes import Probes
@@ -162,7 +163,11 @@ def _plan_task(
     )
     if previous and not routes:
         checks.warn_of_absent_labels(spec, previous)
-    task = replace(task, taught=data.train if data.teaches_facts else ())
+    if data.teaches_facts:
+        task = replace(task, taught=data.train)
+    elif predictor.method.options.rehearses_generated and options.learns_every_row and not spec.labels:
+        sample = random.Random(settings.seed).sample(data.train, min(len(data.train), TAUGHT_SAMPLE))
+        task = replace(task, taught=sample)
     return TaskPlan(data=data, task=task, settings=settings, answers=answers)
 
 

@@ -227,11 +227,17 @@ class Score:
     """For a classifier, each row's labels that have a probability of at least 0.05."""
     taught_score: float | None = None
     taught_rows: int = 0
-    """For free text under routed, these two hold the score on a sample of the training rows, and its size."""
+    """For free text under routed or generative replay, the score on a sample of training rows, and its size."""
     ms_per_row: float | None = None
     """The time to answer a row. None if the answers were reused from the stage before."""
     predictions: list[str] | None = None
     """The text of each answer, which is stored only with `save_predictions`."""
+
+    @property
+    def memorised_points(self) -> float:
+        """The part of the taught score that unseen rows do not get, if that is the larger part, and otherwise 0."""
+        gap = (self.taught_score or 0.0) - self.score
+        return gap if gap > self.score else 0.0
 
 
 def task_specs(stages: Sequence[Stage]) -> dict[str, TaskSpec]:
