@@ -22,7 +22,7 @@ from everlearn.store.records import GENERATOR_FILE
 from everlearn.streams import load_stream, load_tasks
 from everlearn.training.loop import plan_steps, train
 
-PROBES, STEPS_PER_ROUND, RATE = 64, 4, 5e-4
+PROBES, STEPS_PER_ROUND, RATE = 64, 16, 5e-4
 
 
 def main(folder: Path, data: Path, rounds: int) -> None:

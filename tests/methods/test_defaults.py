@@ -63,3 +63,10 @@ def test_the_default_rate_falls_with_the_width(name, kind, width, rate, tiny_mod
     method = tiny.method_on(tiny_model(kind), name)
     method.backbone.width = width
     assert method.learning_rate() == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(("kind", "targets"), [("t5", "qv"), ("llama", "all")])
+def test_routed_adapts_all_linear_layers_only_on_a_decoder(kind, targets, tiny_model):
+    for options, expected in [({}, targets), ({"targets": "qv"}, "qv"), ({"targets": "all"}, "all")]:
+        method = tiny.method_on(tiny_model(kind), "routed", **options)
+        assert [lora.layer for lora in method.loras] == method.backbone.layers(expected)
