@@ -8,7 +8,7 @@ suite: [mmlu, bbh, gsm8k, agieval]
 suite_size: 100
 suite_when: end
 methods:
-  - {label: routed, method: routed, settings: {lr: 8.889e-4}}
+  - {label: routed, method: routed, options: {targets: qv}, settings: {lr: 8.889e-4}}
   - seq-lora
   - {label: anchored, method: anchored, options: {rehearsal: 0}}
   - sparta
