@@ -7,6 +7,7 @@ score_when: end
 methods:
   - seq-lora
   - routed
+  - generative-replay
   - {label: mtl-lora, method: mtl, options: {weights: lora}}
   - anchored
   - o-lora

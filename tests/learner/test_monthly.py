@@ -111,7 +111,7 @@ def test_scores_come_with_their_rows_and_interval_and_say_when_they_are_trivial(
     assert "score of noise is" in shown and "commonest label" in shown and "score of intents" not in shown
     (tmp_path / "noise.json").write_text(json.dumps(noise))
     shown = cli("evaluate", tmp_path / "desk", tmp_path / "noise.json")[1]
-    assert "commonest label (90.0)" in shown and "were trained on, which flatters" in shown
+    assert "commonest label (90.0)" in shown and "were trained on, which inflates" in shown
     assert "trained_rows" not in desk.evaluate([{"text": "never seen", "label": "sour"}])
 
 

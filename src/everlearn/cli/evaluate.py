@@ -103,7 +103,7 @@ def _score_lines(result: Evaluation) -> Iterator[str]:
         yield ", ".join(f"{name.replace('_f1', ' F1')} {value:.1f}" for name, value in breakdown.items())
     if n_trained := result.get("trained_rows"):
         others = "" if result["fresh_score"] is None else f" The other rows score {result['fresh_score']:.1f}."
-        yield f"{n_trained} of the rows were trained on, which flatters that score.{others}"
+        yield f"{n_trained} of the rows were trained on, which inflates that score.{others}"
 
 
 def _labels_table(scores: dict[str, LabelScore]) -> str:

@@ -61,8 +61,8 @@ def missing_scores(
     _warn_of_misrouting(scores, last.names)
     if not scorer.tasks_are_isolated and (own := scores.get(last.names[0])) and own.memorised_points > last.max_forget:
         log.warning(
-            "%s was mostly memorised, as facts are, so this method would lose it when it learns another task. "
-            "To keep facts, learn them in a new folder with %s.",
+            "%s was mostly memorised, as facts are, so this method will lose more of it with each later task. To "
+            "keep facts, learn them in a new folder with %s.",
             *(own.task, argument("method", "routed")),
         )
 

@@ -23,8 +23,8 @@ def check_nothing_memorised(
     if score and score.memorised_points > max_forget and not is_learned_again:
         raise ForgettingError(
             f"{name} was mostly memorised: it scores {score.taught_score:.1f} on its training rows and "
-            f"{score.score:.1f} on unseen rows. Generated inputs cannot rehearse that, so learning more would lose it. "
-            f"Nothing was learned. To keep facts, learn them in a new folder with {argument('method', 'routed')}. "
-            f"If only unseen inputs matter, give {argument('max_forget', 100)}.",
+            f"{score.score:.1f} on unseen rows. Generated inputs cannot rehearse that, so each later task would lose "
+            "more of it. Nothing was learned. To keep facts, learn them in a new folder with "
+            f"{argument('method', 'routed')}. If only unseen inputs matter, give {argument('max_forget', 100)}.",
             unverifiable=name,
         )
