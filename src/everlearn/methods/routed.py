@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from everlearn.config import option
 from everlearn.methods.base import Traits
@@ -26,7 +26,7 @@ class RoutedOptions(LoraOptions):
 class Routed(TaskLoras):
     """Trains a LoRA for each stage, and routes each input to the stage with the nearest label."""
 
-    Options = RoutedOptions
+    Options: ClassVar[type[LoraOptions]] = RoutedOptions
     small_t5_rate = small_decoder_rate = 3e-3
     mixes_routes = True
     traits = Traits(tasks="routed")
