@@ -267,7 +267,7 @@ def test_a_four_bit_learner_is_merged_into_the_weights_that_it_was_trained_on(ti
         quantisation = (logits(learner.model()) - logits(plain(base))).abs().max()
     for format in ("peft", "merged"):
         assert learner.export(tmp_path / format, format=format)["check"]["logit_difference"] < quantisation / 4
-    assert "4 bits" in (tmp_path / "peft/README.md").read_text()
+    assert "4-bit (NF4)" in (tmp_path / "peft/README.md").read_text()
 
 
 def test_a_wrong_or_interrupted_export_leaves_nothing(tiny_model, tmp_path, monkeypatch):

@@ -121,7 +121,7 @@ def test_two_questions_about_the_same_texts_are_found_out_before_training_and_ea
     caplog.set_level("INFO", "everlearn")
     sizes = [row | {"label": "long" if len(row["text"].split()) > 7 else "short"} for row in first_rows()]
     status = desk.learn(sizes, "size")
-    assert caplog.text.index("cannot be told from those of intents") < caplog.text.index("Learning size")
+    assert caplog.text.index("cannot be distinguished from those of intents") < caplog.text.index("Learning size")
     assert status["shared_inputs"] == [["intents", "size"]] and status["estimates"][1][0] == status["matrix"][0][0]
     text = OLD[0]["text"]
     each = {task: desk.predict(text, task=task)[0]["prediction"] for task in ("intents", "size")}

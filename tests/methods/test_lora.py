@@ -14,7 +14,7 @@ from everlearn.methods import anchoring
 def test_the_first_task_of_the_lora_methods_is_one_algorithm(model):
     results = []
     for name in ("seq-lora", "inc-lora", "o-lora", "anchored", "routed"):
-        method = tiny.method_on(model, name)
+        method = tiny.method_on(model, name, targets="qv")
         tiny.teach(method, "fruit", lr=5e-3)
         results.append(tiny.logits(method, tiny.encoded(method, "fruit")))
     for other in results[1:]:

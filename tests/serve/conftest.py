@@ -39,7 +39,8 @@ def trained(tiny_model, tmp_path_factory):
     @functools.cache
     def train(kind, method, free_text):
         path, model = tmp_path_factory.mktemp("served") / "desk", tiny.model_for(method, tiny_model(kind))
-        options = {"features": 256} if method == "analytic" else {}
+        # With all its layers adapted, this random model never closes a string in a JSON schema.
+        options = {"analytic": {"features": 256}, "routed": {"targets": "qv"}}.get(method, {})
         learner = Learner.create(path, model, method, options=options, epochs=1, **tiny.CPU)
         for task in ("fruit", "beasts"):
             rows = tiny.rows(task, 48 if method in ("routed", "analytic") else 8)
