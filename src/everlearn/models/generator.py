@@ -15,6 +15,7 @@ from everlearn.caller import argument
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 from everlearn.models import batching, budgets, devices, files, layers, loading
+from everlearn.models.cross_entropy import summed_cross_entropy
 from everlearn.models.kv_cache import CACHE
 from everlearn.models.layers import Layer, LayerRule
 from everlearn.models.packed_t5 import AdapterFunction, PackedT5
@@ -267,20 +268,7 @@ class Generator:
 
     def cross_entropy(self, rows: Sequence[Row]) -> Tensor:
         """Return the cross-entropy loss, summed over the rows' target tokens with their weights and soft targets."""
-        if all(row.weight == 1 and row.soft_targets is None for row in rows):
-            return nn.functional.cross_entropy(self.logits(rows), self.targets(rows), reduction="sum")
-        # The loss is a weighted sum of log probabilities. A hard target is a distribution on one token.
-        terms, start = [], 0
-        for row in rows:
-            ids, probabilities = row.soft_targets or (
-                torch.tensor(row.targets)[:, None],
-                torch.ones(len(row.targets), 1),
-            )
-            positions = torch.arange(start, start + len(ids))[:, None].expand_as(ids)
-            terms.append((positions.flatten(), ids.flatten(), row.weight * probabilities.flatten()))
-            start += len(ids)
-        positions, ids, weights = (torch.cat(parts).to(self.device) for parts in zip(*terms, strict=True))
-        return -(self.logits(rows).log_softmax(dim=1)[positions, ids] * weights).sum()
+        return summed_cross_entropy(self._logits(rows), rows)
 
     def targets(self, rows: Sequence[Row]) -> Tensor:
         """Return the rows' target tokens, concatenated in the same order as `logits`."""
@@ -288,6 +276,9 @@ class Generator:
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
         """Return float32 logits for the rows' target tokens, concatenated: shape (targets, vocabulary)."""
+        return self._logits(rows).float()
+
+    def _logits(self, rows: Sequence[Row]) -> Tensor:
         if self.encoder_decoder:
             return self._encoder_decoder_logits(rows)
         return self._prefix_tree_logits(rows) if self._runs_prefix_trees() else self._decoder_logits(rows)
@@ -303,7 +294,7 @@ class Generator:
         self._token_masks = {True: mask, False: decoder_mask}
         positions = self._position_index([range(len(inputs)) for inputs in decoder_inputs])
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
-        return self.forward(positions, **inputs, use_cache=False).logits[0].float()
+        return self.forward(positions, **inputs, use_cache=False).logits[0]
 
     def _decoder_logits(self, rows: Sequence[Row]) -> Tensor:
         shared, cache = self.run_shared_prefix(rows)
@@ -312,7 +303,7 @@ class Generator:
         self._token_masks = {False: mask}
         positions = self._position_index([[column - shared for column in row.target_columns] for row in rows])
         output = self.forward(positions, input_ids=ids, use_cache=shared > 0, **{CACHE: cache})
-        return output.logits[0].float()
+        return output.logits[0]
 
     def _prefix_tree_logits(self, rows: Sequence[Row]) -> Tensor:
         by_row: dict[int, Tensor] = {}
@@ -324,8 +315,8 @@ class Generator:
             ]
             output = self.forward(self._position_index([columns]), **tree.model_inputs(self.dtype), use_cache=False)
             if len(batch) == len(rows):
-                return output.logits[0].float()
-            by_row |= zip(indices, output.logits[0].float().split([len(row.targets) for row in batch]), strict=True)
+                return output.logits[0]
+            by_row |= zip(indices, output.logits[0].split([len(row.targets) for row in batch]), strict=True)
         return torch.cat([by_row[index] for index in range(len(rows))])
 
     def _position_index(self, columns: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:

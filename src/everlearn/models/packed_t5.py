@@ -6,7 +6,8 @@ have the shape (1, tokens, width). Only attention loops over the rows, which is 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ AdapterFunction = Callable[[Tensor, Tensor], Tensor]
 """Takes a linear layer's input and output, and returns the adapted output."""
 
 
-@dataclass
+@dataclass(eq=False)
 class EncodedPrompt:
     """One row's encoded prompt, as one block's cross-attention needs it."""
 
@@ -91,14 +92,11 @@ class PackedT5:
     def logits(self, prompts: Sequence[Ids], decoder_inputs: Sequence[Ids], *, watched: bool = False) -> Tensor:
         """Return logits for every token of the decoder's inputs, of shape (tokens, vocabulary).
 
-        A repeated prompt is encoded once, unless dropout is on or `watched` layers must see every row's tokens.
+        `watched` says that some layers must see every row's tokens, even if its prompt is the same as another's.
         """
         stack, lengths = self.model.decoder, [*map(len, decoder_inputs)]
-        distinct = prompts if watched or self.dropout else [*dict.fromkeys(prompts)]
-        encoded_prompts = self._cross_attention_inputs(distinct, sum(lengths) / len(lengths))
-        if len(distinct) < len(prompts):
-            indices = [distinct.index(prompt) for prompt in prompts]
-            encoded_prompts = [[rows[index] for index in indices] for rows in encoded_prompts]
+        encode = self._cross_attention_inputs if watched or self.dropout else self._shared_cross_attention_inputs
+        encoded_prompts = encode(prompts, sum(lengths) / len(lengths))
         states, bias = drop(_embed(stack, decoder_inputs), self.dropout), _position_bias(stack, max(lengths))
         bias = bias + torch.full(bias.shape[-2:], -torch.inf, dtype=bias.dtype).triu(1)
         for block, block_prompts in zip(stack.block, encoded_prompts, strict=True):
@@ -111,7 +109,7 @@ class PackedT5:
         """Encode the prompts, and return an empty state for `step`."""
         empty = torch.empty(len(prompts), self.heads, 0, self.head_size, dtype=self.model.dtype)
         cache = [(CacheBuffer(empty), CacheBuffer(empty)) for _ in self.model.decoder.block]
-        return PackedDecoderState(self._cross_attention_inputs(prompts, 1), cache, [0] * len(prompts))
+        return PackedDecoderState(self._shared_cross_attention_inputs(prompts, 1), cache, [0] * len(prompts))
 
     def step(self, state: PackedDecoderState, tokens: list[int]) -> Tensor:
         """Feed one more token of each row, and return the next logits, of shape (rows, vocabulary)."""
@@ -129,7 +127,7 @@ class PackedT5:
             states = states + layer.SelfAttention.o(attended.reshape(1, len(tokens), -1))
             states = self._cross_attention(block.layer[1], states, [1] * len(tokens), state.encoded_prompts[index])
             states = self._feed_forward(block.layer[-1], states)
-        return self._output_logits(states)
+        return self._output_logits(states).float()
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """Reshape (1, tokens, heads × head size) to (1, heads, tokens, head size)."""
@@ -147,6 +145,14 @@ class PackedT5:
             queries, keys, values = (part.transpose(1, 2) for part in row)
             attended.append(_attend(queries, keys, values, bias[..., :length, :length], self.dropout).transpose(1, 2))
         return states + drop(layer.SelfAttention.o(torch.cat(attended, dim=1).flatten(2)), self.dropout)
+
+    def _shared_cross_attention_inputs(
+        self, prompts: Sequence[Ids], queries_per_row: float
+    ) -> list[list[EncodedPrompt]]:
+        """Encode each distinct prompt once. The rows that repeat it get the same object."""
+        index_of = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
+        by_block = self._cross_attention_inputs([*index_of], queries_per_row)
+        return [[distinct[index_of[prompt]] for prompt in prompts] for distinct in by_block]
 
     def _cross_attention_inputs(self, prompts: Sequence[Ids], queries_per_row: float) -> list[list[EncodedPrompt]]:
         """Encode the prompts, and prepare each block's cross-attention inputs for each row.
@@ -184,8 +190,11 @@ class PackedT5:
         project_queries = encoded_prompts[0].keys is None
         if project_queries:
             queries = queries @ attention.k.weight.unflatten(0, (self.heads, -1))  # (heads, tokens, width)
+        # Neighbouring rows with the same prompt attend to it together.
+        runs = groupby(zip(encoded_prompts, lengths, strict=True), key=itemgetter(0))
+        prompts, run_lengths = zip(*((prompt, sum(length for _, length in run)) for prompt, run in runs), strict=True)
         weighted_states, weighted_values = [], []
-        for row_queries, prompt in zip(queries.split(lengths, dim=1), encoded_prompts, strict=True):
+        for row_queries, prompt in zip(queries.split(run_lengths, dim=1), prompts, strict=True):
             keys = prompt.states if prompt.keys is None else prompt.keys
             weights = drop((row_queries.contiguous() @ keys.mT).softmax(dim=-1), self.dropout)
             if project_queries:
@@ -208,7 +217,7 @@ class PackedT5:
     def _output_logits(self, states: Tensor) -> Tensor:
         states = drop(self.model.decoder.final_layer_norm(states)[0], self.dropout)
         scaled = states * states.shape[1] ** -0.5 if self.model.config.scale_decoder_outputs else states
-        return self.model.lm_head(scaled).float()
+        return self.model.lm_head(scaled)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, dropout: float) -> Tensor:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -29,7 +30,9 @@ from everlearn.training.loop import plan_steps, train
 
 _LORA = {"targets": "all", "rank": 4, "scale": 2.0}
 _RATE_FACTOR = 2  # times the rate of a task's own LoRA
-_STEPS, _MAX_EPOCHS = 150, 4  # with more passes over a small task, a generator mostly repeats its rows
+_MIN_STEPS, _MAX_STEPS = 50, 150
+_TRAINED_TOKENS = 50_000  # within those steps. A step on long inputs teaches more, and costs more
+_MAX_EPOCHS = 4  # with more passes over a small task, a generator mostly repeats its rows
 _TOP_K = 50
 _NO_LIMIT = 2**20  # a length in tokens that no text reaches
 
@@ -74,8 +77,7 @@ class InputGenerator:
             0 if backbone.encoder_decoder else common_prefix_length(targets),
         )
         rows = [Row(cue + target[:n_shared], (*target[n_shared:], tokens.end_id)) for target in targets]
-        epochs = min(_MAX_EPOCHS, math.ceil(_STEPS * Settings.batch_size / len(rows)))
-        steps = plan_steps(rows, epochs, Settings.batch_size, seed, spec.name, "generator")[:_STEPS]
+        steps = _plan_steps(rows, seed, spec.name)
         if n_shared:  # once in each step is enough, and far cheaper than in every row
             steps = [[*step, Row(cue, targets[0][:n_shared])] for step in steps]
         with _attached(backbone, _LORA, f"a generator of {spec.name}", seed) as lora:
@@ -126,6 +128,14 @@ class InputGenerator:
         tensors = load(content)
         hashes = frozenset(tensors.pop("real_hashes").tolist())
         return cls(weights=tensors, real_hashes=hashes, **json.loads(metadata_of(content)["generator"]))
+
+
+def _plan_steps(rows: Sequence[Row], seed: int, name: str) -> list[list[Row]]:
+    batch_size = Settings.batch_size
+    tokens_per_step = batch_size * fmean(len(row.answer) for row in rows)
+    n_steps = min(_MAX_STEPS, max(_MIN_STEPS, round(_TRAINED_TOKENS / tokens_per_step)))
+    epochs = min(_MAX_EPOCHS, math.ceil(n_steps * batch_size / len(rows)))
+    return plan_steps(rows, epochs, batch_size, seed, name, "generator")[:n_steps]
 
 
 def _shorten(backbone: Generator, text: str, max_tokens: int) -> str:
