@@ -11,7 +11,8 @@ from huggingface_hub import constants
 
 from everlearn import InputError, Learner
 from everlearn.config import Hardware
-from everlearn.models import hub, sentence
+from everlearn.models import devices, hub, sentence
+from everlearn.models.sentence import onednn
 from everlearn.models.sentence.pinned import SUPPORTED_COMMITS
 from everlearn.store import cache
 
@@ -78,3 +79,28 @@ def test_it_exports_to_onnx(small_encoder, small_heads, tmp_path):
     (learner := Learner.create(tmp_path / "desk", small_encoder, **tiny.CPU)).learn(tiny.rows("fruit"), "fruit")
     check = learner.export(tmp_path / "out")["check"]
     assert check["same_answers"] == check["prompts"] and check["confidence_difference"] < 1e-4
+
+
+@pytest.mark.parametrize(("name", "commit"), sorted(SUPPORTED_COMMITS))
+def test_a_vector_for_predicting_is_nearly_exact_and_does_not_depend_on_its_batch(small_encoder, name, commit):
+    encoder, texts = sentence.SentenceEncoder(name, Hardware(device="cpu")), [*TEXTS, *["a b c", "to be sure"] * 20]
+    first_alone = encoder.vectors(texts[1:2], 1, 3, exact=False)
+    together, exact = encoder.vectors(texts, 1, 3, exact=False), encoder.vectors(texts, 1, 3)
+    alone = torch.cat([encoder.vectors([text], 1, 3, exact=False) for text in texts[:7]])
+    torch.testing.assert_close(alone, together[:7], atol=1e-6, rtol=0)
+    torch.testing.assert_close(first_alone, together[1:2], atol=1e-6, rtol=0)
+    assert (together - exact).norm(dim=1).max() < 0.02
+    has_bf16 = onednn.is_faster(encoder.device) and devices.cpu_is_faster_in_bf16()
+    assert torch.equal(together, exact) != has_bf16
+
+
+def test_rows_are_learned_erased_and_exported_in_fp32_on_every_processor(small_encoder, small_heads, tmp_path):
+    rows, confidences = tiny.rows("fruit"), []
+    for precision in ("auto", "fp32"):
+        learner = Learner.create(tmp_path / precision, small_encoder, device="cpu", precision=precision)
+        learner.learn(rows, "fruit")
+        learner.forget(rows=rows[:1])
+        confidences.append(Learner.open(tmp_path / precision, **tiny.CPU).predict("a lime")[0]["confidence"])
+    assert confidences[0] == confidences[1]
+    export = Learner.open(tmp_path / "auto", device="cpu").export(tmp_path / "onnx", format="onnx")
+    assert export["check"]["confidence_difference"] < 1e-4

@@ -212,6 +212,6 @@ def _check_full_precision(hardware: Hardware, four_bit: bool) -> None:
     lossy = {"four_bit": four_bit, "shard": hardware.shard, "precision": hardware.precision == "bf16"}
     for keyword in (keyword for keyword, is_set in lossy.items() if is_set):
         raise InputError(
-            f"analytic encodes in fp32, so that a row can be erased exactly. Leave out {argument(keyword)}.",
+            f"analytic learns in fp32, so that a row can be erased exactly. Leave out {argument(keyword)}.",
             argument=keyword,
         )

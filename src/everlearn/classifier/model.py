@@ -41,9 +41,12 @@ class ClassifierModel:
         self.encoder, self.options = encoder, options
         self.features = RandomFourierFeatures(encoder.dimensions(options.middle), options.features, options.gamma)
 
-    def encode(self, texts: Sequence[str], bar: Any = None) -> Tensor:
-        """Return a unit vector for each text, as (texts, width). `bar` is a progress bar to advance."""
-        return self.encoder.vectors(texts, self.options.middle, self.options.windows, bar)
+    def encode(self, texts: Sequence[str], bar: Any = None, *, exact: bool = True) -> Tensor:
+        """Return a unit vector for each text, as (texts, width). `bar` is a progress bar to advance.
+
+        Whatever is learned must be `exact`, so that any machine can encode a row again to erase it.
+        """
+        return self.encoder.vectors(texts, self.options.middle, self.options.windows, bar, exact=exact)
 
     def statistics(self, vectors: Tensor, labels: Sequence[Labels], weights: Sequence[float] = ()) -> RidgeStatistics:
         """Sum the statistics of rows with these vectors and labels, and optionally weights."""

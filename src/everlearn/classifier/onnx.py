@@ -1,6 +1,7 @@
 """Exports a classifier as one ONNX graph from tokens to probabilities, and checks the export against `predict`."""
 
 import copy
+import copy
 import logging
 import math
 import shutil
@@ -153,7 +154,9 @@ def _check_export(folder: Path, classifier: ClassifierPredictor, task: str | Non
     from everlearn.classifier import classify
 
     texts = _sample_texts(classifier, task)
-    expected = classifier.predict([Example(text) for text in texts], task, abstain=DEFAULT_ABSTAIN)
+    in_fp32 = copy.copy(classifier)
+    in_fp32.exact = True
+    expected = in_fp32.predict([Example(text) for text in texts], task, abstain=DEFAULT_ABSTAIN)
     exported = classify.Classifier(folder).predict(texts)
     differences, n_same = list[float](), 0
     for expected_row, exported_row in zip(expected, exported, strict=True):

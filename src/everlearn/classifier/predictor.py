@@ -43,14 +43,14 @@ class Preprocessing(NamedTuple):
 class _EncodingCache:
     """Encodes each distinct text once, however many heads ask for it."""
 
-    def __init__(self, model: ClassifierModel) -> None:
-        self._model, self._rows = model, dict[str, tuple[Tensor, Tensor]]()
+    def __init__(self, model: ClassifierModel, exact: bool) -> None:
+        self._model, self._exact, self._rows = model, exact, dict[str, tuple[Tensor, Tensor]]()
 
     def encode(self, texts: Sequence[str], bar: Any = None) -> tuple[Tensor, Tensor]:
         """Return the texts' vectors and their random features."""
         texts = list(map(normalize_text, texts))
         if new := [text for text in dict.fromkeys(texts) if text not in self._rows]:
-            vectors = self._model.encode(new, bar)
+            vectors = self._model.encode(new, bar, exact=self._exact)
             self._rows.update(zip(new, zip(vectors, self._model.features(vectors), strict=True), strict=True))
         rows = [self._rows[text] for text in texts]
         return torch.stack([vector for vector, _ in rows]), torch.stack([features for _, features in rows])
@@ -58,6 +58,8 @@ class _EncodingCache:
 
 class ClassifierPredictor(BasePredictor):
     can_abstain = is_calibrated = True
+    exact = False
+    """Whether inputs are encoded in fp32 even on a processor that is faster in bf16."""
 
     def __init__(
         self, model: ClassifierModel, specs: dict[str, TaskSpec], heads: Mapping[int, Head], head_of: dict[str, int]
@@ -85,7 +87,10 @@ class ClassifierPredictor(BasePredictor):
         shortened, vectors = list[str](), []
         with progress("encoding", len(rows), "row") as bar:
             for start in range(0, len(rows), _CHUNK):
-                chunk, cache = [texts[row] for row in rows[start : start + _CHUNK]], _EncodingCache(self.model)
+                chunk, cache = (
+                    [texts[row] for row in rows[start : start + _CHUNK]],
+                    _EncodingCache(self.model, self.exact),
+                )
                 cache.encode(chunk, bar)
                 shortened += _shorten(chunk, head, step, cache)
                 vectors.append(cache.encode(shortened[start:])[0])
@@ -143,7 +148,7 @@ class ClassifierPredictor(BasePredictor):
         order = sorted(range(len(examples)), key=lambda index: len(first_texts[index]))
         with progress("answering", len(order), "row") as bar:
             for start in range(0, len(order), _CHUNK):
-                chunk, cache, by_head = order[start : start + _CHUNK], _EncodingCache(self.model), {}
+                chunk, cache, by_head = order[start : start + _CHUNK], _EncodingCache(self.model, self.exact), {}
                 cache.encode([first_texts[index] for index in chunk], bar)
                 for name, head in heads.items():
                     step = preprocessing[name]

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -35,6 +36,15 @@ def padded_batches(lengths: Sequence[int], budget: int, overhead: int) -> list[l
     while start < len(order):
         batches.append(order[start : ends[start]])
         start = ends[start]
+    return batches
+
+
+def equal_length_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Group row indices into batches that need no padding. None has more than `budget` tokens, unless it is one row."""
+    batches = []
+    for length, group in groupby(sorted(range(len(lengths)), key=lengths.__getitem__), lengths.__getitem__):
+        indices, size = list(group), max(1, budget // length)
+        batches += [indices[start : start + size] for start in range(0, len(indices), size)]
     return batches
 
 

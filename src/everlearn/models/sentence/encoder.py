@@ -12,9 +12,9 @@ from everlearn import distributed
 from everlearn.config import Hardware
 from everlearn.errors import InputError
 from everlearn.models import batching, devices, files, hub
+from everlearn.models.sentence import onednn
 from everlearn.models.sentence.defaults import PINNED_REVISIONS
 from everlearn.models.sentence.folder import EncoderFolder
-from everlearn.models.sentence.onednn import use_onednn_if_faster
 from everlearn.models.sentence.parts import SAMPLE, EncoderParts
 from everlearn.models.sentence.pinned import SUPPORTED_COMMITS, load_pinned
 from everlearn.models.text_tokenizer import MAX_CHARS_PER_TOKEN, Ids
@@ -27,7 +27,7 @@ class SentenceEncoder:
     """
 
     precision = "fp32"
-    """On every device, so that a vector depends on neither the device nor the batch."""
+    """Of the vectors that are learned, so that they depend on neither the device nor the batch."""
 
     def __init__(
         self, name: str, hardware: Hardware, *, revision: str | None = None, expected: str | None = None
@@ -44,7 +44,12 @@ class SentenceEncoder:
         self._batch_tokens = (hardware.micro_tokens or 1024) * (1 if self.device.type == "cpu" else 16)
         self._dimensions: dict[bool, int] = {}  # by whether the middle layer is included
         self.network.requires_grad_(False).eval().to(self.device)
-        use_onednn_if_faster(self.network, self.device)
+        self._allows_bf16 = False
+        if onednn.is_faster(self.device):
+            onednn.convert_linear_layers(self.network)
+            # Only for the pinned encoders do the tests show that a bf16 vector is close, and independent of its batch.
+            is_pinned = (name, revision) in SUPPORTED_COMMITS
+            self._allows_bf16 = is_pinned and devices.choose_dtype(hardware.precision, self.device) == torch.bfloat16
 
     def _load_cached_or_download(self, hardware: Hardware, revision: str | None, expected: str | None) -> EncoderParts:
         if revision and expected:
@@ -86,11 +91,15 @@ class SentenceEncoder:
             for encoding in encodings
         ]
 
-    def vectors(self, texts: Sequence[str], middle: float, max_windows: int, bar: Any = None) -> Tensor:
+    def vectors(
+        self, texts: Sequence[str], middle: float, max_windows: int, bar: Any = None, *, exact: bool = True
+    ) -> Tensor:
         """Embed the texts as unit vectors, shape (texts, dimensions), on the CPU.
 
         `middle` is the weight of the middle layer's mean, which is appended to the model's own vector. `bar` is a
         progress bar that counts texts. All processes must call this together, because they split the work.
+
+        Without `exact`, the products may be in bf16. Such vectors differ between processors, so never store them.
         """
         windows = [
             (text_index, window_index, ids)
@@ -98,11 +107,16 @@ class SentenceEncoder:
             for window_index, ids in enumerate(text_windows)
         ]
         lengths, budget = [len(ids) for *_, ids in windows], self._batch_tokens
-        batches = batching.padded_batches(lengths, budget, batching.pass_overhead(budget, self.device))
+        if in_bf16 := self._allows_bf16 and not exact:
+            # Padding changes the order of attention's sums, and rounding to bf16 would magnify that difference.
+            batches = batching.equal_length_batches(lengths, budget)
+        else:
+            batches = batching.padded_batches(lengths, budget, batching.pass_overhead(budget, self.device))
         sums = torch.zeros(len(texts), self.dimensions(middle), dtype=torch.float32)
         for batch in batches[distributed.rank() :: distributed.size()]:
             text_indices, window_indices, sequences = zip(*(windows[index] for index in batch), strict=True)
-            sums.index_add_(0, torch.tensor(text_indices), self._embed(sequences, middle).cpu())
+            with onednn.bf16_products(in_bf16):
+                sums.index_add_(0, torch.tensor(text_indices), self._embed(sequences, middle).cpu())
             if bar is not None:
                 bar.update(window_indices.count(0))
         distributed.add_up([sums])
