@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from everlearn.methods.base import Method
     from everlearn.methods.lora import LoraMethod, LoraOptions
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "EverlearnError",
     "ForgettingError",

@@ -21,8 +21,10 @@ CASES = [pytest.param(root, name, id=f"{root.name}-{name}") for root in STORED f
 @pytest.mark.parametrize(("root", "name"), CASES)
 def test_a_stored_learner_opens_whole(root, name, tmp_path, monkeypatch):
     monkeypatch.chdir(root)  # each names its base model as ./model
-    learner = Learner.open(shutil.copytree(root / name, tmp_path / name), **tiny.CPU)
     expected = STORED[root]["learners"][name]
+    if key := expected.get("key"):
+        monkeypatch.setenv("EVERLEARN_KEY", key)
+    learner = Learner.open(shutil.copytree(root / name, tmp_path / name), **tiny.CPU)
     assert learner.status()["matrix"] == expected["matrix"]
     answers = learner.predict(STORED[root]["texts"], task=expected["task"], max_new_tokens=2)
     assert answers == [
@@ -32,7 +34,7 @@ def test_a_stored_learner_opens_whole(root, name, tmp_path, monkeypatch):
         for one in expected["answers"]
     ]
     status = learner.learn(tiny.rows("tools", 12), "tools", epochs=1)
-    assert status["tasks"] == ["fruit", "beasts", "tools"] and status["matrix"][2][0] is not None
+    assert status["tasks"] == ["fruit", "beasts", "tools"] and status["matrix"][len(expected["matrix"])][0] is not None
 
 
 @pytest.mark.parametrize("name", ["routed", "seq-lora"])
