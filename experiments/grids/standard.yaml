@@ -7,6 +7,7 @@ runs:
   - {stream: standard-3, seed: 2}
 settings: {train_size: 1000, test_size: 500}
 methods:
+  - generative-replay
   - anchored
   - routed
   - routed-full
