@@ -4,7 +4,7 @@ import torch
 from everlearn.models import cross_entropy
 from everlearn.models.tokens import Row, SoftTargets
 
-SOFT = SoftTargets(torch.tensor([[4, 0], [2, 9]]), torch.tensor([[0.75, 0.25], [0.5, 0.5]]))
+SOFT = SoftTargets(torch.tensor([[4, 0, 4], [2, 9, 1]]), torch.tensor([[0.5, 0.25, 0.25], [0.5, 0.5, 0]]))
 ROWS = [Row((1,), (3, 3, 7)), Row((1,), (4, 2), weight=2.5, soft_targets=SOFT), Row((1,), (0,), weight=0.5)]
 
 

@@ -27,7 +27,15 @@ def summed_cross_entropy(logits: Tensor, rows: Sequence[Row]) -> Tensor:
         positions = torch.arange(start, start + len(ids))[:, None].expand_as(ids)
         terms.append((positions.flatten(), ids.flatten(), row.weight * probabilities.flatten()))
         start += len(ids)
-    return _CrossEntropy.apply(logits, *(torch.cat(parts).to(logits.device) for parts in zip(*terms, strict=True)))
+    positions, ids, weights = (torch.cat(parts) for parts in zip(*terms, strict=True))
+    # Soft targets may list a token twice, so its weights are added up.
+    indices, inverse = (positions * logits.shape[1] + ids).unique(return_inverse=True)
+    parts = (
+        indices // logits.shape[1],
+        indices % logits.shape[1],
+        torch.zeros(len(indices)).index_add(0, inverse, weights),
+    )
+    return _CrossEntropy.apply(logits, *(part.to(logits.device) for part in parts))
 
 
 class _CrossEntropy(torch.autograd.Function):
