@@ -3,4 +3,4 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 task_names: false
 streams: [facts]
 score_when: end
-methods: [routed]
+methods: [routed, anchored]

@@ -69,7 +69,7 @@ class TaskScore(TypedDict):
     interval: list[float]
     """The ends of the score's 95% confidence interval."""
     estimated: bool
-    """Whether `routed` estimated the score, because the text of the test rows is gone."""
+    """Whether the score is estimated, because the text of the test rows is gone."""
     labels_without_test_rows: list[str]
     """The labels that the score does not cover, and nor does that of another task of the same classifier head."""
     macro_f1: NotRequired[float]
@@ -135,7 +135,7 @@ class Status(TypedDict):
     matrix: list[list[float | None]]
     """The scores, with a row for each stage and a column for each task. Null where none was measured."""
     estimates: list[list[float | None]]
-    """The same matrix for scores that `routed` estimated, because the text of the test rows is gone."""
+    """The same matrix for scores that are estimated, because the text of the test rows is gone."""
     taught: list[list[float | None]]
     """The same matrix for scores on training rows, which `routed` and generative replay measure for free text."""
     base: list[float | None]

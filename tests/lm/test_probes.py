@@ -80,6 +80,17 @@ def test_damage_is_rejected_by_default_and_once_accepted_does_not_count_again(de
     assert fruit.accepted == fruit.before and sum(fruit.before) / len(fruit.before) < 60
 
 
+def test_confusion_between_tasks_that_the_teacher_already_had_is_not_counted_as_a_loss(desk, tmp_path, monkeypatch):
+    learned = desk.learn(tiny.rows("beasts", 40), "beasts")["matrix"][1][1]
+
+    def sample(self, backbone, name, seeds):
+        return [tiny.rows(("fruit", name)[index % 2], 2, seed)[seed % 2]["text"] for index, seed in enumerate(seeds)]
+
+    monkeypatch.setattr(InputGenerator, "_sample_texts", sample)
+    unchanged = Learner.open(tmp_path / "desk", **tiny.CPU).learn(tiny.rows("tools", 8), "tools", lr=1e-12, epochs=1)
+    assert unchanged["estimates"][2][1] == pytest.approx(learned)
+
+
 def next_stage(learner):
     backend = learner._backend
     rows = [Example(row["text"], row["label"]) for row in tiny.rows("tools", 8)]

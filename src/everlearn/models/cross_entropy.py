@@ -29,7 +29,7 @@ def summed_cross_entropy(logits: Tensor, rows: Sequence[Row]) -> Tensor:
         start += len(ids)
     positions, ids, weights = (torch.cat(parts) for parts in zip(*terms, strict=True))
     # Soft targets may list a token twice, so its weights are added up.
-    indices, inverse = (positions * logits.shape[1] + ids).unique(return_inverse=True)
+    indices, inverse = (positions * logits.shape[1] + ids.long()).unique(return_inverse=True)
     parts = (
         indices // logits.shape[1],
         indices % logits.shape[1],

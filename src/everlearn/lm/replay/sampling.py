@@ -122,10 +122,15 @@ class _Sources:
         return rows
 
     def probes(self, teacher: Predictor, name: str) -> list[tuple[Example, Row]]:
-        """Answer the task's distinct probes, except any that are also rehearsed and so would hide a loss."""
+        """Answer the task's distinct probes, except any that are also rehearsed and so would hide a loss.
+
+        A student is not told the task, so a probe counts only if the teacher gives the same answer without being told.
+        """
         rehearsed = {prompt for index in self.stages[name] for prompt in self.prompts[index]}
         unseen = [prompt for prompt in dict.fromkeys(self.probe_prompts[name]) if prompt not in rehearsed]
-        return self.answer(teacher, name, unseen)
+        answered = self.answer(teacher, name, unseen)
+        kept_shares = Probes.of_teacher(name, answered, score=1.0).scores(teacher) if answered else []
+        return [probe for probe, kept in zip(answered, kept_shares, strict=True) if kept == 1]
 
     def answer(self, teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[tuple[Example, Row]]:
         """Leave out an answer whose label has been learned again since, for the new rows may have renamed it."""
