@@ -93,7 +93,7 @@ def test_one_repeat_in_a_tiny_file_does_not_make_labels():
 def test_known_labels_give_their_spelling():
     data = read(["Refund", "refund", "REFUND.", "new"], known=["refund", "billing"])
     assert data.labels == {"new": 1, "refund": 3}
-    assert any("as the learner already spells them" in note for note in data.notes)
+    assert any("to match the learner's" in note for note in data.notes)
     assert read(["Refund"], known=["refund"], label_case="keep").labels == {"Refund": 1}
     assert read(["US", "us"], known=["us", "US"]).labels == {"US": 1, "us": 1}
     assert read(["TRUE"], known=["True", "Unsure"]).labels == {"True": 1}

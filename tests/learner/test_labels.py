@@ -259,6 +259,31 @@ def test_joined_columns_are_remembered(cli):
     assert learner.forget(rows=[*rows[:5], unlabelled])["stages"][0]["train_rows"] == 55
 
 
+def test_a_named_input_column_is_remembered_even_beside_a_column_with_a_usual_name(cli):
+    rows = [{"Observation": row["text"], "Problem": row["label"]} for row in tiny.rows("fruit", 60)]
+    (learner := tiny.classifier("desk")).learn(rows, "fruit", text_column="Observation", answer_column="Problem")
+    swapped = [rows[0] | {"Problem": rows[1]["Observation"]}, rows[1] | {"Problem": rows[0]["Observation"]}]
+    assert cli("predict", "desk", "--input", saved("rows.jsonl", swapped), "--abstain", 0)[1] == "sweet\nsour\n"
+    n_left = len({row["Observation"] for row in rows}) - 1
+    assert learner.forget(rows=[{"Observation": rows[0]["Observation"]}])["stages"][0]["train_rows"] == n_left
+
+
+def test_another_tasks_input_column_does_not_change_how_a_repeated_call_is_read():
+    rows = [row | {"title": f"number {index}"} for index, row in enumerate(tiny.rows("fruit"))]
+    (learner := tiny.classifier("desk")).learn(rows, "fruit")
+    learner.learn(
+        [{"title": row["text"], "label": row["label"]} for row in tiny.rows("beasts")], "beasts", text_column="title"
+    )
+    assert len(learner.learn(rows, "fruit")["stages"]) == 2
+
+
+def test_evaluate_says_what_to_do_when_it_abstains_on_many_rows(cli):
+    tiny.classifier("desk").learn(tiny.rows("fruit", 200), "fruit")
+    unfamiliar = saved("rows.jsonl", [row | {"label": "sweet"} for row in tiny.rows("tools")])
+    assert "--abstain 0" in cli("evaluate", "desk", unfamiliar)[1]
+    assert "--abstain 0" not in cli("evaluate", "desk", unfamiliar, "--abstain", 0)[1]
+
+
 def test_head_overrides_the_choice(desk):
     assert desk.learn(tiny.rows("tools"), "tools", head="tools")["heads"] == [["fruit", "beasts"], ["tools"]]
     with pytest.raises(InputError, match="already belongs to a head"):

@@ -1,7 +1,6 @@
 """Exports a classifier as one ONNX graph from tokens to probabilities, and checks the export against `predict`."""
 
 import copy
-import copy
 import logging
 import math
 import shutil

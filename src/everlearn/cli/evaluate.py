@@ -14,6 +14,7 @@ from everlearn.data.phrases import counted
 from everlearn.errors import InputError, ScoreError
 from everlearn.results import Evaluation, LabelScore, SuiteScore
 
+_MANY_ABSTAINED = 20  # percent, which is four times the default share
 _FILE_KEYWORDS = ("task", "metric", "abstain", "by_label", "errors", "min_score", "out_of_scope", "threshold")
 
 
@@ -95,6 +96,11 @@ def _score_lines(result: Evaluation) -> Iterator[str]:
         macro_f1 = f"macro F1 {result['macro_f1']:.1f}"
         both = f"{macro_f1}, {score}" if result.get("skewed") else f"{score}, {macro_f1}"
         yield f"{both}, abstained on {result['abstained']:.1f}%"
+        if result["abstained"] > _MANY_ABSTAINED:
+            yield (
+                "The scores count the likeliest label of every row, but `predict` prints ? where it abstains. "
+                f"Teach it more inputs like these, or give {argument('abstain', 0)} to always get a label."
+            )
     else:
         yield score
     if warning := baseline_warning("That", result):

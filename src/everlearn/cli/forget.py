@@ -27,4 +27,6 @@ def main(args: argparse.Namespace) -> None:
     learner = Learner.open(args.folder, **flags.values(args, Hardware))
     status = learner.forget(args.task, label=args.label, rows=args.rows, **flags.values(args, ReadOptions))
     show_status(status, args.json)
-    logging.getLogger(__name__).info("It is forgotten. Copies and exports of the learner still have it.")
+    logging.getLogger(__name__).info(
+        "Removed from this learner. Its copies and exports are unchanged, so replace them too."
+    )

@@ -30,7 +30,7 @@ class Inputs:
 
 
 def read_inputs(source: Any, reading: ReadOptions, joined: Callable[[], Sequence[Sequence[str]]]) -> Inputs:
-    """Read a file, a table or what `as_examples` accepts. `joined` gives the columns that the tasks have joined."""
+    """Read a file, a table or what `as_examples` accepts. `joined` gives the tasks' named input columns."""
     if hasattr(source, "itertuples") and not len(source):  # such as a day with no tickets
         return Inputs([], Table(columns=list(map(str, source.columns)), rows=[]), ())
     if isinstance(source, DataFile | os.PathLike) or hasattr(source, "itertuples") or hasattr(source, "with_format"):

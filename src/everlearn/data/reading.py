@@ -45,7 +45,7 @@ class Dataset:
     details: dict[str, str]
     """The format, encoding, separator, sheet, split and columns, as far as they apply."""
     joined: tuple[str, ...] = ()
-    """The normalised names of the input's columns, if it was joined from several."""
+    """The normalised names of the input's columns, if the user named them."""
     answer_and_unused_columns: tuple[str, ...] = ()
     """The normalised names of the answer column and then of the unused ones."""
     table: Table | None = None

@@ -113,7 +113,7 @@ class TaskSpec:
     thinks: bool = False
     """Whether the model reasons before each answer."""
     joined: tuple[str, ...] = ()
-    """The columns that were joined to make the input. A later file that has them all is read in the same way."""
+    """The input's columns, if the user named them. A later file that has them all is read in the same way."""
     columns: tuple[str, ...] = ()
     """Hashed names of the answer column and then of the unused ones, which help to tell two questions apart."""
     numbers: Numbers = "ignored"
@@ -179,7 +179,7 @@ def labels_in(answer: str) -> list[str]:
 
 
 def joined_columns(specs: Iterable[TaskSpec]) -> list[tuple[str, ...]]:
-    """Return each task's joined columns, newest task first."""
+    """Return the input columns that the user named for each task, newest task first."""
     return [spec.joined for spec in specs if spec.joined][::-1]
 
 

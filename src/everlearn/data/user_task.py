@@ -55,6 +55,8 @@ def read_task(
         check_metric(metric)
     specs = list((earlier or {}).values())
     previous = (earlier or {}).get(name)
+    if previous:  # a repeated call is recognised by its rows, so another task's choice of column must not change them
+        specs = [*(spec if len(spec.joined) > 1 else replace(spec, joined=()) for spec in specs), previous]
     if previous and previous.labels is None:
         reading = replace(reading, answers="text")
 

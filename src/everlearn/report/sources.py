@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from everlearn.data.phrases import counted
 from everlearn.errors import InputError
 from everlearn.report import results
 from everlearn.report.runs import CELL, Run, read_run
@@ -45,7 +46,7 @@ def _runs_in_folder(path: Path, depth: int) -> Iterator[Run]:
         started = sorted(config_file.parent for config_file in path.glob(f"{FINAL_RUNS}/*/*/learner.json"))
         finished = [cell for cell in started if (cell / CELL).is_file()]
         if unfinished := len(started) - len(finished):
-            log.warning("The report leaves out %d unfinished runs in %s.", unfinished, path)
+            log.warning("The report leaves out %s in %s.", counted(unfinished, "unfinished run"), path)
         for cell in finished:
             yield from _runs_in_folder(cell, 0)
     elif depth:

@@ -166,7 +166,7 @@ def settings(group: Group) -> ReportTable:
     if _format_settings(shared) != MISSING:
         notes.append(f"Shared settings: {_format_settings(shared)}.")
     if group.first_run.task_names:
-        notes.append("Task names were on: where the stream's prompts name their task, every method can read it there.")
+        notes.append("Prompts were left as the stream gives them. Those of the published benchmarks name their task.")
     elif group.first_run.task_names is not None:
         notes.append("Task names were left out of the prompts.")
     return ReportTable("What each method was given", header, rows, notes, text_columns=len(header) - 2)

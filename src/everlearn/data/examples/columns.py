@@ -40,7 +40,7 @@ class Columns:
 def with_joined_columns(reading: ReadOptions, table: Table, joined: Sequence[Sequence[str]]) -> ReadOptions:
     """Unless the user named the input, take it from the first of the `joined` lists of columns that the table has."""
     if not reading.text_columns:
-        available = set(map(normalize_name, table.columns))
+        available = set(map(normalize_name, table.columns)) - {normalize_name(reading.answer_column or "")}
         for names in joined:
             if available.issuperset(names):
                 return replace(reading, text_column=list(names))

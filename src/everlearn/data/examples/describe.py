@@ -27,7 +27,7 @@ def describe_columns(table: Table, columns: Columns, chat_columns: ChatColumns, 
         draft.answer_column = normalize_name(table.columns[columns.answer])
     # A learner stores these names. If columns were chosen by number, what was taken for names may be a row's text.
     if not reading.by_number:
-        if columns.more_text:
+        if reading.text_columns:
             draft.joined_columns = tuple(map(normalize_name, text_columns))
         if columns.answer is not None:
             names = (table.columns[index] for index in (columns.answer, *others))

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from everlearn.caller import argument
 from everlearn.data.cells import normalized
 from everlearn.data.options import ReadOptions
-from everlearn.data.phrases import quoted
+from everlearn.data.phrases import counted, quoted
 from everlearn.errors import InputError
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?([eE]\+0+)?", re.ASCII)
@@ -31,17 +31,18 @@ def respell(counts: Counter[str], reading: ReadOptions, known: Collection[str], 
     new = Counter({label: count for label, count in counts.items() if label not in as_known})
     # Spreadsheets and pandas write a truth value as TRUE or True, and a whole number as 1.0.
     if all(label.lower() in ("true", "false") for label in counts):
-        unified, rule = {label: label.lower() for label in new}, "true and false in lower case"
+        unified, rule = {label: label.lower() for label in new}, "as true and false in lower case"
     elif all(map(_WHOLE_NUMBER.fullmatch, counts)):
-        unified, rule = {label: _WHOLE_NUMBER.sub(r"\1", label) for label in new}, "whole numbers with no .0"
+        unified, rule = {label: _WHOLE_NUMBER.sub(r"\1", label) for label in new}, "as whole numbers with no .0"
     else:
-        unified, rule = _merge_look_alikes(new, reading), "look-alikes as the commonest of them"
+        unified, rule = _merge_look_alikes(new, reading), "to match the commonest look-alike"
 
     changes: dict[str, str] = {}
-    for spellings, description in ((as_known, "as the learner already spells them"), (unified, rule)):
+    for spellings, description in ((as_known, "to match the learner's"), (unified, rule)):
         if changed := {label: spelling for label, spelling in spellings.items() if label != spelling}:
             notes.append(
-                f"Respelled the labels: {description}. To leave them as written, give {argument('label_case', 'keep')}."
+                f"Respelled {counted(len(changed), 'label')} {description}. "
+                f"To keep the file's spelling, give {argument('label_case', 'keep')}."
             )
             changes |= changed
     return changes
