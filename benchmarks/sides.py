@@ -16,7 +16,7 @@ from everlearn.data.task import Example, Task
 from everlearn.lm.encoding import encode
 from everlearn.lm.loading import add_task
 from everlearn.lm.predictor import Predictor
-from everlearn.models.devices import choose_device
+from everlearn.models.devices import choose_device, choose_dtype
 from everlearn.models.generator import Generator
 from everlearn.models.tokens import Row
 from everlearn.training.loop import plan_steps, train
@@ -38,7 +38,7 @@ _ARGUMENTS = {
 class Ours:
     def __init__(self, model: str, method: str = "seq-lora", **options: object) -> None:
         kind, checked = methods.resolve(method, options)
-        self.method = kind(Generator(model, Hardware(precision="fp32")), checked).eval()
+        self.method = kind(Generator(model, Hardware()), checked).eval()
         self.predictor = Predictor(self.method)
 
     def rows(self, task: Task, examples: Sequence[Example]) -> list[Row]:
@@ -86,7 +86,8 @@ class Stock:
             task_type="SEQ_2_SEQ_LM" if self.seq2seq else "CAUSAL_LM", r=8, lora_alpha=32, lora_dropout=0.1 * dropout
         )
         self.model = peft.get_peft_model(
-            auto.from_pretrained(name, dtype=torch.float32, use_kernels=False, **off), lora
+            auto.from_pretrained(name, dtype=choose_dtype("auto", choose_device("auto")), use_kernels=False, **off),
+            lora,
         )
         self.model.to(choose_device("auto"))
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)

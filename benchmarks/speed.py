@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py --data DIR [training decoder trl memory scoring methods prediction]
 
-The sides take turns on the same rows. A figure is the median over the repeats, and a ratio is the geometric
-mean over amazon, yahoo and agnews.
+The sides take turns on the same rows, in the precision that is fastest on this device.
+A figure is the median over the repeats, and a ratio is the geometric mean over amazon, yahoo and agnews.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from everlearn.data.task import Task
 from everlearn.lm.loading import add_task
-from everlearn.models.devices import choose_device
+from everlearn.models.devices import choose_device, choose_dtype
 from everlearn.streams import load_stream, load_tasks
 
 T5, DECODER = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,7 +66,9 @@ def stock_training(stock: Stock, ours: Ours) -> Side:
 
 def product_rate() -> float:
     """The best FLOP/s of a large matrix product."""
-    left, right = torch.randn(2, 2048, 2048, device=choose_device("auto"))
+    left, right = torch.randn(
+        2, 2048, 2048, device=(device := choose_device("auto")), dtype=choose_dtype("auto", device)
+    )
     return max(2 * 2048**3 / timed(lambda _: (left @ right)[0, 0].item())(None) for _ in range(20))
 
 
