@@ -268,6 +268,25 @@ def test_a_named_input_column_is_remembered_even_beside_a_column_with_a_usual_na
     assert learner.forget(rows=[{"Observation": rows[0]["Observation"]}])["stages"][0]["train_rows"] == n_left
 
 
+def test_a_named_answer_column_is_remembered():
+    def rows(task):
+        return [{"text": row["text"], "Team": row["label"]} for row in tiny.rows(task, 60)]
+
+    (learner := tiny.classifier("desk")).learn(rows("fruit"), "fruit", answer_column="Team")
+    learner.learn(rows("beasts"), "beasts")
+    results = learner.predict([row["text"] for row in rows("beasts")[:3]])
+    assert [result["prediction"] for result in results] == ["wild", "tame", "wild"]
+
+
+@pytest.mark.parametrize("name", ["fruit", "next month"])
+def test_a_column_with_a_usual_name_is_not_silently_read_in_place_of_the_learned_one(name):
+    rows = [{"text": row["text"], "label": "open", "team": row["label"]} for row in tiny.rows("fruit", 60)]
+    (learner := tiny.classifier("desk")).learn(rows[:30], "fruit", answer_column="team")
+    for call in (lambda: learner.learn(rows[30:], name), lambda: learner.evaluate(rows[30:])):
+        with pytest.raises(InputError, match=r"could be 'label' \(column 2\) or 'team'"):
+            call()
+
+
 def test_another_tasks_input_column_does_not_change_how_a_repeated_call_is_read():
     rows = [row | {"title": f"number {index}"} for index, row in enumerate(tiny.rows("fruit"))]
     (learner := tiny.classifier("desk")).learn(rows, "fruit")

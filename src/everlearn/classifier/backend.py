@@ -109,7 +109,7 @@ class ClassifierBackend(Backend[ClassifierTask, ClassifierPlan, ClassifierPredic
             earlier=task_specs(self.stages()),
             allow_multilabel=True,
             inherit_history=True,
-            record_columns=True,
+            record_unused_columns=True,
         )
 
     def read_labelled(self, data: Any, reading: ReadOptions, task: str | None) -> Dataset:

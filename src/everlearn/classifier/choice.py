@@ -15,9 +15,8 @@ from everlearn.classifier.ledger import LearnedRow
 from everlearn.classifier.split_labels import shared_out
 from everlearn.classifier.state import HeadState
 from everlearn.classifier.statistics import RidgeStatistics
-from everlearn.data.column_names import ANSWER_NAMES, PLURAL_NAMES
+from everlearn.data.column_names import ANSWER_NAMES, PLURAL_NAMES, column_hash
 from everlearn.data.task import TaskSpec
-from everlearn.data.user_task import column_hash
 from everlearn.errors import InputError
 
 log = logging.getLogger(__name__)

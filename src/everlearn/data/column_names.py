@@ -1,5 +1,6 @@
 """The usual names of the columns that hold inputs and answers, as `normalize_name` spells them."""
 
+import hashlib
 import re
 from typing import Any
 
@@ -26,3 +27,8 @@ MEDIA_NAMES = ("images", "image", "videos", "video", "audios", "audio")
 def normalize_name(name: Any) -> str:
     """Reduce a column's name to lower-case words joined by underscores: "Ticket Text:" gives "ticket_text"."""
     return "_".join(re.findall(r"[^\W_]+", str(name)[:200].casefold()))
+
+
+def column_hash(name: str) -> str:
+    """Hash a column's name for storage, since in a file with no header the "name" is really a row's text."""
+    return hashlib.sha256(name.encode()).hexdigest()[:8]

@@ -72,6 +72,7 @@ def read_examples(
     known: Collection[str] = (),
     multilabel: bool = False,
     joined: Sequence[Sequence[str]] = (),
+    learned_columns: Collection[str] = (),
 ) -> Dataset:
     """Read a path, `hf:NAME[:CONFIG]`, a list of dicts or Examples, a DataFrame or a `datasets.Dataset`.
 
@@ -79,6 +80,7 @@ def read_examples(
     `known` are the labels that a learner already has: an answer that looks like one is given its spelling.
     With `multilabel`, each answer is a `label_set`, even if no row has two labels.
     `joined` are lists of column names. The first list that the file has is its input, unless `reading` names one.
+    `learned_columns` are the hashed names of the answer columns of earlier files, which count as usual names.
     """
     table = None
     with _name_source_in_errors(source):
@@ -89,7 +91,7 @@ def read_examples(
         else:
             table = read_table(source, reading, need_answers)
             reading = with_joined_columns(reading, table, joined)
-            columns = choose_columns(table, reading, need_answers)
+            columns = choose_columns(table, reading, need_answers, learned_columns)
             chat_columns = find_chat_columns(table, columns)
             draft = describe_columns(table, columns, chat_columns, reading)
             add_examples(draft, table, columns, chat_columns, need_answers, known)

@@ -1,6 +1,5 @@
 """Step 3 of reading: from a user's examples to a task, with a `TaskSpec` that describes them."""
 
-import hashlib
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from typing import Any
 
 from everlearn.caller import argument
 from everlearn.console import is_printable
+from everlearn.data.column_names import column_hash
 from everlearn.data.keys import choose_numbers
 from everlearn.data.message import last_message, split_sentences
 from everlearn.data.options import DEFAULT_READING, ReadOptions
@@ -41,14 +41,14 @@ def read_task(
     earlier: Mapping[str, TaskSpec] | None = None,
     allow_multilabel: bool = False,
     inherit_history: bool = False,
-    record_columns: bool = False,
+    record_unused_columns: bool = False,
 ) -> TaskRows:
     """Read a task's rows from any sources that `read_examples` accepts, and describe them.
 
     `earlier` holds the tasks learned so far, whose labels keep their spelling. A task that is learned again keeps its
     kind of answer, its metric and its instruction. With `inherit_history`, it also keeps using a chat's earlier
-    turns if it did before, as it must where new rows are added to the features of old ones. `record_columns` fills
-    in `TaskSpec.columns`.
+    turns if it did before, as it must where new rows are added to the features of old ones. Without
+    `record_unused_columns`, `TaskSpec.columns` has only the answer column.
     """
     check_name(name)
     if metric is not None:
@@ -56,7 +56,8 @@ def read_task(
     specs = list((earlier or {}).values())
     previous = (earlier or {}).get(name)
     if previous:  # a repeated call is recognised by its rows, so another task's choice of column must not change them
-        specs = [*(spec if len(spec.joined) > 1 else replace(spec, joined=()) for spec in specs), previous]
+        others = (replace(spec, joined=spec.joined if len(spec.joined) > 1 else (), columns=()) for spec in specs)
+        specs = [*others, previous]
     if previous and previous.labels is None:
         reading = replace(reading, answers="text")
 
@@ -67,9 +68,11 @@ def read_task(
     if len(examples) < 2 and not previous:
         raise InputError(f"The task {name!r} has too few rows to learn from: {len(examples)}. Add more rows.")
 
+    columns = tuple(map(column_hash, dataset.answer_and_unused_columns))
     test_examples = []
     if test is not None:
-        specs.append(TaskSpec(name=name, labels=labels, joined=dataset.joined))
+        specs = [replace(spec, columns=()) for spec in specs]
+        specs.append(TaskSpec(name=name, labels=labels, joined=dataset.joined, columns=columns))
         test_set = read_dataset(test, reading, specs, allow_multilabel=allow_multilabel, multilabel=multilabel)
         test_set.warn(f"{name} (test)")
         test_examples = test_set.examples
@@ -85,7 +88,7 @@ def read_task(
         multilabel=multilabel,
         instruction=instruction or (previous.instruction if previous else None),
         joined=dataset.joined,
-        columns=tuple(map(column_hash, dataset.answer_and_unused_columns)) if record_columns else (),
+        columns=columns if record_unused_columns else columns[:1],
         numbers=previous.numbers if previous else choose_numbers(examples, bool(labels)),
     )
     spec = with_input_traits(spec, examples)
@@ -114,7 +117,12 @@ def read_dataset(
     if not allow_multilabel and reading.label_separator is None:
         reading = replace(reading, label_separator="none")
     dataset = read_examples(
-        source, reading, known=known_labels(specs), multilabel=multilabel, joined=joined_columns(specs)
+        source,
+        reading,
+        known=known_labels(specs),
+        multilabel=multilabel,
+        joined=joined_columns(specs),
+        learned_columns={spec.columns[0] for spec in specs if spec.columns},
     )
     if dataset.multilabel and not allow_multilabel:
         raise InputError(
@@ -137,11 +145,6 @@ def default_metric(examples: Sequence[Example], labels: Collection[str] | None, 
     if labels:
         return "accuracy"
     return detect_structured_metric([row.answer for row in examples]) or "text_overlap"
-
-
-def column_hash(name: str) -> str:
-    """Hash a column's name for storage, since in a file with no header the "name" is really a row's text."""
-    return hashlib.sha256(name.encode()).hexdigest()[:8]
 
 
 def _labels(dataset: Dataset, previous: TaskSpec | None) -> tuple[str, ...]:

@@ -163,7 +163,7 @@ def _read_test_source(folder: Folder, record: TaskRecord, specs: Collection[Task
     reading: dict[str, Any] = source.reading | {"answers": "labels" if record.spec.labels else "text"}
     try:
         return read_dataset(
-            path, ReadOptions(**reading), [*(replace(s, joined=()) for s in specs), record.spec]
+            path, ReadOptions(**reading), [*(replace(s, joined=(), columns=()) for s in specs), record.spec]
         ).examples
     except InputError:
         return []

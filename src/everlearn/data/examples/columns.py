@@ -1,13 +1,21 @@
 """Decides which of a table's columns hold the inputs and the answers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from everlearn.caller import argument, either
 from everlearn.data.cells import cell_at, filled_width, is_empty
-from everlearn.data.column_names import ANSWER_NAMES, CHAT_NAMES, LABEL_NAMES, PLURAL_NAMES, TEXT_NAMES, normalize_name
+from everlearn.data.column_names import (
+    ANSWER_NAMES,
+    CHAT_NAMES,
+    LABEL_NAMES,
+    PLURAL_NAMES,
+    TEXT_NAMES,
+    column_hash,
+    normalize_name,
+)
 from everlearn.data.examples import prodigy
 from everlearn.data.options import ReadOptions
 from everlearn.data.phrases import numbered, quoted
@@ -47,7 +55,7 @@ def with_joined_columns(reading: ReadOptions, table: Table, joined: Sequence[Seq
     return reading
 
 
-def choose_columns(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
+def choose_columns(table: Table, reading: ReadOptions, need_answers: bool, learned: Collection[str]) -> Columns:
     """Use the columns that the user named, and find the rest by their usual names. Any ambiguity is an error."""
     if not table.columns:
         raise InputError("It has no rows of data.")
@@ -58,7 +66,7 @@ def choose_columns(table: Table, reading: ReadOptions, need_answers: bool) -> Co
     verdict = prodigy.find_verdict_column(table)
     if verdict is not None:
         reading = replace(reading, answer_column=prodigy.answer_column(table, reading, need_answers))
-    columns = _choose(table, reading, need_answers)
+    columns = _choose(table, reading, need_answers, learned)
     if verdict is not None and columns.answer is not None and need_answers:
         columns = replace(columns, verdict=verdict, is_prodigy=True)
     if "separator" in table.details:  # checked only now, because a missing header explains wrong widths better
@@ -66,7 +74,7 @@ def choose_columns(table: Table, reading: ReadOptions, need_answers: bool) -> Co
     return columns
 
 
-def _choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
+def _choose(table: Table, reading: ReadOptions, need_answers: bool, learned: Collection[str]) -> Columns:
     texts = [_look_up(table, name, "text_column") for name in reading.text_columns]
     answers = [] if reading.answer_column is None else _look_up_answers(table, reading.answer_column)
     _check_distinct(table, texts, answers)
@@ -80,7 +88,7 @@ def _choose(table: Table, reading: ReadOptions, need_answers: bool) -> Columns:
         texts = [text]
     verdict = _find_kto_verdict(table, names, texts[0], answers)
     if not answers:
-        answers = _guess_answers(table, names, texts, verdict, need_answers)
+        answers = _guess_answers(table, names, texts, verdict, need_answers, learned)
     return replace(_as_columns(texts, answers), instruction=instruction, verdict=verdict)
 
 
@@ -174,7 +182,7 @@ def _find_kto_verdict(table: Table, names: list[str], text: int, answers: list[i
 
 
 def _guess_answers(
-    table: Table, names: list[str], texts: list[int], verdict: int | None, need_answers: bool
+    table: Table, names: list[str], texts: list[int], verdict: int | None, need_answers: bool, learned: Collection[str]
 ) -> list[int]:
     """Return the answer column and any that repeat its name, or nothing if there need not be one."""
     if holds_chats(table, texts[0]):  # a chat holds its own answers, unless it is only the prompt
@@ -182,8 +190,11 @@ def _guess_answers(
     free = [index for index in range(len(names)) if index not in (*texts, verdict)]
     candidates = [index for index in free if names[index] in ANSWER_NAMES]
     candidates = candidates or [index for index in free if names[index] in PLURAL_NAMES]
+    known = [index for index in free if column_hash(names[index]) in learned]
+    if set(known).isdisjoint(candidates):  # the file may hold more of the learned answers, or those to a new question
+        candidates = sorted(candidates + known)
     repeats = []
-    if candidates and names[candidates[0]] in (*LABEL_NAMES, *PLURAL_NAMES):
+    if candidates and (candidates[0] in known or names[candidates[0]] in (*LABEL_NAMES, *PLURAL_NAMES)):
         repeats = [index for index in _repeats(table, candidates[0]) if index in free]
         candidates = [index for index in candidates if index not in repeats]
     if not need_answers and len(candidates) != 1:
