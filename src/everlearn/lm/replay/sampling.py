@@ -58,8 +58,11 @@ def with_generated_rows(
         if name in sources.stages and not any(name in later.names for later in stages[index + 1 :]):
             rows |= sources.rehearsed_rows(model, name)
             answered, score = sources.probes(model, name), score_when_learned(stages, name, folder.scores)
-            if score and len(answered) >= _MIN_USABLE_PROBES:
-                probes.append(Probes.of_teacher(name, answered, score.score))
+            usable = _same_without_task(model, name, answered)
+            if score and score.score <= max_forget and len(usable) < _MIN_USABLE_PROBES:
+                usable = answered  # it cannot lose more than the limit, so it must not block later stages
+            if score and len(usable) >= _MIN_USABLE_PROBES:
+                probes.append(Probes.of_teacher(name, usable, score.score))
     latest = stages[-1].names[0]
     probes = [task if task.name == latest else task.with_before(load(stages)) for task in probes]
     return replace(plan, generated_rows=rows, probes=probes, estimated_tasks=[task.name for task in probes])
@@ -122,15 +125,10 @@ class _Sources:
         return rows
 
     def probes(self, teacher: Predictor, name: str) -> list[tuple[Example, Row]]:
-        """Answer the task's distinct probes, except any that are also rehearsed and so would hide a loss.
-
-        A student is not told the task, so a probe counts only if the teacher gives the same answer without being told.
-        """
+        """Answer the task's distinct probes, except any that are also rehearsed and so would hide a loss."""
         rehearsed = {prompt for index in self.stages[name] for prompt in self.prompts[index]}
         unseen = [prompt for prompt in dict.fromkeys(self.probe_prompts[name]) if prompt not in rehearsed]
-        answered = self.answer(teacher, name, unseen)
-        kept_shares = Probes.of_teacher(name, answered, score=1.0).scores(teacher) if answered else []
-        return [probe for probe, kept in zip(answered, kept_shares, strict=True) if kept == 1]
+        return self.answer(teacher, name, unseen)
 
     def answer(self, teacher: Predictor, name: str, prompts: Sequence[Example]) -> list[tuple[Example, Row]]:
         """Leave out an answer whose label has been learned again since, for the new rows may have renamed it."""
@@ -153,6 +151,12 @@ def answer_prompts(teacher: Predictor, name: str, prompts: Sequence[Example]) ->
             finished.append(prompt)
             rows.append(replace(request.row, answer=answer, label=output.label))
     return list(zip(finished, with_soft_targets(teacher.method, rows), strict=True))
+
+
+def _same_without_task(teacher: Predictor, name: str, answered: list[tuple[Example, Row]]) -> list[tuple[Example, Row]]:
+    """A student is not told the task, so keep the probes that the teacher answers the same without being told."""
+    kept_shares = Probes.of_teacher(name, answered, score=1.0).scores(teacher) if answered else []
+    return [probe for probe, kept in zip(answered, kept_shares, strict=True) if kept == 1]
 
 
 def _report(name: str, n_usable: int, n_drawn: int) -> None:

@@ -176,7 +176,7 @@ def choose_tokens(sequences: Sequence[SequenceState], logits: Tensor) -> list[in
     """Choose and append each sequence's next token, from logits of shape (sequences, vocabulary).
 
     A sequence needs either the argmax, the logits of its label tokens, or all its logits. These are gathered on the
-    device, so that copying them to the CPU takes at most two transfers.
+    device and copied to the CPU in a single transfer.
     """
     vocabulary_size = logits.shape[1]
     candidates = [sequence.label_tokens for sequence in sequences]
@@ -186,11 +186,12 @@ def choose_tokens(sequences: Sequence[SequenceState], logits: Tensor) -> list[in
     parts = [
         logits.max(dim=1).indices.float() if any_greedy else logits[:, 0],  # float32 holds any token's id exactly
         logits.flatten()[label_indices] if label_indices else logits[0, :0],
+        logits[full_rows].flatten() if full_rows else logits[0, :0],
     ]
-    argmax, label_logits = torch.cat(parts).cpu().split([*map(len, parts)])
+    argmax, label_logits, full_logits = torch.cat(parts).cpu().split([*map(len, parts)])
     chosen = argmax.long().tolist()
     label_logits_by_row = label_logits.split([*map(len, candidates)])
-    remaining_full_logits = iter((logits if len(full_rows) == len(sequences) else logits[full_rows]).cpu())
+    remaining_full_logits = iter(full_logits.view(-1, vocabulary_size))
     for row, sequence in enumerate(sequences):
         if candidates[row]:
             chosen[row] = sequence.choose_label_token(candidates[row], label_logits_by_row[row])
