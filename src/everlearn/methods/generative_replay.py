@@ -4,13 +4,12 @@ The rehearsal is the option `generative_replay`, which any method with shared we
 `lm/replay/`. This method is plain LoRA with that option on, and with enough capacity for several skills.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from everlearn.config import option
 from everlearn.methods.base import GENERATIVE_REPLAY_HELP
 from everlearn.methods.lora import LoraOptions, SeqLora
-from everlearn.models.generator import Generator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,21 +22,12 @@ class GenerativeReplayOptions(LoraOptions):
         high=4,
     )
     targets: Literal["qv", "all"] = option("all", "adapt the query and value projections, or all linear layers")
-    rank: int | None = option(  # type: ignore[assignment]
-        None, "rank of the LoRA that all tasks share (default: 16 on a decoder, 64 on T5)", low=1, high=4096
-    )
-    scale: float | None = option(  # type: ignore[assignment]
-        None, "multiplies B·A; in PEFT, lora_alpha / r (default: 2 on a decoder, 8 on T5)", low=1e-6
-    )
+    rank: int = option(16, "rank of the LoRA that all tasks share", low=1, high=4096)
+    scale: float = option(2.0, "multiplies B·A; in PEFT, lora_alpha / r", low=1e-6)
 
 
 class GenerativeReplay(SeqLora):
     """Trains one LoRA on each task in turn, while rehearsing generated inputs of the earlier tasks."""
 
     Options = GenerativeReplayOptions
-    small_t5_rate = 1e-3
-
-    def __init__(self, backbone: Generator, options: Any) -> None:
-        # T5's weights are larger than a decoder's, and need larger updates. experiments/README.md has the trials.
-        rank, scale = (64, 8.0) if backbone.encoder_decoder else (16, 2.0)
-        super().__init__(backbone, replace(options, rank=options.rank or rank, scale=options.scale or scale))
+    small_t5_rate = 2e-3
