@@ -4,7 +4,6 @@ task_names: false
 streams: [standard-1]
 settings: {train_size: 1000, test_size: 500}
 methods:
-  - generative-replay
   - seq-lora
   - inc-lora
   - lora-replay
