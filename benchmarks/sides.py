@@ -1,4 +1,4 @@
-"""The two sides of the speed benchmark: everlearn, and Transformers' Trainer with a PEFT LoRA. Both are in fp32."""
+"""The two sides of the speed benchmark, in the same precision: everlearn, and a Trainer with a PEFT LoRA."""
 
 import tempfile
 import time
@@ -77,13 +77,17 @@ class Ours:
 class Stock:
     """It is given our token ids, so that both sides do the same work and neither is timed tokenising."""
 
-    def __init__(self, name: str, dropout: bool) -> None:
+    def __init__(self, name: str, dropout: bool, targets: str = "qv") -> None:
         config = transformers.AutoConfig.from_pretrained(name)
         self.seq2seq = config.is_encoder_decoder
         auto = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
         off = {"dropout_rate": 0.0} if self.seq2seq and not dropout else {}
         lora = peft.LoraConfig(
-            task_type="SEQ_2_SEQ_LM" if self.seq2seq else "CAUSAL_LM", r=8, lora_alpha=32, lora_dropout=0.1 * dropout
+            task_type="SEQ_2_SEQ_LM" if self.seq2seq else "CAUSAL_LM",
+            r=8,
+            lora_alpha=32,
+            lora_dropout=0.1 * dropout,
+            target_modules="all-linear" if targets == "all" else None,
         )
         self.model = peft.get_peft_model(
             auto.from_pretrained(name, dtype=choose_dtype("auto", choose_device("auto")), use_kernels=False, **off),
@@ -104,7 +108,7 @@ class Stock:
             collator = transformers.DataCollatorForSeq2Seq(self.tokenizer)
             return _seconds(transformers.Trainer(self.model, arguments, collator, data))
 
-    def train_with_trl(self, rows: Sequence[Row], *, fastest: bool) -> float:
+    def train_with_trl(self, rows: Sequence[Row], *, fastest: bool, **settings: object) -> float:
         """By default, TRL takes rows in random order and recomputes activations."""
         import datasets
         import trl
@@ -115,7 +119,7 @@ class Stock:
         ]
         faster = {"train_sampling_strategy": "group_by_length", "gradient_checkpointing": False} if fastest else {}
         with tempfile.TemporaryDirectory() as folder:
-            arguments = trl.SFTConfig(folder, bf16=False, completion_only_loss=True, **_ARGUMENTS, **faster)
+            arguments = trl.SFTConfig(folder, bf16=False, completion_only_loss=True, **_ARGUMENTS | faster | settings)
             dataset = datasets.Dataset.from_list(data)
             return _seconds(
                 trl.SFTTrainer(self.model, arguments, train_dataset=dataset, processing_class=self.tokenizer)

@@ -294,7 +294,7 @@ class Generator:
         self._token_masks = {True: mask, False: decoder_mask}
         positions = self._position_index([range(len(inputs)) for inputs in decoder_inputs])
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
-        return self.forward(positions, **inputs, use_cache=False).logits[0]
+        return self.forward(positions, **inputs, use_cache=False).logits.squeeze(0)
 
     def _decoder_logits(self, rows: Sequence[Row]) -> Tensor:
         shared, cache = self.run_shared_prefix(rows)
@@ -303,7 +303,7 @@ class Generator:
         self._token_masks = {False: mask}
         positions = self._position_index([[column - shared for column in row.target_columns] for row in rows])
         output = self.forward(positions, input_ids=ids, use_cache=shared > 0, **{CACHE: cache})
-        return output.logits[0]
+        return output.logits.squeeze(0)
 
     def _prefix_tree_logits(self, rows: Sequence[Row]) -> Tensor:
         by_row: dict[int, Tensor] = {}
@@ -315,8 +315,8 @@ class Generator:
             ]
             output = self.forward(self._position_index([columns]), **tree.model_inputs(self.dtype), use_cache=False)
             if len(batch) == len(rows):
-                return output.logits[0]
-            by_row |= zip(indices, output.logits[0].split([len(row.targets) for row in batch]), strict=True)
+                return output.logits.squeeze(0)
+            by_row |= zip(indices, output.logits.squeeze(0).split([len(row.targets) for row in batch]), strict=True)
         return torch.cat([by_row[index] for index in range(len(rows))])
 
     def _position_index(self, columns: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
@@ -327,7 +327,8 @@ class Generator:
     def forward(self, positions: Any, **inputs: Any) -> Any:
         """Call the model, but apply its output head only to `hidden_states[positions]`.
 
-        The output's logits have the shape (1, selected positions, vocabulary).
+        The output's logits have the shape (1, selected positions, vocabulary). Use `squeeze` on them: the backward
+        pass of indexing would copy them all.
         """
         head = self.model.get_output_embeddings()
         handle = head.register_forward_pre_hook(lambda _, head_inputs: head_inputs[0][positions][None])

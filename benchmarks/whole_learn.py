@@ -1,0 +1,89 @@
+"""A chat model's whole `learn` with no flags, against TRL + PEFT at their fastest. Run it on an idle machine.
+
+    python benchmarks/whole_learn.py --data DIR [--tasks intent passive]
+
+Each side loads the model, trains, saves, and answers the test rows. TRL gets the adapter, learning rate, batch size
+and epochs that everlearn chose, and rows that are already tokenised. Only everlearn fits a router and measures drift.
+"""
+
+import argparse
+import logging
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean, geometric_mean
+from typing import Any, NamedTuple
+
+from sides import Ours, Stock
+from tabulate import tabulate
+
+from everlearn import Learner
+from everlearn.data.task import Task
+from everlearn.metrics.answers import score_answer
+from everlearn.streams import load_stream, load_tasks
+
+
+class Result(NamedTuple):
+    seconds: float
+    training_seconds: float
+    score: float
+
+
+def with_everlearn(model: str, task: Task, encoder: str) -> tuple[Result, dict[str, Any]]:
+    """Also return the settings that it chose."""
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        learner = Learner.create(folder, model, options={"encoder": encoder})
+        status = learner.learn(task.train, task.name, test=task.test, metric=task.spec.metric)
+        seconds, stage = time.perf_counter() - started, learner._backend.stages()[-1]
+    return Result(seconds, stage.cost.seconds, status["matrix"][-1][-1]), dict(stage.settings)
+
+
+def with_trl(model: str, task: Task, settings: dict[str, Any]) -> Result:
+    tokenising = Ours(model)
+    train_rows, test_rows = tokenising.rows(task, task.train), tokenising.rows(task, task.test)
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        stock = Stock(model, dropout=False, targets="all")
+        training_seconds = stock.train_with_trl(
+            train_rows,
+            fastest=True,
+            learning_rate=settings["lr"],
+            num_train_epochs=settings["epochs"],
+            per_device_train_batch_size=settings["batch_size"],
+            gradient_accumulation_steps=1,
+        )
+        stock.model.save_pretrained(folder)
+        answers = stock.answer(test_rows)
+        seconds = time.perf_counter() - started
+    scores = [score_answer(task.spec.metric, *pair) for pair in zip(answers, task.test, strict=True)]
+    return Result(seconds, training_seconds, fmean(scores))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--stream", default="assistant")
+    parser.add_argument("--tasks", nargs="+", help="default: all of the stream's")
+    parser.add_argument("--train-rows", type=int, default=100)
+    parser.add_argument("--test-rows", type=int, default=100)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--encoder", default="auto", help="the router's; none needs no download")
+    args = parser.parse_args()
+    logging.basicConfig(level=logging.ERROR)
+    tasks = load_tasks(load_stream(args.stream), data=args.data, train_size=args.train_rows, test_size=args.test_rows)
+    rows, ratios = [], []
+    for task in tasks:
+        if args.tasks and task.name not in args.tasks:
+            continue
+        ours, settings = with_everlearn(args.model, task, args.encoder)
+        theirs = with_trl(args.model, task, settings)
+        rows += [[task.name, "everlearn", *ours], [task.name, "TRL", *theirs]]
+        ratios.append((theirs.seconds / ours.seconds, theirs.training_seconds / ours.training_seconds))
+    print(tabulate(rows, ["Task", "Side", "Seconds", "Of those, training", "Score"], floatfmt=".1f"))
+    whole, training = map(geometric_mean, zip(*ratios, strict=True))
+    print(f"\neverlearn is {whole:.1f}x as fast in all, and {training:.1f}x in training (geometric means).")
+
+
+if __name__ == "__main__":
+    main()
