@@ -44,7 +44,7 @@ def essay(task: str, number: int) -> str:
 
 def writer(folder: Path) -> Path:
     if not (path := folder / "writer").exists():
-        learner = Learner.create(path, MODEL, options={"targets": "qv"}, epochs=1, lr=1e-4, precision="fp32")
+        learner = Learner.create(path, MODEL, epochs=1, lr=1e-4, precision="fp32")
         for task in TASKS:
             rows = [{"text": essay(task, n), "output": f"The history of {task} has {n} parts."} for n in range(10)]
             learner.learn(rows, task, test=rows[:1])

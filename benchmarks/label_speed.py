@@ -26,6 +26,7 @@ from analytic import read
 from sklearn.linear_model import LogisticRegression
 
 from everlearn import Learner
+from everlearn.models.devices import choose_dtype
 from everlearn.models.sentence import DEFAULT_ENCODER
 
 BATCH = 32  # the default of sentence-transformers
@@ -89,7 +90,10 @@ def throughput(args: argparse.Namespace, scratch: Path) -> None:
     (learning, _), (answering, answers) = timed(learner.learn, train, "all"), timed(learner.predict, test_texts)
     show("everlearn", learning, answering, [answer["prediction"] for answer in answers])
     model = SentenceTransformer(args.model, device="cpu")
-    for name, encode in {"sentence-transformers": model.encode, "int8": int8_encoder(model, scratch)}.items():
+    peers = {"sentence-transformers": model.encode, "int8": int8_encoder(model, scratch)}
+    if choose_dtype("auto", torch.device("cpu")) == torch.bfloat16:
+        peers["bf16"] = SentenceTransformer(args.model, device="cpu", model_kwargs={"dtype": torch.bfloat16}).encode
+    for name, encode in peers.items():
         (learning, train_vectors), (answering, test_vectors) = timed(encode, train_texts), timed(encode, test_texts)
         head = LogisticRegression(C=100, max_iter=1000).fit(train_vectors, [row["label"] for row in train])
         show(f"{name}, encoding only", learning, answering, head.predict(test_vectors).tolist())

@@ -32,6 +32,20 @@ _ARGUMENTS = {
     "report_to": [],
     "disable_tqdm": True,
     "dataloader_pin_memory": False,
+    "use_cpu": not torch.cuda.is_available(),
+    "bf16": False,
+}
+# By default, TRL takes rows in random order and recomputes activations. PEFT computes its adapters in fp32 unless
+# autocast is on.
+_AUTOCAST = {"gradient_checkpointing": False, "bf16": choose_dtype("auto", choose_device("auto")) == torch.bfloat16}
+_GROUPED = {"gradient_checkpointing": False, "train_sampling_strategy": "group_by_length"}
+PEERS: dict[str, dict[str, object]] = {
+    "TRL, default": {},
+    "TRL, grouped by length": _GROUPED,
+    "TRL, grouped, autocast": _GROUPED | _AUTOCAST,
+    "TRL, no padding, autocast": _AUTOCAST | {"padding_free": True, "max_length": None},
+    "Trainer, grouped": _GROUPED,
+    "Trainer, grouped, autocast": _GROUPED | _AUTOCAST,
 }
 
 
@@ -78,6 +92,7 @@ class Stock:
     """It is given our token ids, so that both sides do the same work and neither is timed tokenising."""
 
     def __init__(self, name: str, dropout: bool, targets: str = "qv") -> None:
+        transformers.set_seed(0)
         config = transformers.AutoConfig.from_pretrained(name)
         self.seq2seq = config.is_encoder_decoder
         auto = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
@@ -96,7 +111,11 @@ class Stock:
         self.model.to(choose_device("auto"))
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
-    def train(self, rows: Sequence[Row]) -> float:
+    def train_as(self, peer: str, rows: Sequence[Row], **settings: object) -> float:
+        """Train with the library and the settings of one of the `PEERS`."""
+        return (self._train_with_trl if peer.startswith("TRL") else self.train)(rows, **PEERS[peer] | settings)
+
+    def train(self, rows: Sequence[Row], **settings: object) -> float:
         data = [
             {"input_ids": [*row.prompt], "labels": [*row.answer]}
             if self.seq2seq
@@ -104,12 +123,11 @@ class Stock:
             for row in rows
         ]
         with tempfile.TemporaryDirectory() as folder:
-            arguments = transformers.TrainingArguments(folder, **_ARGUMENTS)
+            arguments = transformers.TrainingArguments(folder, **_ARGUMENTS | settings)
             collator = transformers.DataCollatorForSeq2Seq(self.tokenizer)
             return _seconds(transformers.Trainer(self.model, arguments, collator, data))
 
-    def train_with_trl(self, rows: Sequence[Row], *, fastest: bool, **settings: object) -> float:
-        """By default, TRL takes rows in random order and recomputes activations."""
+    def _train_with_trl(self, rows: Sequence[Row], **settings: object) -> float:
         import datasets
         import trl
 
@@ -117,9 +135,8 @@ class Stock:
             {"input_ids": [*row.prompt, *row.answer], "completion_mask": [0] * len(row.prompt) + [1] * len(row.answer)}
             for row in rows
         ]
-        faster = {"train_sampling_strategy": "group_by_length", "gradient_checkpointing": False} if fastest else {}
         with tempfile.TemporaryDirectory() as folder:
-            arguments = trl.SFTConfig(folder, bf16=False, completion_only_loss=True, **_ARGUMENTS | faster | settings)
+            arguments = trl.SFTConfig(folder, completion_only_loss=True, **_ARGUMENTS | settings)
             dataset = datasets.Dataset.from_list(data)
             return _seconds(
                 trl.SFTTrainer(self.model, arguments, train_dataset=dataset, processing_class=self.tokenizer)
@@ -132,17 +149,23 @@ class Stock:
             layers[layer.name].lora_A["default"].weight.data = A.clone()
             layers[layer.name].lora_B["default"].weight.data = B / 4
 
+    def merge(self) -> None:
+        """Add the adapter to the weights, which is the fastest way to answer with it."""
+        self.model = self.model.merge_and_unload()
+
     @torch.no_grad()
-    def answer(self, rows: Sequence[Row]) -> list[str]:
+    def answer(self, rows: Sequence[Row], *, by_length: bool = True) -> list[str]:
         self.model.eval()
-        self.tokenizer.padding_side, texts = "right" if self.seq2seq else "left", []
+        self.tokenizer.padding_side, texts = "right" if self.seq2seq else "left", {}
+        order = sorted(range(len(rows)), key=lambda index: by_length and len(rows[index].prompt))
         for start in range(0, len(rows), BATCH):
-            prompts = {"input_ids": [[*row.prompt] for row in rows[start : start + BATCH]]}
+            indices = order[start : start + BATCH]
+            prompts = {"input_ids": [[*rows[index].prompt] for index in indices]}
             batch = self.tokenizer.pad(prompts, return_tensors="pt").to(self.model.device)
             ids = self.model.generate(**batch, max_new_tokens=NEW_TOKENS, do_sample=False)
             new = ids if self.seq2seq else ids[:, batch["input_ids"].shape[1] :]
-            texts += [text.strip() for text in self.tokenizer.batch_decode(new, skip_special_tokens=True)]
-        return texts
+            texts |= zip(indices, self.tokenizer.batch_decode(new, skip_special_tokens=True), strict=True)
+        return [texts[index].strip() for index in range(len(rows))]
 
 
 def _seconds(trainer: transformers.Trainer) -> float:

@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
-from sides import Ours, Stock
+from sides import PEERS, Ours, Stock
 from torch.utils.flop_counter import FlopCounterMode
 
 from everlearn.data.task import Task
@@ -54,8 +54,8 @@ def timed(work: Callable[[Task], object]) -> Side:
     return side
 
 
-def fresh(model: str, method: str = "seq-lora") -> Ours:
-    ours = Ours(model, method)
+def fresh(model: str, **options: object) -> Ours:
+    ours = Ours(model, **options)
     add_task(ours.method, "timed", 0)
     return ours
 
@@ -77,6 +77,9 @@ def training(tasks: list[Task], repeats: int) -> None:
     sides = {"everlearn": ours.train}
     sides["Trainer + PEFT, dropout 0.1"] = stock_training(Stock(T5, dropout=True), ours)
     sides["Trainer + PEFT, no dropout"] = stock_training(Stock(T5, dropout=False), ours)
+    sides["Trainer, grouped"] = lambda task: Stock(T5, dropout=False).train_as(
+        "Trainer, grouped", ours.rows(task, task.train)
+    )
     seconds = race("Training t5-small", sides, tasks, repeats)
     executed(ours, tasks, seconds)
 
@@ -97,11 +100,13 @@ def decoder(tasks: list[Task], repeats: int) -> None:
 
 
 def trl(tasks: list[Task], repeats: int) -> None:
-    def side(fastest: bool) -> Side:
-        return lambda task: Stock(DECODER, dropout=False).train_with_trl(ours.rows(task, task.train), fastest=fastest)
+    """With a LoRA on all linear layers, as a chat model has by default."""
 
-    ours = fresh(DECODER)
-    sides = {"everlearn": ours.train, "TRL, default": side(False), "TRL, fastest": side(True)}
+    def side(peer: str) -> Side:
+        return lambda task: Stock(DECODER, dropout=False, targets="all").train_as(peer, ours.rows(task, task.train))
+
+    ours = fresh(DECODER, targets="all")
+    sides = {"everlearn": ours.train} | {peer: side(peer) for peer in PEERS}
     executed(ours, tasks, race("Training SmolLM2", sides, tasks, repeats))
 
 
@@ -127,14 +132,19 @@ def _peak_gigabytes(work: Callable[[], None]) -> float:
 
 
 def scoring(tasks: list[Task], repeats: int) -> None:
-    ours, stock = Ours(T5), Stock(T5, dropout=False)
+    ours, stock, merged = Ours(T5), Stock(T5, dropout=False), Stock(T5, dropout=False)
     for task in tasks * 2:  # enough to answer with a label
         ours.learn(task, task.name, 32, 6)
     stock.copy_adapter(ours)
+    merged.copy_adapter(ours)
+    merged.merge()
     answers: dict[str, list[str]] = {"ours": [], "stock": []}
     sides = {
         "everlearn": timed(lambda task: answers["ours"].extend(ours.answer(task))),
-        "PEFT generate": timed(lambda task: answers["stock"].extend(stock.answer(ours.rows(task, task.test)))),
+        "PEFT generate": timed(
+            lambda task: answers["stock"].extend(stock.answer(ours.rows(task, task.test), by_length=False))
+        ),
+        "merged, sorted by length": timed(lambda task: merged.answer(ours.rows(task, task.test))),
     }
     race("Scoring t5-small", sides, tasks, repeats)
     same = sum(left == right for left, right in zip(*answers.values(), strict=True))

@@ -1,20 +1,24 @@
-"""A chat model's whole `learn` with no flags, against TRL + PEFT at their fastest. Run it on an idle machine.
+"""A chat model's whole `learn` with no flags, against TRL or Trainer with PEFT. Run it on an idle machine.
 
     python benchmarks/whole_learn.py --data DIR [--tasks intent passive]
 
-Each side loads the model, trains, saves, and answers the test rows. TRL gets the adapter, learning rate, batch size
-and epochs that everlearn chose, and rows that are already tokenised. Only everlearn fits a router and measures drift.
+Each side loads the model, trains, saves, and answers the test rows. The peer gets the same adapter, the learning rate,
+batch size and epochs that everlearn chose, and rows that are already tokenised. `speed.py trl` finds the fastest peer.
+
+Only everlearn fits a router, measures drift and scores 50 training rows. Its cache starts empty, so the first task also
+pays for the base model's general replies. On a task with labels, it can answer only with a label.
 """
 
 import argparse
 import logging
+import os
 import tempfile
 import time
 from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
-from sides import Ours, Stock
+from sides import PEERS, Ours, Stock
 from tabulate import tabulate
 
 from everlearn import Learner
@@ -39,21 +43,23 @@ def with_everlearn(model: str, task: Task, encoder: str) -> tuple[Result, dict[s
     return Result(seconds, stage.cost.seconds, status["matrix"][-1][-1]), dict(stage.settings)
 
 
-def with_trl(model: str, task: Task, settings: dict[str, Any]) -> Result:
+def with_peer(peer: str, model: str, task: Task, settings: dict[str, Any]) -> Result:
     tokenising = Ours(model)
     train_rows, test_rows = tokenising.rows(task, task.train), tokenising.rows(task, task.test)
+    Stock(model, dropout=False).train_as(peer, train_rows[:1])  # so that the peer's imports are not timed
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         stock = Stock(model, dropout=False, targets="all")
-        training_seconds = stock.train_with_trl(
+        training_seconds = stock.train_as(
+            peer,
             train_rows,
-            fastest=True,
             learning_rate=settings["lr"],
             num_train_epochs=settings["epochs"],
             per_device_train_batch_size=settings["batch_size"],
             gradient_accumulation_steps=1,
         )
         stock.model.save_pretrained(folder)
+        stock.merge()
         answers = stock.answer(test_rows)
         seconds = time.perf_counter() - started
     scores = [score_answer(task.spec.metric, *pair) for pair in zip(answers, task.test, strict=True)]
@@ -69,6 +75,7 @@ def main() -> None:
     parser.add_argument("--test-rows", type=int, default=100)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--encoder", default="auto", help="the router's; none needs no download")
+    parser.add_argument("--peer", choices=PEERS, default="TRL, grouped by length")
     args = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
     tasks = load_tasks(load_stream(args.stream), data=args.data, train_size=args.train_rows, test_size=args.test_rows)
@@ -77,8 +84,8 @@ def main() -> None:
         if args.tasks and task.name not in args.tasks:
             continue
         ours, settings = with_everlearn(args.model, task, args.encoder)
-        theirs = with_trl(args.model, task, settings)
-        rows += [[task.name, "everlearn", *ours], [task.name, "TRL", *theirs]]
+        theirs = with_peer(args.peer, args.model, task, settings)
+        rows += [[task.name, "everlearn", *ours], [task.name, args.peer, *theirs]]
         ratios.append((theirs.seconds / ours.seconds, theirs.training_seconds / ours.training_seconds))
     print(tabulate(rows, ["Task", "Side", "Seconds", "Of those, training", "Score"], floatfmt=".1f"))
     whole, training = map(geometric_mean, zip(*ratios, strict=True))
@@ -86,4 +93,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as os.environ["EVERLEARN_CACHE"]:
+        main()
