@@ -8,7 +8,6 @@ runs:
 settings: {train_size: 1000, test_size: 500}
 methods:
   - generative-replay
-  - {label: seq-ft-generative-replay, method: seq-ft, options: {generative_replay: 400}, settings: {lr: 0.001}}
   - anchored
   - routed
   - routed-full
