@@ -9,7 +9,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 if __name__ == "__main__":
     table = (DOCS / "speed.md").read_text(encoding="utf-8").replace("`", "")
-    rows = re.findall(r"^\| ([A-Z][^|]+) \| ([A-Za-z][^|]+) \| ([\d.]+) \([^|]+\| ([\d.]*)[^|]+\|$", table, re.M)
+    rows = re.findall(r"^\| ([A-Z][^|]+) \| ([A-Za-z][^|]+) \| ([\d.]*)(?: \(|–)[^|]+\| ([\d.]*)[^|]+\|$", table, re.M)
     figure = Figure(figsize=(7, 1.1 + 0.55 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for column, offset, name, colour in ((2, -0.19, "With AVX2", "#0072b2"), (3, 0.19, "With bf16", "#e69f00")):

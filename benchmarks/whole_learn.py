@@ -19,18 +19,22 @@ from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
 from sides import PEERS, Ours, Stock
-from tabulate import tabulate
 
 from everlearn import Learner
 from everlearn.data.task import Task
 from everlearn.metrics.answers import score_answer
 from everlearn.streams import load_stream, load_tasks
 
+DEFAULT_PEERS = ["TRL, grouped by length", "Trainer, grouped, autocast"]
+
 
 class Result(NamedTuple):
     seconds: float
     training_seconds: float
     score: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, of which {self.training_seconds:.1f} s train, and a score of {self.score:.1f}"
 
 
 def with_everlearn(model: str, task: Task, encoder: str) -> tuple[Result, dict[str, Any]]:
@@ -71,25 +75,26 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--stream", default="assistant")
     parser.add_argument("--tasks", nargs="+", help="default: all of the stream's")
-    parser.add_argument("--train-rows", type=int, default=100)
+    parser.add_argument("--train-rows", type=int, default=64)
     parser.add_argument("--test-rows", type=int, default=100)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--encoder", default="auto", help="the router's; none needs no download")
-    parser.add_argument("--peer", choices=PEERS, default="TRL, grouped by length")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=DEFAULT_PEERS)
     args = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
     tasks = load_tasks(load_stream(args.stream), data=args.data, train_size=args.train_rows, test_size=args.test_rows)
-    rows, ratios = [], []
+    ratios: dict[str, list[float]] = {peer: [] for peer in args.peers}
     for task in tasks:
         if args.tasks and task.name not in args.tasks:
             continue
         ours, settings = with_everlearn(args.model, task, args.encoder)
-        theirs = with_peer(args.peer, args.model, task, settings)
-        rows += [[task.name, "everlearn", *ours], [task.name, args.peer, *theirs]]
-        ratios.append((theirs.seconds / ours.seconds, theirs.training_seconds / ours.training_seconds))
-    print(tabulate(rows, ["Task", "Side", "Seconds", "Of those, training", "Score"], floatfmt=".1f"))
-    whole, training = map(geometric_mean, zip(*ratios, strict=True))
-    print(f"\neverlearn is {whole:.1f}x as fast in all, and {training:.1f}x in training (geometric means).")
+        print(f"{task.name}, everlearn: {ours}", flush=True)
+        for peer in args.peers:
+            theirs = with_peer(peer, args.model, task, settings)
+            print(f"{task.name}, {peer}: {theirs}", flush=True)
+            ratios[peer].append(theirs.seconds / ours.seconds)
+    for peer, by_task in ratios.items():
+        print(f"everlearn is {geometric_mean(by_task):.1f} times as fast as {peer}.")
 
 
 if __name__ == "__main__":
