@@ -141,3 +141,17 @@ def test_a_learner_keeps_the_rule_that_chose_its_layers(tiny_model, tmp_path):
     (tmp_path / "learner.json").write_text(json.dumps(record))
     with pytest.raises(InputError, match="no layers named as query or value"):
         Learner.open(tmp_path, **tiny.CPU)._backend.predictor()
+
+
+@pytest.mark.parametrize("attention_dropout", [0.0, 0.5])
+def test_asking_for_dropout_stops_prefix_sharing_only_if_the_model_has_some(tiny_model, tmp_path, attention_dropout):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attention_dropout": attention_dropout}))
+    method = tiny.method_on(str(folder), "seq-lora")
+    tiny.teach(method, "fruit", epochs=1)
+    backbone, rows, shapes = method.backbone, tiny.encoded(method, "fruit", 4), []
+    backbone.embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    backbone.set_training(True, dropout=True)
+    assert torch.equal(backbone.logits(rows), backbone.logits(rows)) == (not attention_dropout)
+    assert shapes[0][0] == (len(rows) if attention_dropout else 1)

@@ -223,7 +223,8 @@ class Generator:
 
     def set_training(self, training: bool, dropout: bool = False) -> None:
         """Switch between training and inference. The model's own dropout stays off unless `dropout` is set."""
-        self.model.train(training and dropout)
+        # A model with no dropout stays in eval mode, in which rows can share a prefix.
+        self.model.train(training and dropout and loading.has_dropout(self.model))
         if self.checkpointing:
             for block in self._blocks():
                 cast(CheckpointedForward, block.forward).enabled = training

@@ -120,3 +120,10 @@ def _auto_class(name: str, config: Any) -> Any:
 def max_positions(model: Any) -> int | None:
     """Return the longest sequence that the model accepts, or None if it has no limit, like T5."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def has_dropout(model: Any) -> bool:
+    """Return whether the model is random in training. Some models keep a rate in their configuration, not in a module."""
+    rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
+    settings = model.config.get_text_config().to_dict()
+    return any([*rates, *(value for key, value in settings.items() if "drop" in key or "jitter" in key)])

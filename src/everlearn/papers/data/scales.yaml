@@ -22,7 +22,7 @@ small:
   LLaMA2-7B: &decoder
     <<: *t5
     model: HuggingFaceTB/SmolLM2-135M
-    standard: {settings: {train_size: 240, test_size: 100, batch_size: 8, max_length: 256}, options: {restore_every: 10}, suite_size: 100}
+    standard: {settings: {train_size: 416, test_size: 200, batch_size: 2, max_length: 128}, suite_size: 100}
     long: {settings: {train_size: 96, test_size: 50, batch_size: 4}, options: {restore_every: 10}}
   LLaMA3.1-8B: *decoder
   Qwen2.5-7B: *decoder
