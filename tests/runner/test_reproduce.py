@@ -10,6 +10,7 @@ from everlearn import Learner
 from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
 from everlearn.lm.analysis.figures import FIGURES
+from everlearn.papers import reproduce as reproducing
 from everlearn.papers.charts import CHARTS
 from everlearn.papers.estimate import estimate_seconds
 from everlearn.papers.items import Cell, all_items, find_items
@@ -74,8 +75,50 @@ def test_paper_scale_has_all_rows_and_orders_and_small_scale_the_first():
 def test_a_sweep_shares_its_default_with_the_main_table():
     plan = Plan(out=Path("out"), scale="paper")
     main = set(plan.jobs([ITEMS["cp-rank/table-1"]]))
-    assert [job.options for job in plan.jobs([ITEMS["cp-rank/table-4"]]) if job in main] == [{}] * 3
-    assert {job.method for job in plan.jobs([ITEMS["cp-rank/figure-3"]]) if job in main} == {"cp-rank", "cp-rank-no-op"}
+    assert [job.options for job in plan.jobs([ITEMS["cp-rank/table-4"]]) if job in main] == [{"threshold": 0.001}] * 3
+    for sweep in ("cp-rank/figure-3", "cp-rank/table-5"):
+        assert {job.method for job in plan.jobs([ITEMS[sweep]]) if job in main} == {"cp-rank", "cp-rank-no-op"}
+
+
+@pytest.mark.parametrize(
+    ("scale", "n_streams", "thresholds"),
+    [("small", 2, {0.001, 0.01, 0.5}), ("paper", 6, {0.001, 0.005, 0.01, 0.05, 0.1, 0.5})],
+)
+def test_small_scale_leaves_out_later_orders_and_the_finer_steps_of_a_sweep(scale, n_streams, thresholds):
+    plan = Plan(out=Path("out"), scale=scale)
+    assert len({job.stream for job in plan.jobs([ITEMS["cp-rank/table-1"]])}) == n_streams
+    assert {job.options["threshold"] for job in plan.jobs([ITEMS["cp-rank/table-5"]])} == thresholds
+
+
+def test_the_rate_for_the_small_t5_is_not_given_to_another_model():
+    cell = Cell(model="T5-large", method="sparta", recipe="sparta", streams="standard-1")
+    plans = [Plan(out=Path("out"), model=model) for model in (None, "google-t5/t5-small", "maker/own")]
+    assert [plan.jobs_of(cell)[0].settings.get("lr_scale") for plan in plans] == [10, 10, None]
+
+
+def test_suites_are_scored_on_runs_that_another_item_finished(plan, tmp_path, monkeypatch):
+    for split in ("test", "dev"):
+        (folder := tmp_path / "suites/unseen/mmlu" / split).mkdir(parents=True)
+        (folder / f"anatomy_{split}.csv").write_text(
+            "".join(f"{i}?,lime,wolf,saw,pony,{'ABCD'[i % 4]}\n" for i in range(6))
+        )
+    plan, table = replace(plan, suite_data=tmp_path / "suites"), ITEMS["sparta/table-2"]
+    [part] = table.parts
+
+    def narrowed(column):
+        cells = [[row[column]] for row in part.cells[:2]]
+        return replace(table, parts=[replace(part, rows=part.rows[:2], columns=[part.columns[column]], cells=cells)])
+
+    final_scores, mmlu = narrowed(-1), narrowed(0)
+    assert len(list(reproducing.reproduce([final_scores], plan, Hardware()))) == 1
+    monkeypatch.setattr(comparing, "run_stream", lambda *_, **__: pytest.fail("A finished run was started again."))
+    assert len(list(reproducing.reproduce([mmlu], plan, Hardware()))) == 1
+    results, [job] = Results(plan, Hardware()), plan.jobs([mmlu])
+    [stored] = results.run(job).general
+    assert [results.value(cell) for cell in mmlu.cells] == [stored.before, stored.after]
+    assert None not in (stored.before, stored.after)
+    with pytest.raises(EverlearnError, match="does not hold bbh"):
+        reproducing.describe_work([table], plan, Hardware())
 
 
 def test_a_main_table_runs_only_what_its_paper_reports():

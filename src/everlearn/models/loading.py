@@ -123,7 +123,7 @@ def max_positions(model: Any) -> int | None:
 
 
 def has_dropout(model: Any) -> bool:
-    """Return whether the model is random in training. Some models keep a rate in their configuration, not in a module."""
+    """Return whether the model is random in training. Some keep a rate in their configuration, not in a module."""
     rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
     settings = model.config.get_text_config().to_dict()
     return any([*rates, *(value for key, value in settings.items() if "drop" in key or "jitter" in key)])

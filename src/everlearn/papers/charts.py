@@ -71,7 +71,8 @@ def _lines(item: Item, title: str, parts: Parts) -> Figure:
     for axes, measured in zip(panels, parts, strict=True):
         columns = measured.part.columns
         for index, (row, ours, published) in enumerate(zip(measured.part.rows, *_arrays(measured), strict=True)):
-            axes.plot(ours, label=row, **_series_style(index))
+            measured_at = np.flatnonzero(~np.isnan(ours))  # the line continues across a column that was not run
+            axes.plot(measured_at, ours[measured_at], label=row, **_series_style(index))
             axes.plot(published, linestyle="--", markerfacecolor="none", **_series_style(index))
         is_crowded = sum(map(len, columns)) > 45
         axes.set_xticks(range(len(columns)), columns, **({"rotation": 45, "ha": "right"} if is_crowded else {}))

@@ -28,8 +28,6 @@ class Cell:
     recipe: str | None
     options: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-    suites: list[str] = field(default_factory=list)
-    """The general-ability suites that the runs are also scored on."""
     measure: str = "fp"
     stage: int | None = None
     """The stage after which it is measured. None is the last, and 0 the untrained model."""
@@ -67,6 +65,13 @@ class Item:
     """The titles of a chart's x and y axes."""
     only_published: bool = False
     """Whether to leave out the runs for which the paper has no figure."""
+    paper_scale_only: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The values of `streams` or of an option whose cells stay empty at small scale, to save time."""
+
+    @property
+    def suites(self) -> list[str]:
+        """The general-ability suites that its runs are scored on."""
+        return list(dict.fromkeys(cell.of for cell in self.cells if cell.measure == "suite"))
 
     @property
     def cells(self) -> list[Cell]:

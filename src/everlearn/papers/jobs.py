@@ -19,6 +19,8 @@ from everlearn.runner.grid import Grid, Order, make_grid
 from everlearn.store.files import slug
 from everlearn.streams import BUILT_IN_STREAMS
 
+_SMALL_SUITE_ROWS = 100
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -29,12 +31,10 @@ class Job:
     stream: str
     seed: int
     label: str
-    suites: tuple[str, ...]
     method: str = field(compare=False)
     recipe: str | None = field(compare=False)
     options: dict[str, Any] = field(compare=False)
     settings: dict[str, Any] = field(compare=False)
-    suite_size: int | None = field(compare=False)
 
     @property
     def stream_source(self) -> str:
@@ -53,28 +53,40 @@ class Plan:
     data: Path | None = None
     suite_data: Path | None = None
 
+    @property
+    def suite_size(self) -> int | None:
+        return self.sizes.get("test_size", _SMALL_SUITE_ROWS if self.scale == "small" else None)
+
     def model_of(self, cell: Cell) -> str:
         return self.model or _scales()[self.scale][cell.model]["model"]
 
     def jobs_of(self, cell: Cell) -> list[Job]:
-        streams = cell.streams
-        if isinstance(streams, str):
-            streams = benchmark_orders(streams) or [streams]
-            streams = streams[:1] if self.scale == "small" else streams
+        streams = (benchmark_orders(cell.streams) or [cell.streams]) if isinstance(cell.streams, str) else cell.streams
+        streams = streams[:1] if self.scale == "small" else streams
         return [self._job(cell, stream, seed) for stream in streams for seed in self.seeds]
 
     def jobs(self, items: Iterable[Item]) -> list[Job]:
-        cells = [cell for item in items for cell in item.cells if cell.published is not None or not item.only_published]
+        cells = [cell for item in items for cell in item.cells if self.is_run(item, cell)]
         return list(dict.fromkeys(job for cell in cells for job in self.jobs_of(cell)))
 
+    def is_run(self, item: Item, cell: Cell) -> bool:
+        """Return whether the item needs this cell's runs at this scale."""
+        if item.only_published and cell.published is None:
+            return False
+        values = cell.options | {"streams": cell.streams}
+        skipped = item.paper_scale_only if self.scale == "small" else {}
+        return not any(values.get(key) in skipped[key] for key in skipped)
+
     def _job(self, cell: Cell, stream: str, seed: int) -> Job:
-        scaled = _scales()[self.scale][cell.model].get(benchmark_of(stream), {})
+        of_model = _scales()[self.scale][cell.model]
+        scaled = of_model.get(benchmark_of(stream), {})
         defaults = asdict(method_info(cell.method, {}, cell.recipe).options)
         wanted = {key: value for key, value in scaled.get("options", {}).items() if key in defaults} | cell.options
         typed = asdict(method_info(cell.method, wanted, cell.recipe).options)
         # Leave out what is the default anyway, so that a sweep shares that run with the main table.
         options = {key: typed[key] for key in sorted(wanted) if typed[key] != defaults[key]}
-        sizes = scaled.get("settings", {}) | self.sizes
+        recipes = of_model.get("recipes", {}) if self.model_of(cell) == of_model["model"] else {}
+        sizes = scaled.get("settings", {}) | recipes.get(cell.recipe, {}) | self.sizes
         named = options | {key: value for key, value in cell.settings.items() if key not in sizes}
         words = [cell.method, *(f"{key}={format_setting(value)}" for key, value in named.items())]
         return Job(
@@ -83,12 +95,10 @@ class Plan:
             stream=stream,
             seed=seed,
             label=" ".join([*words, f"recipe={cell.recipe}"] if cell.recipe else words),
-            suites=tuple(cell.suites),
             method=cell.method,
             recipe=cell.recipe,
             options=options,
             settings=cell.settings | sizes,
-            suite_size=self.sizes.get("test_size", scaled.get("suite_size")) if cell.suites else None,
         )
 
     def _model_folder(self, cell: Cell) -> str:
@@ -97,8 +107,7 @@ class Plan:
         return slug("-for-".join(dict.fromkeys(Path(model).name.lower() for model in models)))
 
     def comparison_path(self, job: Job) -> Path:
-        benchmark = benchmark_of(job.stream) + ("-and-suites" if job.suites else "")
-        return self.out / self.scale / job.model_folder / benchmark
+        return self.out / self.scale / job.model_folder / benchmark_of(job.stream)
 
     def run_path(self, job: Job) -> Path:
         order = Order(job.stream_source, job.stream, (), job.seed)
@@ -122,9 +131,6 @@ class Plan:
                 "data": self.data,
                 "score_when": "stage" if is_staged else "end",
             }
-            if first.suites:
-                definition |= {"suite": first.suites, "suite_when": "end", "suite_size": first.suite_size}
-                definition["suite_data"] = self.suite_data
             yield path, make_grid(definition)
 
 

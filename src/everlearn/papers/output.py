@@ -34,8 +34,10 @@ def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
         notes.insert(0, "The paper's figures are in brackets.")
     if plan.scale == "small":
         notes.append("At small scale, compare the order of the rows with the paper's, and not the values.")
-        if any(cell.streams in ("standard", "long") for cell in item.cells):
+        if any(cell.streams in ("standard", "long") or isinstance(cell.streams, list) for cell in item.cells):
             notes.append("Where the paper averages a benchmark's orders, only the first was run.")
+        if item.paper_scale_only:
+            notes.append("Some columns are run only at paper scale.")
     notes += item.notes
     texts = {
         ".md": tables_to_markdown(title, tables, notes),

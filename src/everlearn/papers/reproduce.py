@@ -10,6 +10,7 @@ from everlearn.papers.items import Item
 from everlearn.papers.jobs import Plan
 from everlearn.papers.measures import Results
 from everlearn.papers.output import can_write, write_item
+from everlearn.papers.suites import check_item_suites, score_suites
 from everlearn.report.formatting import format_count, format_duration
 from everlearn.report.runs import CELL
 from everlearn.runner.compare import check_grid, compare
@@ -24,6 +25,8 @@ def describe_work(items: Sequence[Item], plan: Plan, hardware: Hardware) -> str:
     jobs = plan.jobs(items)
     for _, grid in plan.grids(jobs):
         check_grid(grid)
+    for item in items:
+        check_item_suites(item, plan)
     left = [job for job in jobs if not (plan.run_path(job) / CELL).is_file()]
     if not left:
         return "Every run is finished."
@@ -39,10 +42,11 @@ def reproduce(items: Sequence[Item], plan: Plan, hardware: Hardware) -> Iterator
         jobs = plan.jobs([item])
         statuses = [compare(grid, path, hardware) for path, grid in plan.grids(jobs)]
         failures += [failure for status in statuses for failure in status.failures]
-        results = Results(plan, hardware)
         if any(status.pending for status in statuses):
             log.info("Another process is finishing the runs of %s, and will write it.", item.name)
-        elif can_write(item, results):
+            continue
+        score_suites(item, plan, hardware)
+        if can_write(item, results := Results(plan, hardware)):
             markdown, paths = write_item(item, results)
             log.info("Wrote %s.", ", ".join(map(str, paths)))
             yield markdown

@@ -11,7 +11,7 @@ from everlearn.data.task import Task, digest
 from everlearn.errors import InputError
 from everlearn.learner.backends import create_backend, first_difference, method_info, open_backend
 from everlearn.learner.learn_call import read_anchor
-from everlearn.lm.suites.suite import Suite, check_suites, has_local_files
+from everlearn.lm.suites.suite import Suite, check_suites, suite_folder
 from everlearn.models.files import model_name
 from everlearn.results import Status
 from everlearn.runner.stream_learner import StreamLearner
@@ -58,7 +58,7 @@ def check_plan(plan: RunPlan) -> None:
     if not plan.suite and (plan.suite_data or plan.suite_size is not None or plan.suite_when):
         raise InputError("No suite is named to score. Add --suite, such as --suite mmlu,gsm8k.", argument="suite")
     for name in plan.suite:
-        check_suites([name], _suite_data(plan, name), plan.suite_size)
+        check_suites([name], suite_folder(name, plan.suite_data, plan.data), plan.suite_size)
     if not method.generates_text and (plan.suite or plan.forward_transfer):
         raise InputError(f"{plan.method} has no language model to score. Leave out --suite and --forward-transfer.")
     if plan.forward_transfer and method.joint:
@@ -87,7 +87,7 @@ def run_stream(
         Folder(out).check_free()  # before the tasks are downloaded
     sizes = {"train_size": settings.train_size, "test_size": settings.test_size}
     tasks = load_tasks(stream, data=plan.data, task_names=plan.task_names, dev=plan.dev, **sizes)
-    suites = [Suite(name, _suite_data(plan, name), plan.suite_size) for name in plan.suite]
+    suites = [Suite(name, suite_folder(name, plan.suite_data, plan.data), plan.suite_size) for name in plan.suite]
     learner = _open_or_create(plan, out, hardware, _run_record(plan, stream.name, tasks))
     is_joint = method_info(plan.method, plan.options, plan.recipe).joint
     tasks_by_stage = [tasks] if is_joint else [[task] for task in tasks]
@@ -164,8 +164,3 @@ def _open_or_create(plan: RunPlan, out: Path, hardware: Hardware, run: dict[str,
         advice = f"Give --set {name}={stored_value}" if name in backend.config.options else "Repeat its command"
         raise InputError(f"{out} holds a different run: {reason}. {advice}, or choose another --out.", argument="out")
     return StreamLearner(backend)
-
-
-def _suite_data(plan: RunPlan, name: str) -> Path | None:
-    """Return the folder of a suite's files: `suite_data`, or else `data` if the suite is there. None means the hub."""
-    return plan.suite_data or (plan.data if has_local_files(plan.data, name) else None)

@@ -61,6 +61,11 @@ def has_local_files(data: Path | None, name: str) -> bool:
     return data is not None and name in STANDARD_SUITES and bool(STANDARD_SUITES[name].test_files(data))
 
 
+def suite_folder(name: str, suite_data: Path | None, data: Path | None) -> Path | None:
+    """Return the folder of a suite's files: `suite_data`, or else `data` if the suite is there. None means the hub."""
+    return suite_data or (data if has_local_files(data, name) else None)
+
+
 class Suite:
     """A fixed sample of `size` rows, spread evenly over a suite's tasks. A larger sample contains every smaller one.
 

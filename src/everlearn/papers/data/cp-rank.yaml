@@ -4,14 +4,17 @@ defaults: {paper: CP-Rank, recipe: cp-rank, model: T5-large}
 shared:
   - &inc-lora {title: IncLoRA, method: inc-lora}
   - &o-lora {title: O-LoRA, method: o-lora}
-  - &no-op {title: CP-Rank without OP, method: cp-rank-no-op}
-  - &cp-rank {title: CP-Rank, method: cp-rank}
+  # The default thresholds are spelled out, so that the sweeps share these runs.
+  - &cp-rank {title: CP-Rank, method: cp-rank, options: {threshold: 0.001}}
+  - &no-op {title: CP-Rank without OP, method: cp-rank-no-op, options: {threshold: 0.5}}
   - &per-task {title: PerTaskFT, method: per-task, recipe: null}
   - &mtl {title: MTL, method: mtl, recipe: null}
   - &standard-orders {each: {streams: [standard-1, standard-2, standard-3]}, title: [Order 1, Order 2, Order 3]}
   - &standard-mean {title: Standard, streams: [standard-1, standard-2, standard-3]}
   - &thresholds {each: {threshold: [0.001, 0.005, 0.01, 0.05, 0.1, 0.5]}}
   - &intervals {each: {interval: [50, 60, 70, 80, 90]}}
+  - &later-orders {streams: [standard-2, standard-3, long-5, long-6]}
+  - &finer-steps {threshold: [0.005, 0.05, 0.1], interval: [60, 80]}
   - &mean-rank {title: Mean rank, measure: cost, of: mean_rank}
   - &ranks-by-layer
     chart: ranks
@@ -47,6 +50,7 @@ items:
       - {each: {streams: [long-4, long-5, long-6]}, title: [Order 4, Order 5, Order 6]}
       - {title: Long, streams: [long-4, long-5, long-6]}
     plotted: [Standard, Long]
+    paper_scale_only: *later-orders
     notes: ["Methods that train all weights or soft prompts have our default settings, since the recipe is for adapters."]
 
   table-2:
@@ -106,6 +110,7 @@ items:
     axes: [threshold, FP]
     rows: [*cp-rank, *no-op]
     columns: [*thresholds]
+    paper_scale_only: *finer-steps
     published: [[null, 77.4, null, null, null, null], [null, null, null, null, null, 72.4]]
     notes: ["Over all orders and thresholds, the paper has 73.6 to 78.3 with OP, and 69.9 to 73.7 without."]
 
@@ -115,6 +120,7 @@ items:
     rows: [*o-lora, *cp-rank, *mtl]
     columns: [*standard-orders, *standard-mean]
     parts: [{model: T5-base}, {model: T5-large}]
+    paper_scale_only: *later-orders
 
   figure-1:
     title: A fixed rank on two tasks
@@ -139,12 +145,15 @@ items:
     axes: [steps between checks, FP]
     rows: [*cp-rank, *no-op]
     columns: [*intervals]
+    paper_scale_only: *finer-steps
     notes: ["In the paper, the score is flat with OP, and drops at 90 without."]
 
   figure-4:
     title: Adding to a rank against doubling it
     streams: standard
     method: cp-rank
+    options: {threshold: 0.001}
+    paper_scale_only: *finer-steps
     chart: lines
     axes: ["", FP]
     rows: [{each: {growth: [add, double]}, title: [r + 1, 2r]}]

@@ -10,9 +10,14 @@ paper:
 small:
   T5-large: &t5
     model: google-t5/t5-small
-    standard: &standard {settings: {train_size: 1000, test_size: 500, batch_size: 8}, options: {restore_every: 50}}
+    recipes: {sparta: {lr_scale: 10}}  # at the recipe's own rate, t5-small hardly learns a short task
+    standard: &standard
+      settings: {train_size: 1000, test_size: 300, batch_size: 8, max_length: 128}
+      options: {restore_every: 50}
     two-tasks: *standard
-    long: {settings: {train_size: 240, test_size: 100, batch_size: 8}, options: {restore_every: 10, interval: 10}}
+    long:
+      settings: {train_size: 240, test_size: 100, batch_size: 8, max_length: 128}
+      options: {restore_every: 10, interval: 10}
     math: {settings: {train_size: 240, test_size: 50, batch_size: 8}, options: {interval: 10}}
     trace: &trace
       settings: {train_size: 96, test_size: 40, batch_size: 4, epochs: 1, max_length: 256}
@@ -20,10 +25,10 @@ small:
     two-domains: *trace
   T5-base: {<<: *t5, model: google-t5/t5-base}
   LLaMA2-7B: &decoder
-    <<: *t5
     model: HuggingFaceTB/SmolLM2-135M
-    standard: {settings: {train_size: 416, test_size: 200, batch_size: 2, max_length: 128}, suite_size: 100}
-    long: {settings: {train_size: 96, test_size: 50, batch_size: 4}, options: {restore_every: 10}}
+    standard: {settings: {train_size: 416, test_size: 200, batch_size: 2, max_length: 128}}
+    long: {settings: {train_size: 96, test_size: 50, batch_size: 2, max_length: 128}, options: {restore_every: 10}}
+    trace: *trace
   LLaMA3.1-8B: *decoder
   Qwen2.5-7B: *decoder
   RoboBrain2.5-4B: *decoder

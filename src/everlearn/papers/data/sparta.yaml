@@ -58,8 +58,14 @@ items:
     title: General ability after order 1
     model: LLaMA3.1-8B
     streams: standard-1
-    suites: [mmlu, bbh, gsm8k, agieval]
-    rows: [{title: Untrained, method: seq-lora, stage: 0}, *seq-lora, *lora-replay, *decoder-o-lora, *sparta, *mtl]
+    rows:
+      - {title: Untrained, method: seq-lora, stage: 0}
+      - *seq-lora
+      - *lora-replay
+      - *decoder-o-lora
+      - *sparta
+      - *mtl
+      - {title: CP-Rank, method: cp-rank, recipe: cp-rank}
     columns:
       - {each: {of: [mmlu, bbh, gsm8k, agieval]}, title: [MMLU, BBH, GSM8K, AGIEval], measure: suite}
       - {title: FP}
@@ -70,7 +76,10 @@ items:
       - [62.79, 6.31, 1.56, 13.87, 71.83]
       - [64.47, 10.42, 3.63, 16.94, 81.39]
       - [66.48, 28.87, 22.59, 22.18, 84.12]
-    notes: [A model of 135M parameters is near guessing on these suites before any training.]
+      - null
+    notes:
+      - A model of 135M parameters is near guessing on these suites before any training.
+      - CP-Rank is our addition, with its own recipe. Its paper claims that it generalises to unseen tasks, but does not test that.
 
   table-3:
     title: Cost on order 4
@@ -137,6 +146,7 @@ items:
       - {title: Long, streams: [long-4, long-5, long-6]}
       - {title: TRACE, streams: trace}
     plotted: [Standard, Long, TRACE]
+    paper_scale_only: {streams: [standard-2, standard-3, long-5, long-6]}
     notes: *main-notes
 
   table-11:
