@@ -19,7 +19,7 @@ from everlearn.runner.grid import Grid, Order, make_grid
 from everlearn.store.files import slug
 from everlearn.streams import BUILT_IN_STREAMS
 
-_SMALL_SUITE_ROWS = 100
+_SMALL_SUITE_ROWS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
