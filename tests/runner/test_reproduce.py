@@ -180,6 +180,7 @@ def test_items_share_runs_and_show_the_learners_own_numbers(reproduce, plan):
     assert status == 0 and "To do: 1 of 2 runs" in error, error
     assert out.strip() == (plan.out / "sparta-table-9.md").read_text().strip()
     assert {path.suffix for path in plan.out.glob("sparta-table-9.*")} == {".md", ".tex", ".png", ".pdf", ".json"}
+    assert "a batch has 2 rows" in out and "learning rate" not in out
     assert "(97.8)" in out and "(97.8)" in (plan.out / "sparta-table-9.tex").read_text()
     assert reproduce("sparta/table-9", "--dry-run")[1] == "Every run is finished.\n"
 

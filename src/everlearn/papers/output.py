@@ -4,6 +4,7 @@ from pathlib import Path
 
 from everlearn.papers.charts import CHARTS, write_chart
 from everlearn.papers.items import Cell, Item
+from everlearn.papers.jobs import Plan
 from everlearn.papers.measures import MeasuredPart, Results
 from everlearn.report import results as results_file
 from everlearn.report.formatting import MISSING, format_range
@@ -33,11 +34,7 @@ def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
     if any(cell.published is not None for cell in item.cells):
         notes.insert(0, "The paper's figures are in brackets.")
     if plan.scale == "small":
-        notes.append("At small scale, compare the order of the rows with the paper's, and not the values.")
-        if any(cell.streams in ("standard", "long") or isinstance(cell.streams, list) for cell in item.cells):
-            notes.append("Where the paper averages a benchmark's orders, only the first was run.")
-        if item.paper_scale_only:
-            notes.append("Some columns are run only at paper scale.")
+        notes += _small_scale_notes(item, plan)
     notes += item.notes
     texts = {
         ".md": tables_to_markdown(title, tables, notes),
@@ -51,6 +48,20 @@ def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
     figures = [stem.with_suffix(suffix) for suffix in (".png", ".pdf")]
     write_chart(item, title, parts, results, figures)
     return texts[".md"], [*(stem.with_suffix(suffix) for suffix in texts), *figures]
+
+
+def _small_scale_notes(item: Item, plan: Plan) -> list[str]:
+    jobs = plan.jobs([item])
+    batch_sizes = format_range(job.settings["batch_size"] for job in jobs)
+    notes = [f"At small scale a batch has {batch_sizes} rows. Compare the pattern with the paper's, not the values."]
+    scaled = {(job.model, job.recipe, job.settings["lr_scale"]) for job in jobs if "lr_scale" in job.settings}
+    for model, recipe, factor in sorted(scaled):
+        notes.append(f"On {Path(model).name}, the recipe {recipe} has {factor} times its learning rate.")
+    if any(cell.streams in ("standard", "long") or isinstance(cell.streams, list) for cell in item.cells):
+        notes.append("Where the paper averages a benchmark's orders, only the first was run.")
+    if item.paper_scale_only:
+        notes.append("Some columns are run only at paper scale.")
+    return notes
 
 
 def _table(measured: MeasuredPart) -> ReportTable:
