@@ -171,11 +171,12 @@ items:
     title: Effective rank of each task's update
     model: T5-large
     streams: long-4
-    chart: lines
-    axes: [task, r90]
+    method: per-task
+    recipe: null
     measure: analysis
-    rows: [{title: All weights, method: per-task, recipe: null, path: [effective_rank, mean]}]
-    columns:
+    path: [effective_rank, mean]
+    columns: [{title: r90}]
+    rows:
       - each: {path: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14]}
         title: [mnli, cb, wic, copa, qqp, boolqa, rte, imdb, yelp, amazon, sst-2, dbpedia, agnews, multirc, yahoo]
     notes:
