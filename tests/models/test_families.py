@@ -18,6 +18,7 @@ from everlearn.components.adapters import SelectedLora, Selection
 from everlearn.config import Hardware
 from everlearn.models import layers
 from everlearn.models.generator import Generator
+from everlearn.models.loading import has_dropout
 from everlearn.training.gradient import compute_gradient
 
 WITH_EXPERTS = ["gpt_oss", "deepseek_v3"]
@@ -155,3 +156,10 @@ def test_asking_for_dropout_stops_prefix_sharing_only_if_the_model_has_some(tiny
     backbone.set_training(True, dropout=True)
     assert torch.equal(backbone.logits(rows), backbone.logits(rows)) == (not attention_dropout)
     assert shapes[0][0] == (len(rows) if attention_dropout else 1)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_dropout_is_found_in_a_nested_configuration(rate):
+    model = torch.nn.Module()
+    model.config = transformers.DbrxConfig(attn_config={"attn_pdrop": rate})
+    assert has_dropout(model) == bool(rate)

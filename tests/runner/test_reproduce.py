@@ -10,6 +10,7 @@ from everlearn import Learner
 from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
 from everlearn.lm.analysis.figures import FIGURES
+from everlearn.lm.suites.suite import Suite
 from everlearn.papers import reproduce as reproducing
 from everlearn.papers.charts import CHARTS
 from everlearn.papers.estimate import estimate_seconds
@@ -57,7 +58,7 @@ def test_every_item_makes_valid_runs_and_no_two_runs_share_a_folder(scale):
     for item in ITEMS.values():
         assert item.chart in CHARTS | FIGURES and set(item.plotted) <= set(item.parts[0].columns)
         for cell in item.cells:
-            assert cell.measure in {*MEASURES, "analysis"}
+            assert cell.measure in {*MEASURES, "analysis", "suite"}
             for job in plan.jobs_of(cell):
                 assert by_path.setdefault(plan.run_path(job), vars(job)) == vars(job)
     for _, grid in plan.grids(plan.jobs(ITEMS.values())):
@@ -112,11 +113,21 @@ def test_suites_are_scored_on_runs_that_another_item_finished(plan, tmp_path, mo
     final_scores, mmlu = narrowed(-1), narrowed(0)
     assert len(list(reproducing.reproduce([final_scores], plan, Hardware()))) == 1
     monkeypatch.setattr(comparing, "run_stream", lambda *_, **__: pytest.fail("A finished run was started again."))
-    assert len(list(reproducing.reproduce([mmlu], plan, Hardware()))) == 1
-    results, [job] = Results(plan, Hardware()), plan.jobs([mmlu])
-    [stored] = results.run(job).general
-    assert [results.value(cell) for cell in mmlu.cells] == [stored.before, stored.after]
-    assert None not in (stored.before, stored.after)
+
+    # Each sample gets its own scores, although the run keeps those of the earlier one too.
+    def score(suite, predictor, label):
+        rows = sum(map(len, suite.samples.values()))
+        result = scored(suite, predictor, label)
+        return result | {"score": rows + (0.5 if label == "base model" else 0.0)}
+
+    scored = Suite.score
+    monkeypatch.setattr(Suite, "score", score)
+    for size in (2, 5):
+        monkeypatch.setattr(Plan, "suite_size", size)
+        [markdown] = reproducing.reproduce([mmlu], plan, Hardware())
+        assert (
+            f"{size}.5 (65.7)" in markdown and f"{size}.0 (63.6)" in markdown and f"sample of {size} rows" in markdown
+        )
     with pytest.raises(EverlearnError, match="does not hold bbh"):
         reproducing.describe_work([table], plan, Hardware())
 

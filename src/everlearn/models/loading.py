@@ -125,5 +125,11 @@ def max_positions(model: Any) -> int | None:
 def has_dropout(model: Any) -> bool:
     """Return whether the model is random in training. Some keep a rate in their configuration, not in a module."""
     rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
-    settings = model.config.get_text_config().to_dict()
-    return any([*rates, *(value for key, value in settings.items() if "drop" in key or "jitter" in key)])
+    return any(rates) or _has_dropout_rate(model.config.get_text_config().to_dict())
+
+
+def _has_dropout_rate(settings: dict[Any, Any]) -> bool:
+    return any(
+        _has_dropout_rate(value) if isinstance(value, dict) else value and ("drop" in str(key) or "jitter" in str(key))
+        for key, value in settings.items()
+    )

@@ -14,7 +14,7 @@ from everlearn.papers.jobs import Job, Plan
 from everlearn.streams import load_stream, load_tasks
 
 _CHARACTERS_PER_TOKEN = 4
-_EFFICIENCY = 0.35  # the share of the matrix-product rate that a whole run reaches
+_EFFICIENCY = 0.5  # the share of the matrix-product rate that a whole run reaches: 0.3 to 0.7 at small scale
 _DECODING_COST = 4  # a generated token against a token of a prompt
 
 
@@ -61,7 +61,7 @@ def _flops_per_second(hardware: Hardware) -> float:
     device = choose_device(hardware.device)
     size = 1024 if device.type == "cpu" else 4096
     matrix, seconds = torch.ones(size, size, device=device, dtype=choose_dtype(hardware.precision, device)), []
-    for _ in range(3):
+    for _ in range(10):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()  # reading a value waits for a GPU
         seconds.append(time.perf_counter() - start)

@@ -1,6 +1,6 @@
 """Reads the value of a cell from its finished runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from everlearn.learner.learner import Learner
 from everlearn.metrics.summary import summarise
 from everlearn.papers.items import Cell, Part
 from everlearn.papers.jobs import Job, Plan
+from everlearn.papers.suites import SuiteScores
 from everlearn.report.groups import mean_or_none
 from everlearn.report.runs import CELL, Run, read_run
 from everlearn.store import files
@@ -30,8 +31,8 @@ class MeasuredPart:
 class Results:
     """The finished runs in a plan's folder."""
 
-    def __init__(self, plan: Plan, hardware: Hardware) -> None:
-        self.plan, self.hardware = plan, hardware
+    def __init__(self, plan: Plan, hardware: Hardware, suite_scores: SuiteScores | None = None) -> None:
+        self.plan, self.hardware, self._suite_scores = plan, hardware, suite_scores or {}
         self._runs: dict[Job, Run | None] = {}
 
     def run(self, job: Job) -> Run | None:
@@ -40,12 +41,17 @@ class Results:
             self._runs[job] = read_run(Folder(path)) if (path / CELL).is_file() else None
         return self._runs[job]
 
-    def of_part(self, part: Part) -> MeasuredPart:
+    def of_part(self, part: Part, jobs: Collection[Job]) -> MeasuredPart:
+        """Fill only the cells whose runs are among `jobs`, so that a table does not depend on what else was run."""
         first = part.cells[0][0]
         is_papers_model = self.plan.scale == "paper" and not self.plan.model
         model = first.model if is_papers_model else f"{Path(self.plan.model_of(first)).name} for {first.model}"
         title = f"{part.title}: {model}" if part.title else model
-        return MeasuredPart(part, title, [[self.value(cell) for cell in row] for row in part.cells])
+        values = [
+            [self.value(cell) if set(self.plan.jobs_of(cell)) <= set(jobs) else None for cell in row]
+            for row in part.cells
+        ]
+        return MeasuredPart(part, title, values)
 
     def value(self, cell: Cell) -> float | None:
         """Return the mean over the cell's runs, or None if any is unfinished or has no such value."""
@@ -54,6 +60,9 @@ class Results:
     def _value(self, cell: Cell, job: Job) -> float | None:
         if (run := self.run(job)) is None:
             return None
+        if cell.measure == "suite":
+            before, after = self._suite_scores.get((job, cell.of), (None, None))
+            return before if cell.stage == 0 else after
         if cell.measure != "analysis":
             return MEASURES[cell.measure](run, cell)
         value: Any = self.analysis(job)
@@ -91,15 +100,9 @@ def _task_score(run: Run, cell: Cell) -> float | None:
     return sum(terms) / sum(weights.values()) if len(terms) == len(weights) else None
 
 
-def _suite_score(run: Run, cell: Cell) -> float | None:
-    result = next(result for result in run.general if result.suite == cell.of)
-    return result.before if cell.stage == 0 else result.after
-
-
 MEASURES: dict[str, Callable[[Run, Cell], float | None]] = {
     **dict.fromkeys(("fp", "ap", "forget"), _summary),
     "task": _task_score,
-    "suite": _suite_score,
     "cost": lambda run, cell: getattr(run.cost, cell.of),
     "stored": lambda run, cell: 100 * run.options["replay"],
 }

@@ -22,8 +22,9 @@ def can_write(item: Item, results: Results) -> bool:
 def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
     """Write the item's files into the plan's folder. Return its Markdown, and their paths."""
     plan = results.plan
-    runs = [run for job in plan.jobs([item]) if (run := results.run(job))]
-    parts = [results.of_part(part) for part in item.parts]
+    jobs = plan.jobs([item])
+    runs = [run for job in jobs if (run := results.run(job))]
+    parts = [results.of_part(part, jobs) for part in item.parts]
     title, tables = (
         f"{item.paper}, {item.name.partition('/')[2].replace('-', ' ')}: {item.title}",
         [*map(_table, parts)],
@@ -33,6 +34,8 @@ def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
     notes = [f"A task has {train_rows} training and {test_rows} test rows. Seeds: {', '.join(map(str, plan.seeds))}."]
     if any(cell.published is not None for cell in item.cells):
         notes.insert(0, "The paper's figures are in brackets.")
+    if item.suites and plan.suite_size:
+        notes.append(f"Each suite is a sample of {plan.suite_size} rows.")
     if plan.scale == "small":
         notes += _small_scale_notes(item, plan)
     notes += item.notes

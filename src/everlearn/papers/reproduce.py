@@ -7,10 +7,10 @@ from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
 from everlearn.papers.estimate import estimate_seconds
 from everlearn.papers.items import Item
-from everlearn.papers.jobs import Plan
+from everlearn.papers.jobs import Job, Plan
 from everlearn.papers.measures import Results
 from everlearn.papers.output import can_write, write_item
-from everlearn.papers.suites import check_item_suites, score_suites
+from everlearn.papers.suites import load_suites, score_suites
 from everlearn.report.formatting import format_count, format_duration
 from everlearn.report.runs import CELL
 from everlearn.runner.compare import check_grid, compare
@@ -26,13 +26,20 @@ def describe_work(items: Sequence[Item], plan: Plan, hardware: Hardware) -> str:
     for _, grid in plan.grids(jobs):
         check_grid(grid)
     for item in items:
-        check_item_suites(item, plan)
-    left = [job for job in jobs if not (plan.run_path(job) / CELL).is_file()]
-    if not left:
-        return "Every run is finished."
+        load_suites(item, plan)
+    suites = ""
+    if any(item.suites for item in items):
+        suites = " Any missing score on the general-ability suites is measured afterwards, which takes extra time."
+    if not (left := _unfinished(jobs, plan)):
+        return f"Every run is finished.{suites}"
     models = ", ".join(dict.fromkeys(job.model for job in left))
     duration = format_duration(estimate_seconds(plan, left, hardware))
-    return f"To do: {len(left)} of {format_count(len(jobs), 'run')}, on {models}. That may take about {duration} here."
+    runs = format_count(len(jobs), "run")
+    return f"To do: {len(left)} of {runs}, on {models}. That may take about {duration} here.{suites}"
+
+
+def _unfinished(jobs: Sequence[Job], plan: Plan) -> list[Job]:
+    return [job for job in jobs if not (plan.run_path(job) / CELL).is_file()]
 
 
 def reproduce(items: Sequence[Item], plan: Plan, hardware: Hardware) -> Iterator[str]:
@@ -40,13 +47,12 @@ def reproduce(items: Sequence[Item], plan: Plan, hardware: Hardware) -> Iterator
     failures: list[str] = []
     for item in items:
         jobs = plan.jobs([item])
-        statuses = [compare(grid, path, hardware) for path, grid in plan.grids(jobs)]
-        failures += [failure for status in statuses for failure in status.failures]
-        if any(status.pending for status in statuses):
-            log.info("Another process is finishing the runs of %s, and will write it.", item.name)
-            continue
-        score_suites(item, plan, hardware)
-        if can_write(item, results := Results(plan, hardware)):
+        failed = [failure for path, grid in plan.grids(jobs) for failure in compare(grid, path, hardware).failures]
+        failures += failed
+        # Counted only now, since other processes may have finished the earlier grids' runs meanwhile.
+        if len(_unfinished(jobs, plan)) > len(failed):
+            log.info("Another process is finishing the runs of %s, and will write it if it was asked to.", item.name)
+        elif can_write(item, results := Results(plan, hardware, score_suites(item, plan, hardware))):
             markdown, paths = write_item(item, results)
             log.info("Wrote %s.", ", ".join(map(str, paths)))
             yield markdown

@@ -1,26 +1,31 @@
 """Scores an item's finished runs on general-ability suites, so that it can share those runs with other items."""
 
+import logging
 import time
 
 from everlearn.config import Hardware
 from everlearn.learner.backends import open_backend
-from everlearn.lm.suites.suite import Suite, check_suites, suite_folder
+from everlearn.lm.suites.suite import Suite, suite_folder
 from everlearn.papers.items import Item
 from everlearn.papers.jobs import Job, Plan
 from everlearn.runner.comparison_folder import ComparisonFolder
 from everlearn.runner.stream_learner import StreamLearner
 
-_POLL_SECONDS = 1.0
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 10.0
+
+SuiteScores = dict[tuple[Job, str], tuple[float, float]]
+"""For each run and suite, the score before any training and after the last stage."""
 
 
-def check_item_suites(item: Item, plan: Plan) -> None:
-    for name in item.suites:
-        check_suites([name], suite_folder(name, plan.suite_data, plan.data), plan.suite_size)
+def load_suites(item: Item, plan: Plan) -> list[Suite]:
+    return [Suite(name, suite_folder(name, plan.suite_data, plan.data), plan.suite_size) for name in item.suites]
 
 
-def score_suites(item: Item, plan: Plan, hardware: Hardware) -> None:
-    """Score the untrained model and each run's last stage. Scores that are already stored are not measured again."""
-    suites = [Suite(name, suite_folder(name, plan.suite_data, plan.data), plan.suite_size) for name in item.suites]
+def score_suites(item: Item, plan: Plan, hardware: Hardware) -> SuiteScores:
+    """Score each finished run. A score that a run has stored for the same rows is not measured again."""
+    suites, scores = load_suites(item, plan), SuiteScores()
 
     def try_to_score(job: Job) -> bool:
         """Return False if another process is working on the run."""
@@ -28,10 +33,13 @@ def score_suites(item: Item, plan: Plan, hardware: Hardware) -> None:
         with folder.claim(path) as claimed:
             if claimed and folder.result(path):
                 backend = open_backend(path, hardware)
-                for n_stages in (len(backend.stages()), 0):
-                    StreamLearner(backend).score_suites(suites, n_stages, folder.base_scores)
+                learner, n_stages = StreamLearner(backend), len(backend.stages())
+                after, before = (learner.score_suites(suites, number, folder.base_scores) for number in (n_stages, 0))
+                scores.update({(job, name): (before[name]["score"], after[name]["score"]) for name in after})
             return claimed
 
     jobs = plan.jobs([item]) if suites else []
     while jobs := [job for job in jobs if not try_to_score(job)]:
+        log.info("Waiting for another process, which is scoring %s.", jobs[0].label)
         time.sleep(_POLL_SECONDS)
+    return scores

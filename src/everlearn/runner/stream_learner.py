@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from everlearn.backend.values import NO_LIMIT, StageOptions
 from everlearn.data.task import Task
@@ -45,9 +45,9 @@ class StreamLearner(Learner):
         with self._writing():
             self._record_scores(self._backend.stages()[:n_stages], options)
 
-    def score_suites(self, suites: Sequence["Suite"], n_stages: int, cache: Path | None) -> None:
+    def score_suites(self, suites: Sequence["Suite"], n_stages: int, cache: Path | None) -> dict[str, Any]:
         """Measure general ability after the first `n_stages` stages. Runs share the base model's results in `cache`."""
-        self._score_suites(suites, self._backend.stages()[:n_stages], cache)
+        return self._score_suites(suites, self._backend.stages()[:n_stages], cache)
 
     def score_before_learning(self, tasks: Sequence[Task], cache: Path | None) -> None:
         """For forward transfer, score each task on the base model and on the stage just before its own."""
