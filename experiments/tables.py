@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/results.md and experiments/README.md from the results files that they name.
+"""Rewrites the tables in the docs and in experiments/README.md from the results files that they name.
 
     python experiments/tables.py
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from everlearn.report import write_report
 
 HERE = Path(__file__).parent
-PAGES = [HERE.parent / "docs" / "results.md", HERE / "README.md"]
+PAGES = [HERE.parent / "docs" / "results.md", HERE.parent / "docs" / "sparta.md", HERE / "README.md"]
 
 
 def table(name: str, title: str | None) -> list[str]:
