@@ -66,10 +66,10 @@ class Plan:
         return [self._job(cell, stream, seed) for stream in streams for seed in self.seeds]
 
     def jobs(self, items: Iterable[Item]) -> list[Job]:
-        cells = [cell for item in items for cell in item.cells if self.is_run(item, cell)]
+        cells = [cell for item in items for cell in item.cells if self._is_run(item, cell)]
         return list(dict.fromkeys(job for cell in cells for job in self.jobs_of(cell)))
 
-    def is_run(self, item: Item, cell: Cell) -> bool:
+    def _is_run(self, item: Item, cell: Cell) -> bool:
         """Return whether the item needs this cell's runs at this scale."""
         if item.only_published and cell.published is None:
             return False

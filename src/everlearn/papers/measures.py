@@ -1,6 +1,6 @@
 """Reads the value of a cell from its finished runs."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -41,14 +41,14 @@ class Results:
             self._runs[job] = read_run(Folder(path)) if (path / CELL).is_file() else None
         return self._runs[job]
 
-    def of_part(self, part: Part, jobs: Collection[Job]) -> MeasuredPart:
+    def of_part(self, part: Part, jobs: set[Job]) -> MeasuredPart:
         """Fill only the cells whose runs are among `jobs`, so that a table does not depend on what else was run."""
         first = part.cells[0][0]
         is_papers_model = self.plan.scale == "paper" and not self.plan.model
         model = first.model if is_papers_model else f"{Path(self.plan.model_of(first)).name} for {first.model}"
         title = f"{part.title}: {model}" if part.title else model
         values = [
-            [self.value(cell) if set(self.plan.jobs_of(cell)) <= set(jobs) else None for cell in row]
+            [self.value(cell) if jobs.issuperset(self.plan.jobs_of(cell)) else None for cell in row]
             for row in part.cells
         ]
         return MeasuredPart(part, title, values)

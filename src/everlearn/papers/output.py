@@ -4,7 +4,7 @@ from pathlib import Path
 
 from everlearn.papers.charts import CHARTS, write_chart
 from everlearn.papers.items import Cell, Item
-from everlearn.papers.jobs import Plan
+from everlearn.papers.jobs import Job
 from everlearn.papers.measures import MeasuredPart, Results
 from everlearn.report import results as results_file
 from everlearn.report.formatting import MISSING, format_range
@@ -24,7 +24,7 @@ def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
     plan = results.plan
     jobs = plan.jobs([item])
     runs = [run for job in jobs if (run := results.run(job))]
-    parts = [results.of_part(part, jobs) for part in item.parts]
+    parts = [results.of_part(part, set(jobs)) for part in item.parts]
     title, tables = (
         f"{item.paper}, {item.name.partition('/')[2].replace('-', ' ')}: {item.title}",
         [*map(_table, parts)],
@@ -37,7 +37,7 @@ def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
     if item.suites and plan.suite_size:
         notes.append(f"Each suite is a sample of {plan.suite_size} rows.")
     if plan.scale == "small":
-        notes += _small_scale_notes(item, plan)
+        notes += _small_scale_notes(item, jobs)
     notes += item.notes
     texts = {
         ".md": tables_to_markdown(title, tables, notes),
@@ -53,8 +53,7 @@ def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
     return texts[".md"], [*(stem.with_suffix(suffix) for suffix in texts), *figures]
 
 
-def _small_scale_notes(item: Item, plan: Plan) -> list[str]:
-    jobs = plan.jobs([item])
+def _small_scale_notes(item: Item, jobs: list[Job]) -> list[str]:
     batch_sizes = format_range(job.settings["batch_size"] for job in jobs)
     notes = [f"At small scale a batch has {batch_sizes} rows. Compare the pattern with the paper's, not the values."]
     scaled = {(job.model, job.recipe, job.settings["lr_scale"]) for job in jobs if "lr_scale" in job.settings}
