@@ -94,7 +94,12 @@ def test_small_scale_leaves_out_later_orders_and_the_finer_steps_of_a_sweep(scal
 def test_the_rate_for_the_small_t5_is_not_given_to_another_model():
     cell = Cell(model="T5-large", method="sparta", recipe="sparta", streams="standard-1")
     plans = [Plan(out=Path("out"), model=model) for model in (None, "google-t5/t5-small", "maker/own")]
-    assert [plan.jobs_of(cell)[0].settings.get("lr_scale") for plan in plans] == [10, 10, None]
+    settings = [plan.jobs_of(cell)[0].settings for plan in plans]
+    assert [(of.get("lr_scale"), of.get("schedule")) for of in settings] == [
+        (20, "linear"),
+        (20, "linear"),
+        (None, None),
+    ]
 
 
 def test_suites_are_scored_on_runs_that_another_item_finished(plan, tmp_path, monkeypatch):

@@ -58,7 +58,10 @@ def _small_scale_notes(item: Item, jobs: list[Job]) -> list[str]:
     notes = [f"At small scale a batch has {batch_sizes} rows. Compare the pattern with the paper's, not the values."]
     scaled = {(job.model, job.recipe, job.settings["lr_scale"]) for job in jobs if "lr_scale" in job.settings}
     for model, recipe, factor in sorted(scaled):
-        notes.append(f"On {Path(model).name}, the recipe {recipe} has {factor} times its learning rate.")
+        name = Path(model).name
+        notes.append(
+            f"On {name}, the learning rate starts at {factor} times that of the recipe {recipe}, and falls to 0."
+        )
     if any(cell.streams in ("standard", "long") or isinstance(cell.streams, list) for cell in item.cells):
         notes.append("Where the paper averages a benchmark's orders, only the first was run.")
     if item.paper_scale_only:

@@ -10,7 +10,12 @@ paper:
 small:
   T5-large: &t5
     model: google-t5/t5-small
-    recipes: {sparta: {lr_scale: 10}}  # at the recipe's own rate, t5-small hardly learns a short task
+    recipes:
+      # With a batch of 8, a constant rate leaves more noise in a score than the differences that the papers study.
+      # So the rate falls to 0, and starts twice as high to keep its mean.
+      cp-rank: &falling {schedule: linear, lr_scale: 2}
+      o-lora: *falling
+      sparta: {schedule: linear, lr_scale: 20}  # at the recipe's own mean rate, t5-small hardly learns a short task
     standard: &standard
       settings: {train_size: 1000, test_size: 300, batch_size: 8, max_length: 128}
       options: {restore_every: 50}
