@@ -236,6 +236,16 @@ def test_a_failed_run_leaves_a_gap_and_is_tried_again(reproduce, plan, monkeypat
     assert status == 0 and "To do: 1 of 4 runs" in error and "–" not in out
 
 
+def test_a_failed_analysis_does_not_stop_the_later_items(reproduce, plan, monkeypatch):
+    def failing(*_, **__):
+        raise EverlearnError("Out of memory.")
+
+    monkeypatch.setattr(Learner, "analyze", failing)
+    status, _, error = reproduce("sparta/figure-5a", "sparta/table-9")
+    assert status == 1 and "sparta/figure-5a was not written: Out of memory." in error
+    assert [path.name for path in plan.out.glob("*.md")] == ["sparta-table-9.md"]
+
+
 @pytest.mark.parametrize("scale", ["small", "paper"])
 @pytest.mark.parametrize("model", [None, "maker/own", "google-t5/t5-small"])
 def test_runs_in_one_folder_have_the_same_settings(scale, model, tmp_path):

@@ -12,7 +12,7 @@ import yaml
 from everlearn.learner.backends import method_info
 from everlearn.papers.items import DATA, Cell, Item, all_items
 from everlearn.report.formatting import format_setting
-from everlearn.report.published import benchmark_orders
+from everlearn.report.published import expand_streams
 from everlearn.report.runs import benchmark_of
 from everlearn.runner.comparison_folder import ComparisonFolder
 from everlearn.runner.grid import Grid, Order, make_grid
@@ -61,7 +61,7 @@ class Plan:
         return self.model or _scales()[self.scale][cell.model]["model"]
 
     def jobs_of(self, cell: Cell) -> list[Job]:
-        streams = (benchmark_orders(cell.streams) or [cell.streams]) if isinstance(cell.streams, str) else cell.streams
+        streams = expand_streams(cell.streams)
         streams = streams[:1] if self.scale == "small" else streams
         return [self._job(cell, stream, seed) for stream in streams for seed in self.seeds]
 

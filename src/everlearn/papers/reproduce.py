@@ -43,7 +43,7 @@ def _unfinished(jobs: Sequence[Job], plan: Plan) -> list[Job]:
 
 
 def reproduce(items: Sequence[Item], plan: Plan, hardware: Hardware) -> Iterator[str]:
-    """Run and write each item in turn, and yield its Markdown. A failed run leaves gaps, and is raised at the end."""
+    """Run and write each item in turn, and yield its Markdown. Failures are raised after the last item."""
     failures: list[str] = []
     for item in items:
         jobs = plan.jobs([item])
@@ -52,12 +52,25 @@ def reproduce(items: Sequence[Item], plan: Plan, hardware: Hardware) -> Iterator
         # Counted only now, since other processes may have finished the earlier grids' runs meanwhile.
         if len(_unfinished(jobs, plan)) > len(failed):
             log.info("Another process is finishing the runs of %s, and will write it if it was asked to.", item.name)
-        elif can_write(item, results := Results(plan, hardware, score_suites(item, plan, hardware))):
-            markdown, paths = write_item(item, results)
-            log.info("Wrote %s.", ", ".join(map(str, paths)))
-            yield markdown
+            continue
+        try:
+            if markdown := _measure_and_write(item, plan, hardware):
+                yield markdown
+        except EverlearnError as error:  # such as too little memory for a suite's long prompts
+            failures.append(f"{item.name} was not written: {error}")
     if failures:
-        lines = "\n  ".join(["These runs failed:", *dict.fromkeys(failures)])
+        lines = "\n  ".join(["These steps failed:", *dict.fromkeys(failures)])
         raise EverlearnError(
-            f"{lines}\nTracebacks are in the folders `failures` under {plan.out}. The same command tries again."
+            f"{lines}\nThe traceback of a failed run is in a folder `failures` under {plan.out}. "
+            "The same command tries again."
         )
+
+
+def _measure_and_write(item: Item, plan: Plan, hardware: Hardware) -> str | None:
+    """Return the item's Markdown, or None if the runs that it needs have failed."""
+    results = Results(plan, hardware, score_suites(item, plan, hardware))
+    if not can_write(item, results):
+        return None
+    markdown, paths = write_item(item, results)
+    log.info("Wrote %s.", ", ".join(map(str, paths)))
+    return markdown

@@ -31,9 +31,14 @@ def benchmark_orders(benchmark: str) -> list[str]:
     return _load_published()["orders"].get(benchmark, [])
 
 
+def expand_streams(streams: str | Sequence[str]) -> list[str]:
+    """Return the streams as a list. The name of a benchmark stands for all its orders."""
+    return (benchmark_orders(streams) or [streams]) if isinstance(streams, str) else list(streams)
+
+
 def published_score(paper: str, model: str, method: str, streams: str | Sequence[str], measure: str) -> float | None:
     """Return a paper's "fp", "ap" or "forget", as the mean over `streams`. A benchmark stands for all its orders."""
-    streams = (benchmark_orders(streams) or [streams]) if isinstance(streams, str) else streams
+    streams = expand_streams(streams)
     if measure == "forget":
         ap, fp = (published_score(paper, model, method, streams, key) for key in ("ap", "fp"))
         return None if ap is None or fp is None else ap - fp
@@ -44,7 +49,7 @@ def published_score(paper: str, model: str, method: str, streams: str | Sequence
     value, orders = source.get(measure, {}).get(method, {}).get(benchmark), benchmark_orders(benchmark)
     if isinstance(value, list):
         return mean_or_none(value[orders.index(stream)] for stream in streams)
-    return value if list(streams) == orders else None
+    return value if streams == orders else None
 
 
 def published_scores(group: Group) -> PublishedScores | None:
