@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -218,6 +219,29 @@ def test_items_share_runs_and_show_the_learners_own_numbers(reproduce, plan):
     assert value("task", of={"dbpedia": 3, "yahoo": 1}) == 15
     analysis = json.loads((plan.run_path(job) / "analysis/analysis.json").read_text())
     assert results.value(ITEMS["sparta/figure-5a"].cells[4]) == analysis["branches"]["high"]["jensen_shannon"][1]
+
+
+def test_results_files_replace_runs_unless_an_item_reads_their_weights(reproduce, plan, monkeypatch):
+    status, table, error = reproduce("sparta/table-9")
+    assert status == 0, error
+    shutil.rmtree(plan.out / "small")
+
+    def failing(*_, **__):
+        raise EverlearnError("Out of memory.")
+
+    monkeypatch.setattr(comparing, "run_stream", failing)
+    status, out, error = reproduce("sparta/table-9")
+    assert (status, out) == (0, table) and "Every run is finished." in error
+    status, out, error = reproduce("sparta/figure-5a")
+    assert (status, out) == (1, "") and "To do: 1 of 1 run" in error and "that run has not finished" in error
+    larger = replace(plan, sizes=plan.sizes | {"train_size": 9})
+    assert reproducing.describe_work([ITEMS["sparta/table-9"]], larger, Hardware()).startswith("To do: 2 of 2 runs")
+
+
+def test_different_runs_never_share_a_results_file():
+    plans = [Plan(out=Path("out"), scale=scale, seeds=(0, 1)) for scale in ("small", "paper")]
+    jobs = [(plan, job) for plan in plans for job in plan.jobs(ITEMS.values())]
+    assert len({plan.result_path(job) for plan, job in jobs}) == len(jobs)
 
 
 def test_a_failed_run_leaves_a_gap_and_is_tried_again(reproduce, plan, monkeypatch):

@@ -16,7 +16,7 @@ from everlearn.report.published import expand_streams
 from everlearn.report.runs import benchmark_of
 from everlearn.runner.comparison_folder import ComparisonFolder
 from everlearn.runner.grid import Grid, Order, make_grid
-from everlearn.store.files import slug
+from everlearn.store.files import sha256_of_json, slug
 from everlearn.streams import BUILT_IN_STREAMS
 
 _SMALL_SUITE_ROWS = 40
@@ -112,6 +112,11 @@ class Plan:
     def run_path(self, job: Job) -> Path:
         order = Order(job.stream_source, job.stream, (), job.seed)
         return ComparisonFolder(self.comparison_path(job)).cell_path(job.label, order)
+
+    def result_path(self, job: Job) -> Path:
+        """Return the run's own results file. The hash in its name keeps a run with other settings from using it."""
+        key = sha256_of_json([job.model, job.seed, job.label, sorted(job.settings.items())])[:8]
+        return self.out / "results" / job.model_folder / f"{job.stream}-{job.method}-{key}.json"
 
     def grids(self, jobs: Sequence[Job]) -> Iterator[tuple[Path, Grid]]:
         """Yield grids that together make the jobs, each with its comparison's folder."""

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.config import Hardware
+from everlearn.errors import EverlearnError
 from everlearn.learner.learner import Learner
 from everlearn.metrics.summary import summarise
 from everlearn.papers.items import Cell, Part
 from everlearn.papers.jobs import Job, Plan
 from everlearn.papers.suites import SuiteScores
+from everlearn.report import results as results_file
 from everlearn.report.groups import mean_or_none
 from everlearn.report.runs import CELL, Run, read_run
 from everlearn.store import files
@@ -28,6 +30,13 @@ class MeasuredPart:
     values: list[list[float | None]]
 
 
+def save_result(job: Job, plan: Plan) -> None:
+    """If the run has finished, write its results file, which is all that most items read of it."""
+    if (path := plan.run_path(job)).joinpath(CELL).is_file() and (run := read_run(Folder(path))):
+        with files.replacing(plan.result_path(job)) as temporary:
+            temporary.write_text(results_file.dump([run]), encoding="utf-8")
+
+
 class Results:
     """The finished runs in a plan's folder."""
 
@@ -37,8 +46,8 @@ class Results:
 
     def run(self, job: Job) -> Run | None:
         if job not in self._runs:
-            path = self.plan.run_path(job)
-            self._runs[job] = read_run(Folder(path)) if (path / CELL).is_file() else None
+            path = self.plan.result_path(job)
+            self._runs[job] = results_file.load(path)[0] if path.is_file() else None
         return self._runs[job]
 
     def of_part(self, part: Part, jobs: set[Job]) -> MeasuredPart:
@@ -73,6 +82,8 @@ class Results:
     def analysis(self, job: Job) -> dict[str, Any]:
         """Return the result of `analyze` on a finished run. It is kept in the run's folder, with its figures."""
         path = self.plan.run_path(job)
+        if not (path / CELL).is_file():
+            raise EverlearnError(f"It analyses the weights of {job.label}, and that run has not finished.")
         if not (path / "analysis" / "analysis.json").is_file():
             data = self._data_folder(job) if job.method == "sparta" else None  # no other method's analysis reads inputs
             Learner.open(path, **asdict(self.hardware)).analyze(path / "analysis", data=data)

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from everlearn.config import Hardware
 from everlearn.errors import EverlearnError
+from everlearn.papers.charts import CHARTS
 from everlearn.papers.estimate import estimate_seconds
 from everlearn.papers.items import Item
 from everlearn.papers.jobs import Job, Plan
-from everlearn.papers.measures import Results
+from everlearn.papers.measures import Results, save_result
 from everlearn.papers.output import can_write, write_item
 from everlearn.papers.suites import load_suites, score_suites
 from everlearn.report.formatting import format_count, format_duration
@@ -30,7 +31,7 @@ def describe_work(items: Sequence[Item], plan: Plan, hardware: Hardware) -> str:
     suites = ""
     if any(item.suites for item in items):
         suites = " Any missing score on the general-ability suites is measured afterwards, which takes extra time."
-    if not (left := _unfinished(jobs, plan)):
+    if not (left := list(dict.fromkeys(job for item in items for job in _unfinished(item, plan)))):
         return f"Every run is finished.{suites}"
     models = ", ".join(dict.fromkeys(job.model for job in left))
     duration = format_duration(estimate_seconds(plan, left, hardware))
@@ -38,19 +39,28 @@ def describe_work(items: Sequence[Item], plan: Plan, hardware: Hardware) -> str:
     return f"To do: {len(left)} of {runs}, on {models}. That may take about {duration} here.{suites}"
 
 
-def _unfinished(jobs: Sequence[Job], plan: Plan) -> list[Job]:
-    return [job for job in jobs if not (plan.run_path(job) / CELL).is_file()]
+def _jobs_to_compare(item: Item, plan: Plan) -> list[Job]:
+    """A run's results file is enough for an item, unless the item reads the run's weights."""
+    reads_weights = item.chart not in CHARTS or any(cell.measure in ("analysis", "suite") for cell in item.cells)
+    return [job for job in plan.jobs([item]) if reads_weights or not plan.result_path(job).is_file()]
+
+
+def _unfinished(item: Item, plan: Plan) -> list[Job]:
+    return [job for job in _jobs_to_compare(item, plan) if not (plan.run_path(job) / CELL).is_file()]
 
 
 def reproduce(items: Sequence[Item], plan: Plan, hardware: Hardware) -> Iterator[str]:
     """Run and write each item in turn, and yield its Markdown. Failures are raised after the last item."""
     failures: list[str] = []
     for item in items:
-        jobs = plan.jobs([item])
+        jobs = _jobs_to_compare(item, plan)
         failed = [failure for path, grid in plan.grids(jobs) for failure in compare(grid, path, hardware).failures]
         failures += failed
         # Counted only now, since other processes may have finished the earlier grids' runs meanwhile.
-        if len(_unfinished(jobs, plan)) > len(failed):
+        unfinished = _unfinished(item, plan)
+        for job in jobs:
+            save_result(job, plan)
+        if len(unfinished) > len(failed):
             log.info("Another process is finishing the runs of %s, and will write it if it was asked to.", item.name)
             continue
         try:
