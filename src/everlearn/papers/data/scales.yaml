@@ -24,16 +24,16 @@ small:
       settings: {train_size: 240, test_size: 100, batch_size: 8, max_length: 128}
       options: {restore_every: 10, interval: 10}
     math: {settings: {train_size: 240, test_size: 50, batch_size: 8}, options: {interval: 10}}
-    trace: &trace
-      settings: {train_size: 96, test_size: 40, batch_size: 4, epochs: 1, max_length: 256}
-      options: {restore_every: 10}
-    two-domains: *trace
+    trace:
+      settings: &trace {train_size: 256, test_size: 100, batch_size: 4, epochs: 1, max_length: 256}
+      options: {restore_every: 50}
+    two-domains: {settings: {<<: *trace, train_size: 96, test_size: 40}}
   T5-base: {<<: *t5, model: google-t5/t5-base}
   LLaMA2-7B: &decoder
     model: HuggingFaceTB/SmolLM2-135M
     standard: {settings: {train_size: 416, test_size: 200, batch_size: 2, max_length: 128}}
     long: {settings: {train_size: 96, test_size: 50, batch_size: 2, max_length: 128}, options: {restore_every: 10}}
-    trace: *trace
+    trace: {settings: {<<: *trace, batch_size: 2}, options: {restore_every: 50}}
   LLaMA3.1-8B: *decoder
   Qwen2.5-7B: *decoder
   RoboBrain2.5-4B: *decoder

@@ -59,14 +59,14 @@ items:
     model: LLaMA3.1-8B
     streams: standard-1
     rows:
-      - {title: Untrained, method: seq-lora, stage: 0}
+      - &untrained {title: Untrained, method: seq-lora, stage: 0}
       - *seq-lora
       - *lora-replay
       - *decoder-o-lora
       - *sparta
       - *mtl
       - {title: CP-Rank, method: cp-rank, recipe: cp-rank}
-    columns:
+    columns: &general-ability
       - {each: {of: [mmlu, bbh, gsm8k, agieval]}, title: [MMLU, BBH, GSM8K, AGIEval], measure: suite}
       - {title: FP}
     published:
@@ -80,6 +80,14 @@ items:
     notes:
       - A model of 135M parameters is near guessing on these suites before any training.
       - CP-Rank is our addition, with its own recipe. Its paper claims that it generalises to unseen tasks, but does not test that.
+
+  table-2-trace:
+    title: General ability after TRACE
+    model: LLaMA3.1-8B
+    streams: trace
+    rows: [*untrained, *seq-lora, *lora-replay, *decoder-o-lora, *sparta]
+    columns: *general-ability
+    notes: [This table is our addition. The paper measures general ability only after the first standard order.]
 
   table-3:
     title: Cost on order 4
