@@ -18,10 +18,12 @@ from everlearn.papers.estimate import estimate_seconds
 from everlearn.papers.items import Cell, all_items, find_items
 from everlearn.papers.jobs import Plan
 from everlearn.papers.measures import MEASURES, Results
+from everlearn.papers.output import write_item
 from everlearn.runner import compare as comparing
 from everlearn.streams import load_stream
 
 ITEMS = all_items()
+RECORDED = Path(__file__).parents[2] / "experiments" / "papers"
 
 
 def published(name, part, row):
@@ -236,6 +238,26 @@ def test_results_files_replace_runs_unless_an_item_reads_their_weights(reproduce
     assert (status, out) == (1, "") and "To do: 1 of 1 run" in error and "that run has not finished" in error
     larger = replace(plan, sizes=plan.sizes | {"train_size": 9})
     assert reproducing.describe_work([ITEMS["sparta/table-9"]], larger, Hardware()).startswith("To do: 2 of 2 runs")
+
+
+def test_the_recorded_runs_still_give_the_recorded_tables(tmp_path):
+    plan = Plan(out=tmp_path)
+    shutil.copytree(RECORDED / "results", tmp_path / "results")
+    assert set(tmp_path.glob("results/*/*")) <= {plan.result_path(job) for job in plan.jobs(ITEMS.values())}
+    names = [name for name, item in ITEMS.items() if not reproducing.reads_weights(item)]
+    tables = {name: RECORDED / f"{name.replace('/', '-')}.md" for name in names}
+    recorded = {name: path.read_text(encoding="utf-8") for name, path in tables.items() if path.is_file()}
+    assert recorded
+    assert {name: write_item(ITEMS[name], Results(plan, Hardware()))[0] for name in recorded} == recorded
+
+
+def test_a_table_says_when_its_runs_had_different_hardware(tmp_path):
+    plan, item = Plan(out=tmp_path), ITEMS["cp-rank/table-4"]
+    shutil.copytree(RECORDED / "results", tmp_path / "results")
+    assert "hardware" not in write_item(item, Results(plan, Hardware()))[0]
+    path = plan.result_path(plan.jobs([item])[0])
+    path.write_text(path.read_text().replace("cpu in bf16", "cuda in bf16"))
+    assert "(3 runs on cpu in bf16; 1 run on cuda in bf16)" in write_item(item, Results(plan, Hardware()))[0]
 
 
 def test_different_runs_never_share_a_results_file():

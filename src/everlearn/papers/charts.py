@@ -15,6 +15,7 @@ from everlearn.papers.measures import MeasuredPart, Results
 from everlearn.store.files import replacing
 
 Parts = Sequence[MeasuredPart]
+_MARKS_NOTE = "A filled mark is ours, and a hollow one is the paper's."
 
 
 def write_chart(item: Item, title: str, parts: Parts, results: Results, paths: Sequence[Path]) -> None:
@@ -66,7 +67,7 @@ def _dots(item: Item, title: str, parts: Parts) -> Figure:
 
 def _lines(item: Item, title: str, parts: Parts) -> Figure:
     """Draw a line for each row, across the columns."""
-    note = _note(item, "A solid line is ours, and a dashed one is the paper's.")
+    note = _note(item, _MARKS_NOTE)
     figure, panels = panel_grid(title, note, len(parts), (4.6, 3.2), max_columns=2, margin=(1.8, 0.3))
     for axes, measured in zip(panels, parts, strict=True):
         columns = measured.part.columns
@@ -84,7 +85,7 @@ def _lines(item: Item, title: str, parts: Parts) -> Figure:
 
 def _scatter(item: Item, title: str, parts: Parts) -> Figure:
     """Draw a point for each row, at its first two columns."""
-    note = _note(item, "A filled mark is ours, and a hollow one is the paper's.")
+    note = _note(item, _MARKS_NOTE)
     figure, panels = panel_grid(title, note, len(parts), (4.6, 3.6), max_columns=2, margin=(1.8, 0.3))
     for axes, measured in zip(panels, parts, strict=True):
         for index, (row, ours, published) in enumerate(zip(measured.part.rows, *_arrays(measured), strict=True)):

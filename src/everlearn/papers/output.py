@@ -1,5 +1,6 @@
 """Writes an item as Markdown, LaTeX, a figure and a results file."""
 
+from collections import Counter
 from pathlib import Path
 
 from everlearn.papers.charts import CHARTS, write_chart
@@ -7,7 +8,8 @@ from everlearn.papers.items import Cell, Item
 from everlearn.papers.jobs import Job
 from everlearn.papers.measures import MeasuredPart, Results
 from everlearn.report import results as results_file
-from everlearn.report.formatting import MISSING, format_range
+from everlearn.report.formatting import MISSING, format_count, format_range
+from everlearn.report.runs import Run
 from everlearn.report.tables import ReportTable
 from everlearn.report.text_formats import tables_to_latex, tables_to_markdown
 from everlearn.store.files import replacing
@@ -38,7 +40,7 @@ def write_item(item: Item, results: Results) -> tuple[str, list[Path]]:
         notes.append(f"Each suite is a sample of {plan.suite_size} rows.")
     if plan.scale == "small":
         notes += _small_scale_notes(item, jobs)
-    notes += item.notes
+    notes += [*_device_notes(runs), *item.notes]
     texts = {
         ".md": tables_to_markdown(title, tables, notes),
         ".tex": tables_to_latex(title, tables, notes),
@@ -67,6 +69,15 @@ def _small_scale_notes(item: Item, jobs: list[Job]) -> list[str]:
     if item.paper_scale_only:
         notes.append("Some columns are run only at paper scale.")
     return notes
+
+
+def _device_notes(runs: list[Run]) -> list[str]:
+    """Results files can come from several machines, whose times and rounding differ."""
+    counts = Counter(run.cost.device for run in runs)
+    if len(counts) == 1:
+        return []
+    listed = "; ".join(f"{format_count(count, 'run')} on {device}" for device, count in sorted(counts.items()))
+    return [f"The hardware differs between runs ({listed}). That alone can change a score or a time."]
 
 
 def _table(measured: MeasuredPart) -> ReportTable:

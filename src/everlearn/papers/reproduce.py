@@ -39,10 +39,13 @@ def describe_work(items: Sequence[Item], plan: Plan, hardware: Hardware) -> str:
     return f"To do: {len(left)} of {runs}, on {models}. That may take about {duration} here.{suites}"
 
 
+def reads_weights(item: Item) -> bool:
+    return item.chart not in CHARTS or any(cell.measure in ("analysis", "suite") for cell in item.cells)
+
+
 def _jobs_to_compare(item: Item, plan: Plan) -> list[Job]:
     """A run's results file is enough for an item, unless the item reads the run's weights."""
-    reads_weights = item.chart not in CHARTS or any(cell.measure in ("analysis", "suite") for cell in item.cells)
-    return [job for job in plan.jobs([item]) if reads_weights or not plan.result_path(job).is_file()]
+    return [job for job in plan.jobs([item]) if reads_weights(item) or not plan.result_path(job).is_file()]
 
 
 def _unfinished(item: Item, plan: Plan) -> list[Job]:
